@@ -1,0 +1,1 @@
+"""Code generated from proto/banditd/v1/banditd.proto."""

@@ -1,0 +1,1 @@
+"""What joins the store and the statistics: queues, audits and upkeep."""

@@ -1,0 +1,67 @@
+"""Checks on single fields. Each raises InvalidField with the field, the value and the fix."""
+
+import re
+import unicodedata
+
+from banditd_service.domain import limits
+from banditd_service.domain.errors import InvalidField, quote
+
+_NAME = re.compile(rf"[A-Za-z0-9._-]{{1,{limits.MAX_NAME_LENGTH}}}")
+# Controls, line breaks and the overrides that reorder the text around them. Joiners stay, since
+# emoji and several scripts need them, and so do code points newer than this Python's tables.
+_UNPRINTABLE_CATEGORIES = {"Cc", "Cs", "Zl", "Zp"}
+_BIDI_OVERRIDES = {*range(0x202A, 0x202F), *range(0x2066, 0x206A)}
+
+
+def check_name(field: str, name: str) -> None:
+    if not _NAME.fullmatch(name):
+        raise InvalidField(
+            f"{field} is {quote(name)}; use 1 to {limits.MAX_NAME_LENGTH} "
+            "ASCII letters, digits, '.', '_' or '-'"
+        )
+
+
+def check_size(field: str, text: str, most: int) -> None:
+    if (size := len(text.encode())) > most:
+        raise InvalidField(f"{field} has {size:,} bytes; shorten it to at most {most:,}")
+
+
+def check_arm_name(field: str, name: str) -> None:
+    if not name.strip():
+        raise InvalidField(f"{field} is {quote(name)}; give the arm a name")
+    if not name.isprintable() and any(
+        unicodedata.category(char) in _UNPRINTABLE_CATEGORIES or ord(char) in _BIDI_OVERRIDES
+        for char in name
+    ):
+        raise InvalidField(f"{field} is {quote(name)}; remove its unprintable characters")
+    check_size(field, name, limits.MAX_ARM_NAME_BYTES)
+
+
+def check_number(
+    field: str,
+    value: float,
+    low: float = -limits.MAX_MAGNITUDE,
+    high: float = limits.MAX_MAGNITUDE,
+) -> None:
+    if not low <= value <= high:  # NaN fails too
+        raise InvalidField(f"{field} is {value!r}; use a number from {low:.15g} to {high:.15g}")
+
+
+def check_confidence(field: str, value: float) -> None:
+    if not 0 < value < 1:
+        raise InvalidField(f"{field} is {value!r}; use a number between 0 and 1, such as 0.95")
+
+
+def check_duration(field: str, value_ms: int, low_ms: int, high_ms: int) -> None:
+    if not low_ms <= value_ms <= high_ms:
+        raise InvalidField(
+            f"{field} is {describe_duration(value_ms)}; "
+            f"use {describe_duration(low_ms)} to {describe_duration(high_ms)}"
+        )
+
+
+def describe_duration(value_ms: int) -> str:
+    for unit, size in (("d", limits.DAY_MS), ("h", 3_600_000), ("m", 60_000)):
+        if value_ms and value_ms % size == 0:
+            return f"{value_ms // size}{unit}"
+    return f"{value_ms / 1000:.15g}s"

@@ -1,0 +1,29 @@
+"""Every limit on size, count and time. docs/operations.md lists them for users."""
+
+SECOND_MS = 1000
+DAY_MS = 86_400 * SECOND_MS
+
+MAX_NAME_LENGTH = 128
+MIN_ARMS = 2
+MAX_ARMS = 10_000
+MAX_ARM_NAME_BYTES = 256
+MAX_PAYLOAD_BYTES = 16 * 1024
+MAX_EXPERIMENT_BYTES = 2 * 1024 * 1024
+
+# Sums, squares and scaled values of such numbers stay far from overflow.
+MAX_MAGNITUDE = 1e15
+MIN_SCALE = 1e-15
+
+MIN_WINDOW_MS = SECOND_MS
+MAX_WINDOW_MS = 90 * DAY_MS
+MAX_DURATION_MS = 3650 * DAY_MS
+
+MAX_UNIT_BYTES = 1024
+MAX_REQUEST_ID_BYTES = 128
+REQUEST_ID_TTL_MS = 65 * SECOND_MS
+
+MAX_BATCH_ITEMS = 10_000
+MAX_MESSAGE_BYTES = 4 * 1024 * 1024
+
+DEFAULT_PAGE_SIZE = 100
+MAX_PAGE_SIZE = 1000

@@ -1,0 +1,1 @@
+"""All that knows gRPC: handlers, conversion, access control and the error map."""

@@ -1,0 +1,1 @@
+"""Policies, intervals, bounds, the audit and simulation, in numpy. No I/O."""

@@ -1,0 +1,1 @@
+"""All that knows Redis: keys, connections and Lua."""

@@ -1,0 +1,1 @@
+"""The HTTP port: dashboard, metrics and health."""
