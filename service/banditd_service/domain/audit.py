@@ -1,0 +1,123 @@
+"""What an audit is asked and what it answers, in reward units. The proto describes each field."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from banditd_service.domain import checks
+from banditd_service.domain.errors import InvalidField, quote
+from banditd_service.domain.experiment import DEFAULT_CONFIDENCE, Experiment
+
+
+@dataclass(frozen=True, slots=True)
+class AuditOptions:
+    confidence: float = DEFAULT_CONFIDENCE
+    tolerance: float = 0.0
+    true_means: Mapping[str, float] = field(default_factory=dict)  # empty when not given
+    include_timeline: bool = False
+
+    def __post_init__(self) -> None:
+        checks.check_confidence("confidence", self.confidence)
+        checks.check_number("tolerance", self.tolerance, 0)
+
+    def check_against(self, experiment: Experiment) -> None:
+        """True means, if given, cover exactly the experiment's arms and lie in its range."""
+        if not self.true_means:
+            return
+        rewards = experiment.rewards
+        for name, mean in self.true_means.items():
+            experiment.find_arm("a key of true_means", name)
+            checks.check_number(f"true_means[{quote(name)}]", mean, rewards.low, rewards.high)
+        for arm in experiment.arms:
+            if arm.name not in self.true_means:
+                raise InvalidField(
+                    f"true_means lacks {quote(arm.name)}; give every arm a mean, retired ones too"
+                )
+
+
+class WinnerBasis(StrEnum):
+    RANDOMIZED = "randomized"
+    ADAPTIVE = "adaptive"
+
+
+class WarningKind(StrEnum):
+    DRIFT = "drift"
+    LATE_REWARDS = "late_rewards"
+    SILENT_ARM = "silent_arm"
+    REGRET_ABOVE_BOUND = "regret_above_bound"
+    POLICY_ADVICE = "policy_advice"
+
+
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    """A figure with its interval. With `sigma`, an end that cannot be given is infinite."""
+
+    estimate: float = 0.0
+    lower: float = 0.0
+    upper: float = 0.0
+
+    def __add__(self, other: "Estimate") -> "Estimate":
+        return Estimate(
+            self.estimate + other.estimate, self.lower + other.lower, self.upper + other.upper
+        )
+
+    def __mul__(self, scale: float) -> "Estimate":
+        return Estimate(self.estimate * scale, self.lower * scale, self.upper * scale)
+
+
+@dataclass(frozen=True, slots=True)
+class ArmAudit:
+    name: str
+    pulls: int
+    observations: int
+    pending: int
+    mean: float
+    estimate: float
+    lower: float
+    upper: float
+    index: float | None
+    gap: float
+    pull_bound: float | None
+    retired: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Bounds:
+    problem_dependent: float | None = None
+    problem_independent: float | None = None
+    lai_robbins: float | None = None
+    note: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class AuditWarning:
+    kind: WarningKind
+    message: str
+    arm: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class TimelinePoint:
+    time_ms: int
+    rounds: int
+    pulls: Mapping[str, int]
+    regret: Estimate
+    even_split_regret: Estimate
+    bounds: Bounds
+
+
+@dataclass(frozen=True, slots=True)
+class Audit:
+    rounds: int
+    winner: str
+    winner_basis: WinnerBasis | None  # None while there is no winner
+    arms: tuple[ArmAudit, ...]
+    regret: Estimate
+    gain: Estimate
+    true_regret: float | None
+    bounds: Bounds
+    warnings: tuple[AuditWarning, ...]
+    timeline: tuple[TimelinePoint, ...]
+    verdict: str
+    leader: str
+    confidence: float
