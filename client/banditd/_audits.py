@@ -1,0 +1,101 @@
+"""What an audit says. The proto file describes every field."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+
+
+class WinnerBasis(StrEnum):
+    """What a winner rests on: the uniform share alone, or all decisions."""
+
+    RANDOMIZED = "randomized"
+    ADAPTIVE = "adaptive"
+    UNKNOWN = "unknown"
+
+
+class WarningKind(StrEnum):
+    """What an audit can warn of."""
+
+    DRIFT = "drift"
+    LATE_REWARDS = "late_rewards"
+    SILENT_ARM = "silent_arm"
+    REGRET_ABOVE_BOUND = "regret_above_bound"
+    POLICY_ADVICE = "policy_advice"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    """A figure with its interval. With `sigma`, an end that cannot be given is infinite."""
+
+    estimate: float
+    lower: float
+    upper: float
+
+
+@dataclass(frozen=True, slots=True)
+class ArmAudit:
+    """One arm's counts, and the interval for its true mean."""
+
+    name: str
+    pulls: int
+    observations: int
+    pending: int
+    mean: float
+    estimate: float
+    lower: float
+    upper: float
+    index: float | None
+    gap: float
+    pull_bound: float | None
+    retired: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Bounds:
+    """What theory promises about expected regret. `note` says why a bound is missing."""
+
+    problem_dependent: float | None
+    problem_independent: float | None
+    lai_robbins: float | None
+    note: str
+
+
+@dataclass(frozen=True, slots=True)
+class AuditWarning:
+    """Something that the experiment's owner should look at."""
+
+    kind: WarningKind
+    arm: str
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class TimelinePoint:
+    """The experiment up to one moment. All figures are cumulative."""
+
+    time: datetime
+    rounds: int
+    pulls: dict[str, int]
+    regret: Estimate
+    even_split_regret: Estimate
+    bounds: Bounds
+
+
+@dataclass(frozen=True, slots=True)
+class Audit:
+    """What an experiment has learnt, and at what cost. `winner` is empty until one is certain."""
+
+    rounds: int
+    winner: str
+    winner_basis: WinnerBasis | None
+    arms: tuple[ArmAudit, ...]
+    regret: Estimate
+    gain: Estimate
+    true_regret: float | None
+    bounds: Bounds
+    warnings: tuple[AuditWarning, ...]
+    timeline: tuple[TimelinePoint, ...]
+    verdict: str
+    leader: str
+    confidence: float

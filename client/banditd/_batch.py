@@ -1,0 +1,75 @@
+"""Sends items as one batch, and again unchanged while some of them meet an outage."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from banditd import _errors, _ids, _items
+from banditd._errors import BanditError, Overloaded, Unavailable
+from banditd._items import Item
+from banditd._link import Link
+from banditd.v1 import banditd_pb2 as pb
+
+# The most that the service accepts whatever the size of the payloads.
+MAX_ITEMS = 200
+
+
+async def send_batch(
+    link: Link, items: Sequence[Item], deadline: float, settle: Callable[[int, Any], None]
+) -> BanditError | None:
+    """Calls `settle` once for each item, with its index and its result or error, as soon as known.
+
+    Returns the batch's own error if it was never answered.
+    """
+    request = pb.BatchRequest(request_id=_ids.new_request_id())
+    rewards: list[int] = []
+    selects: list[int] = []
+    add_reward, add_select = request.rewards.add, request.selects.add
+    for index, item in enumerate(items):
+        if _items.is_reward(item):
+            add_reward(**item)
+            rewards.append(index)
+        else:
+            add_select(**item)
+            selects.append(index)
+    # The items without a result, each with its latest error.
+    unsettled: dict[int, BanditError | None] = dict.fromkeys(range(len(items)))
+
+    def take(indexes: list[int], results: Any, convert: Callable[[Item, Any], object]) -> None:
+        if len(results) != len(indexes):
+            raise BanditError("The answer does not match the batch.", code="INTERNAL")
+        for index, result in zip(indexes, results, strict=True):
+            if index not in unsettled:
+                continue
+            if result.HasField("response"):
+                outcome = convert(items[index], result.response)
+            else:
+                outcome = _errors.from_item(result.error)
+                if isinstance(outcome, Unavailable):
+                    unsettled[index] = outcome
+                    continue
+            del unsettled[index]
+            settle(index, outcome)
+
+    def accept(response: pb.BatchResponse) -> None:
+        take(rewards, response.rewards, _items.receipt)
+        take(selects, response.selects, _items.decision)
+        if errors := [error for error in unsettled.values() if error]:
+            # Overloaded ends the retries, so it is raised only if nothing else is wrong.
+            raise min(errors, key=lambda error: isinstance(error, Overloaded))
+
+    try:
+        await link.call("Batch", request, deadline, accept)
+    except BanditError as failure:
+        for index, error in unsettled.items():
+            settle(index, error or _errors.copy_of(failure))
+        if None in unsettled.values():
+            return failure
+    return None
+
+
+async def batch_results(
+    link: Link, items: Sequence[Item], deadline: float
+) -> tuple[list[Any], BanditError | None]:
+    """The items' results in order, and the batch's own error if it was never answered."""
+    results: list[Any] = [None] * len(items)
+    return results, await send_batch(link, items, deadline, results.__setitem__)

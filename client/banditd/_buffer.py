@@ -1,0 +1,138 @@
+"""Rewards that nobody waits for: a bounded queue that one thread sends on in batches."""
+
+import atexit
+import os
+import threading
+import time
+from collections import OrderedDict
+
+from banditd import _errors
+from banditd._batch import MAX_ITEMS, batch_results
+from banditd._errors import AccessDenied, BanditError, Overloaded, Unavailable
+from banditd._items import Item
+from banditd._link import Link
+from banditd._settings import Settings
+from banditd._tally import Tally
+from banditd._transport import BlockingTransport, finish
+
+FLUSH_TIMEOUT = 5.0
+
+_LINGER = 0.01
+_RETRY_PAUSE = 0.5
+_MIN_SEND_TIMEOUT = 2.0
+_IDLE = 10.0
+
+
+class RewardBuffer:
+    def __init__(self, settings: Settings, tally: Tally) -> None:
+        self._settings = settings
+        self._tally = tally
+        self._pid = os.getpid()
+        lock = threading.RLock()
+        self._added = threading.Condition(lock)
+        self._settled = threading.Condition(lock)
+        # By order of arrival. A reward stays here, and counts towards the bound, until settled.
+        self._waiting: OrderedDict[int, Item] = OrderedDict()
+        self._arrivals = 0
+        self._sender: threading.Thread | None = None
+        self._link: Link | None = None
+        self._closed = False
+
+    def add(self, item: Item) -> None:
+        with self._added:
+            if self._closed:
+                refusal = _errors.closed()
+            elif len(self._waiting) >= self._settings.buffer_size:
+                refusal = Overloaded("The reward buffer is full.", "BUFFER_FULL")
+            else:
+                self._arrivals += 1
+                self._waiting[self._arrivals] = item
+                self._tally.add("rewards_waiting")
+                self._wake_sender()
+                return
+        self._tally.dropped(item["experiment"], refusal)
+
+    def flush(self, timeout: float) -> bool:
+        """Waits for the rewards added so far, however many follow them."""
+        with self._settled:
+            last = self._arrivals
+            done = self._settled.wait_for(
+                lambda: next(iter(self._waiting), last + 1) > last or self._closed, timeout
+            )
+            return done and not self._closed
+
+    def close(self, timeout: float = FLUSH_TIMEOUT) -> None:
+        # A forked child inherits the exit handler, but these rewards are the parent's to send.
+        if os.getpid() != self._pid:
+            return
+        self.flush(timeout)
+        with self._added:
+            self._closed = True
+            lost = list(self._waiting.values())
+            self._waiting.clear()
+            self._tally.add("rewards_waiting", -len(lost))
+            self._added.notify()
+            self._settled.notify_all()
+            link = self._link
+        if link:
+            finish(link.transport.close())
+        if lost:
+            self._tally.dropped(lost[0]["experiment"], _errors.closed(), len(lost))
+
+    def _wake_sender(self) -> None:
+        if self._sender is None:
+            sender = threading.Thread(target=self._run, name="banditd-rewards", daemon=True)
+            sender.start()
+            self._sender = sender
+            atexit.register(self.close)
+        elif len(self._waiting) == 1:
+            self._added.notify()
+
+    def _run(self) -> None:
+        while link := self._await_rewards():
+            time.sleep(_LINGER)
+            if not self._send_all(link):
+                time.sleep(_RETRY_PAUSE)
+
+    def _await_rewards(self) -> Link | None:
+        """The link to send on, or None when the thread should end."""
+        with self._added:
+            self._added.wait_for(lambda: self._waiting or self._closed, _IDLE)
+            if not self._waiting:
+                self._sender = None
+                atexit.unregister(self.close)
+                return None
+            if self._link is None:
+                self._link = Link(self._settings, BlockingTransport(self._settings), self._tally)
+            return self._link
+
+    def _send_all(self, link: Link) -> bool:
+        """Tries each waiting reward once, so that one stuck experiment holds up no other."""
+        with self._added:
+            waiting = list(self._waiting.items())
+        timeout = max(self._settings.timeout, _MIN_SEND_TIMEOUT)
+        all_settled = True
+        for start in range(0, len(waiting), MAX_ITEMS):
+            numbers, items = zip(*waiting[start : start + MAX_ITEMS], strict=True)
+            results, failure = finish(batch_results(link, items, time.monotonic() + timeout))
+            for number, result in zip(numbers, results, strict=True):
+                # A refused token may be in the middle of its rotation.
+                if isinstance(result, Unavailable | AccessDenied):
+                    all_settled = False
+                else:
+                    self._settle(number, result)
+            if failure:
+                return False
+        return all_settled
+
+    def _settle(self, number: int, result: object) -> None:
+        with self._settled:
+            item = self._waiting.pop(number, None)
+            if item is None:
+                return
+            self._tally.add("rewards_waiting", -1)
+            if isinstance(result, BanditError):
+                self._tally.dropped(item["experiment"], result)
+            else:
+                self._tally.add("rewards_sent")
+            self._settled.notify_all()

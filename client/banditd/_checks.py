@@ -1,0 +1,87 @@
+"""Checks that an argument can be sent at all. Whether it makes sense is the service's to say."""
+
+import math
+import reprlib
+from datetime import timedelta
+from typing import SupportsFloat, SupportsIndex
+from uuid import UUID
+
+from banditd._errors import InvalidArgument, invalid
+
+# No name or id that the service accepts is longer, and a batch of such fits in one message.
+_MAX_NAME_LENGTH = 1024
+_MAX_TIMEOUT = 1e6
+
+
+def wrong_type(field: str, expected: str, value: object) -> InvalidArgument:
+    return invalid(f"{field} must be {expected}, not {type(value).__name__}.")
+
+
+def text(field: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise wrong_type(field, "a string", value)
+    if not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise invalid(f"{field} holds a lone surrogate, which UTF-8 cannot carry.") from None
+    return value
+
+
+def name(field: str, value: object) -> str:
+    """A name or id. An empty one is refused, because the service would read it as absent."""
+    checked = text(field, value)
+    if not 0 < len(checked) <= _MAX_NAME_LENGTH:
+        problem = f"too long, at {len(checked):,} characters" if checked else "empty"
+        raise invalid(f"{field} is {problem}.")
+    return checked
+
+
+def unit(value: object) -> str:
+    """The unit as text: 42 and "42" are the same unit."""
+    if isinstance(value, str):
+        if not value:
+            raise invalid("unit is empty. To select without a unit, pass None.")
+        return name("unit", value)
+    if isinstance(value, UUID):
+        return str(value)
+    if isinstance(value, (int, SupportsIndex)) and not isinstance(value, bool):
+        integer = int(value)
+        if integer.bit_length() > 3 * _MAX_NAME_LENGTH:
+            raise invalid("unit has too many digits.")
+        return str(integer)
+    raise wrong_type("unit", "a string, an integer or a UUID", value)
+
+
+def number(field: str, value: object) -> float:
+    if not isinstance(value, (float, int, SupportsFloat)):
+        raise wrong_type(field, "a number", value)
+    try:
+        return float(value)
+    except (OverflowError, TypeError, ValueError):
+        raise invalid(f"{field} must be a number that fits a float.") from None
+
+
+def flag(field: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise wrong_type(field, "True or False", value)
+    return value
+
+
+def duration(field: str, value: object) -> timedelta:
+    if isinstance(value, timedelta):
+        return value
+    if isinstance(value, bool) or not isinstance(value, SupportsFloat):
+        raise wrong_type(field, "a timedelta or a number of seconds", value)
+    try:
+        return timedelta(seconds=float(value))
+    except (OverflowError, ValueError):
+        raise invalid(f"{field} cannot be {reprlib.repr(value)} seconds.") from None
+
+
+def timeout(field: str, value: object) -> float:
+    """Seconds. A budget that has run out is allowed, and gives DeadlineExceeded at once."""
+    seconds = number(field, value)
+    if math.isnan(seconds):
+        raise invalid(f"{field} must be a number of seconds, not NaN.")
+    return min(seconds, _MAX_TIMEOUT)

@@ -1,0 +1,74 @@
+"""The values of the request path."""
+
+from dataclasses import KW_ONLY, dataclass
+from enum import StrEnum
+from typing import TypeAlias
+from uuid import UUID
+
+from banditd._experiments import Arm
+
+Unit: TypeAlias = str | int | UUID
+
+
+class Reason(StrEnum):
+    """Why an arm was given. Only POLICY and UNIFORM count as pulls."""
+
+    POLICY = "policy"
+    UNIFORM = "uniform"
+    STICKY = "sticky"
+    FORCED = "forced"
+    PAUSED = "paused"
+    CONCLUDED = "concluded"
+    FALLBACK = "fallback"
+    UNKNOWN = "unknown"
+
+
+class Outcome(StrEnum):
+    """What became of a reward. Only RECORDED changes an arm's figures."""
+
+    RECORDED = "recorded"
+    DUPLICATE = "duplicate"
+    LATE = "late"
+    IGNORED = "ignored"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    """One item of `select_many`: the arguments of `select`."""
+
+    experiment: str
+    _: KW_ONLY
+    unit: Unit | None = None
+    fallback: str | Arm | None = None
+    force_arm: str | None = None
+    request_id: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """The arm to show.
+
+    `id` is URL-safe and is all that `report` needs, in any process. For a fallback, `error` is
+    the `reason` of the error that it stands in for.
+    """
+
+    experiment: str
+    arm: str
+    payload: str
+    id: str
+    round: int
+    reason: Reason
+    propensity: float | None = None
+    is_fallback: bool = False
+    error: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    """The outcome of a reward, and its arm's figures just after it."""
+
+    outcome: Outcome
+    arm: str
+    observations: int
+    mean: float

@@ -1,0 +1,135 @@
+"""The client's errors, and the one place where gRPC's become them."""
+
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+from google.rpc import error_details_pb2, status_pb2
+
+from banditd.v1 import banditd_pb2 as pb
+
+# Reasons that the client gives itself. The service's are listed in the proto file.
+UNREACHABLE = "UNREACHABLE"
+CLIENT_CLOSED = "CLIENT_CLOSED"
+
+
+class BanditError(Exception):
+    """Any failure of a call.
+
+    `code` is the name of the gRPC status, such as "NOT_FOUND". `reason` is narrower and just as
+    stable, such as "EXPERIMENT_NOT_FOUND". The message is for people and may change.
+    """
+
+    code: str = "UNKNOWN"
+
+    def __init__(self, message: str, reason: str = "", code: str = "") -> None:
+        super().__init__(message)
+        self.code = code or self.code
+        self.reason = reason or self.code
+
+
+class InvalidArgument(BanditError):
+    """An argument has the wrong type, is malformed or is past a limit. Nothing was changed."""
+
+    code = "INVALID_ARGUMENT"
+
+
+class NotFound(BanditError):
+    """There is no such experiment, arm or decision."""
+
+    code = "NOT_FOUND"
+
+
+class Conflict(BanditError):
+    """The call does not fit what is stored: a name in use, a stale etag, the wrong state."""
+
+    code = "FAILED_PRECONDITION"
+
+
+class AccessDenied(BanditError):
+    """The token is missing or wrong, or its role may not make this call."""
+
+    code = "UNAUTHENTICATED"
+
+
+class Unavailable(BanditError):
+    """The service gave no answer for now. The call may or may not have taken effect."""
+
+    code = "UNAVAILABLE"
+
+
+class DeadlineExceeded(Unavailable):
+    """No answer came in time."""
+
+    code = "DEADLINE_EXCEEDED"
+
+
+class Overloaded(Unavailable):
+    """The service's queues are full, or Redis is."""
+
+    code = "RESOURCE_EXHAUSTED"
+
+
+_CLASSES: dict[str, type[BanditError]] = {
+    "INVALID_ARGUMENT": InvalidArgument,
+    "OUT_OF_RANGE": InvalidArgument,
+    "NOT_FOUND": NotFound,
+    "ALREADY_EXISTS": Conflict,
+    "FAILED_PRECONDITION": Conflict,
+    "ABORTED": Conflict,
+    "UNAUTHENTICATED": AccessDenied,
+    "PERMISSION_DENIED": AccessDenied,
+    "UNAVAILABLE": Unavailable,
+    "DEADLINE_EXCEEDED": DeadlineExceeded,
+    "RESOURCE_EXHAUSTED": Overloaded,
+}
+_CODE_NAMES = {code.value[0]: code.name for code in grpc.StatusCode}
+
+
+def invalid(message: str) -> InvalidArgument:
+    return InvalidArgument(message, "INVALID_FIELD")
+
+
+def closed() -> BanditError:
+    return BanditError("The client is closed.", CLIENT_CLOSED, "CANCELLED")
+
+
+def too_slow(target: str = "") -> DeadlineExceeded:
+    return DeadlineExceeded(f"banditd{target and f' at {target}'} did not answer in time.")
+
+
+def copy_of(error: BanditError) -> BanditError:
+    """The error without its traceback, for another caller to raise."""
+    return type(error)(str(error), error.reason, error.code)
+
+
+def from_item(error: pb.Error) -> BanditError:
+    """The error of one item in a batch."""
+    code = _CODE_NAMES.get(error.code, "UNKNOWN")
+    return _CLASSES.get(code, BanditError)(error.message, error.reason, code)
+
+
+def from_call(call: Any, target: str) -> BanditError:
+    """The error of a failed call, blocking or asyncio: gRPC gives the two no common type."""
+    code, details = call.code().name, call.details() or ""
+    reason = _reason(call.trailing_metadata() or ())
+    if code == "DEADLINE_EXCEEDED":
+        return too_slow(target)
+    # A replica that stops cancels the calls that it had not yet read.
+    if not reason and code in ("UNAVAILABLE", "CANCELLED"):
+        return Unavailable(f"Cannot reach banditd at {target}: {details}", UNREACHABLE)
+    return _CLASSES.get(code, BanditError)(details or code, reason, code)
+
+
+def _reason(metadata: Any) -> str:
+    info = error_details_pb2.ErrorInfo()
+    for key, value in metadata:
+        if key == "grpc-status-details-bin":
+            try:
+                if any(
+                    detail.Unpack(info) for detail in status_pb2.Status.FromString(value).details
+                ):
+                    return str(info.reason)
+            except DecodeError:
+                break
+    return ""

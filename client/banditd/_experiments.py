@@ -1,0 +1,66 @@
+"""An experiment's definition and state. The proto file describes every field."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from enum import StrEnum
+
+
+class Policy(StrEnum):
+    """How the next arm is chosen."""
+
+    UCB1 = "ucb1"
+    KL_UCB = "kl-ucb"
+    IMED = "imed"
+    THOMPSON = "thompson"
+    UNKNOWN = "unknown"
+
+
+class State(StrEnum):
+    """Where an experiment stands. A listing has UNKNOWN for one that cannot be read."""
+
+    RUNNING = "running"
+    PAUSED = "paused"
+    CONCLUDED = "concluded"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True, slots=True)
+class Arm:
+    """One variant. Its payload is returned with every decision for it."""
+
+    name: str
+    payload: str = ""
+    retired: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AutoConclude:
+    """Concludes an experiment once its uniform share shows a winner, by default at 0.95."""
+
+    confidence: float | None = None
+    tolerance: float = 0.0
+    min_duration: timedelta | float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Experiment:
+    """An experiment with every default filled in. In a listing it has no arms."""
+
+    name: str
+    arms: tuple[Arm, ...]
+    control: str
+    policy: Policy
+    alpha: float | None
+    reward_min: float | None
+    reward_max: float | None
+    sigma: float | None
+    default_reward: float | None
+    reward_window: timedelta
+    unit_ttl: timedelta
+    log_retention: timedelta
+    uniform_share: float
+    auto_conclude: AutoConclude | None
+    state: State
+    winner: str
+    create_time: datetime
+    etag: str

@@ -1,0 +1,97 @@
+"""One selection or reward on its way: from checked arguments to the caller's result.
+
+An item is the fields of its request message. Once made it is sure to encode, and small enough
+that it cannot spoil a batch.
+"""
+
+from typing import Any, TypeAlias
+
+from banditd import _checks, _ids
+from banditd._decisions import Decision, Outcome, Reason, Receipt
+from banditd._decode import enum_reader
+from banditd._errors import BanditError
+from banditd._experiments import Arm
+from banditd.v1 import banditd_pb2 as pb
+
+Item: TypeAlias = dict[str, Any]
+
+IGNORED = Receipt(Outcome.IGNORED, "", 0, 0.0)
+
+_reason = enum_reader(Reason, pb.Reason.DESCRIPTOR)
+_outcome = enum_reader(Outcome, pb.Outcome.DESCRIPTOR)
+
+
+def selection(
+    experiment: object, unit: object, fallback: object, force_arm: object, request_id: object
+) -> Item:
+    item = {"experiment": _checks.name("experiment", experiment)}
+    if unit is not None:
+        item["unit"] = _checks.unit(unit)
+    if force_arm is not None:
+        item["force_arm"] = _checks.name("force_arm", force_arm)
+    if request_id is not None:
+        item["request_id"] = _checks.name("request_id", request_id)
+    # Checked now, rather than in the outage that first needs it.
+    if fallback is not None and not isinstance(fallback, (str, Arm)):
+        raise _checks.wrong_type("fallback", "an arm's name or an Arm", fallback)
+    return item
+
+
+def decision_reward(decision: object, reward: object, experiment: str | None = None) -> Item | None:
+    """None for a fallback, which has nothing to credit."""
+    if isinstance(decision, Decision):
+        decision = decision.id
+    elif not isinstance(decision, str):
+        raise _checks.wrong_type("decision", "a Decision or its id", decision)
+    value = _checks.number("reward", reward)
+    experiment, wire_id = _ids.split(decision, experiment)
+    if wire_id == _ids.FALLBACK:
+        return None
+    return {
+        "experiment": _checks.name("experiment", experiment),
+        "decision_id": _checks.name("decision id", wire_id),
+        "reward": value,
+    }
+
+
+def unit_reward(experiment: object, unit: object, reward: object) -> Item:
+    return {
+        "experiment": _checks.name("experiment", experiment),
+        "unit": _checks.unit(unit),
+        "reward": _checks.number("reward", reward),
+    }
+
+
+def is_reward(item: Item) -> bool:
+    return "reward" in item
+
+
+def decision(item: Item, response: pb.SelectArmResponse) -> Decision:
+    experiment = item["experiment"]
+    return Decision(
+        experiment,
+        response.arm,
+        response.payload,
+        _ids.qualify(experiment, response.decision_id),
+        response.round,
+        _reason(response.reason),
+        response.propensity if response.HasField("propensity") else None,
+    )
+
+
+def fallback_decision(experiment: str, fallback: str | Arm, error: BanditError) -> Decision:
+    arm = fallback if isinstance(fallback, Arm) else Arm(fallback)
+    return Decision(
+        experiment,
+        arm.name,
+        arm.payload,
+        _ids.qualify(experiment, _ids.FALLBACK),
+        round=0,
+        reason=Reason.FALLBACK,
+        is_fallback=True,
+        error=error.reason,
+    )
+
+
+def receipt(_: Item, response: pb.ReportRewardResponse) -> Receipt:
+    return Receipt(_outcome(response.outcome), response.arm, response.observations, response.mean)

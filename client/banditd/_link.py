@@ -1,0 +1,102 @@
+"""Calls the service: one deadline, as many replicas and attempts as fit in it.
+
+Every request that comes through here is safe to repeat.
+"""
+
+import random
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from typing import Any, TypeVar
+
+from banditd._errors import BanditError, DeadlineExceeded, Overloaded, Unavailable, too_slow
+from banditd._replicas import Replica, Replicas, blames_replica
+from banditd._settings import Settings
+from banditd._tally import Tally
+from banditd._transport import Transport
+
+T = TypeVar("T")
+
+# Between passes over the replicas. They ride out a reconnection, yet a wrong address is reported
+# within a second, whatever the deadline.
+_PAUSES = (0.01, 0.02, 0.04, 0.08, 0.16, 0.32)
+_MIN_RETRY_TIME = 0.01
+# The service remembers a request id for a minute. A later repeat could count twice.
+_MAX_RETRY_AGE = 50.0
+
+_random = random.SystemRandom()
+
+
+class Link:
+    def __init__(self, settings: Settings, transport: Transport, tally: Tally) -> None:
+        self.transport = transport
+        self.replicas = Replicas(settings, transport, _random.randrange(len(settings.targets)))
+        self._tally = tally
+
+    async def call(
+        self,
+        method: str,
+        request: object,
+        deadline: float,
+        accept: Callable[[Any], None] | None = None,
+    ) -> Any:
+        """Returns the response. `accept` sees each one, and raises Unavailable to have another."""
+
+        async def attempt(replica: Replica, timeout: float) -> Any:
+            response = await self.transport.call(replica.target, method, request, timeout=timeout)
+            replica.clear()
+            if accept:
+                accept(response)
+            return response
+
+        return await self._retry(attempt, deadline)
+
+    async def stream(
+        self, method: str, request: object, timeout: float
+    ) -> AsyncGenerator[Any, None]:
+        """Yields a stream's messages. It is retried only until the first has come."""
+
+        async def attempt(replica: Replica, _: float) -> tuple[Any, AsyncGenerator[Any, None]]:
+            messages = self.transport.stream(replica.target, method, request, timeout)
+            return await anext(messages, None), messages
+
+        # Time for a second replica after one that stays silent.
+        patience = timeout * min(len(self.replicas), 2)
+        first, rest = await self._retry(attempt, time.monotonic() + patience)
+        async with aclosing(rest):
+            if first is not None:
+                yield first
+            async for message in rest:
+                yield message
+
+    async def _retry(self, attempt: Callable[[Replica, float], Awaitable[T]], deadline: float) -> T:
+        began = now = time.monotonic()
+        if now >= deadline:
+            raise too_slow()
+        last_start = min(deadline - _MIN_RETRY_TIME, began + _MAX_RETRY_AGE)
+        pauses = iter(_PAUSES)
+        tried: list[Replica] = []
+        while True:
+            replica, has_spare = self.replicas.pick(tried, now)
+            tried.append(replica)
+            try:
+                # A hung replica may use up only half of the time while another could answer.
+                return await attempt(replica, (deadline - now) / (2 if has_spare else 1))
+            except Unavailable as error:
+                if blames_replica(error):
+                    self.replicas.failed(replica)
+                if len(tried) == len(self.replicas):
+                    tried.clear()
+                    await self._pause(error, next(pauses, None), last_start)
+                now = time.monotonic()
+                if now >= last_start:
+                    raise
+            self._tally.add("retries")
+
+    async def _pause(self, error: BanditError, seconds: float | None, last_start: float) -> None:
+        """Waits for the next pass, or raises the error if there should be none."""
+        left = last_start - time.monotonic()
+        # Asking an overloaded service again would only add to its load.
+        if seconds is None or left <= 0 or isinstance(error, Overloaded | DeadlineExceeded):
+            raise error
+        await self.transport.sleep(min(seconds * _random.uniform(0.75, 1.25), left * 0.75))

@@ -1,0 +1,129 @@
+"""Merges the concurrent calls of one event loop into batches.
+
+A call costs one future. The timer, the task and the request id are the batch's.
+"""
+
+import asyncio
+import math
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from banditd import _errors
+from banditd._batch import MAX_ITEMS, send_batch
+from banditd._errors import BanditError
+from banditd._items import Item
+from banditd._link import Link
+
+# Enough to keep client, service and Redis busy at once. Past it, calls gather into fuller batches.
+_MAX_IN_FLIGHT = 8
+# Deadlines this close together share one wake-up.
+_TIMER_SLACK = 0.002
+
+_Call = tuple[Item, "asyncio.Future[Any]", float]
+
+
+class _Group:
+    """Calls that will travel together, with one timer for the earliest of their deadlines."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.calls: list[_Call] = []
+        self.alarm_at = math.inf
+        self._loop = loop
+        self._alarm: asyncio.TimerHandle | None = None
+
+    def set_alarm(self, deadline: float) -> None:
+        self._cancel_alarm()
+        self.alarm_at = deadline
+        delay = max(deadline - time.monotonic(), 0) + _TIMER_SLACK
+        self._alarm = self._loop.call_later(delay, self._ring)
+
+    def waiting(self) -> list[_Call]:
+        """Fails the calls whose time is up, and returns those that are still wanted."""
+        now = time.monotonic()
+        if now >= self.alarm_at:
+            for _, future, deadline in self.calls:
+                if deadline <= now and not future.done():
+                    future.set_result(_errors.too_slow())
+        return [call for call in self.calls if not call[1].done()]
+
+    def end(self, error: BanditError) -> None:
+        self._cancel_alarm()
+        for _, future, _ in self.calls:
+            if not future.done():
+                future.set_result(_errors.copy_of(error))
+
+    def _ring(self) -> None:
+        self.calls = self.waiting()
+        self.alarm_at = math.inf
+        if self.calls:
+            self.set_alarm(min(deadline for _, _, deadline in self.calls))
+
+    def _cancel_alarm(self) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+
+
+@dataclass(slots=True)
+class _Lane:
+    queued: deque[_Group] = field(default_factory=deque)
+    in_flight: set[_Group] = field(default_factory=set)
+
+
+class Merger:
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self._loop = asyncio.get_running_loop()
+        self._lanes: dict[str, _Lane] = {}
+
+    def submit(self, item: Item, deadline: float, lane_name: str) -> "asyncio.Future[Any]":
+        """A future of the item's result or error. Only calls of one lane share a batch."""
+        lane = self._lanes.get(lane_name)
+        if lane is None:
+            lane = self._lanes[lane_name] = _Lane()
+        if not lane.queued or len(lane.queued[-1].calls) >= MAX_ITEMS:
+            lane.queued.append(_Group(self._loop))
+            # Soon, not later: only calls made in this turn of the loop are waited for.
+            self._loop.call_soon(self._dispatch, lane_name)
+        group = lane.queued[-1]
+        future = self._loop.create_future()
+        group.calls.append((item, future, deadline))
+        if deadline < group.alarm_at:
+            group.set_alarm(deadline)
+        return future
+
+    async def close(self) -> None:
+        lanes, self._lanes = self._lanes, {}
+        for lane in lanes.values():
+            for group in (*lane.queued, *lane.in_flight):
+                group.end(_errors.closed())
+        await self.link.transport.close()
+
+    def _dispatch(self, lane_name: str) -> None:
+        lane = self._lanes.get(lane_name)
+        if lane is None:
+            return
+        while lane.queued and len(lane.in_flight) < _MAX_IN_FLIGHT:
+            group = lane.queued.popleft()
+            lane.in_flight.add(group)
+            self.link.transport.spawn(self._send(group, lane, lane_name))
+        if not lane.in_flight:
+            del self._lanes[lane_name]
+
+    async def _send(self, group: _Group, lane: _Lane, lane_name: str) -> None:
+        calls = group.waiting()
+
+        def settle(index: int, result: object) -> None:
+            future = calls[index][1]
+            if not future.done():
+                future.set_result(result)
+
+        try:
+            if calls:
+                items, _, deadlines = zip(*calls, strict=True)
+                await send_batch(self.link, items, max(deadlines), settle)
+        finally:
+            group.end(BanditError("The batch was interrupted.", code="CANCELLED"))
+            lane.in_flight.discard(group)
+            self._loop.call_soon(self._dispatch, lane_name)

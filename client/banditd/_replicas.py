@@ -1,0 +1,112 @@
+"""Which replica to call next.
+
+A replica that fails a call is passed over while others work, and is probed in the background, so
+that no caller has to find out whether it is back.
+"""
+
+import itertools
+import threading
+import time
+from collections.abc import Container
+from dataclasses import dataclass
+
+from banditd._errors import UNREACHABLE, BanditError, DeadlineExceeded
+from banditd._settings import Settings
+from banditd._transport import Transport
+from banditd.v1 import banditd_pb2 as pb
+
+# Even if it answers the probe: its own way to Redis may be what is slow.
+_REST = 1.0
+_PROBE_PAUSE = 0.1
+_MIN_PROBE_TIMEOUT = 0.25
+# Two, because one probe may meet the only bad address of a name that has several.
+_PROBES_UNTIL_DOWN = 2
+# A client that nobody uses stops probing, and starts afresh with its next call.
+_IDLE = 30.0
+
+
+@dataclass(eq=False, slots=True)
+class Replica:
+    target: str
+    suspect: bool = False
+    failed_probes: int = 0
+    probing: bool = False
+    rests_until: float = 0.0
+
+    def trusted(self, now: float) -> bool:
+        return not self.suspect and now >= self.rests_until
+
+    def clear(self) -> None:
+        self.suspect = False
+        self.failed_probes = 0
+
+
+def blames_replica(error: BanditError) -> bool:
+    return isinstance(error, DeadlineExceeded) or error.reason in (UNREACHABLE, "SHUTTING_DOWN")
+
+
+class Replicas:
+    def __init__(self, settings: Settings, transport: Transport, first: int) -> None:
+        self._all = [Replica(target) for target in settings.targets]
+        self._transport = transport
+        self._probe_timeout = max(settings.timeout, _MIN_PROBE_TIMEOUT)
+        self._turns = itertools.count(first)
+        self._lock = threading.Lock()
+        self._last_used = time.monotonic()
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def all_down(self, now: float) -> bool:
+        self._last_used = now
+        for replica in self._all:  # noqa: SIM110 (a generator would triple the cost of this call)
+            if replica.failed_probes < _PROBES_UNTIL_DOWN:
+                return False
+        return True
+
+    def pick(self, tried: Container[Replica], now: float) -> tuple[Replica, bool]:
+        """The best replica not yet tried, and whether a trusted one is left besides."""
+        self._last_used = now
+        untried = [replica for replica in self._all if replica not in tried]
+        trusted = [replica for replica in untried if replica.trusted(now)]
+        best = trusted or [replica for replica in untried if not replica.suspect] or untried
+        # Only first attempts take a turn, or retries would skew the rotation.
+        return best[0 if tried else next(self._turns) % len(best)], len(trusted) > 1
+
+    def failed(self, replica: Replica) -> None:
+        with self._lock:
+            replica.suspect = True
+            replica.rests_until = time.monotonic() + _REST
+            if replica.probing or self._transport.closed:
+                return
+            replica.probing = True
+        self._transport.spawn(self._probe(replica))
+
+    async def _probe(self, replica: Replica) -> None:
+        while self._keep_probing(replica):
+            if await self._answers(replica):
+                replica.clear()
+            else:
+                replica.failed_probes += 1
+                await self._transport.sleep(_PROBE_PAUSE)
+
+    def _keep_probing(self, replica: Replica) -> bool:
+        with self._lock:
+            if self._transport.closed or time.monotonic() - self._last_used > _IDLE:
+                replica.clear()
+            replica.probing = replica.suspect
+            return replica.probing
+
+    async def _answers(self, replica: Replica) -> bool:
+        """Sends an empty batch. Even a refusal, of the token for instance, is a sign of life."""
+        try:
+            await self._transport.call(
+                replica.target,
+                "Batch",
+                pb.BatchRequest(),
+                timeout=self._probe_timeout,
+                wait_for_ready=True,
+            )
+        except BanditError as error:
+            return not blames_replica(error)
+        return True

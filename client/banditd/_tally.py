@@ -1,0 +1,68 @@
+"""Counts what the client absorbs for its caller, and logs it at a bounded rate."""
+
+import logging
+import reprlib
+import threading
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal
+
+from banditd._errors import BanditError
+
+_LOG_INTERVAL = 10.0
+_MAX_MESSAGE_LENGTH = 300
+
+_log = logging.getLogger("banditd")
+_short = reprlib.Repr()
+_short.maxstring = _MAX_MESSAGE_LENGTH
+
+_Name = Literal["fallbacks", "retries", "rewards_waiting", "rewards_sent", "rewards_dropped"]
+
+
+@dataclass(frozen=True, slots=True)
+class Counters:
+    """What one client has done in this process. The last three are about its reward buffer."""
+
+    fallbacks: int = 0
+    retries: int = 0
+    rewards_waiting: int = 0
+    rewards_sent: int = 0
+    rewards_dropped: int = 0
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._counts: Counter[str] = Counter()
+        self._quiet_until: dict[tuple[str, str], float] = {}
+
+    def snapshot(self) -> Counters:
+        with self._lock:
+            return Counters(**self._counts)
+
+    def add(self, name: _Name, count: int = 1) -> None:
+        with self._lock:
+            self._counts[name] += count
+
+    def fell_back(self, experiment: str, error: BanditError) -> None:
+        self._warn("fallbacks", 1, "Served the fallback", experiment, error)
+
+    def dropped(self, experiment: str, error: BanditError, count: int = 1) -> None:
+        self._warn("rewards_dropped", count, f"Dropped {count} reward(s)", experiment, error)
+
+    def _warn(
+        self, name: _Name, count: int, what: str, experiment: str, error: BanditError
+    ) -> None:
+        """Logs one line per interval for each reason, of which there are few."""
+        now = time.monotonic()
+        with self._lock:
+            self._counts[name] += count
+            total = self._counts[name]
+            if now < self._quiet_until.get((name, error.reason), 0.0):
+                return
+            self._quiet_until[name, error.reason] = now + _LOG_INTERVAL
+        _log.warning(
+            "%s of %s (%s=%d): %s %s",
+            *(what, _short.repr(experiment), name, total, error.reason, _short.repr(str(error))),
+        )
