@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable
+from concurrent.futures import Future
 from typing import Any, Self
 
 from banditd import _checks, _errors, _management, _serving
@@ -50,7 +51,8 @@ class AsyncClient(Core):
         try:
             await asyncio.to_thread(state.buffer.close, _checks.timeout("timeout", timeout))
         finally:
-            await self._disconnect()
+            if closing := self._disconnect().get(asyncio.get_running_loop()):
+                await asyncio.wrap_future(closing)
 
     async def __aenter__(self) -> Self:
         return self
@@ -58,16 +60,17 @@ class AsyncClient(Core):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _disconnect(self) -> None:
+    def _disconnect(self) -> dict[asyncio.AbstractEventLoop, Future[None]]:
+        """Has each running event loop close its own connections."""
         state = self._state()
         with state.lock:
             self._closed = True
             mergers, state.mergers = state.mergers, {}
-        for loop, merger in mergers.items():
-            if loop is asyncio.get_running_loop():
-                await merger.close()
-            elif loop.is_running():
-                asyncio.run_coroutine_threadsafe(merger.close(), loop)
+        return {
+            loop: asyncio.run_coroutine_threadsafe(merger.close(), loop)
+            for loop, merger in mergers.items()
+            if loop.is_running()
+        }
 
     def _merger(self, state: ProcessState) -> Merger:
         loop = asyncio.get_running_loop()

@@ -1,0 +1,170 @@
+"""An OpenFeature provider. It needs the `openfeature` extra."""
+
+import json
+import re
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any
+
+from openfeature.evaluation_context import EvaluationContext
+from openfeature.exception import ErrorCode
+from openfeature.flag_evaluation import FlagResolutionDetails, FlagType
+from openfeature.flag_evaluation import Reason as FlagReason
+from openfeature.provider import AbstractProvider, Metadata
+from openfeature.track import TrackingEventDetails
+
+from banditd import _serving
+from banditd._async_client import AsyncClient
+from banditd._client import Client
+from banditd._core import Core
+from banditd._decisions import Decision, Reason
+from banditd._errors import InvalidArgument, invalid
+from banditd._settings import parse_targets
+from banditd._transport import finish
+
+__all__ = ["BanditdProvider"]
+
+_EXPERIMENT_NAME = re.compile(r"[A-Za-z0-9._-]{1,128}")
+_NO_KEY = "The evaluation context needs a targeting key, such as the user's id."
+_REASONS = {
+    Reason.POLICY: FlagReason.SPLIT,
+    Reason.UNIFORM: FlagReason.SPLIT,
+    Reason.STICKY: FlagReason.SPLIT,
+    Reason.PAUSED: FlagReason.DISABLED,
+    Reason.CONCLUDED: FlagReason.STATIC,
+}
+_JSON_TYPES: dict[FlagType, tuple[type, ...]] = {
+    FlagType.BOOLEAN: (bool,),
+    FlagType.INTEGER: (int,),
+    FlagType.FLOAT: (int, float),
+    FlagType.OBJECT: (dict, list),
+}
+
+
+def _resolver(kind: FlagType) -> Callable[..., FlagResolutionDetails[Any]]:
+    def resolve(
+        self: "BanditdProvider",
+        flag_key: str,
+        default_value: object,
+        evaluation_context: EvaluationContext | None = None,
+    ) -> FlagResolutionDetails[Any]:
+        return finish(_resolve(self._client, kind, flag_key, default_value, evaluation_context))
+
+    return resolve
+
+
+def _async_resolver(
+    kind: FlagType,
+) -> Callable[..., Coroutine[Any, Any, FlagResolutionDetails[Any]]]:
+    async def resolve(
+        self: "BanditdProvider",
+        flag_key: str,
+        default_value: object,
+        evaluation_context: EvaluationContext | None = None,
+    ) -> FlagResolutionDetails[Any]:
+        return await _resolve(self._async_client, kind, flag_key, default_value, evaluation_context)
+
+    return resolve
+
+
+class BanditdProvider(AbstractProvider):
+    """Serves experiments as flags. It takes the arguments of `banditd.Client`.
+
+    The flag is the experiment, the targeting key the unit and the variant the arm. The value is
+    the arm's payload, or its name if it has none, read as JSON unless a string is asked for.
+    """
+
+    def __init__(self, target: str | Iterable[str] = "localhost:50051", **options: Any) -> None:
+        super().__init__()
+        self._targets = parse_targets(target)
+        self._options = options
+        self._make_clients()
+
+    resolve_boolean_details = _resolver(FlagType.BOOLEAN)
+    resolve_string_details = _resolver(FlagType.STRING)
+    resolve_integer_details = _resolver(FlagType.INTEGER)
+    resolve_float_details = _resolver(FlagType.FLOAT)
+    resolve_object_details = _resolver(FlagType.OBJECT)
+
+    resolve_boolean_details_async = _async_resolver(FlagType.BOOLEAN)
+    resolve_string_details_async = _async_resolver(FlagType.STRING)
+    resolve_integer_details_async = _async_resolver(FlagType.INTEGER)
+    resolve_float_details_async = _async_resolver(FlagType.FLOAT)
+    resolve_object_details_async = _async_resolver(FlagType.OBJECT)
+
+    def get_metadata(self) -> Metadata:
+        return Metadata("banditd")
+
+    def track(
+        self,
+        tracking_event_name: str,
+        evaluation_context: EvaluationContext | None = None,
+        tracking_event_details: TrackingEventDetails | None = None,
+    ) -> None:
+        """Rewards the unit in the experiment that the event names: by the value, or else by 1.
+
+        It neither waits nor raises. A reward that cannot be sent is logged.
+        """
+        unit = evaluation_context.targeting_key if evaluation_context else None
+        value = tracking_event_details.value if tracking_event_details else None
+        try:
+            if unit is None or unit == "":
+                raise invalid(_NO_KEY)
+            self._client.report_unit_later(tracking_event_name, unit, 1 if value is None else value)
+        except InvalidArgument as error:
+            self._client._state().tally.dropped(tracking_event_name, error)
+
+    def shutdown(self) -> None:
+        """Sends the tracked rewards and disconnects. The provider may be set again afterwards."""
+        client, async_client = self._client, self._async_client
+        self._make_clients()
+        async_client._disconnect()
+        client.close()
+
+    def _make_clients(self) -> None:
+        self._client = Client(self._targets, **self._options)
+        self._async_client = AsyncClient(self._targets, **self._options)
+
+
+async def _resolve(
+    client: Core, kind: FlagType, flag: str, default: object, context: EvaluationContext | None
+) -> FlagResolutionDetails[Any]:
+    # A decision without a unit could never be tracked, and would count against its arm.
+    unit = context.targeting_key if context else None
+    if unit is None or unit == "":
+        return _failure(default, ErrorCode.TARGETING_KEY_MISSING, _NO_KEY)
+    try:
+        decision = await _serving.select(client, flag, unit=unit, fallback="")
+    except InvalidArgument as error:
+        # No experiment can have a malformed name. Failing that, it was the key that was refused.
+        named_well = isinstance(flag, str) and _EXPERIMENT_NAME.fullmatch(flag)
+        code = ErrorCode.INVALID_CONTEXT if named_well else ErrorCode.FLAG_NOT_FOUND
+        return _failure(default, code, str(error))
+    if decision.error == "EXPERIMENT_NOT_FOUND":
+        return _failure(default, ErrorCode.FLAG_NOT_FOUND, f"There is no experiment {flag!r}.")
+    if decision.is_fallback:
+        return _failure(default, ErrorCode.GENERAL, f"banditd gave no arm: {decision.error}.")
+    return _details(kind, decision, default)
+
+
+def _details(kind: FlagType, decision: Decision, default: object) -> FlagResolutionDetails[Any]:
+    value: Any = decision.payload or decision.arm
+    if kind is not FlagType.STRING:
+        source = f"The value of arm {decision.arm!r}"
+        try:
+            value = json.loads(value)
+            if type(value) not in _JSON_TYPES[kind]:
+                return _failure(default, ErrorCode.TYPE_MISMATCH, f"{source} is no {kind.lower()}.")
+            if kind is FlagType.FLOAT:
+                value = float(value)
+        except (ValueError, OverflowError, RecursionError):
+            return _failure(default, ErrorCode.PARSE_ERROR, f"{source} cannot be read as JSON.")
+    return FlagResolutionDetails(
+        value,
+        variant=decision.arm,
+        reason=_REASONS.get(decision.reason, FlagReason.UNKNOWN),
+        flag_metadata={"decision_id": decision.id, "round": decision.round},
+    )
+
+
+def _failure(default: object, code: ErrorCode, message: str) -> FlagResolutionDetails[Any]:
+    return FlagResolutionDetails(default, code, message, FlagReason.ERROR)
