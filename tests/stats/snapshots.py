@@ -1,0 +1,60 @@
+"""Snapshots for tests, written as one table of tallies for each bucket."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from banditd_service.domain.definition import define
+from banditd_service.domain.experiment import Arm, Experiment
+from banditd_service.domain.history import Bucket, Cells, Snapshot, Tallies
+
+HOUR_MS = 3_600_000
+
+
+def experiment(arms: int, **settings: Any) -> Experiment:
+    """Arms are named a0, a1 and so on."""
+    return define("test", [Arm(f"a{arm}") for arm in range(arms)], **settings)
+
+
+@dataclass(frozen=True)
+class Hour:
+    """One bucket's tallies for every arm. All pulls are reported unless `reported` is given."""
+
+    pulls: ArrayLike
+    sums: ArrayLike
+    reported: ArrayLike | None = None
+    uniform: bool = False
+    stretch: int = 0
+
+
+def snapshot(
+    of: Experiment, hours: Sequence[Hour], *, settled: bool = False, late: int = 0
+) -> Snapshot:
+    """Taken as the last hour ends or, if `settled`, a whole window later."""
+    shape = len(hours), len(of.arms)
+    pulls = np.array([hour.pulls for hour in hours], np.int64).reshape(shape)
+    sums = np.array([hour.sums for hour in hours], np.float64).reshape(shape)
+    reported = np.array(
+        [hour.pulls if hour.reported is None else hour.reported for hour in hours], np.int64
+    ).reshape(shape)
+    first_rounds = 1 + np.cumsum(pulls.sum(axis=1)) - pulls.sum(axis=1)
+    bucket, arm = np.nonzero(pulls)
+    return Snapshot(
+        experiment=of,
+        now_ms=len(hours) * HOUR_MS + settled * of.reward_window_ms,
+        totals=Tallies(pulls.sum(axis=0), reported.sum(axis=0), sums.sum(axis=0)),
+        late_rewards=late,
+        buckets=tuple(
+            Bucket(int(first_rounds[i]), i * HOUR_MS, (i + 1) * HOUR_MS, hour.stretch)
+            for i, hour in enumerate(hours)
+        ),
+        cells=Cells(
+            bucket,
+            arm,
+            np.array([hour.uniform for hour in hours], bool)[bucket],
+            Tallies(pulls[bucket, arm], reported[bucket, arm], sums[bucket, arm]),
+        ),
+    )

@@ -1,0 +1,201 @@
+from collections import deque
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from banditd_service.domain.experiment import Policy, Rewards
+from banditd_service.stats import policies
+from banditd_service.stats.replay import ArmCounts, Mismatch, Replay, Verified
+
+REWARDS = Rewards(-1, 3, 0.25)
+
+
+class Log:
+    """A bandit that decides one round at a time, with rewards seven rounds late."""
+
+    def __init__(self, policy, arms=3):
+        self.policy, self.alpha = policy, 2.0 if policy is Policy.UCB1 else None
+        self.rng = np.random.default_rng(1)
+        self.arms = [ArmCounts(f"a{arm}") for arm in range(arms)]
+        self.rounds, self.waiting = 0, deque()
+        self.trim()
+
+    def trim(self):
+        self.checkpoint, self.events = (self.rounds, list(self.arms)), []
+
+    def play(self, rounds, uniform_share=0.0):
+        for _ in range(rounds):
+            self.rounds += 1
+            uniform = self.rng.random() < uniform_share
+            index = self.choose(uniform)
+            arm = self.arms[index]
+            self.arms[index] = replace(arm, pulls=arm.pulls + 1)
+            self.events.append(("uniform" if uniform else "policy", self.rounds, arm.name))
+            self.waiting.append((self.rounds, index))
+            if len(self.waiting) > 7:
+                self.reward(*self.waiting.popleft())
+        return self
+
+    def choose(self, uniform):
+        active = np.array([not arm.retired for arm in self.arms])
+        if uniform:
+            return self.rng.choice(np.flatnonzero(active))
+        counts = np.array([(arm.pulls, arm.observations, arm.reward_sum) for arm in self.arms]).T
+        means = policies.scaled_means(REWARDS, *counts)
+        situation = policies.Situation(means, counts[0], self.rounds, active, self.alpha, self.rng)
+        return int(policies.choose(self.policy, situation))
+
+    def reward(self, round, index):
+        arm, value = self.arms[index], self.rng.uniform(-1, 3 - index / 2)
+        self.arms[index] = replace(
+            arm, observations=arm.observations + 1, reward_sum=arm.reward_sum + value
+        )
+        self.events.append(("reward", round, arm.name, value))
+
+    def set_retired(self, index, retired):
+        if index == len(self.arms):
+            self.arms.append(ArmCounts(f"a{index}"))
+        self.arms[index] = replace(self.arms[index], retired=retired)
+        self.events.append(("retire_arm" if retired else "add_arm", f"a{index}"))
+
+    def find(self, kind, round):
+        return next(i for i, event in enumerate(self.events) if event[:2] == (kind, round))
+
+    def verify(self):
+        replay = Replay(self.policy, self.alpha, REWARDS, *self.checkpoint)
+        for kind, *values in self.events:
+            if kind in ("policy", "uniform"):
+                replay.decision(*values, uniform=kind == "uniform")
+            else:
+                getattr(replay, kind)(*values)
+        return replay.finish(self.rounds, self.arms)
+
+    def assert_fails(self, round, problem):
+        with pytest.raises(Mismatch, match=problem) as caught:
+            self.verify()
+        assert caught.value.round == round
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr("banditd_service.stats.referee._CHUNK_CELLS", 100)
+
+
+@pytest.fixture
+def log():
+    return Log(Policy.UCB1).play(120)
+
+
+@pytest.mark.parametrize("policy", Policy)
+def test_a_trimmed_log_with_arm_changes_and_a_pause_passes(policy):
+    log = Log(policy).play(50)
+    log.trim()
+    log.play(100, uniform_share=0.2)
+    log.set_retired(3, False)
+    log.set_retired(0, True)
+    log.play(100)
+    log.events += [("pause",), ("resume",)]
+    log.set_retired(0, False)
+    log.play(50).events.append(("conclude",))
+
+    by_policy = sum(event[0] == "policy" for event in log.events)
+    recomputed = 1 if policy is Policy.THOMPSON else by_policy
+    assert log.verify() == Verified(51, 300, 250, recomputed, 250)
+
+
+def test_an_empty_log_passes():
+    assert Log(Policy.IMED).verify() == Verified(1, 0, 0, 0, 0)
+
+
+@pytest.mark.parametrize("policy", [Policy.UCB1, Policy.KL_UCB, Policy.IMED])
+def test_an_altered_decision_is_named_before_what_follows_from_it(policy):
+    log = Log(policy).play(120)
+    place = log.find("policy", 80)
+    due = log.events[place][2]
+    log.events[place] = ("policy", 80, "a1" if due == "a0" else "a0")
+    log.assert_fails(80, f"the policy chooses '{due}', whose score is better")
+
+
+@pytest.mark.parametrize("policy", Policy)
+@pytest.mark.parametrize(("given", "problem"), [("a0", "untried"), ("a2", "comes first")])
+def test_the_earliest_untried_arm_must_go_first(policy, given, problem):
+    log = Log(policy).play(3)
+    log.events[1] = ("policy", 2, given)
+    log.assert_fails(2, f"chooses 'a1', which .*{problem}")
+
+
+@pytest.mark.parametrize(("lead", "passes"), [(0, False), (1e-9, True), (1e-6, False)])
+def test_a_near_tie_may_go_either_way_but_an_exact_one_may_not(lead, passes):
+    log = Log(Policy.UCB1)
+    log.checkpoint = 20, [ArmCounts("a", False, 10, 10, 5 + lead), ArmCounts("b", False, 10, 10, 5)]
+    log.events = [("policy", 21, "b")]
+    log.rounds, log.arms = 21, [log.checkpoint[1][0], ArmCounts("b", False, 11, 10, 5)]
+    if passes:
+        assert log.verify().recomputed == 1
+    else:
+        log.assert_fails(21, "chooses 'a'")
+
+
+def test_a_gap_is_found(log):
+    del log.events[log.find("policy", 60)]
+    log.assert_fails(60, "missing")
+
+
+@pytest.mark.parametrize(
+    ("event", "round", "problem"),
+    [
+        (("uniform", 59, "a0"), 60, "round 59 in its place"),
+        (("uniform", 60, "ghost"), 60, "not an active arm"),
+        (("pause",), 60, "while the experiment was paused"),
+        (("conclude",), 60, "while the experiment was concluded"),
+        (("reward", 1, "a0", 1.0), 1, "rewarded twice"),
+        (("reward", 59, "ghost", 1.0), 59, "its reward went to 'ghost'"),
+        (("reward", 60, "a0", 1.0), 60, "no decision"),
+        (("reward", 59, "a0", float("nan")), 59, "outside the range"),
+        (("retire_arm", "ghost"), 59, "no arm"),
+    ],
+)
+def test_an_impossible_event_is_found(log, event, round, problem):
+    log.events.insert(log.find("policy", 60), event)
+    log.assert_fails(round, problem)
+
+
+def test_a_decision_on_a_retired_arm_is_found(log):
+    place = log.find("policy", 60)
+    log.events.insert(place, ("retire_arm", log.events[place][2]))
+    log.assert_fails(60, "not an active arm")
+
+
+def test_a_decision_before_the_checkpoint_takes_one_reward(log):
+    log.trim()
+    log.play(3)
+    log.events.append(log.events[log.find("reward", 114)])
+    log.assert_fails(114, "rewarded twice")
+
+
+def test_an_arm_takes_no_more_early_rewards_than_it_had_pending():
+    log = Log(Policy.UCB1).play(2)
+    log.trim()
+    log.events.append(("reward", 1, "a2", 1.0))
+    log.assert_fails(1, "no pull awaiting")
+
+
+def test_totals_that_differ_by_one_bit_are_found(log):
+    log.arms[1] = replace(log.arms[1], reward_sum=np.nextafter(log.arms[1].reward_sum, np.inf))
+    log.assert_fails(120, "'a1' reward_sum")
+
+
+def test_a_log_that_ends_early_is_found(log):
+    del log.events[log.find("policy", 119) :]
+    log.assert_fails(119, "118 rounds, the totals 120")
+
+
+def test_an_arm_that_the_log_never_added_is_found(log):
+    log.arms.append(ArmCounts("new"))
+    log.assert_fails(120, "3 arms, the totals 4")
+
+
+def test_a_checkpoint_must_add_up(log):
+    log.checkpoint = 5, log.checkpoint[1]
+    log.assert_fails(5, "add up to 0")
