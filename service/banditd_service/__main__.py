@@ -1,0 +1,3 @@
+from banditd_service.cli.main import main
+
+main()

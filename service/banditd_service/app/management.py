@@ -1,0 +1,114 @@
+"""Creating, listing, changing and deleting experiments."""
+
+import asyncio
+from collections.abc import Awaitable
+from contextlib import suppress
+
+from banditd_service.app.catalog import Catalog
+from banditd_service.domain import checks, limits
+from banditd_service.domain.definition import check_experiment, first_difference
+from banditd_service.domain.errors import (
+    BanditError,
+    ExperimentExists,
+    ExperimentNotFound,
+    FormatTooNew,
+    InvalidField,
+    StateDamaged,
+    quote,
+)
+from banditd_service.domain.experiment import Experiment
+from banditd_service.domain.lifecycle import Edit
+from banditd_service.store.experiments import Experiments
+from banditd_service.store.handle import Handle
+from banditd_service.store.registry import Registry
+
+# Upkeep forgets names that have no experiment, so it must leave a new name time to get one.
+_CREATION_GRACE_MS = 10_000
+
+Listed = Experiment | str  # only the name, for an experiment that cannot be read
+
+
+class Management:
+    def __init__(self, experiments: Experiments, registry: Registry, catalog: Catalog) -> None:
+        self._experiments = experiments
+        self._registry = registry
+        self._catalog = catalog
+
+    async def create(self, asked: Experiment) -> Experiment:
+        name = asked.name
+        while True:
+            try:
+                origin = await self._experiments.load_origin(name)
+                break
+            except ExperimentNotFound:
+                # Registered first, so that a crash cannot leave an experiment unlisted.
+                await self._registry.add(name, upkeep_in_ms=_CREATION_GRACE_MS, durable=True)
+                await self._experiments.create(asked)
+        if difference := first_difference(origin, asked):
+            raise ExperimentExists(
+                f"experiment {quote(name)} was created with another definition ({difference}); "
+                "update it, delete it, or choose another name"
+            )
+        await self._registry.add(name)  # again, in case a delete of the same name overtook it
+        return await self.get(name, durable=True)
+
+    async def get(self, name: str, *, durable: bool = False) -> Experiment:
+        async def current(handle: Handle) -> Experiment:
+            await handle.confirm(durable=durable)
+            return handle.experiment
+
+        return await self._catalog.use(name, current)
+
+    async def page(self, size: int = 0, token: str = "") -> tuple[list[Listed], str]:
+        """Experiments by name, without their arms, and the next page's token."""
+        if size < 0:
+            raise InvalidField(f"page_size is {size}; use 0 for the default, or a positive number")
+        try:
+            checks.check_name("page_token", token or "-")
+        except InvalidField:
+            raise InvalidField(
+                f"page_token is {quote(token)}; pass the last page's next_page_token"
+            ) from None
+        size = min(size or limits.DEFAULT_PAGE_SIZE, limits.MAX_PAGE_SIZE)
+        names = await self._registry.names_after(token, size + 1)
+        found = await asyncio.gather(*map(self._summary, names[:size]))
+        return list(filter(None, found)), names[size - 1] if len(names) > size else ""
+
+    async def _summary(self, name: str) -> Listed | None:
+        try:
+            return await self._experiments.load_summary(name)
+        except ExperimentNotFound:
+            return None
+        except (StateDamaged, FormatTooNew):
+            return name
+
+    async def change(self, name: str, edit: Edit) -> Experiment:
+        """Applies an edit to the current definition, whatever other edits race with it."""
+
+        async def apply(handle: Handle) -> Experiment:
+            await handle.confirm(durable=True)  # so that no refusal rests on an old definition
+            changed, change = edit(handle.experiment)
+            if changed == handle.experiment:
+                return changed
+            check_experiment(changed)
+            return await self._experiments.change(handle, changed, change)
+
+        experiment = await self._catalog.use(name, apply)
+        await _best_effort(self._registry.add(name))  # its upkeep may be due sooner now
+        return experiment
+
+    async def delete(self, name: str) -> None:
+        checks.check_name("name", name)
+        await self._experiments.delete(name)
+        await _best_effort(self.unregister(name))
+
+    async def unregister(self, name: str) -> None:
+        await self._registry.remove(name)
+        if await self._summary(name):  # created again meanwhile
+            await self._registry.add(name)
+
+
+async def _best_effort(bookkeeping: Awaitable[None]) -> None:
+    """The change itself is stored, and upkeep gets to the registry in time."""
+    with suppress(BanditError):
+        await bookkeeping

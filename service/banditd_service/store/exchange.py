@@ -1,0 +1,105 @@
+"""One caller's items for one experiment, on their way through lua/serve.lua."""
+
+from collections.abc import Sequence
+
+from banditd_service.domain.errors import BanditError, InvalidField, RequestIdReused, quote
+from banditd_service.domain.traffic import BatchId, Decision, Receipt, Report, Select
+from banditd_service.store.handle import Handle
+from banditd_service.store.serve_answers import REUSED, read_decisions, read_receipts
+from banditd_service.store.serve_jobs import REFUSED, Job, report_item, select_item
+
+Result = Decision | Receipt | BanditError
+
+# Items go in pieces that end at multiples of this, whatever a script call got done. A resent
+# batch therefore meets its remembered answers at the same positions, on any replica and release.
+_PIECE = 250
+
+
+class Exchange:
+    """Hands out jobs and takes in their answers, until every item has its result.
+
+    Items are checked against a cached definition, so a refusal stands only once the script has
+    confirmed that the definition is current.
+    """
+
+    __slots__ = ("_batch", "_items", "_jobs", "_refusals", "results")
+
+    def __init__(self, items: Sequence[Report | Select], batch: BatchId | None) -> None:
+        self._items = items
+        self._batch = batch
+        self._jobs: list[Job] = []
+        self._refusals: dict[int, BanditError] = {}
+        self.results: list[Result] = []
+
+    @property
+    def remaining(self) -> int:
+        return len(self._items) - len(self.results)
+
+    def next_jobs(self, handle: Handle) -> list[Job]:
+        start = len(self.results)
+        jobs: list[Job] = []
+        run: list[str] = []
+        run_kind = ""
+        piece = self._items[start : start + _PIECE - start % _PIECE]
+        for position, item in enumerate(piece, start):
+            kind = "s" if isinstance(item, Select) else "r"
+            if isinstance(item, Select) and item.request_id:
+                run_kind, run = "", []
+                memo = handle.signer.digest(item.request_id)
+                jobs.append(Job(kind, memo, _fingerprint(handle, item), run))
+            elif kind != run_kind:
+                run_kind, run = kind, []
+                jobs.append(Job(kind, *self._batch_memo(handle, position), run))
+            try:
+                if isinstance(item, Select):
+                    run.append(select_item(handle, item))
+                else:
+                    run.append(report_item(handle, item))
+            except BanditError as refusal:
+                self._refusals[position] = refusal.with_traceback(None)
+                run.append(REFUSED)
+        self._jobs = jobs
+        return jobs
+
+    def accept(self, handle: Handle, answers: Sequence[str]) -> None:
+        results = self.results
+        for job, answer in zip(self._jobs, answers, strict=False):
+            if answer == REUSED:
+                self._refuse_reuse()
+                return
+            read = read_decisions if job.kind == "s" else read_receipts
+            for result in read(handle, answer):
+                results.append(result or self._refusal(len(results)))
+
+    def fail_rest(self, error: BanditError) -> None:
+        self.results += [error] * self.remaining
+
+    def _batch_memo(self, handle: Handle, position: int) -> tuple[str, str]:
+        if self._batch is None:
+            return "", ""
+        return f"{handle.signer.digest(self._batch.request_id)}:{position}", self._batch.fingerprint
+
+    def _refusal(self, position: int) -> BanditError:
+        return self._refusals.get(position) or InvalidField(
+            "the item was refused when this request_id was first sent; send it under a new one"
+        )
+
+    def _refuse_reuse(self) -> None:
+        item = self._items[len(self.results)]
+        if isinstance(item, Select) and item.request_id:
+            self.results.append(_reused(item.request_id))
+        elif self._batch:
+            self.fail_rest(_reused(self._batch.request_id))
+
+
+def _reused(request_id: str) -> RequestIdReused:
+    return RequestIdReused(
+        f"request_id is {quote(request_id)}, which was sent before with other arguments; "
+        "give each request its own id"
+    )
+
+
+def _fingerprint(handle: Handle, select: Select) -> str:
+    if not select.unit and not select.force_arm:
+        return "-"
+    return handle.signer.digest(f"{len(select.unit)}:{select.unit}{select.force_arm}")

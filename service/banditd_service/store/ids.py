@@ -1,0 +1,53 @@
+"""Decision ids and the keyed hashes that stand in for users' text. One secret an experiment."""
+
+import struct
+from binascii import a2b_base64, b2a_base64
+from hashlib import blake2b
+from hmac import compare_digest
+
+_VERSION = 1
+_BODY = struct.Struct(">BQIQHB")  # version, time, nonce, round, arm, uniform
+_MAC_BYTES = 12
+_ID_LENGTH = (_BODY.size + _MAC_BYTES) // 3 * 4  # no padding, so an id has only one spelling
+_TO_URL = bytes.maketrans(b"+/", b"-_")
+_FROM_URL = bytes.maketrans(b"-_+/", b"+/!!")
+
+# Time, nonce, round (0 for an answer that was no pull), arm number, and 1 if drawn uniformly.
+IdFields = tuple[int, int, int, int, int]
+
+
+class Signer:
+    def __init__(self, secret: bytes) -> None:
+        def keyed(purpose: bytes) -> blake2b:
+            return blake2b(key=secret, digest_size=_MAC_BYTES, person=purpose)
+
+        self._ids, self._texts = keyed(b"decision"), keyed(b"text")
+        # Tells this experiment from earlier ones of the same name, and reveals nothing.
+        self.incarnation = keyed(b"incarnation").hexdigest()[:8]
+
+    def issue(self, time_ms: int, nonce: int, round_: int, arm: int, uniform: int) -> str:
+        body = _BODY.pack(_VERSION, time_ms, nonce, round_, arm, uniform)
+        mac = self._ids.copy()
+        mac.update(body)
+        return b2a_base64(body + mac.digest(), newline=False).translate(_TO_URL).decode()
+
+    def read(self, decision_id: str) -> IdFields | None:
+        """What an id says, if this experiment issued it."""
+        if len(decision_id) != _ID_LENGTH:
+            return None
+        try:
+            raw = a2b_base64(decision_id.encode().translate(_FROM_URL), strict_mode=True)
+        except ValueError:
+            return None
+        body = raw[: _BODY.size]
+        mac = self._ids.copy()
+        mac.update(body)
+        if not compare_digest(mac.digest(), raw[_BODY.size :]):
+            return None
+        return _BODY.unpack(body)[1:]
+
+    def digest(self, text: str) -> str:
+        """16 characters, with no space or '='."""
+        mac = self._texts.copy()
+        mac.update(text.encode())
+        return b2a_base64(mac.digest(), newline=False).decode()

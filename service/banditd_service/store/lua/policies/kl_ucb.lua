@@ -1,0 +1,44 @@
+-- KL-UCB (Garivier and Cappé 2011): the largest q with n kl(mean, q) <= ln t.
+--include shared/kl
+local policy = {cost = 5}
+
+-- Newton's method. kl is convex and rising in q, so from above the root it cannot overshoot.
+local function upper_bound(p, allowed)
+  if p >= 1 then return 1 end
+  if p <= 0 then return 1 - math.exp(-allowed) end
+  local q = math.min(
+    p + allowed + math.sqrt(allowed * (allowed + 2 * p)), -- as kl >= (q - p)^2 / 2q
+    1 - (1 - p) * math.exp((p * log(p) - allowed) / (1 - p))) -- as -p ln q >= 0
+  for _ = 1, 50 do
+    if q >= 1 or q <= p then break end
+    local step = (kl(p, q) - allowed) * q * (1 - q) / (q - p)
+    if step < 1e-14 then break end
+    q = q - step
+  end
+  return q
+end
+
+-- Solving the last choice first usually leaves one divergence to compute for each other arm.
+local last
+
+function policy.choose(active, pulls, means, round)
+  local log_round = log(round)
+  local first = last or active[1]
+  local best, best_index = first, upper_bound(means[first], log_round / pulls[first])
+  for i = 1, #active do
+    local arm = active[i]
+    local n, mean, bar = pulls[arm], means[arm], best_index - 1e-11 -- below any rounding error
+    local index
+    if n == pulls[best] and mean == means[best] then
+      index = best_index
+    elseif arm ~= first and (mean >= bar or n * kl(mean, bar) <= log_round) then
+      index = upper_bound(mean, log_round / n)
+    end
+    if index and (index > best_index
+        or index == best_index and (n < pulls[best] or n == pulls[best] and arm < best)) then
+      best, best_index = arm, index
+    end
+  end
+  last = best
+  return best
+end

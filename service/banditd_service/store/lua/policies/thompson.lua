@@ -1,0 +1,40 @@
+-- Thompson sampling (Thompson 1933): the largest draw from Beta(1 + n mean, 1 + n (1 - mean)).
+local policy = {cost = 12, random = true}
+local random, log, exp, sqrt = math.random, math.log, math.exp, math.sqrt
+local LOG_4, ONE_PLUS_LOG_5 = log(4), 1 + log(5)
+
+-- Cheng's algorithm BB (1978), for 1 < a <= b.
+local function skewed_beta(a, b)
+  local total = a + b
+  local spread = sqrt((total - 2) / (2 * a * b - total))
+  local slope = a + 1 / spread
+  while true do
+    local u = random()
+    if u > 0 and u < 1 then
+      local v = spread * log(u / (1 - u))
+      local w, z = a * exp(v), u * u * random()
+      local r = slope * v - LOG_4
+      local s = a + r - w
+      if s + ONE_PLUS_LOG_5 >= 5 * z then return w / (b + w) end
+      local t = log(z)
+      if s >= t or r + total * log(total / (b + w)) >= t then return w / (b + w) end
+    end
+  end
+end
+
+local function beta(a, b)
+  if a > b then return 1 - beta(b, a) end
+  if a < 1 + 1e-9 then return 1 - random() ^ (1 / b) end -- Beta(1, b) inverts exactly
+  return skewed_beta(a, b)
+end
+
+function policy.choose(active, pulls, means)
+  local best, best_draw = nil, -1
+  for i = 1, #active do
+    local arm = active[i]
+    local n, mean = pulls[arm], means[arm]
+    local draw = beta(1 + n * mean, 1 + n * (1 - mean))
+    if draw > best_draw then best, best_draw = arm, draw end
+  end
+  return best
+end

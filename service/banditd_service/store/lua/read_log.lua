@@ -1,0 +1,7 @@
+-- One page of log entries, and where the retained log starts.
+--include shared/guard
+local after, last, count = unpack(ARGV, 2, 4)
+return {
+  redis.call('HGET', key.meta, 'log_start'),
+  redis.call('XRANGE', key.log, '(' .. after, last, 'COUNT', count),
+}

@@ -1,0 +1,6 @@
+-- The names that follow one.
+--include registry/keys
+local after, count = ARGV[1], ARGV[2]
+if not registry.is_complete() then return 'incomplete' end
+local from = '(' .. (after == '' and registry.mark or after)
+return redis.call('ZRANGEBYLEX', registry.names, from, '+', 'LIMIT', 0, count)

@@ -1,0 +1,66 @@
+"""The list of experiments, and whose upkeep is due.
+
+It lies in a slot of its own, so it cannot change atomically with an experiment. It may name an
+experiment that is gone, and it is rebuilt from the keys themselves if it is lost.
+"""
+
+from typing import Any, NamedTuple
+
+from banditd_service.domain.errors import StoreUnavailable
+from banditd_service.store.keys import KeySpace
+from banditd_service.store.link import Link
+from banditd_service.store.scripts import script
+
+_COMPLETE_MARK = "!"  # as in lua/registry/keys.lua
+_KEYS_PER_SCAN = 2000
+
+
+class Lease(NamedTuple):
+    name: str
+    end_ms: int
+
+
+class Registry:
+    def __init__(self, link: Link, key_space: KeySpace) -> None:
+        self._link = link
+        self._key_space = key_space
+
+    async def add(self, *names: str, upkeep_in_ms: int = 0, durable: bool = False) -> None:
+        await self._run("add", upkeep_in_ms, *names, durable=durable)
+
+    async def remove(self, name: str) -> None:
+        await self._run("remove", name)
+
+    async def names_after(self, name: str, count: int) -> list[str]:
+        return await self._read("list", name, count)
+
+    async def claim(self, lease_ms: int, count: int) -> list[Lease]:
+        end_ms, names = await self._read("claim", lease_ms, count)
+        return [Lease(name, end_ms) for name in names]
+
+    async def release(self, lease: Lease, upkeep_in_ms: int) -> None:
+        await self._run("release", lease.name, lease.end_ms, upkeep_in_ms)
+
+    async def _read(self, lua: str, *args: str | int) -> list[Any]:
+        reply = await self._run(lua, *args)
+        if reply == "incomplete":
+            await self._rebuild()
+            reply = await self._run(lua, *args)
+        if not isinstance(reply, list):
+            raise StoreUnavailable("Redis keeps losing the list of experiments; stop its eviction")
+        return reply
+
+    async def _rebuild(self) -> None:
+        scan = ("MATCH", self._key_space.meta_pattern, "COUNT", _KEYS_PER_SCAN)
+        for address in self._link.primaries:
+            cursor = None
+            while cursor != 0:
+                reply, keys = await self._link.ask(address, "SCAN", cursor or 0, *scan)
+                cursor = int(reply)
+                if keys:
+                    await self.add(*map(self._key_space.name_in, keys))
+        await self.add(_COMPLETE_MARK)
+
+    async def _run(self, lua: str, *args: str | int, durable: bool = False) -> Any:
+        keys = self._key_space.registry
+        return await self._link.run(script(f"registry/{lua}"), keys, args, durable=durable)

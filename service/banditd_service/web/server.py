@@ -1,0 +1,72 @@
+"""The HTTP server: health for anyone, metrics and the dashboard for viewers."""
+
+import binascii
+from base64 import b64decode
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from banditd_service.app.access import Access, Role, bearer_token
+from banditd_service.app.service import Service
+from banditd_service.app.settings import Endpoint, Tls
+from banditd_service.domain.errors import RoleForbidden, TokenInvalid
+from banditd_service.web.metrics import MetricsPage
+
+_HEALTH_PATH = "/healthz"
+
+
+@asynccontextmanager
+async def http_server(
+    service: Service, listen: Endpoint, tls: Tls | None
+) -> AsyncIterator[Endpoint]:
+    """Serves, and yields where."""
+
+    async def health(_: web.Request) -> web.Response:
+        if service.health.serving:
+            return web.Response(text="serving\n")
+        return web.Response(text="not serving\n", status=503)
+
+    app = web.Application(middlewares=[_viewers_only(service.access)])
+    app.router.add_get(_HEALTH_PATH, health)
+    app.router.add_get("/metrics", MetricsPage(service).get)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        site = web.TCPSite(runner, listen.host, listen.port, ssl_context=tls and tls.context())
+        try:
+            await site.start()
+        except OSError as error:
+            raise listen.unavailable("--http", error) from None
+        yield replace(listen, port=runner.addresses[0][1])
+    finally:
+        await runner.cleanup()
+
+
+def _viewers_only(access: Access) -> Middleware:
+    @web.middleware
+    async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
+        challenge = {"WWW-Authenticate": 'Basic realm="banditd: any name, the token as password"'}
+        try:
+            if request.path != _HEALTH_PATH:
+                access.check(_token(request.headers.get("Authorization", "")), Role.VIEWER)
+        except TokenInvalid as error:
+            raise web.HTTPUnauthorized(text=f"{error}\n", headers=challenge) from None
+        except RoleForbidden as error:
+            raise web.HTTPForbidden(text=f"{error}\n") from None
+        return await handler(request)
+
+    return check
+
+
+def _token(authorization: str) -> str:
+    """A bearer token, or the password of basic authentication, which browsers can ask for."""
+    scheme, _, encoded = authorization.partition(" ")
+    if scheme.lower() != "basic":
+        return bearer_token(authorization)
+    try:
+        return b64decode(encoded).decode().partition(":")[2]
+    except (binascii.Error, ValueError):
+        return ""

@@ -1,0 +1,1 @@
+"""Real processes and raw stubs for the tests and benchmarks."""
