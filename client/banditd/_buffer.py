@@ -11,21 +11,21 @@ from banditd._batch import MAX_ITEMS, batch_results
 from banditd._errors import AccessDenied, BanditError, Overloaded, Unavailable
 from banditd._items import Item
 from banditd._link import Link
-from banditd._settings import Settings
 from banditd._tally import Tally
-from banditd._transport import BlockingTransport, finish
+from banditd._transport import finish
 
 FLUSH_TIMEOUT = 5.0
 
 _LINGER = 0.01
 _RETRY_PAUSE = 0.5
-_MIN_SEND_TIMEOUT = 2.0
+_SEND_TIMEOUT = 2.0
 _IDLE = 10.0
 
 
 class RewardBuffer:
-    def __init__(self, settings: Settings, tally: Tally) -> None:
-        self._settings = settings
+    def __init__(self, link: Link, size: int, tally: Tally) -> None:
+        self._link = link
+        self._size = size
         self._tally = tally
         self._pid = os.getpid()
         lock = threading.RLock()
@@ -35,14 +35,13 @@ class RewardBuffer:
         self._waiting: OrderedDict[int, Item] = OrderedDict()
         self._arrivals = 0
         self._sender: threading.Thread | None = None
-        self._link: Link | None = None
         self._closed = False
 
     def add(self, item: Item) -> None:
         with self._added:
             if self._closed:
                 refusal = _errors.closed()
-            elif len(self._waiting) >= self._settings.buffer_size:
+            elif len(self._waiting) >= self._size:
                 refusal = Overloaded("The reward buffer is full.", "BUFFER_FULL")
             else:
                 self._arrivals += 1
@@ -73,9 +72,6 @@ class RewardBuffer:
             self._tally.add("rewards_waiting", -len(lost))
             self._added.notify()
             self._settled.notify_all()
-            link = self._link
-        if link:
-            finish(link.transport.close())
         if lost:
             self._tally.dropped(lost[0]["experiment"], _errors.closed(), len(lost))
 
@@ -89,32 +85,29 @@ class RewardBuffer:
             self._added.notify()
 
     def _run(self) -> None:
-        while link := self._await_rewards():
+        while self._await_rewards():
             time.sleep(_LINGER)
-            if not self._send_all(link):
+            if not self._send_all():
                 time.sleep(_RETRY_PAUSE)
 
-    def _await_rewards(self) -> Link | None:
-        """The link to send on, or None when the thread should end."""
+    def _await_rewards(self) -> bool:
+        """False when the thread should end. The next reward starts another."""
         with self._added:
             self._added.wait_for(lambda: self._waiting or self._closed, _IDLE)
             if not self._waiting:
                 self._sender = None
                 atexit.unregister(self.close)
-                return None
-            if self._link is None:
-                self._link = Link(self._settings, BlockingTransport(self._settings), self._tally)
-            return self._link
+            return bool(self._waiting)
 
-    def _send_all(self, link: Link) -> bool:
+    def _send_all(self) -> bool:
         """Tries each waiting reward once, so that one stuck experiment holds up no other."""
         with self._added:
             waiting = list(self._waiting.items())
-        timeout = max(self._settings.timeout, _MIN_SEND_TIMEOUT)
         all_settled = True
         for start in range(0, len(waiting), MAX_ITEMS):
             numbers, items = zip(*waiting[start : start + MAX_ITEMS], strict=True)
-            results, failure = finish(batch_results(link, items, time.monotonic() + timeout))
+            deadline = time.monotonic() + _SEND_TIMEOUT
+            results, failure = finish(batch_results(self._link, items, deadline))
             for number, result in zip(numbers, results, strict=True):
                 # A refused token may be in the middle of its rotation.
                 if isinstance(result, Unavailable | AccessDenied):

@@ -4,11 +4,9 @@ import functools
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from banditd import _checks, _errors, _ids, _items, _management, _serving
-from banditd._buffer import FLUSH_TIMEOUT
+from banditd import _errors, _ids, _items, _management, _serving
 from banditd._core import Core, ProcessState
 from banditd._items import Item
-from banditd._link import Link
 from banditd._transport import BlockingTransport, finish
 from banditd.v1 import banditd_pb2 as pb
 
@@ -46,11 +44,15 @@ def _blocking_generator(
 class Client(Core):
     """A client of banditd. Make one and share it: it is safe across threads and forks."""
 
+    _transport = BlockingTransport
+
     select = _blocking(_serving.select)
     report = _blocking(_serving.report)
     report_unit = _blocking(_serving.report_unit)
     select_many = _blocking(_serving.select_many)
     report_many = _blocking(_serving.report_many)
+    flush = _blocking(_serving.flush)
+    close = _blocking(_serving.close)
 
     create = _blocking(_management.create)
     get = _blocking(_management.get)
@@ -65,44 +67,20 @@ class Client(Core):
     audit = _blocking(_management.audit)
     export = _blocking_generator(_management.export)
 
-    def flush(self, *, timeout: float = FLUSH_TIMEOUT) -> bool:
-        """Waits for the rewards buffered so far. Returns False if some are still unsent."""
-        return self._state().buffer.flush(_checks.timeout("timeout", timeout))
-
-    def close(self, *, timeout: float = FLUSH_TIMEOUT) -> None:
-        """Flushes the buffer, drops what is left after `timeout`, and disconnects."""
-        state = self._state()
-        state.buffer.close(_checks.timeout("timeout", timeout))
-        with state.lock:
-            self._closed = True
-            link, state.blocking_link = state.blocking_link, None
-        if link:
-            finish(link.transport.close())
-
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _link(self, state: ProcessState) -> Link:
-        with state.lock:
-            if self._closed:
-                raise _errors.closed()
-            if state.blocking_link is None:
-                transport = BlockingTransport(self._settings)
-                state.blocking_link = Link(self._settings, transport, state.tally)
-            return state.blocking_link
-
     async def _send(self, state: ProcessState, item: Item, deadline: float) -> Any:
         try:
-            link = self._link(state)
             if _items.is_reward(item):
                 reward = pb.ReportRewardRequest(**item)
-                return _items.receipt(item, await link.call("ReportReward", reward, deadline))
+                return _items.receipt(item, await state.link.call("ReportReward", reward, deadline))
             selection = pb.SelectArmRequest(**item)
             if not (selection.unit or selection.request_id):
                 selection.request_id = _ids.new_request_id()
-            return _items.decision(item, await link.call("SelectArm", selection, deadline))
+            return _items.decision(item, await state.link.call("SelectArm", selection, deadline))
         except _errors.BanditError as error:
             return error

@@ -2,37 +2,47 @@
 
 import asyncio
 import os
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import grpc
 
 from banditd import _checks, _items
 from banditd._breaker import Breaker
 from banditd._buffer import RewardBuffer
+from banditd._channels import Channels
 from banditd._decisions import Decision, Unit
 from banditd._items import Item
 from banditd._link import Link
 from banditd._merger import Merger
+from banditd._replicas import Replicas
 from banditd._settings import Settings, parse_targets
 from banditd._tally import Counters, Tally
+from banditd._transport import BlockingTransport, Transport
 
 
 class ProcessState:
     """All that changes in a client. Locks, threads and connections do not survive a fork."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.lock = threading.Lock()
+    def __init__(self, settings: Settings, transport: Callable[[Channels], Transport]) -> None:
         self.tally = Tally()
         self.breaker = Breaker()
-        self.buffer = RewardBuffer(settings, self.tally)
-        self.blocking_link: Link | None = None
+        self.channels = Channels(settings)
+        self.replicas = Replicas(settings, self.channels)
+        self.link = Link(transport(self.channels), self.replicas, self.tally)
+        background = Link(BlockingTransport(self.channels), self.replicas, self.tally)
+        self.buffer = RewardBuffer(background, settings.buffer_size, self.tally)
         self.mergers: dict[asyncio.AbstractEventLoop, Merger] = {}
+
+    def close(self, timeout: float) -> None:
+        self.buffer.close(timeout)
+        self.channels.close()
 
 
 class Core(ABC):
+    _transport: ClassVar[type[Transport]]
+
     def __init__(
         self,
         target: str | Iterable[str] = "localhost:50051",
@@ -61,7 +71,6 @@ class Core(ABC):
             _checks.timeout("management_timeout", management_timeout),
             buffer_size,
         )
-        self._closed = False
         self._states: dict[int, ProcessState] = {}
 
     def __repr__(self) -> str:
@@ -90,11 +99,9 @@ class Core(ABC):
     def _state(self) -> ProcessState:
         """A forked child starts afresh. It keeps its parent's state, as freeing that is unsafe."""
         pid = os.getpid()
-        return self._states.get(pid) or self._states.setdefault(pid, ProcessState(self._settings))
-
-    @abstractmethod
-    def _link(self, state: ProcessState) -> Link:
-        """The link for this caller, opened if need be."""
+        return self._states.get(pid) or self._states.setdefault(
+            pid, ProcessState(self._settings, self._transport)
+        )
 
     @abstractmethod
     def _send(self, state: ProcessState, item: Item, deadline: float) -> Awaitable[Any]:

@@ -59,10 +59,7 @@ def _field(field: str, value: object) -> object:
             return _auto_conclude(value)
         case "reward_window" | "unit_ttl" | "log_retention" | "min_duration":
             duration = Duration()
-            try:
-                duration.FromTimedelta(_checks.duration(field, value))
-            except ValueError:
-                raise invalid(f"{field} is too long.") from None
+            duration.FromTimedelta(_checks.duration(field, value))
             return duration
         case _:
             return _checks.number(field, value)

@@ -109,8 +109,8 @@ def from_item(error: pb.Error) -> BanditError:
     return _CLASSES.get(code, BanditError)(error.message, error.reason, code)
 
 
-def from_call(call: Any, target: str) -> BanditError:
-    """The error of a failed call, blocking or asyncio: gRPC gives the two no common type."""
+def from_call(call: grpc.RpcError, target: str) -> BanditError:
+    """The error of a whole call."""
     code, details = call.code().name, call.details() or ""
     reason = _reason(call.trailing_metadata() or ())
     if code == "DEADLINE_EXCEEDED":

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 
 from banditd._errors import BanditError, DeadlineExceeded, Overloaded, Unavailable, too_slow
 from banditd._replicas import Replica, Replicas, blames_replica
-from banditd._settings import Settings
 from banditd._tally import Tally
 from banditd._transport import Transport
 
@@ -28,9 +27,9 @@ _random = random.SystemRandom()
 
 
 class Link:
-    def __init__(self, settings: Settings, transport: Transport, tally: Tally) -> None:
+    def __init__(self, transport: Transport, replicas: Replicas, tally: Tally) -> None:
         self.transport = transport
-        self.replicas = Replicas(settings, transport, _random.randrange(len(settings.targets)))
+        self._replicas = replicas
         self._tally = tally
 
     async def call(
@@ -43,7 +42,7 @@ class Link:
         """Returns the response. `accept` sees each one, and raises Unavailable to have another."""
 
         async def attempt(replica: Replica, timeout: float) -> Any:
-            response = await self.transport.call(replica.target, method, request, timeout=timeout)
+            response = await self.transport.call(replica.target, method, request, timeout)
             replica.clear()
             if accept:
                 accept(response)
@@ -61,7 +60,7 @@ class Link:
             return await anext(messages, None), messages
 
         # Time for a second replica after one that stays silent.
-        patience = timeout * min(len(self.replicas), 2)
+        patience = timeout * min(len(self._replicas), 2)
         first, rest = await self._retry(attempt, time.monotonic() + patience)
         async with aclosing(rest):
             if first is not None:
@@ -77,15 +76,15 @@ class Link:
         pauses = iter(_PAUSES)
         tried: list[Replica] = []
         while True:
-            replica, has_spare = self.replicas.pick(tried, now)
+            replica, has_spare = self._replicas.pick(tried, now)
             tried.append(replica)
             try:
                 # A hung replica may use up only half of the time while another could answer.
                 return await attempt(replica, (deadline - now) / (2 if has_spare else 1))
             except Unavailable as error:
                 if blames_replica(error):
-                    self.replicas.failed(replica)
-                if len(tried) == len(self.replicas):
+                    self._replicas.failed(replica)
+                if len(tried) == len(self._replicas):
                     tried.clear()
                     await self._pause(error, next(pauses, None), last_start)
                 now = time.monotonic()

@@ -202,7 +202,7 @@ async def export(
     """
     cursor = "" if after is None else _checks.text("after", after)
     request = pb.ExportLogRequest(name=_name(name), after=cursor)
-    pages = self._link(self._state()).stream("ExportLog", request, _seconds(self, timeout))
+    pages = self._state().link.stream("ExportLog", request, _seconds(self, timeout))
     async with aclosing(pages):
         async for page in pages:
             for event in page.events:
@@ -225,7 +225,7 @@ async def _call(core: Core, request: Message, timeout: float | None) -> Any:
         raise invalid("The request is over 4 MiB. Use fewer arms or shorter payloads.")
     method = type(request).__name__.removesuffix("Request")
     deadline = time.monotonic() + _seconds(core, timeout)
-    return await core._link(core._state()).call(method, request, deadline)
+    return await core._state().link.call(method, request, deadline)
 
 
 async def _experiment(core: Core, request: Message, timeout: float | None) -> Experiment:

@@ -48,11 +48,12 @@ class _Group:
                     future.set_result(_errors.too_slow())
         return [call for call in self.calls if not call[1].done()]
 
-    def end(self, error: BanditError) -> None:
+    def end(self) -> None:
+        """Leaves no caller waiting, even if the batch's task was cancelled."""
         self._cancel_alarm()
         for _, future, _ in self.calls:
             if not future.done():
-                future.set_result(_errors.copy_of(error))
+                future.set_result(BanditError("The batch was interrupted.", code="CANCELLED"))
 
     def _ring(self) -> None:
         self.calls = self.waiting()
@@ -68,12 +69,12 @@ class _Group:
 @dataclass(slots=True)
 class _Lane:
     queued: deque[_Group] = field(default_factory=deque)
-    in_flight: set[_Group] = field(default_factory=set)
+    in_flight: dict[_Group, asyncio.Task[None]] = field(default_factory=dict)
 
 
 class Merger:
     def __init__(self, link: Link) -> None:
-        self.link = link
+        self._link = link
         self._loop = asyncio.get_running_loop()
         self._lanes: dict[str, _Lane] = {}
 
@@ -93,21 +94,13 @@ class Merger:
             group.set_alarm(deadline)
         return future
 
-    async def close(self) -> None:
-        lanes, self._lanes = self._lanes, {}
-        for lane in lanes.values():
-            for group in (*lane.queued, *lane.in_flight):
-                group.end(_errors.closed())
-        await self.link.transport.close()
-
     def _dispatch(self, lane_name: str) -> None:
         lane = self._lanes.get(lane_name)
         if lane is None:
             return
         while lane.queued and len(lane.in_flight) < _MAX_IN_FLIGHT:
             group = lane.queued.popleft()
-            lane.in_flight.add(group)
-            self.link.transport.spawn(self._send(group, lane, lane_name))
+            lane.in_flight[group] = self._loop.create_task(self._send(group, lane, lane_name))
         if not lane.in_flight:
             del self._lanes[lane_name]
 
@@ -122,8 +115,8 @@ class Merger:
         try:
             if calls:
                 items, _, deadlines = zip(*calls, strict=True)
-                await send_batch(self.link, items, max(deadlines), settle)
+                await send_batch(self._link, items, max(deadlines), settle)
         finally:
-            group.end(BanditError("The batch was interrupted.", code="CANCELLED"))
-            lane.in_flight.discard(group)
+            group.end()
+            del lane.in_flight[group]
             self._loop.call_soon(self._dispatch, lane_name)

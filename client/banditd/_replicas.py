@@ -5,20 +5,22 @@ that no caller has to find out whether it is back.
 """
 
 import itertools
+import secrets
 import threading
 import time
 from collections.abc import Container
 from dataclasses import dataclass
 
+from banditd._channels import Channels
 from banditd._errors import UNREACHABLE, BanditError, DeadlineExceeded
 from banditd._settings import Settings
-from banditd._transport import Transport
 from banditd.v1 import banditd_pb2 as pb
 
 # Even if it answers the probe: its own way to Redis may be what is slow.
 _REST = 1.0
 _PROBE_PAUSE = 0.1
 _MIN_PROBE_TIMEOUT = 0.25
+_MAX_PROBE_TIMEOUT = 2.0
 # Two, because one probe may meet the only bad address of a name that has several.
 _PROBES_UNTIL_DOWN = 2
 # A client that nobody uses stops probing, and starts afresh with its next call.
@@ -46,11 +48,11 @@ def blames_replica(error: BanditError) -> bool:
 
 
 class Replicas:
-    def __init__(self, settings: Settings, transport: Transport, first: int) -> None:
+    def __init__(self, settings: Settings, channels: Channels) -> None:
         self._all = [Replica(target) for target in settings.targets]
-        self._transport = transport
-        self._probe_timeout = max(settings.timeout, _MIN_PROBE_TIMEOUT)
-        self._turns = itertools.count(first)
+        self._channels = channels
+        self._probe_timeout = min(max(settings.timeout, _MIN_PROBE_TIMEOUT), _MAX_PROBE_TIMEOUT)
+        self._turns = itertools.count(secrets.randbelow(len(self._all)))
         self._lock = threading.Lock()
         self._last_used = time.monotonic()
 
@@ -77,30 +79,32 @@ class Replicas:
         with self._lock:
             replica.suspect = True
             replica.rests_until = time.monotonic() + _REST
-            if replica.probing or self._transport.closed:
+            if replica.probing or self._channels.closed:
                 return
             replica.probing = True
-        self._transport.spawn(self._probe(replica))
+        threading.Thread(
+            target=self._probe, args=[replica], name="banditd-probe", daemon=True
+        ).start()
 
-    async def _probe(self, replica: Replica) -> None:
+    def _probe(self, replica: Replica) -> None:
         while self._keep_probing(replica):
-            if await self._answers(replica):
+            if self._answers(replica):
                 replica.clear()
             else:
                 replica.failed_probes += 1
-                await self._transport.sleep(_PROBE_PAUSE)
+                time.sleep(_PROBE_PAUSE)
 
     def _keep_probing(self, replica: Replica) -> bool:
         with self._lock:
-            if self._transport.closed or time.monotonic() - self._last_used > _IDLE:
+            if self._channels.closed or time.monotonic() - self._last_used > _IDLE:
                 replica.clear()
             replica.probing = replica.suspect
             return replica.probing
 
-    async def _answers(self, replica: Replica) -> bool:
+    def _answers(self, replica: Replica) -> bool:
         """Sends an empty batch. Even a refusal, of the token for instance, is a sign of life."""
         try:
-            await self._transport.call(
+            self._channels.call(
                 replica.target,
                 "Batch",
                 pb.BatchRequest(),

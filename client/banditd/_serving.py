@@ -6,6 +6,7 @@ from typing import Any
 
 from banditd import _checks, _errors, _items
 from banditd._batch import MAX_ITEMS, batch_results
+from banditd._buffer import FLUSH_TIMEOUT
 from banditd._core import Core, ProcessState
 from banditd._decisions import Decision, Receipt, Selection, Unit
 from banditd._errors import BanditError, DeadlineExceeded, InvalidArgument, Unavailable
@@ -39,7 +40,7 @@ async def select(
     seconds = self._settings.timeout if timeout is None else _checks.timeout("timeout", timeout)
     result: Decision | BanditError | None = None
     if fallback is not None:
-        result = _known_outage(self, state, experiment, began)
+        result = _known_outage(state, experiment, began)
     if result is None:
         result = await self._send(state, item, began + seconds)
         if type(result) is Decision and not state.breaker.troubled:
@@ -89,7 +90,7 @@ async def select_many(
     for one in _listed("selections", selections):
         slot, experiment, fallback = _selection(one)
         if fallback is not None:
-            slot = _known_outage(self, state, experiment, began) or slot
+            slot = _known_outage(state, experiment, began) or slot
         slots.append(slot)
         asked.append((experiment, fallback))
     sent = await _send_slots(self, state, slots, timeout)
@@ -116,6 +117,18 @@ async def report_many(
     slots: list[Any] = [_reward(one) for one in _listed("rewards", rewards)]
     await _send_slots(self, self._state(), slots, timeout)
     return slots
+
+
+async def flush(self: Core, *, timeout: float = FLUSH_TIMEOUT) -> bool:
+    """Waits for the rewards buffered so far. Returns False if some are still unsent."""
+    state, seconds = self._state(), _checks.timeout("timeout", timeout)
+    return await state.link.transport.run(lambda: state.buffer.flush(seconds))
+
+
+async def close(self: Core, *, timeout: float = FLUSH_TIMEOUT) -> None:
+    """Flushes the buffer, drops what is left after `timeout`, and disconnects."""
+    state, seconds = self._state(), _checks.timeout("timeout", timeout)
+    await state.link.transport.run(lambda: state.close(seconds))
 
 
 async def _report(core: Core, item: Item, timeout: float | None) -> Receipt:
@@ -166,7 +179,7 @@ async def _send_slots(
     """Replaces each slot that holds an item with its result. Returns the indexes of those."""
     end = None if timeout is None else time.monotonic() + _checks.timeout("timeout", timeout)
     unsent = [index for index, slot in enumerate(slots) if type(slot) is dict]
-    failure = _errors.closed() if core._closed else None
+    failure = None
     for start in range(0, len(unsent), MAX_ITEMS):
         indexes = unsent[start : start + MAX_ITEMS]
         if failure:
@@ -174,18 +187,14 @@ async def _send_slots(
         else:
             deadline = time.monotonic() + core._settings.timeout if end is None else end
             items = [slots[index] for index in indexes]
-            results, failure = await batch_results(core._link(state), items, deadline)
+            results, failure = await batch_results(state.link, items, deadline)
         for index, result in zip(indexes, results, strict=True):
             slots[index] = result
     return unsent
 
 
-def _known_outage(
-    core: Core, state: ProcessState, experiment: str, now: float
-) -> BanditError | None:
-    if core._closed:
-        return _errors.closed()
-    if core._link(state).replicas.all_down(now):
+def _known_outage(state: ProcessState, experiment: str, now: float) -> BanditError | None:
+    if state.replicas.all_down(now):
         return Unavailable("No replica of banditd answers.", _errors.UNREACHABLE)
     return state.breaker.refusal(experiment, now) if state.breaker.troubled else None
 

@@ -117,7 +117,7 @@ class BanditdProvider(AbstractProvider):
         """Sends the tracked rewards and disconnects. The provider may be set again afterwards."""
         client, async_client = self._client, self._async_client
         self._make_clients()
-        async_client._disconnect()
+        async_client._state().channels.close()
         client.close()
 
     def _make_clients(self) -> None:

@@ -1,0 +1,51 @@
+"""Makes a fork wait until no thread is inside a call.
+
+gRPC survives a fork only while it is idle: a child that inherits another thread's place in the
+poller can abort. The client has threads of its own, so its user could not see to this.
+"""
+
+import os
+import threading
+
+# Longer than a probe or a batch of buffered rewards takes to time out.
+_MAX_WAIT = 2.5
+
+
+class _Gate:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._changed = threading.Condition()
+        self._calls = 0
+        self._forks = 0
+
+    def enter(self) -> None:
+        with self._changed:
+            while self._forks:
+                self._changed.wait()
+            self._calls += 1
+
+    def leave(self) -> None:
+        with self._changed:
+            self._calls -= 1
+            if self._forks:
+                self._changed.notify_all()
+
+    def before_fork(self) -> None:
+        with self._changed:
+            self._forks += 1
+            self._changed.wait_for(lambda: not self._calls, _MAX_WAIT)
+
+    def after_fork(self) -> None:
+        with self._changed:
+            self._forks -= 1
+            self._changed.notify_all()
+
+
+gate = _Gate()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=gate.before_fork, after_in_parent=gate.after_fork, after_in_child=gate.reset
+    )

@@ -1,0 +1,98 @@
+import inspect
+import uuid
+from decimal import Decimal
+
+import numpy as np
+import pytest
+
+from banditd import Arm, AsyncClient, AutoConclude, Client, InvalidArgument, Selection
+
+BAD_CALLS = {
+    "experiment must be a string, not int": lambda c: c.select(7),
+    "experiment is empty": lambda c: c.select(""),
+    "unit is empty": lambda c: c.select("e", unit="", fallback="a"),
+    "unit must be a string, an integer or a UUID, not bool": lambda c: c.select("e", unit=True),
+    "unit must be .* not float": lambda c: c.select("e", unit=1.0),
+    "unit must be .* not NoneType": lambda c: c.report_unit("e", None, 1),
+    "unit is too long": lambda c: c.select("e", unit="u" * 5_000_000),
+    "unit has too many digits": lambda c: c.select("e", unit=10**5000),
+    "unit holds a lone surrogate": lambda c: c.select("e", unit="\ud800"),
+    "force_arm is empty": lambda c: c.select("e", force_arm=""),
+    "fallback must be": lambda c: c.select("e", fallback=0),
+    "timeout must be a number, not str": lambda c: c.select("e", timeout="1"),
+    "not NaN": lambda c: c.select("e", timeout=float("nan")),
+    "decision must be a Decision or its id": lambda c: c.report(None, 1),
+    "does not name its experiment": lambda c: c.report("bare", 1),
+    "is of experiment 'e', not 'f'": lambda c: c.report("e~id", 1, experiment="f"),
+    "reward must be a number, not str": lambda c: c.report("e~id", "1"),
+    "reward must be a number, not NoneType": lambda c: c.report_later("e~id", None),
+    "fits a float": lambda c: c.report("e~id", 10**400),
+    "selections must be a list": lambda c: c.select_many("checkout"),
+    "arms must be a list.* not str": lambda c: c.create("e", "ab"),
+    "arms must be a list.* not set": lambda c: c.create("e", {"a", "b"}),
+    "payload must be a string, not dict": lambda c: c.create("e", {"a": {}, "b": {}}),
+    "Choose one of ucb1, kl-ucb, imed, thompson": lambda c: c.create("e", ["a"], policy="greedy"),
+    "reward_window must be a timedelta": lambda c: c.create("e", ["a"], reward_window="1h"),
+    "unit_ttl cannot be inf": lambda c: c.create("e", ["a"], unit_ttl=float("inf")),
+    "min_duration cannot be": lambda c: c.update(
+        "e", auto_conclude=AutoConclude(min_duration=1e20)
+    ),
+    "over 4 MiB": lambda c: c.add_arm("e", Arm("a", "p" * 5_000_000)),
+    "nothing to update": lambda c: c.update("e"),
+    "payloads must be a mapping": lambda c: c.update("e", payloads=["a"]),
+    "reopen must be True or False": lambda c: c.resume("e", reopen="no"),
+    "true_means must be a mapping": lambda c: c.audit("e", true_means=[0.1]),
+}
+
+
+def test_a_bad_argument_is_explained_and_never_sent(connect, scripted):
+    client = connect(scripted.address)
+    for explanation, call in BAD_CALLS.items():
+        with pytest.raises(InvalidArgument, match=explanation):
+            call(client)
+    assert scripted.requests == []
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target": " , "},
+        {"target": 50051},
+        {"target": "http://localhost:50051"},
+        {"token": b"secret"},
+        {"credentials": "ca.pem"},
+        {"timeout": None},
+        {"timeout": 0},
+        {"buffer_size": 0},
+    ],
+    ids=str,
+)
+def test_a_bad_setting_is_refused_by_name(settings):
+    with pytest.raises(InvalidArgument, match=next(iter(settings))):
+        Client(**settings)
+
+
+def test_units_and_rewards_take_the_types_that_applications_have(connect, scripted):
+    client = connect(scripted.address)
+    key = uuid.UUID(int=1)
+    units = [0, np.int64(7), key, "é"]
+    assert [client.select("e", unit=unit).arm for unit in units] == ["0", "7", str(key), "é"]
+    rewards = [True, np.float32(0.5), Decimal("0.25"), 0]
+    assert [client.report("e~id", reward).mean for reward in rewards] == [1, 0.5, 0.25, 0]
+
+
+def test_a_malformed_item_fails_alone(connect, scripted):
+    client = connect(scripted.address)
+    selected = client.select_many([None, Selection("e", unit="\ud800", fallback="a"), "e"])
+    reported = client.report_many(["e~id", ("e~id", "much"), ("e", "user", 1)])
+    for *bad, good in (selected, reported):
+        assert [type(result) for result in bad] == [InvalidArgument] * 2
+        assert not isinstance(good, Exception)
+
+
+def test_both_clients_have_the_same_calls():
+    def calls(kind):
+        methods = inspect.getmembers(kind, inspect.isfunction)
+        return {name: inspect.signature(call) for name, call in methods if name[0] != "_"}
+
+    assert calls(Client) == calls(AsyncClient)

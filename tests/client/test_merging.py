@@ -1,0 +1,108 @@
+import asyncio
+import gc
+
+import psutil
+import pytest
+
+from banditd import AsyncClient, BanditError, DeadlineExceeded, InvalidArgument, NotFound
+from tests.client.conftest import PATIENT
+from tests.client.scripted import Refusal
+
+
+@pytest.fixture
+async def client(scripted):
+    async with AsyncClient(scripted.address, timeout=PATIENT) as client:
+        yield client
+
+
+async def arrival(scripted, count=1):
+    while len(scripted.requests) < count:
+        await asyncio.sleep(0.005)
+
+
+async def test_concurrent_calls_share_batches_and_get_their_own_answers(client, scripted):
+    selects = [client.select("e", unit=number) for number in range(2500)]
+    rewards = [client.report("e~id", number) for number in range(500)]
+    results = await asyncio.gather(*selects, *rewards)
+    assert [decision.arm for decision in results[:2500]] == [str(n) for n in range(2500)]
+    assert [receipt.mean for receipt in results[2500:]] == list(range(500))
+    assert len({request.request_id for request in scripted.requests}) == 15
+
+
+async def test_a_call_fails_or_falls_back_alone(client, scripted):
+    answer = scripted.select
+
+    def select(request):
+        if request.experiment == "missing":
+            raise Refusal("NOT_FOUND", "EXPERIMENT_NOT_FOUND")
+        return answer(request)
+
+    scripted.select = select
+    *errors, fallback, good = await asyncio.gather(
+        client.select("e", unit="u" * 5_000_000),
+        client.select("e", request_id="\ud800"),
+        client.select("missing"),
+        client.select("missing", fallback="blue"),
+        client.select("e", unit="fine"),
+        return_exceptions=True,
+    )
+    assert [type(error) for error in errors] == [InvalidArgument, InvalidArgument, NotFound]
+    assert (fallback.arm, good.arm) == ("blue", "fine")
+    assert len(scripted.requests) == 1
+
+
+async def test_a_call_keeps_its_own_deadline_and_cancellation(client, scripted):
+    scripted.before = scripted.hang
+    patient = asyncio.create_task(client.select("e", unit="patient"))
+    cancelled = asyncio.create_task(client.select("e"))
+    hasty = [asyncio.create_task(client.select("e", timeout=time)) for time in (0.2, 0.1)]
+    await arrival(scripted)
+    cancelled.cancel()
+    for task in hasty:
+        with pytest.raises(DeadlineExceeded):
+            await task
+    assert not patient.done()
+    scripted.released.set()
+    assert (await patient).arm == "patient"
+    assert len(scripted.requests) == 1
+
+
+async def test_a_call_that_ends_before_it_is_sent_costs_no_pull(client, scripted):
+    cancelled = asyncio.create_task(client.select("e", unit="cancelled"))
+    expired = asyncio.create_task(client.select("e", unit="expired", fallback="a", timeout=0))
+    kept = asyncio.create_task(client.select("e", unit="kept"))
+    await asyncio.sleep(0)
+    cancelled.cancel()
+    await kept
+    assert (await expired).is_fallback
+    assert [item.unit for request in scripted.requests for item in request.selects] == ["kept"]
+
+
+async def test_a_slow_experiment_stops_holding_up_its_neighbours(scripted):
+    answer = scripted.select
+    scripted.select = lambda one: (one.experiment == "slow" and scripted.hang()) or answer(one)
+    async with AsyncClient(scripted.address, timeout=0.4) as client:
+        for _ in range(2):
+            calls = [client.select(name, fallback="a") for name in ("slow", "quick")]
+            slow, quick = await asyncio.gather(*calls)
+        assert (slow.is_fallback, quick.is_fallback) == (True, False)
+
+
+async def test_closing_ends_the_calls_in_flight_with_an_error(client, scripted):
+    scripted.before = scripted.hang
+    calls = [asyncio.create_task(call) for call in (client.select("e"), client.select_many(["e"]))]
+    await arrival(scripted, 2)
+    await client.close()
+    merged, (listed,) = await asyncio.gather(*calls, return_exceptions=True)
+    for error in (merged, listed):
+        assert (type(error), error.reason) == (BanditError, "CLIENT_CLOSED")
+
+
+def test_one_client_serves_one_event_loop_after_another_without_leaking(scripted):
+    client = AsyncClient(scripted.address, timeout=PATIENT)
+    asyncio.run(client.select("e"))
+    before = psutil.Process().num_fds()
+    assert [asyncio.run(client.select("e")).round for _ in range(30)] == list(range(2, 32))
+    gc.collect()
+    assert psutil.Process().num_fds() < before + 15
+    asyncio.run(client.close())
