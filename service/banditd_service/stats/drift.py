@@ -48,13 +48,18 @@ def rates_drift(snapshot: Snapshot) -> bool:
 
 def _bounded_statistic(pulls: Floats, total: Floats, pending: Floats) -> tuple[float, int]:
     """On tables of periods by arms. Only an excess that no pending reward can undo counts."""
-    overall = np.maximum(pulls.sum(axis=0), 1)
-    low = np.clip(total.sum(axis=0) / overall, 0, 1)
-    high = np.clip(low + pending.sum(axis=0) / overall, 0, 1)
+    rate = (total + pending / 2).sum(axis=0) / np.maximum(pulls.sum(axis=0), 1)
+    kept = pulls * np.minimum(rate, 1 - rate) >= _MIN_EXPECTED
+    # Centring on the kept periods alone, and n/(n − 1), make each arm's expected statistic its
+    # degrees of freedom. Pooled over thousands of arms, even a slight bias would pass for drift.
+    pulls, total, pending = pulls * kept, total * kept, pending * kept
+    n = np.maximum(pulls.sum(axis=0), 2)
+    low = np.clip(total.sum(axis=0) / n, 0, 1)
+    high = np.clip(low + pending.sum(axis=0) / n, 0, 1)
     excess = np.maximum(np.maximum(total - pulls * high, pulls * low - total - pending), 0)
     mean = np.clip(0.5, low, high)  # of the possible means, the one with the most variance
-    kept = pulls * np.minimum(mean, 1 - mean) >= _MIN_EXPECTED
-    return _pool(excess, pulls * mean * (1 - mean), kept)
+    variance = pulls * mean * (1 - mean) * n / (n - 1)
+    return _pool(excess, variance, variance > 0)
 
 
 def _normal_statistic(reported: Floats, total: Floats) -> tuple[float, int]:

@@ -1,0 +1,51 @@
+"""A simulation's regret against the bounds, as one HTML file that needs no network."""
+
+import html
+from pathlib import Path
+
+import plotly.graph_objects as go
+
+from banditd_service.cli.simulate_report import Report, policy_name
+from banditd_service.domain.errors import InvalidField, quote
+
+
+def write_plot(report: Report, path: Path) -> None:
+    try:
+        _figure(report).write_html(path, include_plotlyjs=True, config={"displaylogo": False})
+    except OSError as error:
+        raise InvalidField(
+            f"--plot is {quote(str(path))}, which cannot be written: {error.strerror}"
+        ) from None
+
+
+def _figure(report: Report) -> go.Figure:
+    plan, looks = report.plan, report.plan.looks
+    figure = go.Figure()
+    references: dict[str, list[float | None]] = {
+        "even split": [plan.even_split_regret(rounds) for rounds in looks]
+    }
+    for experiment, outcome in report.results:
+        figure.add_scatter(
+            x=looks, y=outcome.regret_curve, name=policy_name(experiment), mode="lines"
+        )
+        curve = outcome.bounds_curve
+        bounds = {
+            "UCB1's problem-dependent bound": [point.problem_dependent for point in curve],
+            "UCB1's problem-independent bound": [point.problem_independent for point in curve],
+            "Lai–Robbins": [point.lai_robbins for point in curve],
+        }
+        references |= {name: values for name, values in bounds.items() if any(values)}
+    dashes = "solid", "dash", "dashdot", "dot"
+    for (name, values), dash in zip(references.items(), dashes, strict=False):
+        line = {"color": "gray", "dash": dash, "width": 1.5}
+        figure.add_scatter(x=looks, y=values, name=name, mode="lines", line=line)
+    figure.update_layout(
+        template="plotly_white",
+        title=html.escape(report.title, quote=False),  # plotly reads tags in its text
+        xaxis_title="decisions" if len(plan.scenarios) == 1 else "decisions in each test",
+        yaxis_title="mean pseudo-regret",
+        # The bounds are often a hundred times the regret. Equal arms have none to take a log of.
+        yaxis_type="log" if plan.even_split_regret() > 0 else "linear",
+        hovermode="x unified",
+    )
+    return figure

@@ -1,0 +1,146 @@
+import json
+import math
+import subprocess
+import sys
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from banditd_service.cli.simulate import simulate
+from banditd_service.domain.errors import InvalidField
+
+app = typer.Typer()
+app.command()(simulate)
+
+SMALL = "--horizon 200 --runs 5"
+
+
+def run(flags, *more):
+    result = CliRunner().invoke(app, [*flags.split(), *map(str, more)], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def policies(flags, *more):
+    return {one["policy"]: one for one in json.loads(run(f"{flags} --json", *more))["policies"]}
+
+
+@pytest.fixture
+def counts(tmp_path):
+    path = tmp_path / "counts.csv"
+    path.write_text(
+        "test,arm,impressions,clicks\n"
+        "[red]<b>:smile:,a,100,50\n[red]<b>:smile:,b,100,10\n"
+        "2,a,100,90\n2,b,100,30\n2,c,100,30\n"
+        "3,a,30,30\n3,b,20,0\n"
+    )
+    return path
+
+
+@pytest.mark.parametrize(
+    ("policy", "reference", "reference_error"),
+    [("ucb1", 842.3, 1.5), ("kl-ucb", 131.8, 0.9), ("imed", 79.6, 0.9), ("thompson", 91.1, 0.7)],
+)
+def test_regret_matches_an_independent_implementation(policy, reference, reference_error):
+    means = ".1,.05,.05,.05,.02,.02,.02,.01,.01,.01"
+    result = policies(f"--means {means} --horizon 20000 --runs 20 --policy {policy}")[policy]
+    regret, realized = result["pseudo_regret"], result["realized_regret"]
+    combined = math.hypot(regret["standard_error"], reference_error)
+    assert regret["mean"] == pytest.approx(reference, abs=3 * combined)
+    assert realized["mean"] == pytest.approx(regret["mean"], abs=3 * realized["standard_error"])
+    assert result["gain"]["mean"] == pytest.approx(1320 - regret["mean"])
+    assert result["relative_gain"] == pytest.approx(result["gain"]["mean"] / 680)
+
+
+def test_the_seed_alone_decides_a_policys_result():
+    together = policies(f"--means .5,.6 {SMALL}")
+    assert list(together) == ["ucb1", "kl-ucb", "imed", "thompson"]
+    assert policies(f"--means .5,.6 {SMALL} --policy IMED")["imed"] == together["imed"]
+    assert policies(f"--means .5,.6 {SMALL} --policy imed --seed 1")["imed"] != together["imed"]
+
+
+def test_a_reward_arrives_after_exactly_the_delay():
+    # Rounds 1 and 2 try both arms. Round 3 takes the second only if it has seen that one's reward.
+    def regret(delay):
+        flags = f"--means 0,1 --horizon 3 --runs 1 --policy ucb1 --delay {delay}"
+        return policies(flags)["ucb1"]["pseudo_regret"]
+
+    assert regret(0) == {"mean": 1, "standard_error": None}
+    assert regret(1)["mean"] == regret(1000)["mean"] == 2
+
+
+def test_a_full_uniform_share_gains_nothing_and_has_no_bounds():
+    result = policies("--means .9,.1 --horizon 400 --uniform-share 1 --delay 20 --policy ucb1")
+    ucb1 = result["ucb1"]
+    assert abs(ucb1["gain"]["mean"]) < 3 * ucb1["gain"]["standard_error"]
+    assert ucb1["bounds"]["problem_dependent"] is None
+    assert (ucb1["winner_share"], ucb1["wrong_winner_share"]) == (1, 0)
+    assert 20 < ucb1["median_winner_round"] < 100
+
+
+def test_any_winner_among_equal_arms_is_wrong_unless_tolerated():
+    flags = "--means .5,.5 --horizon 1000 --policy ucb1 --confidence 0.01"
+    strict, tolerant = policies(flags)["ucb1"], policies(f"{flags} --tolerance 0.3")["ucb1"]
+    assert 0 < strict["wrong_winner_share"] == strict["winner_share"] < 1
+    assert (tolerant["winner_share"], tolerant["wrong_winner_share"]) == (1, 0)
+
+
+def test_gaussian_rewards_run_ucb1_below_its_bound():
+    (result,) = policies("--means -20,30 --sigma 25 --horizon 1000 --runs 20").values()
+    assert (result["alpha"], result["relative_gain"]) == (6, None)
+    assert 50 < result["pseudo_regret"]["mean"] < result["bounds"]["problem_dependent"]
+    assert result["realized_regret"]["standard_error"] == pytest.approx(25 * 50**0.5, rel=0.5)
+
+
+def test_every_test_of_a_file_runs_at_its_own_traffic(counts):
+    document = json.loads(run("--json --runs 200 --uniform-share 1 --policy imed --counts", counts))
+    assert (document["tests"], document["rounds"]) == (3, 550)
+    assert document["even_split_regret"] == pytest.approx(200 * 0.2 + 300 * 0.4 + 50 * 0.5)
+    for figure in "pseudo_regret", "realized_regret":
+        regret = document["policies"][0][figure]
+        assert regret["mean"] == pytest.approx(185, abs=3 * regret["standard_error"])
+
+
+def test_a_tests_name_stays_text_in_the_table_and_the_plot(counts, tmp_path):
+    name, plot = "[red]<b>:smile:", tmp_path / "regret.html"
+    output = run(SMALL, "--counts", counts, "--test", name, "--plot", plot)
+    assert name in output
+    assert all(row in output for row in ("pseudo-regret", "independent bound", "thompson"))
+    page = plot.read_text(encoding="utf-8")
+    assert "[red]&lt;b&gt;:smile:" in page
+    assert "problem-dependent bound" in page
+    assert "<script src" not in page
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "give --means"),
+        ("--means .5", "give 2 to 10,000 numbers"),
+        ("--means 3%,4%", "such as 0.03,0.04"),
+        ("--means .5,2", "rates from 0 to 1"),
+        ("--means .5,nan --sigma 1", "is nan"),
+        ("--means .5,.6 --counts x.csv", "only one"),
+        ("--means .5,.6 --test 1", "without --counts"),
+        ("--counts x.csv --sigma 1", "clicks are Bernoulli"),
+        ("--means .5,.6 --policy greedy", "use one of ucb1, kl-ucb"),
+        ("--means .5,.6 --policy imed --sigma 1", "only UCB1"),
+        ("--means .5,.6 --policy imed --alpha 1", "only UCB1"),
+        ("--means .5,.6 --horizon 0", "--horizon is 0"),
+        ("--means .5,.6 --runs 0", "--runs is 0"),
+        ("--means .5,.6 --delay -1", "--delay is -1"),
+        ("--means .5,.6 --seed -1", "--seed is -1"),
+        ("--means .5,.6 --uniform-share 2", "--uniform-share is 2"),
+        ("--means .5,.6 --confidence 95", "confidence is 95"),
+        ("--means .5,.6 --plot absent/plot.html", "a folder that exists"),
+    ],
+)
+def test_bad_input_is_refused_with_the_fix(flags, message):
+    with pytest.raises(InvalidField, match=message):
+        run(flags)
+
+
+def test_importing_the_command_loads_neither_numpy_nor_plotly():
+    code = "import sys, banditd_service.cli.simulate; print({'numpy', 'plotly'} & {*sys.modules})"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from banditd_service.domain.audit import AuditOptions, WarningKind
+from banditd_service.domain.experiment import Policy
+from banditd_service.stats.audit import audit
+from banditd_service.stats.drift import chi_square_tail
+from banditd_service.stats.warnings import MAX_SILENT_ARMS
+from tests.stats.snapshots import HOUR_MS, Hour, experiment, snapshot
+
+
+def warned(kind, of, hours, **state):
+    result = audit(snapshot(of, hours, **state), AuditOptions())
+    return [warning.arm for warning in result.warnings if warning.kind is kind]
+
+
+@pytest.mark.parametrize("freedom", [1, 2, 3, 10, 47, 400_001])
+def test_the_chi_square_tail_matches_scipy(freedom):
+    for chance in 0.9, 1e-4, 1e-12:
+        statistic = stats.chi2.isf(chance, freedom)
+        assert chi_square_tail(statistic, freedom) == pytest.approx(chance, rel=1e-5, abs=0)
+
+
+@pytest.mark.parametrize("settings", [{}, {"sigma": 0.5, "default_reward": 0}])
+def test_drift_withholds_an_adaptive_winner_but_not_a_randomized_one(settings):
+    def result(uniform):
+        hours = [Hour([1000] * 2, sums, uniform=uniform) for sums in ([100, 500], [200, 600])]
+        return audit(snapshot(experiment(2, **settings), hours), AuditOptions())
+
+    assert result(False).warnings[0].kind is WarningKind.DRIFT
+    assert (result(False).winner, result(True).winner) == ("", "a1")
+
+
+def test_rewards_that_are_still_to_come_are_not_drift():
+    # The missing 0.9% may all be conversions. Only once they expire has the rate fallen.
+    done = Hour([10**6] * 2, [20_000] * 2)
+    recent = Hour([10**6] * 2, [11_000] * 2, reported=[991_000] * 2)
+    assert warned(WarningKind.DRIFT, experiment(2), [done, recent]) == []
+    assert warned(WarningKind.DRIFT, experiment(2), [done, recent], settled=True) == [""]
+
+
+def test_an_arm_whose_two_intervals_part_is_named_and_shown_its_bracket():
+    settings = experiment(2, reward_window_ms=HOUR_MS)
+    hours = [Hour([1000] * 2, [100] * 2), Hour([1000] * 2, [900, 100], reported=[900, 900])]
+    assert warned(WarningKind.DRIFT, settings, hours) == ["a0"]
+    arm = audit(snapshot(settings, hours), AuditOptions()).arms[0]
+    assert 0.4 < arm.lower < 0.5 < 0.55 < arm.upper
+
+
+@pytest.mark.parametrize(("late", "warnings"), [(5, 0), (6, 1)])
+def test_late_rewards_warn_above_five_percent(late, warnings):
+    hours = [Hour([50, 45], [20, 20])]
+    assert len(warned(WarningKind.LATE_REWARDS, experiment(2), hours, late=late)) == warnings
+
+
+@pytest.mark.parametrize(
+    ("hours", "silent"),
+    [
+        ([Hour([900, 20], [400, 0], reported=[900, 0])], ["a1"]),
+        ([Hour([9000, 900], [300, 0], reported=[300, 0])], ["a1"]),
+        ([Hour([9000, 60], [300, 0], reported=[300, 0])], []),
+        ([Hour([9000, 0], [900, 0]), Hour([500, 500], [0, 0], reported=[0, 0])], []),
+    ],
+    ids=["prompt rewards", "conversions only", "starved", "only recent pulls"],
+)
+def test_an_arm_is_silent_only_where_that_is_implausible(hours, silent):
+    assert warned(WarningKind.SILENT_ARM, experiment(2), hours) == silent
+
+
+def test_silent_arms_are_capped():
+    reported = np.repeat([50, 0], 100)
+    hours = [Hour(np.full(200, 50), reported / 2, reported)]
+    assert len(warned(WarningKind.SILENT_ARM, experiment(200), hours)) == MAX_SILENT_ARMS
+
+
+@pytest.mark.parametrize(("worse_pulls", "warnings"), [(1000, 0), (50_000, 1)])
+def test_regret_above_the_bound_warns(worse_pulls, warnings):
+    hours = [Hour([50_000, worse_pulls], [45_000, worse_pulls / 10])]
+    assert len(warned(WarningKind.REGRET_ABOVE_BOUND, experiment(2), hours)) == warnings
+
+
+@pytest.mark.parametrize(
+    ("policy", "hour", "warnings"),
+    [
+        (Policy.UCB1, Hour([1000] * 2, [30, 90]), 1),
+        (Policy.UCB1, Hour([1000] * 2, [30, 110]), 0),
+        (Policy.UCB1, Hour([1000] * 2, [0, 0], reported=[0, 0]), 0),
+        (Policy.IMED, Hour([1000] * 2, [30, 90]), 0),
+    ],
+)
+def test_ucb1_on_low_rates_gets_advice(policy, hour, warnings):
+    assert len(warned(WarningKind.POLICY_ADVICE, experiment(2, policy=policy), [hour])) == warnings
