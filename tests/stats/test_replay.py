@@ -26,9 +26,9 @@ class Log:
 
     def play(self, rounds, uniform_share=0.0):
         for _ in range(rounds):
-            self.rounds += 1
             uniform = self.rng.random() < uniform_share
-            index = self.choose(uniform)
+            index = self.choose_next(uniform)
+            self.rounds += 1
             arm = self.arms[index]
             self.arms[index] = replace(arm, pulls=arm.pulls + 1)
             self.events.append(("uniform" if uniform else "policy", self.rounds, arm.name))
@@ -37,17 +37,19 @@ class Log:
                 self.reward(*self.waiting.popleft())
         return self
 
-    def choose(self, uniform):
+    def choose_next(self, uniform=False):
         active = np.array([not arm.retired for arm in self.arms])
         if uniform:
             return self.rng.choice(np.flatnonzero(active))
         counts = np.array([(arm.pulls, arm.observations, arm.reward_sum) for arm in self.arms]).T
         means = policies.scaled_means(REWARDS, *counts)
-        situation = policies.Situation(means, counts[0], self.rounds, active, self.alpha, self.rng)
+        situation = policies.Situation(
+            means, counts[0], self.rounds + 1, active, self.alpha, self.rng
+        )
         return int(policies.choose(self.policy, situation))
 
     def reward(self, round, index):
-        arm, value = self.arms[index], self.rng.uniform(-1, 3 - index / 2)
+        arm, value = self.arms[index], self.rng.uniform(-1, 3 - index % 4 / 2)
         self.arms[index] = replace(
             arm, observations=arm.observations + 1, reward_sum=arm.reward_sum + value
         )
@@ -80,6 +82,7 @@ class Log:
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setattr("banditd_service.stats.referee._CHUNK_CELLS", 100)
+    monkeypatch.setattr("banditd_service.stats.referee._MIN_CHUNK_ROUNDS", 8)
 
 
 @pytest.fixture
@@ -115,6 +118,21 @@ def test_an_altered_decision_is_named_before_what_follows_from_it(policy):
     due = log.events[place][2]
     log.events[place] = ("policy", 80, "a1" if due == "a0" else "a0")
     log.assert_fails(80, f"the policy chooses '{due}', whose score is better")
+
+
+@pytest.mark.parametrize("policy", [Policy.UCB1, Policy.KL_UCB, Policy.IMED])
+def test_the_runner_up_is_caught_among_many_arms_that_stand_idle(policy):
+    log = Log(policy, arms=60).play(200)
+    for _ in range(15):
+        log.trim()
+        log.play(20)
+        due = log.choose_next()
+        log.arms[due] = replace(log.arms[due], retired=True)
+        runner_up = log.choose_next()
+        log.arms[due] = replace(log.arms[due], retired=False)
+        assert log.verify().recomputed == 20
+        log.events.append(("policy", log.rounds + 1, f"a{runner_up}"))
+        log.assert_fails(log.rounds + 1, f"chooses 'a{due}'")
 
 
 @pytest.mark.parametrize("policy", Policy)

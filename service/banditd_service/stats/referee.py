@@ -1,17 +1,19 @@
 """Keeps a bandit's counts event by event, and judges its decisions a chunk of rounds at a time."""
 
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
 from banditd_service.domain.experiment import Policy, Rewards
 from banditd_service.stats import policies
-from banditd_service.stats.arrays import Floats, Ints
+from banditd_service.stats.arrays import Floats, Ints, Mask
 
 SCORE_TOLERANCE = 1e-9
 
 _CHUNK_CELLS = 60_000  # rounds × arms
-_CHUNK_EVENTS = 20_000
+_MIN_CHUNK_ROUNDS = 128
+_CHUNK_UPDATES = 20_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,16 +34,18 @@ class Referee:
         self.counts: list[tuple[int, int, float]] = []  # each arm's pulls, observations and sum
         self.confirmed = 0
         self._untried = 0
-        # The waiting chunk: the counts at its start, its decisions as (round, arm), and each
-        # update as (decisions before it, arm, new pulls, new observations, new sum).
+        # The waiting chunk: the counts at its start, its decisions as (round, arm, *the arm's
+        # counts before), and its updates as (decisions before it, arm, *the arm's new counts).
         self._base: Floats = np.empty((0, 3))
-        self._decisions: list[tuple[int, int]] = []
+        self._decisions: list[tuple[int, int, int, int, float]] = []
         self._updates: list[tuple[int, int, int, int, float]] = []
 
     @property
     def is_full(self) -> bool:
-        cells = len(self._decisions) * len(self.counts)
-        return cells >= _CHUNK_CELLS or len(self._updates) >= _CHUNK_EVENTS
+        rounds = len(self._decisions)
+        return len(self._updates) >= _CHUNK_UPDATES or (
+            rounds >= _MIN_CHUNK_ROUNDS and rounds * len(self.counts) >= _CHUNK_CELLS
+        )
 
     def append_arm(self, active: bool, pulls: int, observations: int, reward_sum: float) -> None:
         self.active.append(active)
@@ -50,7 +54,7 @@ class Referee:
 
     def pull(self, round: int, arm: int, *, judged: bool) -> None:
         if judged and (self._deterministic or self._untried):
-            self._decisions.append((round, arm))
+            self._decisions.append((round, arm, *self.counts[arm]))
         pulls, observations, reward_sum = self.counts[arm]
         self._untried -= pulls == 0
         self._update(arm, (pulls + 1, observations, reward_sum))
@@ -67,42 +71,66 @@ class Referee:
 
     def judge(self) -> Foul | None:
         """The first of the waiting decisions that was not the policy's choice."""
-        if not self._updates:
-            return None
-        decisions = np.array(self._decisions, dtype=np.int64).reshape(-1, 2)
-        updates = np.array(self._updates)
+        decisions, updates = _table(self._decisions), _table(self._updates)
         self._decisions, self._updates = [], []
-
-        # states[seen[d, arm]] is the arm's counts as decision d saw them; the last row of `seen`
-        # is after every update. Looking sums up, rather than adding them again, keeps every bit.
-        arms = len(self._base)
-        states = np.vstack([self._base, updates[:, 2:]])
-        seen = np.zeros((len(decisions) + 1, arms), dtype=np.int64)
-        seen[0] = np.arange(arms)
+        if len(updates) == 0:
+            return None
         row, arm = updates[:, :2].astype(np.int64).T
-        np.maximum.at(seen, (row, arm), np.arange(arms, len(states)))
-        np.maximum.accumulate(seen, axis=0, out=seen)
-        self._base = states[seen[-1]]
-        return self._first_foul(decisions[:, 0], decisions[:, 1], states, seen[:-1])
+        touched = np.unique(arm)
+        states = np.vstack([self._base, updates[:, 2:]])
+        self._base[touched] = [self.counts[index] for index in touched]
+        if len(decisions) == 0:
+            return None
 
-    def _first_foul(self, rounds: Ints, given: Ints, states: Floats, seen: Ints) -> Foul | None:
-        active, rows = np.array(self.active), np.arange(len(given))
+        # states[seen[d, c]] is the counts of arms[c] as decision d saw them. Looking the sums up,
+        # rather than adding them again, keeps every bit.
+        arms = np.union1d(touched, self._idle_rivals(decisions, states, touched))
+        seen = np.tile(arms, (len(decisions) + 1, 1))
+        np.maximum.at(seen, (row, arms.searchsorted(arm)), np.arange(len(self._base), len(states)))
+        np.maximum.accumulate(seen, axis=0, out=seen)
+        return self._first_foul(decisions, arms, states, seen[:-1])
+
+    def _idle_rivals(self, decisions: Floats, states: Floats, touched: Ints) -> Ints:
+        """Those arms that the chunk left alone and that might have deserved one of its decisions.
+
+        Among thousands of arms, few can. No policy's score falls as rounds pass or rises with
+        another arm's mean, which gives a ceiling for the idle arms and a floor for the chosen.
+        """
+        idle = np.setdiff1d(np.flatnonzero(self.active), touched, assume_unique=True)
+        if len(idle) == 0:
+            return idle
+        means = policies.scaled_means(self._rewards, *states.T)
+        chosen = np.vstack([decisions[:, 2:], states[means.argmax()]])
+        everyone = np.full(1, True)
+        floor = self._scores(chosen, slice(None), int(decisions[0, 0]), everyone)[:-1].min()
+        ceilings = self._scores(states[idle], slice(None), int(decisions[-1, 0]), everyone)
+        rivals = idle[ceilings >= floor - SCORE_TOLERANCE]
+        _, earliest_twins = np.unique(states[rivals], axis=0, return_index=True)
+        # The best mean stays in view, because IMED scores every arm against it.
+        return np.append(rivals[earliest_twins], idle[means[idle].argmax()])
+
+    def _scores(
+        self, states: Floats, seen: Ints | slice, rounds: Ints | int, active: Mask
+    ) -> Floats:
         pulls = states[:, 0][seen]
-        if self._deterministic:
-            means = policies.scaled_means(self._rewards, *states.T)[seen]
-            situation = policies.Situation(means, pulls, rounds, active, self._alpha)
-            scores = policies.score(self._policy, situation)
-            certain = np.full(len(given), True)
-        else:  # only "untried arms go first" leaves nothing to chance
-            scores = np.where(active & (pulls == 0), np.inf, 0)
-            certain = np.isinf(scores.max(axis=1))
-        own = scores[rows, given]
-        beaten = own < scores.max(axis=1) - SCORE_TOLERANCE
+        if not self._deterministic:  # only "untried arms go first" leaves nothing to chance
+            return np.where(active & (pulls == 0), np.inf, 0)
+        means = policies.scaled_means(self._rewards, *states.T)[seen]
+        situation = policies.Situation(means, pulls, rounds, active, self._alpha)
+        return policies.score(self._policy, situation)
+
+    def _first_foul(self, decisions: Floats, arms: Ints, states: Floats, seen: Ints) -> Foul | None:
+        rounds, given = decisions[:, :2].astype(np.int64).T
+        active = np.array(self.active)[arms]
+        scores = self._scores(states, seen, rounds, active)
+        best, own = scores.max(axis=1), scores[np.arange(len(given)), arms.searchsorted(given)]
+        certain = np.isinf(best) | self._deterministic
+        beaten = own < best - SCORE_TOLERANCE
 
         # Scores within the tolerance may round either way, unless the counts are the very same.
-        earlier = active & (np.arange(len(active)) < given[:, np.newaxis]) & certain[:, np.newaxis]
-        row, arm = np.nonzero(earlier & (pulls == pulls[rows, given, np.newaxis]))
-        twins = (states[seen[row, arm]] == states[seen[row, given[row]]]).all(axis=1)
+        earlier = active & (arms < given[:, np.newaxis]) & certain[:, np.newaxis]
+        row, column = np.nonzero(earlier & (states[:, 0][seen] == decisions[:, 2:3]))
+        twins = (states[seen[row, column]] == decisions[row, 2:]).all(axis=1)
         wrong = beaten.copy()
         wrong[row[twins]] = True
 
@@ -112,9 +140,13 @@ class Referee:
         first = int(wrong.argmax())
         due = int(scores[first].argmax())
         if not beaten[first]:
-            due, why = int(arm[twins][0]), ", which has the same counts and comes first"
-        elif pulls[first, due] == 0:
+            due, why = int(column[twins][0]), ", which has the same counts and comes first"
+        elif np.isinf(best[first]):
             why = ", which is untried"
         else:
-            why = f", whose score is better by {scores[first, due] - own[first]:.3g}"
-        return Foul(int(rounds[first]), int(given[first]), due, why)
+            why = f", whose score is better by {best[first] - own[first]:.3g}"
+        return Foul(int(rounds[first]), int(given[first]), int(arms[due]), why)
+
+
+def _table(rows: list[tuple[int, int, int, int, float]]) -> Floats:
+    return np.fromiter(chain.from_iterable(rows), np.float64).reshape(-1, 5)

@@ -25,7 +25,11 @@ class Rule(Protocol):
     DETERMINISTIC: bool
 
     def score(self, situation: Situation) -> Floats:
-        """A finite score for every arm, higher being better."""
+        """A finite score for every arm, higher being better.
+
+        The replay relies on a deterministic score never falling with the round, and depending on
+        other arms only by never rising with their best mean.
+        """
 
     def index(self, scores: Floats, rewards: Rewards) -> Floats:
         """The scores as an audit shows them. Only deterministic rules have this."""
