@@ -48,13 +48,13 @@ class Channels:
             stubs = BanditServiceStub(channel), ExperimentServiceStub(channel)
             self._methods[target] = vars(stubs[0]) | vars(stubs[1])
 
-    def call(self, target: str, method: str, request: object, **options: object) -> Any:
+    def call(self, target: str, method: str, request: object, timeout: float) -> Any:
         """Makes a unary call and waits for its response."""
         metadata = self._settings.metadata()
         gate.enter()
         try:
             with self.translated(target):
-                return self._methods[target][method](request, metadata=metadata, **options)
+                return self._methods[target][method](request, metadata=metadata, timeout=timeout)
         finally:
             gate.leave()
 

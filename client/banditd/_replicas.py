@@ -21,8 +21,10 @@ _REST = 1.0
 _PROBE_PAUSE = 0.1
 _MIN_PROBE_TIMEOUT = 0.25
 _MAX_PROBE_TIMEOUT = 2.0
-# Two, because one probe may meet the only bad address of a name that has several.
+# Down takes two failed probes, as one may meet the only bad address of a name that has several,
+# and longer than a restarted replica needs to be reconnected.
 _PROBES_UNTIL_DOWN = 2
+_TIME_UNTIL_DOWN = 0.5
 # A client that nobody uses stops probing, and starts afresh with its next call.
 _IDLE = 30.0
 
@@ -31,7 +33,7 @@ _IDLE = 30.0
 class Replica:
     target: str
     suspect: bool = False
-    failed_probes: int = 0
+    down: bool = False
     probing: bool = False
     rests_until: float = 0.0
 
@@ -39,8 +41,7 @@ class Replica:
         return not self.suspect and now >= self.rests_until
 
     def clear(self) -> None:
-        self.suspect = False
-        self.failed_probes = 0
+        self.suspect = self.down = False
 
 
 def blames_replica(error: BanditError) -> bool:
@@ -61,10 +62,7 @@ class Replicas:
 
     def all_down(self, now: float) -> bool:
         self._last_used = now
-        for replica in self._all:  # noqa: SIM110 (a generator would triple the cost of this call)
-            if replica.failed_probes < _PROBES_UNTIL_DOWN:
-                return False
-        return True
+        return self._all[0].down and all(replica.down for replica in self._all)
 
     def pick(self, tried: Container[Replica], now: float) -> tuple[Replica, bool]:
         """The best replica not yet tried, and whether a trusted one is left besides."""
@@ -87,16 +85,20 @@ class Replicas:
         ).start()
 
     def _probe(self, replica: Replica) -> None:
+        began, failures = time.monotonic(), 0
         while self._keep_probing(replica):
             if self._answers(replica):
                 replica.clear()
-            else:
-                replica.failed_probes += 1
-                time.sleep(_PROBE_PAUSE)
+                continue
+            failures += 1
+            if failures >= _PROBES_UNTIL_DOWN and time.monotonic() - began >= _TIME_UNTIL_DOWN:
+                replica.down = True
+            time.sleep(_PROBE_PAUSE)
 
     def _keep_probing(self, replica: Replica) -> bool:
         with self._lock:
-            if self._channels.closed or time.monotonic() - self._last_used > _IDLE:
+            idle = time.monotonic() - self._last_used > _IDLE
+            if idle or self._channels.closed or not replica.suspect:
                 replica.clear()
             replica.probing = replica.suspect
             return replica.probing
@@ -104,13 +106,7 @@ class Replicas:
     def _answers(self, replica: Replica) -> bool:
         """Sends an empty batch. Even a refusal, of the token for instance, is a sign of life."""
         try:
-            self._channels.call(
-                replica.target,
-                "Batch",
-                pb.BatchRequest(),
-                timeout=self._probe_timeout,
-                wait_for_ready=True,
-            )
+            self._channels.call(replica.target, "Batch", pb.BatchRequest(), self._probe_timeout)
         except BanditError as error:
             return not blames_replica(error)
         return True

@@ -74,7 +74,7 @@ class Transport(ABC):
 
 class BlockingTransport(Transport):
     async def call(self, target: str, method: str, request: object, timeout: float) -> Any:
-        return self._channels.call(target, method, request, timeout=timeout)
+        return self._channels.call(target, method, request, timeout)
 
     async def run(self, blocking: Callable[[], T]) -> T:
         return blocking()

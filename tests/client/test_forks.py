@@ -1,0 +1,59 @@
+import subprocess
+import sys
+import time
+
+from tests.support.waiting import free_port, wait_for
+
+# At each fork the parent has used both clients, is sending a reward and is probing a dead replica.
+PROGRAM = """
+import asyncio, os, sys
+from banditd import AsyncClient, Client
+
+name, *targets = sys.argv[1:]
+client, async_client = Client(targets, timeout=20), AsyncClient(targets, timeout=20)
+
+def visit():
+    client.report_later(client.select(name), 1)
+    async_client.report_later(asyncio.run(async_client.select(name)), 1)
+
+for _ in range(4):
+    visit()
+    if os.fork() == 0:
+        assert client.counters.rewards_sent == client.counters.rewards_waiting == 0
+        visit()
+        sys.exit()
+    assert os.wait()[1] == 0
+"""
+
+
+def test_clients_in_use_work_on_both_sides_of_a_fork(server, name):
+    server.api.create(name)
+    targets = [server.address, f"127.0.0.1:{free_port()}"]
+    subprocess.run([sys.executable, "-c", PROGRAM, name, *targets], check=True, timeout=120)
+    pulls, observations, _ = map(sum, zip(*server.api.totals(name).values(), strict=True))
+    assert pulls == observations == 16
+
+
+def test_a_fork_waits_for_the_call_in_flight(scripted):
+    program = f"""
+import os, threading, banditd
+client = banditd.Client({scripted.address!r}, timeout=20)
+threading.Thread(target=client.select, args=["e"]).start()
+input()
+if os.fork() == 0:
+    client.select("child")
+else:
+    assert os.wait()[1] == 0
+"""
+    answered = []
+
+    def answer_the_parent_slowly(request):
+        if request.experiment == "e":
+            time.sleep(0.5)
+        answered.append(request.experiment)
+
+    scripted.before = answer_the_parent_slowly
+    with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE) as parent:
+        wait_for(lambda: scripted.requests)
+        parent.communicate(b"\n", timeout=60)
+    assert (parent.returncode, answered) == (0, ["e", "child"])
