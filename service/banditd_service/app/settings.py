@@ -51,19 +51,19 @@ class Tls:
         return context
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Settings:
     listen: Endpoint
     http: Endpoint | None
     redis: str | None = field(repr=False)  # None: a private Redis in `data_dir`, or else memory
     data_dir: Path
-    key_prefix: str
-    wait_replicas: int
-    max_calls: int
-    drain_seconds: float
-    tls: Tls | None
-    allow_anonymous: bool
-    seed: int | None
+    key_prefix: str = "banditd"
+    wait_replicas: int = 0
+    max_calls: int = 4096  # about a second of one replica's work
+    drain_seconds: float = 1.0  # for load balancers to see the failing health check
+    tls: Tls | None = None
+    allow_anonymous: bool = False
+    seed: int | None = None
 
     @property
     def is_loopback(self) -> bool:

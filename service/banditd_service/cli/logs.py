@@ -5,6 +5,8 @@ import logging
 from datetime import UTC, datetime
 from enum import StrEnum
 
+from banditd_service.cli.output import printable
+
 
 class LogFormat(StrEnum):
     TEXT = "text"
@@ -24,13 +26,6 @@ class _Formatter(logging.Formatter):
             entry = {"time": time, "level": level, "message": message}
             return json.dumps(entry | ({"traceback": trace} if trace else {}))
         return f"{time} {level}: {printable(message)}\n{trace}".rstrip()
-
-
-def printable(text: str) -> str:
-    """Text that cannot break a line or steer a terminal."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def configure_logs(kind: LogFormat) -> None:

@@ -1,11 +1,22 @@
-"""The fastest event loop that this platform has."""
+"""Running a command on the fastest event loop that this platform has."""
 
 import asyncio
-from collections.abc import Coroutine
+import signal
+from collections.abc import Awaitable, Coroutine
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+
+async def interruptible(main: Awaitable[T]) -> T:
+    """Makes SIGTERM unwind a command as Ctrl-C does, so that it cleans up after itself."""
+    task = asyncio.ensure_future(main)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+    try:
+        return await task
+    except asyncio.CancelledError:
+        raise SystemExit(130) from None
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:

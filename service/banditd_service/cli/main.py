@@ -1,19 +1,73 @@
 """The `banditd` command. Heavy imports wait inside the commands that need them."""
 
+import os
 import sys
+from importlib.metadata import version
+from typing import Annotated
+
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # read when gRPC is imported
 
 import typer
 
-from banditd_service.cli.serve import serve
+import banditd
+from banditd_service.cli import audit, decide, define, demo, export, manage, serve, simulate, verify
+from banditd_service.cli.load.command import load
+from banditd_service.cli.output import printable
+from banditd_service.cli.remote import remote_command
 from banditd_service.domain.errors import BanditError, CannotStart
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(serve)
-app.callback()(lambda: None)
+
+for local in (demo.demo, serve.serve, simulate.simulate):
+    app.command(rich_help_panel="On this machine")(local)
+
+for name, command in {
+    "create": define.create,
+    "list": manage.list_experiments,
+    "show": manage.show,
+    "select": decide.select,
+    "reward": decide.reward,
+    "audit": audit.audit,
+    "update": define.update,
+    "add-arm": manage.add_arm,
+    "retire-arm": manage.retire_arm,
+    "pause": manage.pause,
+    "resume": manage.resume,
+    "conclude": manage.conclude,
+    "delete": manage.delete,
+    "export": export.export,
+    "verify": verify.verify,
+    "load": load,
+}.items():
+    app.command(
+        name,
+        rich_help_panel="With a server",
+        context_settings={"ignore_unknown_options": name == "reward"},  # a reward may be -1
+    )(remote_command(command))  # type: ignore[arg-type]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"banditd {version('banditd')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Give out live A/B traffic with multi-armed bandits."""
 
 
 def main() -> None:
     try:
         app(prog_name="banditd")
+    except banditd.BanditError as error:
+        hint = " Is `banditd serve` running there?" if error.reason == "UNREACHABLE" else ""
+        sys.exit(printable(f"error: {error}{hint}"))
     except (BanditError, CannotStart) as error:
-        sys.exit(f"error: {error}")
+        sys.exit(printable(f"error: {error}"))
+    except OSError as error:
+        sys.exit(printable(f"error: {error.filename or 'output'}: {error.strerror}"))

@@ -31,17 +31,19 @@ def serve(
         Path | None,
         _flag("data-dir", "The private Redis's folder. Default: ~/.local/share/banditd."),
     ] = None,
-    key_prefix: Annotated[str, _flag("key-prefix", "Starts every Redis key.")] = "banditd",
+    key_prefix: Annotated[
+        str, _flag("key-prefix", "Starts every Redis key.")
+    ] = Settings.key_prefix,
     wait_replicas: Annotated[
         int, _flag("wait-replicas", "Answer only once this many Redis replicas have it.", min=0)
-    ] = 0,
+    ] = Settings.wait_replicas,
     max_calls: Annotated[
         int, _flag("max-calls", "Calls in progress beyond which more are refused.", min=1)
-    ] = 4096,
+    ] = Settings.max_calls,
     drain_seconds: Annotated[
         float,
         _flag("drain-seconds", "After SIGTERM, serve this long as unhealthy.", min=0, max=3600),
-    ] = 1.0,
+    ] = Settings.drain_seconds,
     tls_cert: Annotated[Path | None, _flag("tls-cert", "A PEM certificate chain.")] = None,
     tls_key: Annotated[Path | None, _flag("tls-key", "The certificate's PEM key.")] = None,
     tls_client_ca: Annotated[

@@ -6,6 +6,8 @@ from google.rpc import error_details_pb2, status_pb2
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service.domain import errors
 
+Metadata = tuple[tuple[str, bytes], ...]
+
 _Code = grpc.StatusCode
 CODES: dict[type[errors.BanditError], grpc.StatusCode] = {
     errors.InvalidField: _Code.INVALID_ARGUMENT,
@@ -36,7 +38,7 @@ ITEM_ERROR_BYTES = _ITEM_MESSAGE_BYTES + 50
 _STATUS_MESSAGE_BYTES = 1200
 
 
-def status_of(error: errors.BanditError) -> tuple[grpc.StatusCode, str, tuple[tuple[str, bytes]]]:
+def status_of(error: errors.BanditError) -> tuple[grpc.StatusCode, str, Metadata]:
     """The code, the sentence and the trailing metadata."""
     code, message = CODES[type(error)], _cut(str(error), _STATUS_MESSAGE_BYTES)
     status = status_pb2.Status(code=code.value[0], message=message)

@@ -85,10 +85,10 @@ def _decode(handle: Handle, end: Position, text: str) -> Iterator[tuple[Position
 
 def _counts(handle: Handle, kind: type[Counts], text: str) -> Event:
     time_ms, position, *numbers = text.split(" ")
-    rows = sorted((int(numbers[i]), *numbers[i + 1 : i + 5]) for i in range(0, len(numbers), 5))
+    rows = sorted((numbers[i : i + 5] for i in range(0, len(numbers), 5)), key=lambda r: int(r[0]))
     arms = tuple(
         ArmCounts(
-            handle.experiment.arms[arm - 1].name,
+            handle.experiment.arms[int(arm) - 1].name,
             active == "0",
             int(pulls),
             int(observations),

@@ -11,7 +11,7 @@ from banditd_service.store.keys import KeySpace
 from banditd_service.store.link import Link
 from banditd_service.store.scripts import script
 
-_COMPLETE_MARK = "!"  # as in lua/registry/keys.lua
+_COMPLETE_MARK = "!"  # as in lua/shared/registry.lua
 _KEYS_PER_SCAN = 2000
 
 

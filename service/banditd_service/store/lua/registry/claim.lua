@@ -1,5 +1,5 @@
 -- Leases experiments whose upkeep is due. Replies the lease's end, then their names.
---include registry/keys
+--include shared/registry
 --include shared/clock
 --include shared/even_when_full
 local lease_end, count = now + ARGV[1], ARGV[2]

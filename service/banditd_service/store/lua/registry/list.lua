@@ -1,5 +1,5 @@
 -- The names that follow one.
---include registry/keys
+--include shared/registry
 local after, count = ARGV[1], ARGV[2]
 if not registry.is_complete() then return 'incomplete' end
 local from = '(' .. (after == '' and registry.mark or after)

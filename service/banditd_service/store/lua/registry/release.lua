@@ -1,5 +1,5 @@
 -- Sets the next upkeep, unless the lease was cut short by a change or passed to another replica.
---include registry/keys
+--include shared/registry
 --include shared/clock
 --include shared/even_when_full
 local name, lease_end, delay = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3])

@@ -1,5 +1,5 @@
 -- Forgets an experiment.
---include registry/keys
+--include shared/registry
 redis.call('ZREM', registry.names, ARGV[1])
 redis.call('ZREM', registry.due, ARGV[1])
 return {}

@@ -20,8 +20,8 @@ end
 
 -- Whether the log holds the decision that the call with this stamp made in this round. If a
 -- failover lost that call, the round is absent or belongs to a call with another stamp.
-local function is_logged(round, stamp)
+local function is_logged(round, its_stamp)
   local found = redis.call('XRANGE', key.log, round, '+', 'COUNT', 1)[1]
-  local start = 'd ' .. stamp .. ' '
+  local start = 'd ' .. its_stamp .. ' '
   return found ~= nil and string.sub(found[2][2], 1, #start) == start
 end

@@ -1,0 +1,52 @@
+"""`banditd select` and `banditd reward`."""
+
+from typing import Annotated
+
+import typer
+
+from banditd import Client
+from banditd_service.cli.output import AsJson, figure, print_facts, print_json
+from banditd_service.cli.remote import Name
+from banditd_service.domain.errors import InvalidField
+
+
+def select(
+    client: Client,
+    name: Name,
+    unit: Annotated[str | None, typer.Option(help="Who it is for; they keep the arm.")] = None,
+    force_arm: Annotated[str | None, typer.Option(help="Preview this arm; no pull.")] = None,
+    request_id: Annotated[str | None, typer.Option(help="Makes a repeat harmless.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Ask for an arm."""
+    decision = client.select(name, unit=unit, force_arm=force_arm, request_id=request_id)
+    facts: dict[str, object] = {
+        "arm": decision.arm,
+        "payload": decision.payload,
+        "decision_id": decision.id,
+        "round": decision.round,
+        "reason": decision.reason,
+        "propensity": decision.propensity,
+    }
+    (print_json if as_json else print_facts)(facts)
+
+
+def reward(
+    client: Client,
+    name: Name,
+    value: Annotated[float, typer.Argument(help="The reward.", show_default=False)],
+    decision_id: Annotated[str | None, typer.Option(help="The decision that earned it.")] = None,
+    unit: Annotated[str | None, typer.Option(help="Or the unit whose decision did.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Report a reward."""
+    if decision_id is not None and unit is None:
+        receipt = client.report(decision_id, value, experiment=name)
+    elif unit is not None and decision_id is None:
+        receipt = client.report_unit(name, unit, value)
+    else:
+        raise InvalidField("a reward goes to one decision; pass either --decision-id or --unit")
+    if as_json:
+        return print_json(receipt)
+    arm = {"arm": receipt.arm, "observations": receipt.observations, "mean": figure(receipt.mean)}
+    return print_facts({"outcome": receipt.outcome, **(arm if receipt.arm else {})})

@@ -1,0 +1,1 @@
+"""`banditd load`: a load test that checks its own work."""
