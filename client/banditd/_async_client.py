@@ -10,6 +10,11 @@ from banditd._items import Item
 from banditd._merger import Merger
 from banditd._transport import AsyncioTransport
 
+# When more experiments than this are in trouble the cause is common to them, and a batch for each
+# would add to it.
+_MAX_LANES = 16
+_SHARED_LANE = "~"
+
 
 class AsyncClient(Core):
     """The same as Client, with await. It merges concurrent selections and rewards into batches.
@@ -55,6 +60,7 @@ class AsyncClient(Core):
                     state.mergers.pop(old, None)
             merger = state.mergers[loop] = Merger(state.link)
         # A batch is as slow as its slowest item, so an experiment in trouble travels alone.
-        experiment = item["experiment"]
-        lane = experiment if experiment in state.breaker.troubled else ""
+        troubled, lane = state.breaker.troubled, ""
+        if item["experiment"] in troubled:
+            lane = item["experiment"] if len(troubled) <= _MAX_LANES else _SHARED_LANE
         return merger.submit(item, deadline, lane)

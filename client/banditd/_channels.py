@@ -37,14 +37,14 @@ class Channels:
     def __init__(self, settings: Settings) -> None:
         self.closed = False
         self._settings = settings
-        self._channels: list[grpc.Channel] = []
+        self._channels: dict[str, grpc.Channel] = {}
         self._methods: dict[str, dict[str, Any]] = {}
         for target in settings.targets:
             if settings.credentials is None:
                 channel = grpc.insecure_channel(target, _OPTIONS)
             else:
                 channel = grpc.secure_channel(target, settings.credentials, _OPTIONS)
-            self._channels.append(channel)
+            self._channels[target] = channel
             stubs = BanditServiceStub(channel), ExperimentServiceStub(channel)
             self._methods[target] = vars(stubs[0]) | vars(stubs[1])
 
@@ -88,8 +88,15 @@ class Channels:
                 raise _errors.closed() from None
             raise
 
+    def adopt(self, fresh: "Channels") -> None:
+        """Takes over channels. gRPC closes those that they replace once their calls have ended."""
+        self._channels |= fresh._channels
+        self._methods |= fresh._methods
+        if self.closed:
+            fresh.close()
+
     def close(self) -> None:
         """Disconnects. Calls in flight fail."""
         self.closed = True
-        for channel in self._channels:
+        for channel in list(self._channels.values()):
             channel.close()

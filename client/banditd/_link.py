@@ -83,7 +83,7 @@ class Link:
                 return await attempt(replica, (deadline - now) / (2 if has_spare else 1))
             except Unavailable as error:
                 if blames_replica(error):
-                    self._replicas.failed(replica)
+                    self._replicas.failed(replica, error)
                 if len(tried) == len(self._replicas):
                     tried.clear()
                     await self._pause(error, next(pauses, None), last_start)

@@ -17,7 +17,7 @@ from banditd._items import Item
 from banditd._link import Link
 
 # Enough to keep client, service and Redis busy at once. Past it, calls gather into fuller batches.
-_MAX_IN_FLIGHT = 8
+_MAX_IN_FLIGHT = 4
 # Deadlines this close together share one wake-up.
 _TIMER_SLACK = 0.002
 

@@ -9,7 +9,7 @@ import secrets
 import threading
 import time
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from banditd._channels import Channels
 from banditd._errors import UNREACHABLE, BanditError, DeadlineExceeded
@@ -25,6 +25,8 @@ _MAX_PROBE_TIMEOUT = 2.0
 # and longer than a restarted replica needs to be reconnected.
 _PROBES_UNTIL_DOWN = 2
 _TIME_UNTIL_DOWN = 0.5
+# The least time between two tries of a new connection, after one that worked and one that did not.
+_RECONNECT_PAUSES = {True: 5.0, False: 1.0}
 # A client that nobody uses stops probing, and starts afresh with its next call.
 _IDLE = 30.0
 
@@ -35,7 +37,9 @@ class Replica:
     suspect: bool = False
     down: bool = False
     probing: bool = False
+    went_silent: bool = False
     rests_until: float = 0.0
+    reconnects_after: float = 0.0
 
     def trusted(self, now: float) -> bool:
         return not self.suspect and now >= self.rests_until
@@ -51,6 +55,7 @@ def blames_replica(error: BanditError) -> bool:
 class Replicas:
     def __init__(self, settings: Settings, channels: Channels) -> None:
         self._all = [Replica(target) for target in settings.targets]
+        self._settings = settings
         self._channels = channels
         self._probe_timeout = min(max(settings.timeout, _MIN_PROBE_TIMEOUT), _MAX_PROBE_TIMEOUT)
         self._turns = itertools.count(secrets.randbelow(len(self._all)))
@@ -73,27 +78,51 @@ class Replicas:
         # Only first attempts take a turn, or retries would skew the rotation.
         return best[0 if tried else next(self._turns) % len(best)], len(trusted) > 1
 
-    def failed(self, replica: Replica) -> None:
+    def failed(self, replica: Replica, error: BanditError) -> None:
         with self._lock:
             replica.suspect = True
+            replica.went_silent = isinstance(error, DeadlineExceeded)
             replica.rests_until = time.monotonic() + _REST
             if replica.probing or self._channels.closed:
                 return
             replica.probing = True
-        threading.Thread(
-            target=self._probe, args=[replica], name="banditd-probe", daemon=True
-        ).start()
+        probe = threading.Thread(target=self._probe, args=[replica], name="banditd-probe")
+        probe.daemon = True
+        try:
+            probe.start()
+        except RuntimeError:
+            # The process is out of threads, or exiting. The next failure tries again.
+            replica.probing = False
 
     def _probe(self, replica: Replica) -> None:
         began, failures = time.monotonic(), 0
-        while self._keep_probing(replica):
-            if self._answers(replica):
+        while True:
+            if self._check(replica):
                 replica.clear()
-                continue
-            failures += 1
-            if failures >= _PROBES_UNTIL_DOWN and time.monotonic() - began >= _TIME_UNTIL_DOWN:
-                replica.down = True
-            time.sleep(_PROBE_PAUSE)
+            else:
+                failures += 1
+                if failures >= _PROBES_UNTIL_DOWN and time.monotonic() - began >= _TIME_UNTIL_DOWN:
+                    replica.down = True
+                time.sleep(_PROBE_PAUSE)
+            if not self._keep_probing(replica):
+                return
+
+    def _check(self, replica: Replica) -> bool:
+        """After a silence it tries a new channel, and keeps that if it works.
+
+        A new channel uses only the addresses that finish a handshake. So it leaves out a hung
+        address of the name, or a connection that the network has lost, long before keepalive would.
+        """
+        if not replica.went_silent or time.monotonic() < replica.reconnects_after:
+            return self._answers(self._channels, replica.target)
+        fresh = Channels(replace(self._settings, targets=(replica.target,)))
+        answered = self._answers(fresh, replica.target)
+        if answered:
+            self._channels.adopt(fresh)
+        else:
+            fresh.close()
+        replica.reconnects_after = time.monotonic() + _RECONNECT_PAUSES[answered]
+        return answered
 
     def _keep_probing(self, replica: Replica) -> bool:
         with self._lock:
@@ -103,10 +132,10 @@ class Replicas:
             replica.probing = replica.suspect
             return replica.probing
 
-    def _answers(self, replica: Replica) -> bool:
+    def _answers(self, channels: Channels, target: str) -> bool:
         """Sends an empty batch. Even a refusal, of the token for instance, is a sign of life."""
         try:
-            self._channels.call(replica.target, "Batch", pb.BatchRequest(), self._probe_timeout)
+            channels.call(target, "Batch", pb.BatchRequest(), self._probe_timeout)
         except BanditError as error:
             return not blames_replica(error)
         return True

@@ -90,6 +90,17 @@ def test_a_hung_replica_costs_one_retry_and_no_error(connect, pair, name):
     assert pair[0].api.select(name).round == 21
 
 
+def test_a_hung_address_of_a_name_is_left_out_before_keepalive_finds_it(connect, pair, name):
+    client = connect(f"ipv4:{pair[0].address},{pair[1].address}", timeout=0.5)
+    client.create(name, ["a", "b"])
+    for _ in range(20):
+        client.select(name, timeout=PATIENT)
+    with frozen(pair[0].process):
+        wait_for(lambda: select(client, name).is_fallback)
+        wait_for(lambda: not any(select(client, name).is_fallback for _ in range(10)))
+    assert client.counters.fallbacks < 4
+
+
 def test_a_hung_redis_is_not_waited_for_and_buffered_rewards_outlast_it(
     connect, pair, own_redis, name
 ):

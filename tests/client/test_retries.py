@@ -1,5 +1,8 @@
+import gc
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from banditd import (
@@ -16,6 +19,7 @@ from banditd import (
 )
 from banditd.v1 import banditd_pb2 as pb
 from tests.client.scripted import Refusal, refuse
+from tests.support.waiting import wait_for
 
 ERRORS = [
     (InvalidArgument, "INVALID_ARGUMENT", "REQUEST_ID_REUSED"),
@@ -178,3 +182,27 @@ def test_an_export_that_stalls_or_breaks_raises_after_what_it_had(connect, scrip
         assert next(events).cursor == "1"
         with pytest.raises(kind):
             next(events)
+
+
+def test_a_replaced_connection_finishes_its_calls_and_then_ends(connect, scripted):
+    def connections():
+        gc.collect()
+        mine = psutil.Process().net_connections()
+        return sum(
+            f"{one.raddr.ip}:{one.raddr.port}".endswith(scripted.address)
+            for one in mine
+            if one.raddr
+        )
+
+    client = connect(scripted.address)
+    scripted.before = scripted.hang
+    with ThreadPoolExecutor() as threads:
+        patient = threads.submit(client.select, "e", unit="patient")
+        try:
+            wait_for(lambda: scripted.requests)
+            assert client.select("e", fallback="a", timeout=0.05).is_fallback
+            wait_for(lambda: connections() == 2, timeout=10)
+        finally:
+            scripted.released.set()
+        assert patient.result().arm == "patient"
+    wait_for(lambda: connections() == 1, timeout=10)
