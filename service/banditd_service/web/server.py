@@ -13,6 +13,7 @@ from banditd_service.app.access import Access, Role, bearer_token
 from banditd_service.app.service import Service
 from banditd_service.app.settings import Endpoint, Tls
 from banditd_service.domain.errors import RoleForbidden, TokenInvalid
+from banditd_service.web.dashboard.pages import Dashboard
 from banditd_service.web.metrics import MetricsPage
 
 _HEALTH_PATH = "/healthz"
@@ -32,10 +33,13 @@ async def http_server(
     app = web.Application(middlewares=[_viewers_only(service.access)])
     app.router.add_get(_HEALTH_PATH, health)
     app.router.add_get("/metrics", MetricsPage(service).get)
+    app.router.add_routes(Dashboard(service).routes())
+    app.on_response_prepare.append(_forbid_sniffing)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:
-        site = web.TCPSite(runner, listen.host, listen.port, ssl_context=tls and tls.context())
+        ssl_context = tls.context() if tls else None
+        site = web.TCPSite(runner, listen.host, listen.port, ssl_context=ssl_context)
         try:
             await site.start()
         except OSError as error:
@@ -45,20 +49,31 @@ async def http_server(
         await runner.cleanup()
 
 
+async def _forbid_sniffing(_: web.Request, response: web.StreamResponse) -> None:
+    response.headers["X-Content-Type-Options"] = "nosniff"
+
+
 def _viewers_only(access: Access) -> Middleware:
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
-        challenge = {"WWW-Authenticate": 'Basic realm="banditd: any name, the token as password"'}
         try:
             if request.path != _HEALTH_PATH:
                 access.check(_token(request.headers.get("Authorization", "")), Role.VIEWER)
         except TokenInvalid as error:
+            challenge = {"WWW-Authenticate": _challenge(request)}
             raise web.HTTPUnauthorized(text=f"{error}\n", headers=challenge) from None
         except RoleForbidden as error:
             raise web.HTTPForbidden(text=f"{error}\n") from None
         return await handler(request)
 
     return check
+
+
+def _challenge(request: web.Request) -> str:
+    """Basic makes a browser ask for a password, which a page's own refresh must not keep doing."""
+    if "X-Requested-With" in request.headers and "Authorization" in request.headers:
+        return 'Bearer realm="banditd"'
+    return 'Basic realm="banditd: any name, the token as password"'
 
 
 def _token(authorization: str) -> str:

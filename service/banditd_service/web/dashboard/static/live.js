@@ -1,0 +1,103 @@
+// Keeps the page current by fetching it again, and says so when that fails.
+"use strict";
+
+const REFRESH_MS = 3000;
+const PATIENCE_MS = 15000;
+const TYPING_MS = 200;
+
+let timer;
+let latest = new AbortController();
+
+function refreshIn(delayMs) {
+  latest.abort();
+  clearTimeout(timer);
+  timer = setTimeout(refresh, delayMs);
+}
+
+async function refresh() {
+  if (document.hidden) return;
+  const attempt = (latest = new AbortController());
+  const { page, problem } = await fetchPage(attempt.signal);
+  if (attempt.signal.aborted) return;
+  refreshIn(REFRESH_MS);
+  if (page) show(page);
+  markStale(problem);
+}
+
+// Gives either a page to show, or the reason to keep the present one.
+async function fetchPage(cancelled) {
+  let response, page;
+  try {
+    const signal = AbortSignal.any([cancelled, AbortSignal.timeout(PATIENCE_MS)]);
+    const headers = { "X-Requested-With": "fetch" }; // so that a refusal opens no password box
+    response = await fetch(address(location.search), { headers, signal });
+    page = new DOMParser().parseFromString(await response.text(), "text/html");
+  } catch {
+    return { problem: "The service is not answering" };
+  }
+  if ([401, 403].includes(response.status)) {
+    return { problem: "Your token is no longer accepted; reload the page to give another" };
+  }
+  if (!page.getElementById("outage")) return { problem: "The service is not answering" }; // a proxy
+  if (response.status === 503 && !document.getElementById("problem")) {
+    return { problem: page.querySelector("h1").textContent };
+  }
+  return { page };
+}
+
+// Built from parts, since fetch refuses an address that holds a name and password.
+function address(query) {
+  return location.origin + location.pathname + query;
+}
+
+function show(page) {
+  const focused = document.activeElement;
+  showLocalTimes(page);
+  document.title = page.title;
+  for (const part of ["#updated", "main"]) {
+    patch(document.querySelector(part), page.querySelector(part));
+  }
+  if (document.activeElement !== focused) focused.focus({ preventScroll: true });
+  drawCharts();
+}
+
+function markStale(problem) {
+  const outage = document.getElementById("outage");
+  const time = document.querySelector("#updated time")?.textContent;
+  const figures = time ? ` These figures are stale: they are from ${time}.` : "";
+  const text = problem ? `${problem}.${figures} This page keeps trying.` : "";
+  if (outage.textContent !== text) outage.textContent = text; // or screen readers repeat it
+  outage.hidden = !problem;
+  document.body.classList.toggle("stale", Boolean(problem));
+}
+
+function showLocalTimes(page) {
+  const style = { dateStyle: "medium", timeStyle: "medium" };
+  for (const time of page.querySelectorAll("time")) {
+    time.textContent = new Date(time.dateTime).toLocaleString(undefined, style);
+  }
+}
+
+function search(form, delayMs) {
+  history.replaceState(null, "", address(`?${new URLSearchParams(new FormData(form))}`));
+  refreshIn(delayMs);
+}
+
+document.addEventListener("input", (event) => search(event.target.form, TYPING_MS));
+document.addEventListener("submit", (event) => {
+  event.preventDefault();
+  search(event.target, 0);
+});
+document.addEventListener("click", (event) => {
+  const link = event.target.closest(".pager a");
+  if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  history.replaceState(null, "", address(link.search));
+  link.closest("section").scrollIntoView();
+  refreshIn(0);
+});
+document.addEventListener("visibilitychange", () => refreshIn(0));
+
+showLocalTimes(document);
+drawCharts();
+refreshIn(REFRESH_MS);

@@ -1,0 +1,244 @@
+"""The dashboard in a browser, against real processes."""
+
+import random
+from datetime import datetime, timedelta, timezone
+
+import pytest
+from playwright.sync_api import expect
+
+from banditd_service.stats.wording import amount
+from tests.support.api import Api
+from tests.support.server import Server
+from tests.support.waiting import wait_for
+
+HOSTILE = [
+    "<img src=x onerror=alert(1)>",
+    "<a href='x'>a</a><br><b>b</b>",
+    "%{y} %{fullData.x} $x$",
+    "&lt;i&gt; &#60; \"'</script>",
+    "{{ 7 * 7 }} שלום 🎰",
+]
+
+
+def play(api, name, rates, batches=10, size=100):
+    chance = random.Random(1)
+    for _ in range(batches):
+        decisions = api.select_many(name, size)
+        api.report_many(name, [(d, float(chance.random() < rates[d.arm])) for d in decisions])
+
+
+def visit(tab, server, name):
+    return tab.goto(f"{server.http_url}/experiment?name={name}")
+
+
+def traces(tab, chart):
+    """What plotly has drawn, by name."""
+    tab.wait_for_selector(f"#{chart}-chart .scatterlayer .trace", state="attached")
+    data = tab.eval_on_selector(f"#{chart}-chart", "chart => chart.data")
+    return {trace["name"]: trace for trace in data if "name" in trace}
+
+
+def hurry_until(tab, selector, text):
+    """Refreshes the page without waiting for its timer."""
+
+    def shown():
+        tab.wait_for_timeout(200)
+        tab.evaluate("refresh()")
+        return text in " ".join(tab.locator(f"{selector}:visible").all_inner_texts())
+
+    wait_for(shown, f"{text!r} in {selector}", timeout=45)
+
+
+def assert_fits_every_screen(tab):
+    for width in (360, 760, 1280):
+        tab.set_viewport_size({"width": width, "height": 700})
+        wait_for(lambda w=width: tab.evaluate("document.documentElement.scrollWidth") <= w)
+
+
+def test_the_page_shows_what_the_audit_says(tab, server, api, name):
+    api.create(name, ["poor", "good"])
+    play(api, name, {"poor": 0.2, "good": 0.7})
+    audit = api.audit(name)
+    visit(tab, server, name)
+
+    expect(tab.locator("main section").first).to_contain_text(audit.verdict)
+    rows = tab.locator("#arms tbody tr")
+    expect(rows.first.locator("th")).to_have_text("good Winner")
+    for row, arm in zip(rows.all(), reversed(audit.arms), strict=True):
+        expect(row).to_contain_text(f"{arm.pulls:,} decisions")
+        expect(row).to_contain_text(f"{amount(arm.lower)} to {amount(arm.upper)}")
+
+    regret, share = traces(tab, "regret"), traces(tab, "share")
+    ours = regret["This experiment"]
+    assert [ours["y"][-1], *ours["customdata"][-1]] == pytest.approx(
+        [audit.regret.estimate, audit.regret.lower, audit.regret.upper]
+    )
+    assert regret["An even split"]["y"][-1] > ours["y"][-1]
+    assert share["good"]["y"][-1] > share["poor"]["y"][-1]
+    began = datetime.fromisoformat(share["good"]["x"][0] + "+09:00")
+    created = api.get(name).create_time.ToDatetime(timezone(timedelta(hours=9)))
+    assert abs(began - created) < timedelta(hours=1), "the axis is not in the viewer's time"
+
+
+def test_names_and_payloads_stay_text(tab, server, api, name):
+    payload = "</pre><script>alert(1)</script>"
+    arms = [*HOSTILE, "W" * 256]
+    api.create(name, [{"name": arm, "payload": payload} for arm in arms])
+    play(api, name, dict.fromkeys(arms, 0.1) | {HOSTILE[0]: 0.9}, batches=3)
+    api.call("ConcludeExperiment", name=name, winner=arms[-1])
+    visit(tab, server, name)
+
+    assert sorted(tab.locator("#arms tbody bdi").all_text_contents()) == sorted(arms)
+    assert sorted(tab.locator("#share .legend li").all_text_contents()) == sorted(arms)
+    assert tab.locator("#arms pre").all_text_contents() == [payload] * len(arms)
+    traces(tab, "share")
+    tab.locator("#share-chart").hover(position={"x": 70, "y": 100})
+    for arm in HOSTILE:
+        expect(tab.locator("#share-chart .hoverlayer")).to_contain_text(arm)
+    expect(tab.locator("main img, main script, main b, .chart a")).to_have_count(0)
+    tab.mouse.move(0, 0)
+    assert_fits_every_screen(tab)
+
+    tab.goto(f"{server.http_url}/?q={name}")
+    hurry_until(tab, "tbody tr", HOSTILE[0])
+    expect(tab.locator("tbody tr")).to_contain_text(f"Everyone gets {arms[-1]}")
+    assert_fits_every_screen(tab)
+
+
+def test_a_refresh_keeps_scroll_search_focus_and_open_payloads(tab, server, api, name):
+    arms = [{"name": f"arm {number}", "payload": "{}"} for number in range(30)]
+    api.create(name, arms)
+    tab.set_viewport_size({"width": 1000, "height": 400})
+    visit(tab, server, name)
+    tab.click("#payload-1")
+    tab.fill("#search", "arm 1")
+    expect(tab.locator("#arms tbody tr")).to_have_count(12)
+    tab.evaluate("scrollTo(0, 300)")
+
+    api.call("RetireArm", name=name, arm="arm 10")
+    expect(tab.locator("#arms tbody th").last).to_contain_text("arm 10 Retired")
+    expect(tab.locator("#search")).to_be_focused()
+    expect(tab.locator("#search")).to_have_value("arm 1")
+    expect(tab.locator("#arm-1 pre")).to_be_visible()
+    expect(tab.locator("#arms tbody tr")).to_have_count(12)
+    assert tab.evaluate("scrollY") == 300
+
+
+def test_an_open_page_follows_an_experiment_through_its_life(tab, server, api, name):
+    api.create(name, "abc")
+    tab.set_viewport_size({"width": 360, "height": 700})
+    visit(tab, server, name)
+    expect(tab.locator("#verdict")).to_contain_text("No decision has been counted yet")
+    expect(tab.get_by_text("Not tried")).to_have_count(3)
+    expect(tab.locator("#charts")).to_be_hidden()
+
+    decisions = api.select_many(name, 90)
+    hurry_until(tab, "#regret", "once rewards arrive")
+    expect(tab.get_by_text("Awaiting rewards")).to_have_count(3)
+    expect(tab.locator("#totals").get_by_text("Unknown")).to_have_count(2)
+    assert set(traces(tab, "share")) == set("abc")
+    assert_fits_every_screen(tab)
+
+    api.report_many(name, [(decision, float(decision.arm == "c")) for decision in decisions])
+    api.call("RetireArm", name=name, arm="b")
+    api.call("PauseExperiment", name=name)
+    hurry_until(tab, "h1", "Paused")
+    expect(tab.locator("#arms tbody th")).to_have_text(["c Winner", "a Control", "b Retired"])
+    assert traces(tab, "regret")["This experiment"]["x"][-1] == 90
+
+    api.call("DeleteExperiment", name=name)
+    hurry_until(tab, "h1", "There is no such experiment")
+
+
+def test_an_endless_interval_is_put_in_words(tab, server, api, name):
+    api.create(name, sigma=2, default_reward=0)
+    api.report_many(name, [(decision, -3.0) for decision in api.select_many(name, 5)[:3]])
+    visit(tab, server, name)
+    expect(tab.locator("#arms")).to_contain_text("could be anything")
+    expect(tab.locator("#regret")).to_contain_text("interval has no end")
+    assert not {"inf", "−inf", "nan"} & set(tab.inner_text("main").split())
+
+
+def test_thousands_of_arms_are_paged_and_searched(tab, server, api, name):
+    api.create(name, [f"Headline {number}" for number in range(4475)])
+    api.select_many(name, 100)
+    visit(tab, server, name)
+    assert list(traces(tab, "share"))[10:] == ["All other arms"]
+    tab.click("#next")
+    expect(tab.locator(".pager")).to_contain_text("21–40 of 4,475")
+    tab.fill("#search", "4474 HEAD")
+    expect(tab.locator("#arms tbody th")).to_have_text(["Headline 4474"])
+    tab.fill("#search", "<none>")
+    expect(tab.get_by_text("No name matches “<none>”")).to_be_visible()
+
+
+def test_links_reach_any_name_under_a_proxys_sub_path(tab, server, api):
+    root = f"{server.http_url}/tools/bandits/"
+
+    def forward(route):
+        assert route.request.url.startswith(root)
+        url = route.request.url.replace(root, f"{server.http_url}/")
+        route.fulfill(response=route.fetch(url=url))
+
+    api.create("..")
+    tab.route("**/*", forward)
+    tab.goto(f"{root}?q=..")
+    hurry_until(tab, "tbody th", "..")
+    tab.get_by_role("link", name="..", exact=True).click()
+    expect(tab.locator("h1")).to_have_text(".. Running")
+    tab.get_by_role("link", name="All experiments").click()
+    expect(tab).to_have_url(root)
+    api.call("DeleteExperiment", name="..")
+
+
+def test_outages_are_announced_and_leave_the_last_figures(tab, redis):
+    with Server(redis.url) as server:
+        tab.goto(server.http_url)
+        expect(tab.get_by_text("No experiments yet")).to_be_visible()
+        server.api.create("shop")
+        server.api.select_many("shop", 7)
+        hurry_until(tab, "tbody", "shop")
+        tab.get_by_role("link", name="shop").click()
+        expect(tab.locator("#totals dd").first).to_have_text("7")
+
+        redis.kill()
+        hurry_until(tab, "#outage", "Redis is not available. These figures are stale")
+        expect(tab.locator("#totals dd").first).to_have_text("7")
+        assert tab.request.get(tab.url).status == 503
+
+        redis.start()
+        wait_for(lambda: tab.request.get(f"{server.http_url}/healthz").ok)
+        server.api.select("shop")
+        hurry_until(tab, "#totals dt + dd", "8")
+        expect(tab.locator("#outage")).to_be_hidden()
+
+        server.kill()
+        hurry_until(tab, "#outage", "The service is not answering. These figures are stale")
+        expect(tab.locator("#totals dd").first).to_have_text("8")
+
+
+def test_a_browser_needs_a_token_that_may_read(browser, tmp_path):
+    viewers = tmp_path / "viewers"
+    viewers.write_text("look")
+    tokens = {
+        "BANDITD_ADMIN_TOKEN": "rule",
+        "BANDITD_CLIENT_TOKEN": "serve",
+        "BANDITD_VIEWER_TOKEN_FILE": viewers,
+    }
+    with (
+        Server(env=tokens) as server,
+        Api(server.address, "rule") as api,
+        browser.new_page() as tab,
+    ):
+        api.create("shop")
+        for path in ("/", "/experiment?name=shop", "/static/live.js"):
+            for token, status in {"": 401, "guess": 401, "serve": 403, "rule": 200}.items():
+                headers = {"Authorization": f"Bearer {token}"} if token else {}
+                assert tab.request.get(server.http_url + path, headers=headers).status == status
+
+        tab.goto(f"http://anyone:look@{server.http_address}/experiment?name=shop")
+        api.call("PauseExperiment", name="shop")
+        hurry_until(tab, "h1", "Paused")
+
+        viewers.write_text("")
+        hurry_until(tab, "#outage", "Your token is no longer accepted")

@@ -1,0 +1,103 @@
+"""What the dashboard sends, and what that costs, without a browser."""
+
+import gzip
+import re
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, Request, build_opener
+
+import pytest
+
+from tests.support.redis_server import RedisServer
+from tests.support.server import Server
+from tests.support.waiting import wait_for
+
+
+def get(server, path, method="GET", **headers):
+    request = Request(f"{server.http_url}/{path}", headers=headers, method=method)
+    try:
+        response = build_opener(ProxyHandler({})).open(request, timeout=60)
+    except HTTPError as refusal:
+        response = refusal
+    with response:
+        return response.status, response.headers, response.read()
+
+
+def listed(server, query):
+    status, _, body = get(server, f"?{query}")
+    assert status == 200
+    return re.findall(r'<tr id="row-([^"]+)"', body.decode())
+
+
+@pytest.fixture(scope="module")
+def crowded(tmp_path_factory):
+    """A service with 200 experiments, of which the last is damaged."""
+    with RedisServer(tmp_path_factory.mktemp("crowded")) as redis, Server(redis.url) as server:
+        for number in range(200):
+            server.api.create(f"test-{number:03}")
+        assert redis.client.delete(*redis.client.keys("*{test-199}:counts"))
+        yield server
+
+
+@pytest.mark.parametrize(
+    ("query", "numbers"),
+    [
+        ("", range(25)),
+        ("page=2", range(25, 50)),
+        ("page=-1", range(25)),
+        ("page=two", range(25)),
+        ("page=99999", range(175, 200)),
+        ("q=TEST-17", range(170, 180)),
+        ("q=test-0&page=4", range(75, 100)),
+        ("q=%00%ff", ()),
+    ],
+)
+def test_the_list_is_paged_and_its_search_covers_every_name(crowded, query, numbers):
+    assert listed(crowded, query) == [f"test-{number:03}" for number in numbers]
+
+
+def test_a_damaged_experiment_spoils_only_its_own_row_and_page(crowded):
+    _, _, body = get(crowded, "?q=test-19")
+    assert (body.count(b"Unreadable"), body.count(b"Running")) == (1, 9)
+    status, _, body = get(crowded, "experiment?name=test-199")
+    assert status == 500
+    assert b"This experiment is damaged" in body
+
+
+def test_warnings_are_in_the_list_and_on_the_page(server, api, name):
+    api.create(name)
+    api.report_many(name, [(decision, 0.01) for decision in api.select_many(name, 200)])
+    assert b"IMED, Thompson sampling" in get(server, f"experiment?name={name}")[2]
+    wait_for(lambda: b"Another policy may earn more" in get(server, f"?q={name}")[2])
+
+
+@pytest.mark.parametrize("query", ["", "?name=missing", "?name=%3Cb%3E", "?name=%ff%00"])
+def test_a_wrong_name_is_not_found(server, query):
+    status, _, body = get(server, f"experiment{query}")
+    assert status == 404
+    assert b"There is no such experiment" in body
+    assert b"<b>" not in body
+
+
+def test_pages_are_read_only_and_confined(server):
+    _, headers, _ = get(server, "")
+    policy = headers["Content-Security-Policy"]
+    assert "default-src 'none'" in policy
+    assert "unsafe" not in policy
+    assert headers["X-Content-Type-Options"] == "nosniff"
+    assert headers["Cache-Control"] == "no-store"
+    assert get(server, "", method="POST")[0] == 405
+
+
+def test_plotly_is_served_compressed_and_kept_only_under_its_version(server):
+    path = re.search(r'data-plotly="([^"]+)"', get(server, "")[2].decode())[1]
+    _, headers, body = get(server, path, **{"Accept-Encoding": "gzip"})
+    assert "immutable" in headers["Cache-Control"]
+    assert b"plotly.js v" in gzip.decompress(body)[:100]
+    _, headers, plain = get(server, "static/plotly.min.js?v=other")
+    assert headers["Cache-Control"] == "no-store"
+    assert plain == gzip.decompress(body)
+
+
+@pytest.mark.parametrize("path", ["static/", "static/none.js", "static/..%2Fpages.py"])
+def test_only_the_assets_are_served(server, path):
+    assert get(server, path)[0] == 404
