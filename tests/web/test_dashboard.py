@@ -115,8 +115,8 @@ def test_a_refresh_keeps_scroll_search_focus_and_open_payloads(tab, server, api,
     expect(tab.locator("#arms tbody tr")).to_have_count(12)
     tab.evaluate("scrollTo(0, 300)")
 
-    api.call("RetireArm", name=name, arm="arm 10")
-    expect(tab.locator("#arms tbody th").last).to_contain_text("arm 10 Retired")
+    api.call("RetireArm", name=name, arm="arm 1")
+    expect(tab.locator("#arms tbody th").last).to_contain_text("arm 1 Retired")
     expect(tab.locator("#search")).to_be_focused()
     expect(tab.locator("#search")).to_have_value("arm 1")
     expect(tab.locator("#arm-1 pre")).to_be_visible()

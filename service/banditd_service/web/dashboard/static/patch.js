@@ -2,7 +2,7 @@
 "use strict";
 
 function patch(shown, fresh) {
-  if (shown.nodeName !== fresh.nodeName || shown.id !== fresh.id) {
+  if (shown.nodeName !== fresh.nodeName) {
     shown.replaceWith(fresh);
   } else if (shown.nodeType !== Node.ELEMENT_NODE) {
     if (shown.nodeValue !== fresh.nodeValue) shown.nodeValue = fresh.nodeValue;
@@ -27,11 +27,11 @@ function patchAttributes(shown, fresh) {
 function patchChildren(shown, fresh) {
   const wanted = [...fresh.childNodes];
   wanted.forEach((child, position) => {
-    const present = shown.childNodes[position];
-    const twin = child.id && shown.children.namedItem(child.id);
-    if (twin && twin !== present) shown.insertBefore(twin, present ?? null); // a row has moved
-    if (twin || present) patch(twin || present, child);
-    else shown.append(child);
+    const present = shown.childNodes[position] ?? null;
+    // A node with an id, such as a row, is followed when it moves; others go by position.
+    const twin = child.id ? shown.children.namedItem(child.id) : present?.id ? null : present;
+    if (!twin || twin !== present) shown.insertBefore(twin ?? child, present);
+    if (twin) patch(twin, child);
   });
   while (shown.childNodes.length > wanted.length) shown.lastChild.remove();
 }
