@@ -82,6 +82,9 @@ class RedisServer:
         primary = ("127.0.0.1", free_port()) if read_only else ("NO", "ONE")
         self.client.execute_command("REPLICAOF", *primary)
 
+    def is_primary(self):
+        return self.client.info("replication")["role"] == "master"
+
     def wait_until_replicating(self):
         def linked():
             return self.client.info("replication").get("master_link_status") == "up"
@@ -151,8 +154,11 @@ class RedisCluster(ExitStack):
     def command(node, *words):
         return node.client.execute_command("CLUSTER", *words)
 
+    def primaries(self):
+        return [node for node in self.nodes if node.is_primary()]
+
     def primary_of(self, slot):
-        ranges = self.command(self.nodes[0], "SLOTS")
+        ranges = self.command(next(n for n in self.nodes if n.process.poll() is None), "SLOTS")
         port = next(owner[1] for first, last, owner, *_ in ranges if first <= slot <= last)
         return next(node for node in self.nodes if node.port == port)
 

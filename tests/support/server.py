@@ -1,5 +1,6 @@
 """`banditd` as a real process."""
 
+import json
 import os
 import subprocess
 import sys
@@ -96,3 +97,8 @@ class Server:
         log = self.log
         self._folder.cleanup()
         assert "Traceback" not in log, log
+
+
+def verified(server, name):
+    """What `banditd verify` says of a sound log."""
+    return json.loads(banditd("verify", name, "--server", server.address, "--json").stdout)

@@ -79,7 +79,7 @@ async def _run(
             await client.report_many(rewards)
 
         await client.create(_NAME, list(rates), policy=policy, reward_window=60, log_retention=3600)
-        notes.print(f"Serving gRPC on {service.address}, with state in {service.store}.")
+        notes.print(f"Serving gRPC on {service.address}, with state in {service.store}.\n")
         deadline, sent = time.monotonic() + _MOST_SECONDS, 0
         with Progress(console=notes, transient=notes.is_terminal) as progress:
             bar = progress.add_task(f"{visitors:,} visitors", total=visitors)
@@ -93,7 +93,7 @@ async def _run(
 
         if keep:
             sys.stdout.flush()
-            notes.print(f"\nDashboard: {service.dashboard}", soft_wrap=True)
+            notes.print(f"\nDashboard: {service.dashboard}experiment?name={_NAME}", soft_wrap=True)
             notes.print(f"Try: banditd audit {_NAME} --server {service.address}", soft_wrap=True)
             notes.print("Visitors keep coming until Ctrl-C.")
         while keep:
@@ -107,7 +107,6 @@ def _print_result(audit: Audit, rates: Mapping[str, float], as_json: bool) -> No
     even = audit.rounds * sum(rates.values()) / len(rates)
     if as_json:
         return print_json({**plain(audit), "true_means": rates, "even_split_regret": best - even})
-    say()
     print_audit(audit)
     say()
     expected = {

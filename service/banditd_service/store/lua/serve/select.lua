@@ -10,6 +10,7 @@ local function prefer(round, needed)
     untried = untried + 1
   end
   if policy.random and not needed then return nil, false end
+  work = work + #active * policy.cost
   return policy.choose(active, pulls, means, round, settings.alpha), not policy.random
 end
 
@@ -28,7 +29,6 @@ end
 
 local function pull(unit)
   active = active or load_active_arms()
-  work = work + #active * policy.cost
   head.rounds = head.rounds + 1
   local arm, uniform, letter = draw(head.rounds)
   pulls[arm], changed[arm] = pulls[arm] + 1, true

@@ -1,0 +1,58 @@
+import csv
+import io
+import json
+from datetime import datetime
+
+from tests.support.server import banditd
+from tests.support.waiting import wait_for
+
+
+def rows_of(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def test_each_decision_is_one_row_with_its_reward(run, api, name):
+    api.create(name)
+    first, second, _ = api.select_many(name, 3)
+    api.report_many(name, [(second, 0), (first, 0.5)])
+    rows = rows_of(run("export", name))
+
+    assert [(r["round"], r["arm"], r["reward"], r["status"]) for r in rows] == [
+        (1, "a", 0.5, "rewarded"),
+        (2, "b", 0, "rewarded"),
+        (3, "a", None, "pending"),
+    ]
+    events = rows_of(run("export", name, "--events"))
+    decided, rewarded = (datetime.fromisoformat(events[at]["time"]) for at in (2, 6))
+    assert rows[0]["delay"] == (rewarded - decided).total_seconds()
+    assert (rows[0]["time"], rows[0]["reason"], rows[0]["propensity"]) == (
+        events[2]["time"],
+        "policy",
+        1,
+    )
+    assert [event["event"] for event in events[-3:]] == ["reward", "reward", "totals"]
+    assert rows_of(run("export", name, "--after", rows[0]["cursor"])) == rows[1:]
+
+
+def test_settled_exports_chain_into_every_decision_exactly_once(run, api, name):
+    api.create(name, reward_window={"seconds": 2})
+    api.report_many(name, [(decision, 1) for decision in api.select_many(name, 10)[:4]])
+    wait_for(lambda: not any(arm.pending for arm in api.audit(name).arms), "settling")
+    for _ in range(2):
+        api.select_many(name, 6000)
+
+    rows = rows_of(run("export", name, "--settled"))
+    assert [row["status"] for row in rows[:10]] == ["rewarded"] * 4 + ["expired"] * 6
+    assert "pending" not in {row["status"] for row in rows}
+    rows += rows_of(run("export", name, "--after", rows[-1]["cursor"]))
+    assert [row["round"] for row in rows] == list(range(1, 12_011))
+
+
+def test_arm_names_stay_text_in_a_spreadsheet(server, name):
+    plain = ["7", "10% off", 'say "hi", ü']
+    risky = ["=1+1", "+1", "-x", "@SUM(A1)", " =1", "'quoted", "007", "1e5", "1/2", "TRUE"]
+    server.api.create(name, plain + risky)
+    server.api.select_many(name, len(plain + risky))
+    text = banditd("export", name, "--format", "csv", "--server", server.address).stdout
+    arms = [row["arm"] for row in csv.DictReader(io.StringIO(text))]
+    assert arms == plain + [f"'{arm}" for arm in risky]

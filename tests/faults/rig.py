@@ -1,0 +1,138 @@
+"""Two replicas on one Redis, and the faults that can befall them."""
+
+from contextlib import ExitStack
+
+import grpc
+
+from tests.support.ledger import Ledger
+from tests.support.proxy import Proxy
+from tests.support.redis_server import RedisServer
+from tests.support.server import Server
+from tests.support.waiting import wait_for
+
+
+class Rig(ExitStack):
+    """The first replica reaches Redis through a proxy."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self._folder = folder
+
+    def __enter__(self):
+        with ExitStack() as stack:
+            durable = {"appendonly": "yes", "appendfsync": "always"}
+            self.redis = stack.enter_context(RedisServer(self._folder, **durable))
+            self.proxy = stack.enter_context(Proxy(self.redis.port))
+            urls = (f"redis://{self.proxy.host_port}", self.redis.url)
+            self.servers = [
+                stack.enter_context(Server(url, "--seed", seed)) for seed, url in enumerate(urls)
+            ]
+            self.push(stack.pop_all())
+        return self
+
+    def survive(self, fault, name, **options):
+        """Runs one fault under load, checks that nothing was lost, and returns the ledger."""
+        with Ledger(self.servers, name, **options) as ledger:
+            ledger.wait_for_traffic()
+            fault(self, ledger)
+            ledger.wait_for_traffic()
+        wait_until_answering(self.servers, name)
+        assert ledger.losses() == (0, 0)
+        self._check_no_write_is_half_done(name)
+        self.servers[0].api.call("DeleteExperiment", name=name)
+        return ledger
+
+    def _check_no_write_is_half_done(self, name):
+        """`verify` ties the log to the counts; this ties the other keys to them."""
+
+        def values(part):
+            stored = self.redis.client.hvals(f"banditd:{{{name}}}:{part}")
+            return [list(map(float, value.split())) for value in stored if value != "-"]
+
+        totals = [sum(column) for column in zip(*values("counts"), strict=True)][1:]
+        assert [sum(column) for column in zip(*values("cells"), strict=True)][:3] == totals
+        assert sum(int(word).bit_count() for (word,) in values("rewarded")) == totals[1]
+
+
+def wait_until_answering(servers, name):
+    for server in servers:
+        wait_for(lambda api=server.api: api.get(name), "recovery", ignoring=[grpc.RpcError])
+
+
+def kill_a_replica(rig, ledger):
+    rig.servers.reverse()
+    rig.servers[0].kill()
+    ledger.wait_for_failures()
+    rig.servers[0].start()
+
+
+def kill_redis(rig, ledger):
+    rig.redis.kill()
+    ledger.wait_for_failures()
+    rig.redis.start()
+
+
+def _spoil_replies(rig, fault, count):
+    goal, rig.proxy.fault = rig.proxy.faults + count, fault
+    rig.proxy.trigger = b"0.1,4 "  # in every answer to a selection, and in no handshake
+    wait_for(lambda: rig.proxy.faults >= goal, "replies to be spoilt")
+    rig.proxy.fault = None
+
+
+def drop_replies(rig, _):
+    _spoil_replies(rig, "drop", 10)
+
+
+def cut_replies(rig, _):
+    _spoil_replies(rig, "cut", 10)
+
+
+def delay_replies(rig, _):
+    rig.proxy.delay = 0.2
+    _spoil_replies(rig, "delay", 3)
+
+
+def delay_a_reply_past_the_timeout(rig, ledger):
+    rig.proxy.fault, rig.proxy.trigger = "hold", b""
+    ledger.wait_for_failures(1)
+    rig.proxy.fault = None
+
+
+def flush_scripts(rig, ledger):
+    failures = ledger.failures.total()
+    for _ in range(5):
+        rig.redis.client.script_flush()
+        ledger.wait_for_traffic(40)
+    assert ledger.failures.total() == failures
+
+
+def fill_redis(rig, ledger):
+    rig.redis.set_full(True)
+    ledger.wait_for_failures(10)
+    rig.redis.set_full(False)
+
+
+def make_redis_read_only(rig, ledger):
+    rig.redis.set_read_only(True)
+    ledger.wait_for_failures(10)
+    rig.redis.set_read_only(False)
+
+
+def cancel_calls(_, ledger):
+    ledger.cancelling = True
+    ledger.wait_for_failures(30)
+    ledger.cancelling = False
+
+
+FAULTS = [
+    kill_a_replica,
+    kill_redis,
+    drop_replies,
+    cut_replies,
+    delay_replies,
+    delay_a_reply_past_the_timeout,
+    flush_scripts,
+    fill_redis,
+    make_redis_read_only,
+    cancel_calls,
+]

@@ -1,0 +1,84 @@
+"""What a release stored must open in every later one. Never edit a file in formats/; add one."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from google.protobuf.json_format import MessageToDict
+
+from banditd.v1 import banditd_pb2 as pb
+from tests.faults.record_format import dump, load
+from tests.support.api import refused
+from tests.support.redis_server import RedisServer, need
+from tests.support.server import Server, verified
+from tests.support.waiting import wait_for
+
+FORMATS = sorted(Path(__file__).with_name("formats").glob("*.json"))
+
+
+@pytest.mark.parametrize("path", FORMATS, ids=lambda path: path.stem)
+def test_a_released_format_opens_whole(redis, path):
+    recorded = json.loads(path.read_text())
+    load(redis.client, recorded["keys"])
+    with Server(redis.url) as server:
+        api = server.api
+        assert MessageToDict(api.get("shop")).items() >= recorded["experiment"].items()
+        assert [MessageToDict(event) for event in api.export("shop")[:-1]] == recorded["log"]
+        audit = api.audit("shop", include_timeline=True)
+        assert [[arm.pulls, arm.observations, arm.mean] for arm in audit.arms] == recorded["arms"]
+        assert len(audit.timeline) > 1
+        assert api.select("shop", unit="ann").decision_id == recorded["ann"]
+
+        ids = (recorded["ann"], recorded["unrewarded"])
+        receipts = [
+            api.call("ReportReward", experiment="shop", decision_id=i, reward=1) for i in ids
+        ]
+        assert [receipt.outcome for receipt in receipts] in (
+            [pb.OUTCOME_DUPLICATE, pb.OUTCOME_RECORDED],
+            [pb.OUTCOME_LATE] * 2,  # once the recording is older than its window
+        )
+        assert api.select("shop").round == audit.rounds + 1
+        assert verified(server, "shop")["decisions"] == audit.rounds + 1
+
+
+def test_a_newer_format_is_refused_and_never_rewritten(redis):
+    load(redis.client, json.loads(FORMATS[-1].read_text())["keys"])
+    redis.client.hincrby("banditd:{shop}:meta", "format")
+    before = dump(redis.client, "banditd:{shop}:*")
+    with Server(redis.url) as server:
+        api = server.api
+        managing = ("PauseExperiment", "DeleteExperiment")
+        calls = [api.select, api.get, api.audit, api.export, api.create]
+        for call in (*calls, *(lambda n, m=m: api.call(m, name=n) for m in managing)):
+            with refused("FAILED_PRECONDITION", "upgrade", reason="FORMAT_TOO_NEW"):
+                call("shop")
+    assert dump(redis.client, "banditd:{shop}:*") == before
+
+
+def test_a_backup_restores_as_the_manual_says(redis, tmp_path):
+    backup, folder = tmp_path / "backup.rdb", tmp_path / "restored"
+    with Server(redis.url) as server:
+        server.api.create("shop")
+        rewarded, pending = server.api.select_many("shop", 2)
+        server.api.report("shop", rewarded, 1)
+        redis.client.config_set("repl-diskless-sync-delay", 0)
+        subprocess.run([need("redis-cli"), "-u", redis.url, "--rdb", backup], check=True)
+
+    restored = RedisServer(folder, appendonly="no")
+    shutil.copy(backup, folder / "dump.rdb")
+    with restored:
+        restored.client.config_set("appendonly", "yes")
+        wait_for(lambda: not is_rewriting(restored), "the append-only file")
+        restored.client.shutdown(nosave=True)
+    (folder / "dump.rdb").unlink()
+    with RedisServer(folder, appendonly="yes") as restarted, Server(restarted.url) as server:
+        assert server.api.report("shop", pending, 0.5).outcome == pb.OUTCOME_RECORDED
+        assert server.api.totals("shop") == {"a": (1, 1, 1), "b": (1, 1, 0.5)}
+        assert verified(server, "shop")["ok"]
+
+
+def is_rewriting(redis):
+    info = redis.client.info("persistence")
+    return info["aof_rewrite_in_progress"] or info["aof_rewrite_scheduled"]

@@ -1,0 +1,107 @@
+"""Load generators. Each sends a fixed amount to loopback and gives its rate."""
+
+import asyncio
+import random
+import re
+import select
+import socket
+import subprocess
+import tempfile
+import threading
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import cycle
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+from banditd import AsyncClient
+from banditd.v1 import banditd_pb2 as pb
+
+
+class Run(NamedTuple):
+    rate: float  # calls a second
+    median_ms: float
+    answer_bytes: int
+
+
+def h2load(address, method, request, calls, in_flight):
+    """h2load cannot see a gRPC status, so callers check the effect of the calls."""
+    body = request.SerializeToString()
+    with tempfile.TemporaryDirectory() as folder:
+        data, log = Path(folder, "request"), Path(folder, "log")
+        data.write_bytes(b"\0" + len(body).to_bytes(4) + body)
+        command = ["h2load", f"-n{calls}", f"-m{in_flight}", f"-d{data}", f"--log-file={log}"]
+        command += ["-Hcontent-type: application/grpc", "-Hte: trailers"]
+        command += [f"http://{address}/banditd.v1.BanditService/{method}"]
+        report = subprocess.run(command, capture_output=True, text=True, timeout=900).stdout
+        microseconds = [int(line.split()[2]) for line in log.read_text().splitlines()]
+    assert f" {calls} succeeded" in report, report
+    rate, size = re.search(r"([\d.]+) req/s", report)[1], re.search(r"\((\d+)\) data", report)[1]
+    return Run(float(rate), median(microseconds) / 1000, int(size))
+
+
+@contextmanager
+def renaming_relay(address, names):
+    """h2load sends one fixed request. This relays one connection and, wherever it sees the first
+    of the names, puts each of them in turn. They must be of one length."""
+    marker, turns = names[0].encode(), cycle(name.encode() for name in names)
+    host, port = address.split(":")
+
+    def relay():
+        with listener.accept()[0] as near, socket.create_connection((host, int(port))) as far:
+            for end in (near, far):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while True:
+                for end in select.select([near, far], [], [])[0]:
+                    if not (data := end.recv(1 << 16)):
+                        return
+                    if end is near:
+                        far.sendall(re.sub(marker, lambda _: next(turns), data))
+                    else:
+                        near.sendall(data)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=relay, daemon=True).start()
+        yield f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+def select_then_reward(api, name, batches, size=100, in_flight=4):
+    """Pairs a second, with request ids. Rewards need real ids, which rules out h2load."""
+    send, selects = api.stubs["Batch"], pb.BatchRequest(selects=[{"experiment": name}] * size)
+    template = pb.BatchRequest(rewards=[{"experiment": name}] * size)
+
+    def work(seed):
+        chance = random.Random(seed).random
+        asking, telling = (
+            pb.BatchRequest.FromString(m.SerializeToString()) for m in (selects, template)
+        )
+        rewards, rates = list(telling.rewards), {str(arm): 0.1 + 0.04 * arm for arm in range(10)}
+        for _ in range(batches // in_flight):
+            asking.request_id, telling.request_id = uuid.uuid4().hex, uuid.uuid4().hex
+            for reward, result in zip(rewards, send(asking).selects, strict=True):
+                decision = result.response
+                reward.decision_id = decision.decision_id
+                reward.reward = chance() < rates[decision.arm]
+            send(telling)
+
+    started = time.perf_counter()
+    with ThreadPoolExecutor(in_flight) as pool:
+        list(pool.map(work, range(in_flight)))
+    return batches * size / (time.perf_counter() - started)
+
+
+async def many_tasks(address, name, tasks, each):
+    """Decisions a second through one AsyncClient."""
+    async with AsyncClient(address, timeout=10) as client:
+
+        async def work():
+            for _ in range(each):
+                await client.select(name)
+
+        await client.get(name)
+        started = time.perf_counter()
+        await asyncio.gather(*(work() for _ in range(tasks)))
+        return tasks * each / (time.perf_counter() - started)

@@ -1,0 +1,107 @@
+"""What an experiment keeps in Redis, and for how long."""
+
+import random
+
+import pytest
+
+from banditd.v1 import banditd_pb2 as pb
+from tests.support.api import responses
+from tests.support.waiting import wait_for
+
+
+@pytest.fixture
+def api(redis_server):
+    return redis_server.api
+
+
+@pytest.fixture
+def key(name):
+    return lambda part: f"suite:{{{name}}}:{part}"
+
+
+def test_units_and_request_ids_are_stored_only_as_keyed_hashes(api, shared_redis, name, key):
+    fields = []
+    for _ in range(2):
+        api.create(name)
+        api.select(name, unit="alice@example.com", request_id="alice's request")
+        stored = [shared_redis.client.hgetall(key(part)) for part in ("units", "requests")]
+        assert "alice" not in str([stored, shared_redis.client.xrange(key("log"))])
+        fields.append(set(stored[0]) - {"-"})
+        api.call("DeleteExperiment", name=name)
+    assert len(fields[0]) == 1
+    assert fields[0] != fields[1]
+
+
+def test_deleting_frees_every_key(api, shared_redis, name, key):
+    api.create(name)
+    api.report(name, api.select(name, unit="u", request_id="r"), 1)
+    assert shared_redis.client.keys(key("*"))
+    api.call("DeleteExperiment", name=name)
+    assert shared_redis.client.keys(key("*")) == []
+    assert shared_redis.client.zscore("suite:{@}:names", name) is None
+
+
+def test_old_state_is_freed_under_steady_traffic_and_all_of_it_when_idle(
+    api, shared_redis, name, key
+):
+    client, second = shared_redis.client, {"seconds": 1}
+    api.create(name, reward_window=second, unit_ttl=second, log_retention=second)
+    parts = ("log", "units", "rewarded", "checkpoints")
+
+    def memory():
+        return sum(client.memory_usage(key(part), samples=0) for part in parts)
+
+    rounds = 0
+
+    def old_traffic_is_gone():
+        nonlocal rounds
+        selects = [{"experiment": name, "unit": str(rounds + i)} for i in range(100)]
+        decisions = responses(api.call("Batch", selects=selects).selects)
+        api.report_many(name, [(decision, 1) for decision in decisions])
+        rounds += len(decisions)
+        trimmed = int(client.hget(key("meta"), "log_start").partition("-")[0])
+        return max(client.hlen(key("units")), rounds - trimmed) < rounds / 2
+
+    wait_for(old_traffic_is_gone, "most of the log and the units to go while traffic flows")
+
+    def emptied():
+        return (client.hlen(key("units")), client.xlen(key("log"))) == (1, 0)
+
+    wait_for(emptied, "units and the log to go")
+    wait_for(lambda: client.hlen(key("rewarded")) <= 2, "reward marks to go")
+    assert memory() < 50_000
+    assert api.audit(name).rounds == rounds
+
+
+def test_old_request_ids_are_swept(api, shared_redis, name, key):
+    api.create(name, reward_window={"seconds": 1}, log_retention={})
+    old = {f"old-{index}": "1000 - 1 r" for index in range(2500)}
+    shared_redis.client.hset(key("requests"), mapping=old)
+    first = api.select(name, request_id="fresh")
+    wait_for(lambda: shared_redis.client.hlen(key("requests")) == 2, "the sweep")
+    assert api.select(name, request_id="fresh") == first
+
+
+def test_history_is_merged_to_a_bounded_size_without_changing_the_audit(
+    api, shared_redis, name, key
+):
+    chance, client = random.Random(1), shared_redis.client
+    api.create(name, map(str, range(300)), uniform_share=0.3, reward_window={"seconds": 3600})
+    decisions = []
+    for _ in range(130):
+        decisions += api.select_many(name, 20)
+        client.hset(key("meta"), "bucket_end", 0)  # as if the bucket's time were up
+    api.report_many(name, [(decision, chance.random()) for decision in decisions[::2]])
+    before = api.audit(name)
+    api.update(name, control="1")  # any change makes upkeep due
+
+    wait_for(lambda: client.zcard(key("buckets")) == 97, "merging")
+    wait_for(lambda: not client.hexists(key("meta"), "merging"), "the last merge")
+    after = api.audit(name, include_timeline=True)
+    assert (after.arms, after.regret) == (before.arms, before.regret)
+    assert after.timeline[-1].rounds == 2600
+    receipts = api.report_many(name, [(decision, 1) for decision in decisions[1::2]])
+    assert {receipt.outcome for receipt in receipts} == {pb.OUTCOME_RECORDED}
+    cells = [value.split() for value in client.hvals(key("cells"))]
+    assert all(pulls == observations for pulls, observations, *_ in cells)
+    assert sum(int(pulls) for pulls, *_ in cells) == 2600

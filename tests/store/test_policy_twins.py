@@ -1,0 +1,87 @@
+"""Each Lua policy against its numpy twin, on counts that traffic would take too long to reach."""
+
+from itertools import count
+
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from banditd.v1 import banditd_pb2 as pb
+from banditd_service.domain.experiment import Policy, Rewards
+from banditd_service.stats import policies
+
+_numbers = count()
+PULLS = st.one_of(st.integers(0, 20), st.integers(1, 10**5), st.just(10**9))
+MEANS = st.one_of(st.sampled_from([0.0, 1.0, 0.5, 1e-9, 1 - 1e-9]), st.floats(0, 1))
+ARMS = st.lists(st.tuples(PULLS, MEANS), min_size=2, max_size=6)
+
+
+@pytest.fixture
+def plant(redis_server, shared_redis, name):
+    """Makes an experiment whose arms have these pulls and means."""
+
+    def plant(policy, arms):
+        experiment = f"{name}-{next(_numbers)}"
+        wire_policy = pb.Policy.Value(f"POLICY_{policy.name}")
+        redis_server.api.create(experiment, map(str, range(len(arms))), policy=wire_policy)
+        counts = {i: f"1 {n} {n} {n * mean!r}" for i, (n, mean) in enumerate(arms, 1)}
+        shared_redis.client.hset(f"suite:{{{experiment}}}:counts", mapping=counts)
+        shared_redis.client.hset(f"suite:{{{experiment}}}:meta", "rounds", sum(n for n, _ in arms))
+        return experiment
+
+    return plant
+
+
+def situations(arms, choices, **more):
+    """What the policy saw before each of these choices, which had no rewards yet."""
+    reported = np.array([n for n, _ in arms])
+    sums = np.array([n * mean for n, mean in arms])
+    chosen = np.eye(len(arms), dtype=np.int64)[choices]
+    pulls = reported + np.cumsum(chosen, axis=-2) - chosen
+    means = policies.scaled_means(Rewards(), pulls, reported, sums)
+    return policies.Situation(means, pulls, pulls.sum(-1) + 1, np.ones(len(arms), bool), 2, **more)
+
+
+def choices_of(api, name, count):
+    return [int(decision.arm) for decision in api.select_many(name, count)]
+
+
+@pytest.mark.parametrize("policy", list(filter(policies.is_deterministic, Policy)))
+@settings(max_examples=100)
+@given(arms=ARMS)
+@example(arms=[(10**9, 0.5), (10**9, 0.5), (10**9, 0.500001)])
+@example(arms=[(7, 1.0), (3, 1.0), (3, 1.0), (10**9, 1.0)])
+@example(arms=[(10**9, 0.0), (10**9, 1e-9), (10**9, 0.0)])
+def test_lua_chooses_what_numpy_scores_highest(redis_server, plant, policy, arms):
+    choices = choices_of(redis_server.api, plant(policy, arms), 8)
+    met = situations(arms, choices)
+    for chosen, scores, pulls, means in zip(
+        choices, policies.score(policy, met), met.pulls, met.means, strict=True
+    ):
+        assert scores[chosen] >= scores.max() - 1e-9
+        alike = (pulls == pulls[chosen]) & (means == means[chosen])
+        assert chosen == np.flatnonzero(alike)[0]
+
+
+@settings(max_examples=8)
+@given(arms=ARMS)
+@example(arms=[(1, 1.0), (2, 0.5), (1, 0.0)])
+@example(arms=[(3, 0.1), (40, 0.3), (5, 0.45)])
+@example(arms=[(10**9, 0.03), (10**9, 0.030005), (10**6, 0.03)])
+@example(arms=[(10**9, 1.0), (10**9, 1 - 1e-9)])
+@example(arms=[(10**9, 0.0), (10**9, 1e-9), (10**9, 2.5e-9)])
+def test_thompson_draws_as_numpy_does(redis_server, shared_redis, plant, arms):
+    name, runs = plant(Policy.THOMPSON, arms), []
+    counts = shared_redis.client.hgetall(key := f"suite:{{{name}}}:counts")
+    for _ in range(60):
+        runs.append(choices_of(redis_server.api, name, 20))
+        shared_redis.client.hset(key, mapping=counts)
+
+    # In each situation that Lua met, numpy draws many times to give each arm's chance.
+    met = situations(arms, np.broadcast_to(runs, (50, 60, 20)), rng=np.random.default_rng(1))
+    one_hot = np.eye(len(arms))
+    chances = one_hot[policies.choose(Policy.THOMPSON, met)].mean(axis=0)
+    surplus = (one_hot[runs] - chances).sum(axis=(0, 1))
+    deviation = np.sqrt((chances * (1 - chances)).sum(axis=(0, 1)))
+    assert (np.abs(surplus) <= 4.5 * deviation + 2).all()
