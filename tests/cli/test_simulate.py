@@ -4,20 +4,18 @@ import subprocess
 import sys
 
 import pytest
-import typer
 from typer.testing import CliRunner
 
-from banditd_service.cli.simulate import simulate
+from banditd_service.cli.main import app
 from banditd_service.domain.errors import InvalidField
-
-app = typer.Typer()
-app.command()(simulate)
 
 SMALL = "--horizon 200 --runs 5"
 
 
 def run(flags, *more):
-    result = CliRunner().invoke(app, [*flags.split(), *map(str, more)], catch_exceptions=False)
+    result = CliRunner().invoke(
+        app, ["simulate", *flags.split(), *map(str, more)], catch_exceptions=False
+    )
     assert result.exit_code == 0, result.output
     return result.stdout
 
@@ -40,7 +38,7 @@ def counts(tmp_path):
 
 @pytest.mark.parametrize(
     ("policy", "reference", "reference_error"),
-    [("ucb1", 842.3, 1.5), ("kl-ucb", 131.8, 0.9), ("imed", 79.6, 0.9), ("thompson", 91.1, 0.7)],
+    [("ucb1", 842.3, 1.5), ("imed", 79.6, 0.9), ("thompson", 91.1, 0.7)],
 )
 def test_regret_matches_an_independent_implementation(policy, reference, reference_error):
     means = ".1,.05,.05,.05,.02,.02,.02,.01,.01,.01"

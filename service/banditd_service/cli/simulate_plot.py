@@ -8,10 +8,12 @@ import plotly.graph_objects as go
 from banditd_service.cli.simulate_report import Report, policy_name
 from banditd_service.domain.errors import InvalidField, quote
 
+_CONFIG = {"displaylogo": False, "showSendToCloud": False}
+
 
 def write_plot(report: Report, path: Path) -> None:
     try:
-        _figure(report).write_html(path, include_plotlyjs=True, config={"displaylogo": False})
+        _figure(report).write_html(path, include_plotlyjs=True, config=_CONFIG)
     except OSError as error:
         raise InvalidField(
             f"--plot is {quote(str(path))}, which cannot be written: {error.strerror}"
