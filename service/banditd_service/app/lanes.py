@@ -1,87 +1,106 @@
-"""One queue an experiment, through which concurrent calls share script calls.
+"""Joins concurrent unary calls to one experiment into a list, to share script calls.
 
-A lane has one script call in flight, and a script call is short, so experiments take turns at
-Redis whatever their size or traffic.
+A script call costs about as much as a gRPC call, and gRPC hands calls over one at a time, so under
+load a lane lets company gather: as many callers as it has just seen, while they keep coming. A
+lone caller waits for nobody.
 """
 
 import asyncio
-import random
 from collections import deque
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Sequence
 
-from banditd_service.store.handle import Handle
-from banditd_service.store.serve_jobs import Job, serve
+from banditd_service.domain.traffic import Report, Select
+from banditd_service.store.exchange import Result
 
-_ITEMS_PER_CALL = 250
-# A script call costs about as much as a gRPC call, so under load it pays to let company gather.
-_LINGER_SECONDS = 0.002
-_LINGER_FROM_CALLERS = 3
-_LINGER_BELOW_ITEMS = 50
+Item = Report | Select
+Serve = Callable[[str, Sequence[Item]], Awaitable[list[Result]]]
+_Caller = tuple[Item, asyncio.Future[Result]]
 
-
-class _Ticket(NamedTuple):
-    jobs: list[Job]
-    items: int
-    answers: asyncio.Future[list[str]]
+_MOST_CALLERS = 100
+_ENOUGH_CALLERS = 32  # more would save too little to wait for
+_LULL_SECONDS = 0.001
+_MOST_LULLS = 10
 
 
 class Lanes:
-    def __init__(self, seed: int | None) -> None:
-        self._random = random.Random(seed)
-        self._queues: dict[Handle, deque[_Ticket]] = {}
-        self._workers: set[asyncio.Task[None]] = set()
+    def __init__(self, serve: Serve) -> None:
+        self._serve = serve
+        self._busy: dict[str, _Lane] = {}
 
-    def submit(self, handle: Handle, jobs: list[Job]) -> asyncio.Future[list[str]]:
-        """Answers to at least the first job. Cancelling drops jobs that have not been sent."""
-        answers = asyncio.get_running_loop().create_future()
-        if handle not in self._queues:
-            self._queues[handle] = deque()
-            worker = asyncio.create_task(self._work(handle))
-            self._workers.add(worker)
-            worker.add_done_callback(self._workers.discard)
-        self._queues[handle].append(_Ticket(jobs, sum(len(job.items) for job in jobs), answers))
-        return answers
+    def submit(self, name: str, item: Item) -> Awaitable[Result]:
+        """Cancelling drops an item that has not been sent."""
+        lane = self._busy.get(name)
+        return lane.join(item) if lane else self._serve_alone(name, item)
 
-    async def _work(self, handle: Handle) -> None:
-        queue = self._queues[handle]
+    async def _serve_alone(self, name: str, item: Item) -> Result:
+        lane = self._busy[name] = _Lane()
         try:
-            while queue:
-                tickets, items = _take(queue)
-                if tickets:
-                    queue.extendleft(reversed(await self._serve(handle, tickets)))
-                callers = len(tickets) + len(queue)
-                if callers >= _LINGER_FROM_CALLERS and max(items, len(queue)) < _LINGER_BELOW_ITEMS:
-                    await asyncio.sleep(_LINGER_SECONDS)
+            return (await self._serve(name, (item,)))[0]
         finally:
-            del self._queues[handle]
+            if lane.queue:
+                lane.worker = asyncio.create_task(self._work(name, lane))
+            else:
+                del self._busy[name]
 
-    async def _serve(self, handle: Handle, tickets: list[_Ticket]) -> list[_Ticket]:
-        """Returns the tickets that the script call did not reach."""
-        jobs = [job for ticket in tickets for job in ticket.jobs]
+    async def _work(self, name: str, lane: "_Lane") -> None:
         try:
-            answers = await serve(handle, jobs, self._random.getrandbits(31))
+            while callers := lane.take():
+                await self._serve_together(name, callers)
+                # Those who came during the call show that there is room to grow.
+                await lane.gather(len(callers) + len(lane.queue))
+        finally:
+            del self._busy[name]
+
+    async def _serve_together(self, name: str, callers: list[_Caller]) -> None:
+        try:
+            results = await self._serve(name, [item for item, _ in callers])
         except Exception as error:
-            for ticket in tickets:
-                if not ticket.answers.done():
-                    ticket.answers.set_exception(error)
-            return []
-        start = 0
-        for index, ticket in enumerate(tickets):
-            if start >= len(answers):
-                return tickets[index:]
-            end = start + len(ticket.jobs)
-            if not ticket.answers.done():
-                ticket.answers.set_result(answers[start:end])
-            start = end
-        return []
+            for _, answer in callers:
+                if not answer.done():
+                    answer.set_exception(error)
+        else:
+            for (_, answer), result in zip(callers, results, strict=True):
+                if not answer.done():
+                    answer.set_result(result)
 
 
-def _take(queue: deque[_Ticket]) -> tuple[list[_Ticket], int]:
-    tickets: list[_Ticket] = []
-    items = 0
-    while queue and (not tickets or items + queue[0].items <= _ITEMS_PER_CALL):
-        ticket = queue.popleft()
-        if not ticket.answers.done():
-            tickets.append(ticket)
-            items += ticket.items
-    return tickets, items
+class _Lane:
+    __slots__ = ("_expected", "_gathered", "_loop", "queue", "worker")
+    worker: asyncio.Task[None]  # the event loop holds a task only weakly
+
+    def __init__(self) -> None:
+        self.queue: deque[_Caller] = deque()
+        self._loop = asyncio.get_running_loop()
+        self._expected = 0
+        self._gathered: asyncio.Future[None] | None = None
+
+    def join(self, item: Item) -> asyncio.Future[Result]:
+        answer = self._loop.create_future()
+        self.queue.append((item, answer))
+        if len(self.queue) == self._expected:
+            self._wake()
+        return answer
+
+    def take(self) -> list[_Caller]:
+        """The next callers, without those who have gone."""
+        callers: list[_Caller] = []
+        while self.queue and len(callers) < _MOST_CALLERS:
+            if not (caller := self.queue.popleft())[1].done():
+                callers.append(caller)
+        return callers
+
+    async def gather(self, seen: int) -> None:
+        self._expected = min(seen, _ENOUGH_CALLERS) if seen > 1 else 0
+        for lull in range(_MOST_LULLS):
+            if (waiting := len(self.queue)) >= self._expected:
+                return
+            self._gathered = self._loop.create_future()
+            timer = self._loop.call_later(_LULL_SECONDS, self._wake)
+            await self._gathered
+            timer.cancel()
+            if lull and len(self.queue) == waiting:  # the first is spent on sending answers
+                return
+
+    def _wake(self) -> None:
+        if self._gathered and not self._gathered.done():
+            self._gathered.set_result(None)

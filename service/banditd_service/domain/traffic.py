@@ -1,11 +1,11 @@
 """The request path's questions and answers.
 
-These are named tuples because a frozen dataclass costs several times as much to build, and a
-batch builds two for every decision.
+These are not frozen because that would treble the cost of making one, and a batch makes two for
+every decision.
 """
 
+from dataclasses import dataclass
 from enum import StrEnum
-from typing import NamedTuple
 
 from banditd_service.domain.experiment import Arm
 
@@ -26,26 +26,33 @@ class Outcome(StrEnum):
     IGNORED = "ignored"
 
 
-class Select(NamedTuple):
+@dataclass(slots=True)
+class Select:
     unit: str = ""
     request_id: str = ""
     force_arm: str = ""
 
 
-class Report(NamedTuple):
+ANYONE = Select()
+
+
+@dataclass(slots=True)
+class Report:
     decision_id: str = ""
     unit: str = ""
     reward: float | None = None
 
 
-class BatchId(NamedTuple):
+@dataclass(slots=True)
+class BatchId:
     """A batch's request id, with a digest of all that was sent under it."""
 
     request_id: str
     fingerprint: str
 
 
-class Decision(NamedTuple):
+@dataclass(slots=True)
+class Decision:
     arm: Arm
     id: str
     round: int
@@ -53,7 +60,8 @@ class Decision(NamedTuple):
     propensity: float | None
 
 
-class Receipt(NamedTuple):
+@dataclass(slots=True)
+class Receipt:
     outcome: Outcome
     arm: str
     observations: int

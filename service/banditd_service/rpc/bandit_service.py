@@ -9,7 +9,7 @@ from banditd.v1 import banditd_pb2 as pb
 from banditd_service.app.service import Service
 from banditd_service.domain import checks, limits
 from banditd_service.domain.errors import BanditError, BatchTooLarge, ShuttingDown
-from banditd_service.domain.traffic import BatchId, Decision, Outcome, Receipt, Report, Select
+from banditd_service.domain.traffic import ANYONE, BatchId, Decision, Outcome, Receipt, Report, Select
 from banditd_service.rpc.enums import OUTCOMES, REASONS
 from banditd_service.rpc.errors import CODES, ITEM_ERROR_BYTES, item_error
 
@@ -26,22 +26,21 @@ class BanditService:
         self._outcomes = {outcome: self._metrics.rewards.labels(outcome) for outcome in Outcome}
 
     async def select_arm(self, request: pb.SelectArmRequest) -> pb.SelectArmResponse:
+        result: Any = await self._traffic.serve_one(request.experiment, _select(request))
+        if isinstance(result, BanditError):
+            raise result
         response = pb.SelectArmResponse()
-        _write_decision(response, await self._serve_one(request.experiment, _select(request)))
+        _write_decision(response, result)
         return response
 
     async def report_reward(self, request: pb.ReportRewardRequest) -> pb.ReportRewardResponse:
-        receipt: Receipt = await self._serve_one(request.experiment, _report(request))
-        self._outcomes[receipt.outcome].inc()
-        response = pb.ReportRewardResponse()
-        _write_receipt(response, receipt)
-        return response
-
-    async def _serve_one(self, experiment: str, item: Select | Report) -> Any:
-        (result,) = await self._traffic.serve(experiment, (item,))
+        result: Any = await self._traffic.serve_one(request.experiment, _report(request))
         if isinstance(result, BanditError):
             raise result
-        return result
+        self._outcomes[result.outcome].inc()
+        response = pb.ReportRewardResponse()
+        _write_receipt(response, result)
+        return response
 
     async def batch(self, request: pb.BatchRequest) -> pb.BatchResponse:
         response = pb.BatchResponse()
@@ -132,24 +131,28 @@ def _batch_id(request: pb.BatchRequest) -> BatchId | None:
 
 
 def _select(request: pb.SelectArmRequest) -> Select:
-    return Select(request.unit, request.request_id, request.force_arm)
+    unit, request_id, force_arm = request.unit, request.request_id, request.force_arm
+    return Select(unit, request_id, force_arm) if unit or request_id or force_arm else ANYONE
 
 
 def _report(request: pb.ReportRewardRequest) -> Report:
-    reward = request.reward if request.HasField("reward") else None
+    reward = request.reward or (0.0 if request.HasField("reward") else None)
     return Report(request.decision_id, request.unit, reward)
 
 
 def _write_decision(response: pb.SelectArmResponse, decision: Decision) -> None:
-    arm, response.decision_id, response.round, reason, propensity = decision
-    response.arm = arm.name
-    response.reason = REASONS[reason]
-    if arm.payload:
-        response.payload = arm.payload
-    if propensity is not None:
-        response.propensity = propensity
+    response.arm = decision.arm.name
+    response.decision_id = decision.id
+    response.round = decision.round
+    response.reason = REASONS[decision.reason]
+    if decision.arm.payload:
+        response.payload = decision.arm.payload
+    if decision.propensity is not None:
+        response.propensity = decision.propensity
 
 
 def _write_receipt(response: pb.ReportRewardResponse, receipt: Receipt) -> None:
-    outcome, response.arm, response.observations, response.mean = receipt
-    response.outcome = OUTCOMES[outcome]
+    response.outcome = OUTCOMES[receipt.outcome]
+    response.arm = receipt.arm
+    response.observations = receipt.observations
+    response.mean = receipt.mean

@@ -128,7 +128,7 @@ class Replay:
         self._stopped = "concluded"
 
     def resume(self) -> None:
-        """Allows decisions again: the log does not tell a reopening from the end of a pause."""
+
         self._stopped = ""
 
     def finish(self, rounds: int, arms: Sequence[ArmCounts]) -> Verified:

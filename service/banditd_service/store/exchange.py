@@ -1,12 +1,13 @@
 """One caller's items for one experiment, on their way through lua/serve.lua."""
 
 from collections.abc import Sequence
+from random import Random
 
 from banditd_service.domain.errors import BanditError, InvalidField, RequestIdReused, quote
-from banditd_service.domain.traffic import BatchId, Decision, Receipt, Report, Select
+from banditd_service.domain.traffic import ANYONE, BatchId, Decision, Receipt, Report, Select
 from banditd_service.store.handle import Handle
 from banditd_service.store.serve_answers import REUSED, read_decisions, read_receipts
-from banditd_service.store.serve_jobs import REFUSED, Job, report_item, select_item
+from banditd_service.store.serve_jobs import ANONYMOUS, REFUSED, Job, report_item, select_item, serve
 
 Result = Decision | Receipt | BanditError
 
@@ -16,32 +17,42 @@ _PIECE = 250
 
 
 class Exchange:
-    """Hands out jobs and takes in their answers, until every item has its result.
-
-    Items are checked against a cached definition, so a refusal stands only once the script has
+    """Items are checked against a cached definition, so a refusal stands only once the script has
     confirmed that the definition is current.
     """
 
-    __slots__ = ("_batch", "_items", "_jobs", "_refusals", "results")
+    __slots__ = ("_batch", "_items", "_refusals", "_seeds", "results")
 
-    def __init__(self, items: Sequence[Report | Select], batch: BatchId | None) -> None:
+    def __init__(
+        self, items: Sequence[Report | Select], batch: BatchId | None, seeds: Random
+    ) -> None:
         self._items = items
         self._batch = batch
-        self._jobs: list[Job] = []
+        self._seeds = seeds
         self._refusals: dict[int, BanditError] = {}
         self.results: list[Result] = []
 
-    @property
-    def remaining(self) -> int:
-        return len(self._items) - len(self.results)
+    async def complete(self, handle: Handle) -> None:
+        """Goes on until every item has its result. After Stale, call it with a new handle."""
+        while len(self.results) < len(self._items):
+            jobs = self._next_jobs(handle)
+            async with handle.turns:
+                answers = await serve(handle, jobs, self._seeds.getrandbits(31))
+            self._accept(handle, jobs, answers)
 
-    def next_jobs(self, handle: Handle) -> list[Job]:
+    def fail_rest(self, error: BanditError) -> None:
+        self.results += [error] * (len(self._items) - len(self.results))
+
+    def _next_jobs(self, handle: Handle) -> list[Job]:
         start = len(self.results)
         jobs: list[Job] = []
         run: list[str] = []
         run_kind = ""
         piece = self._items[start : start + _PIECE - start % _PIECE]
         for position, item in enumerate(piece, start):
+            if item is ANYONE and run_kind == "s":
+                run.append(ANONYMOUS)
+                continue
             kind = "s" if isinstance(item, Select) else "r"
             if isinstance(item, Select) and item.request_id:
                 run_kind, run = "", []
@@ -58,21 +69,19 @@ class Exchange:
             except BanditError as refusal:
                 self._refusals[position] = refusal.with_traceback(None)
                 run.append(REFUSED)
-        self._jobs = jobs
         return jobs
 
-    def accept(self, handle: Handle, answers: Sequence[str]) -> None:
+    def _accept(self, handle: Handle, jobs: list[Job], answers: Sequence[str]) -> None:
         results = self.results
-        for job, answer in zip(self._jobs, answers, strict=False):
+        for job, answer in zip(jobs, answers, strict=False):
             if answer == REUSED:
                 self._refuse_reuse()
                 return
             read = read_decisions if job.kind == "s" else read_receipts
-            for result in read(handle, answer):
-                results.append(result or self._refusal(len(results)))
-
-    def fail_rest(self, error: BanditError) -> None:
-        self.results += [error] * self.remaining
+            results += [
+                result or self._refusal(position)
+                for position, result in enumerate(read(handle, answer), len(results))
+            ]
 
     def _batch_memo(self, handle: Handle, position: int) -> tuple[str, str]:
         if self._batch is None:

@@ -1,7 +1,8 @@
 """One version of one experiment, as the store's scripts need it."""
 
+import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from banditd_service.domain.errors import ExperimentNotFound, FormatTooNew, StateDamaged, quote
@@ -10,6 +11,8 @@ from banditd_service.store.ids import Signer
 from banditd_service.store.keys import Keys
 from banditd_service.store.link import Link
 from banditd_service.store.scripts import Script, script
+
+_CALLS_AT_ONCE = 2  # Redis runs one while the answer to the other is read
 
 
 class Stale(Exception):
@@ -24,6 +27,8 @@ class Handle:
     link: Link
     serve_settings: str
     size: int  # roughly what it takes in memory, in bytes
+    # Script calls are short and an experiment has few at Redis at once, so none starves another.
+    turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_CALLS_AT_ONCE))
 
     async def run(
         self, lua: Script, args: Sequence[str | int] = (), *, durable: bool = False

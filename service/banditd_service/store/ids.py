@@ -2,11 +2,12 @@
 
 import struct
 from binascii import a2b_base64, b2a_base64
+from collections.abc import Iterable
 from hashlib import blake2b
 from hmac import compare_digest
 
-_VERSION = 1
-_BODY = struct.Struct(">BQIQHB")  # version, time, nonce, round, arm, uniform
+# The first byte is 0, which leaves room for other layouts and keeps "-" from starting an id.
+_BODY = struct.Struct(">xQIQHB")
 _MAC_BYTES = 12
 _ID_LENGTH = (_BODY.size + _MAC_BYTES) // 3 * 4  # no padding, so an id has only one spelling
 _TO_URL = bytes.maketrans(b"+/", b"-_")
@@ -25,11 +26,15 @@ class Signer:
         # Tells this experiment from earlier ones of the same name, and reveals nothing.
         self.incarnation = keyed(b"incarnation").hexdigest()[:8]
 
-    def issue(self, time_ms: int, nonce: int, round_: int, arm: int, uniform: int) -> str:
-        body = _BODY.pack(_VERSION, time_ms, nonce, round_, arm, uniform)
-        mac = self._ids.copy()
-        mac.update(body)
-        return b2a_base64(body + mac.digest(), newline=False).translate(_TO_URL).decode()
+    def issue(self, decisions: Iterable[IdFields]) -> list[str]:
+        """An id for each. Encoding them all at once halves the cost."""
+        pack, start_mac, parts = _BODY.pack, self._ids.copy, []
+        for fields in decisions:
+            body, mac = pack(*fields), start_mac()
+            mac.update(body)
+            parts.append(body + mac.digest())
+        text = b2a_base64(b"".join(parts), newline=False).translate(_TO_URL).decode()
+        return [text[start : start + _ID_LENGTH] for start in range(0, len(text), _ID_LENGTH)]
 
     def read(self, decision_id: str) -> IdFields | None:
         """What an id says, if this experiment issued it."""
@@ -44,7 +49,7 @@ class Signer:
         mac.update(body)
         if not compare_digest(mac.digest(), raw[_BODY.size :]):
             return None
-        return _BODY.unpack(body)[1:]
+        return _BODY.unpack(body)
 
     def digest(self, text: str) -> str:
         """16 characters, with no space or '='."""

@@ -1,7 +1,7 @@
 """What goes into lua/serve.lua: settings, and jobs of checked items."""
 
 import json
-import secrets
+import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,7 +12,11 @@ from banditd_service.domain.traffic import Report, Select
 from banditd_service.store.handle import Handle
 from banditd_service.store.scripts import script
 
+ANONYMOUS = "-"
 REFUSED = "x"  # holds the place of an item that failed its checks
+
+# A nonce need only differ from other calls': it is the signature that makes ids unguessable.
+_NONCES = random.Random()
 
 
 class Job(NamedTuple):
@@ -38,7 +42,7 @@ def serve_settings(experiment: Experiment) -> str:
         "bounded": rewards.sigma is None,
         "alpha": experiment.alpha or 0,
         "share": experiment.uniform_share,
-        "odds": f"{_number(experiment.uniform_share)},{active}",  # what propensities follow from
+        "odds": f"{_number(float(experiment.uniform_share))},{active}",  # what propensities follow from
         "halted": f"{halted[0]}{experiment.arm_index[halted[1]] + 1}" if halted else False,
         "window": experiment.reward_window_ms,
         "unit_ttl": experiment.unit_ttl_ms,
@@ -52,17 +56,16 @@ def serve_settings(experiment: Experiment) -> str:
 
 
 def select_item(handle: Handle, select: Select) -> str:
-    unit, request_id, force_arm = select
-    if request_id:
-        checks.check_size("request_id", request_id, limits.MAX_REQUEST_ID_BYTES)
-    item = _unit_item(handle, unit) if unit else "-"
-    if force_arm:
-        return f"f{handle.experiment.find_active_arm('force_arm', force_arm) + 1}"
+    if select.request_id:
+        checks.check_size("request_id", select.request_id, limits.MAX_REQUEST_ID_BYTES)
+    item = _unit_item(handle, select.unit) if select.unit else ANONYMOUS
+    if select.force_arm:
+        return f"f{handle.experiment.find_active_arm('force_arm', select.force_arm) + 1}"
     return item
 
 
 def report_item(handle: Handle, report: Report) -> str:
-    decision_id, unit, reward = report
+    decision_id, unit, reward = report.decision_id, report.unit, report.reward
     rewards = handle.experiment.rewards
     if reward is None:
         raise InvalidField("reward is missing; send a number, also when it is 0")
@@ -92,12 +95,12 @@ def _unit_item(handle: Handle, unit: str) -> str:
 
 def _number(value: float) -> str:
     """The shortest text that reads back as the same number."""
-    return repr(value).removesuffix(".0")
+    return str(int(value)) if value.is_integer() else repr(value)
 
 
 async def serve(handle: Handle, jobs: Sequence[Job], seed: int) -> list[str]:
     """Answers to the first jobs, of which only the last may be short of items."""
-    args: list[str | int] = [handle.serve_settings, secrets.randbits(32), seed]
+    args: list[str | int] = [handle.serve_settings, _NONCES.getrandbits(32), seed]
     for kind, memo, fingerprint, items in jobs:
         args += (kind, memo, fingerprint, " ".join(items))
     return await handle.run(script("serve", handle.experiment.policy), args, durable=True)
