@@ -18,8 +18,9 @@ _Caller = tuple[Item, asyncio.Future[Result]]
 
 _MOST_CALLERS = 100
 _ENOUGH_CALLERS = 32  # more would save too little to wait for
-_LULL_SECONDS = 0.001
-_MOST_LULLS = 10
+_GROWTH = 3
+_LULL_SECONDS = 0.002
+_MOST_LULLS = 5
 
 
 class Lanes:
@@ -46,8 +47,7 @@ class Lanes:
         try:
             while callers := lane.take():
                 await self._serve_together(name, callers)
-                # Those who came during the call show that there is room to grow.
-                await lane.gather(len(callers) + len(lane.queue))
+                await lane.gather(len(callers))
         finally:
             del self._busy[name]
 
@@ -89,8 +89,10 @@ class _Lane:
                 callers.append(caller)
         return callers
 
-    async def gather(self, seen: int) -> None:
-        self._expected = min(seen, _ENOUGH_CALLERS) if seen > 1 else 0
+    async def gather(self, served: int) -> None:
+        # Those just served will be back, and each who came meanwhile stands for a few more.
+        seen = served + len(self.queue) * min(served, _GROWTH)
+        self._expected = min(seen, _ENOUGH_CALLERS) if served > 1 else 0
         for lull in range(_MOST_LULLS):
             if (waiting := len(self.queue)) >= self._expected:
                 return

@@ -3,7 +3,7 @@
 import json
 import random
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from banditd_service.domain import buckets, checks, limits
 from banditd_service.domain.errors import DecisionNotFound, InvalidField, quote
@@ -19,7 +19,8 @@ REFUSED = "x"  # holds the place of an item that failed its checks
 _NONCES = random.Random()
 
 
-class Job(NamedTuple):
+@dataclass(slots=True)
+class Job:
     """Consecutive items of one kind that are remembered, or not, together."""
 
     kind: str  # "s" for selections, "r" for rewards
@@ -101,6 +102,6 @@ def _number(value: float) -> str:
 async def serve(handle: Handle, jobs: Sequence[Job], seed: int) -> list[str]:
     """Answers to the first jobs, of which only the last may be short of items."""
     args: list[str | int] = [handle.serve_settings, _NONCES.getrandbits(32), seed]
-    for kind, memo, fingerprint, items in jobs:
-        args += (kind, memo, fingerprint, " ".join(items))
+    for job in jobs:
+        args += (job.kind, job.memo, job.fingerprint, " ".join(job.items))
     return await handle.run(script("serve", handle.experiment.policy), args, durable=True)

@@ -1,11 +1,7 @@
 -- Tallies by time bucket, with uniform decisions apart. A bucket is named by its first round.
 --include shared/cells
-local bucket, bucket_end, first_decision
-do
-  local fields = redis.call('HMGET', key.meta, 'bucket', 'bucket_end', 'first_decision')
-  bucket, bucket_end = tonumber(fields[1]), tonumber(fields[2])
-  first_decision = fields[3] and tonumber(fields[3])
-end
+local bucket, bucket_end = tonumber(stored[6]), tonumber(stored[7])
+local first_decision = stored[8] and tonumber(stored[8])
 local opened, tallies, cell_names, additions = nil, {}, {}, {}
 
 local function bucket_for_new_decision()

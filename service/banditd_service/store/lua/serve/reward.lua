@@ -7,7 +7,7 @@ local bucket_by_stamp = {} -- the decisions of one call share a bucket, and are 
 
 local function receipt(outcome, arm)
   load_arm(arm)
-  return string.format('%s%d,%d,%.17g', outcome, arm, observations[arm], mean_of(arm))
+  return outcome .. numerals[arm] .. string.format(',%d,%.17g', observations[arm], mean_of(arm))
 end
 
 -- Marks the round as rewarded. False if it was already.

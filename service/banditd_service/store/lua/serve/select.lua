@@ -27,8 +27,6 @@ local function draw(round)
   return arm, 1, not certain and 'U' or arm == preferred and 'b' or 'u'
 end
 
-local tokens_by_letter = {p = {}, P = {}, b = {}, u = {}, U = {}} -- formatting is slow
-
 local function pull(unit)
   active = active or load_active_arms()
   local round = head.rounds + 1
@@ -39,9 +37,7 @@ local function pull(unit)
   local cell = tally(bucket_for_new_decision(), arm, uniform)
   cell[1] = cell[1] + 1
   if unit then units.values[unit] = string.format('%s,%d,%d,%d', stamp, round, arm, uniform) end
-  local tokens = tokens_by_letter[letter]
-  local token = tokens[arm] or string.format('%s%d', letter, arm)
-  tokens[arm] = token
+  local token = letter .. numerals[arm]
   journal(decisions_header, token)
   return token
 end

@@ -1,11 +1,8 @@
 -- Where the log ends: after `rounds` decisions and `events` other events, at time `clock`.
 --include shared/clock
-local head
-do
-  local fields = redis.call('HMGET', key.meta, 'rounds', 'events', 'clock')
-  head = {rounds = tonumber(fields[1]), events = tonumber(fields[2]), clock = tonumber(fields[3])}
-  now = math.max(now, head.clock) -- a failover may bring a slower clock
-end
+local head = {rounds = tonumber(stored[3]), events = tonumber(stored[4])}
+head.clock = tonumber(stored[5])
+now = math.max(now, head.clock) -- a failover may bring a slower clock
 
 -- Lua's own conversion keeps only 14 digits, so every number is written through a format.
 function head.position()

@@ -5,5 +5,7 @@ local key = {
   rewarded = KEYS[6], units = KEYS[7], requests = KEYS[8], checkpoints = KEYS[9],
 }
 
-local stored = redis.call('HMGET', key.meta, 'format', 'etag')
+-- One read serves this file, guard.lua, head.lua and serve/history.lua.
+local stored = redis.call('HMGET', key.meta,
+  'format', 'etag', 'rounds', 'events', 'clock', 'bucket', 'bucket_end', 'first_decision')
 if stored[1] and tonumber(stored[1]) > FORMAT then return 'newer' end

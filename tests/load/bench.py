@@ -1,0 +1,207 @@
+"""`make bench`: the tables of docs/performance.md. Exits with 1 if a target is missed.
+
+A shared machine's speed drifts by a third within a minute. So a run is several short turns, in
+each of which banditd and the baselines follow one another, and ratios are taken within a run.
+"""
+
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+from statistics import harmonic_mean, mean, median
+
+from banditd.v1 import banditd_pb2 as pb
+from tests.load.stand import Stand
+
+RUNS, TURNS = 3, 3
+POLICIES = {"KL-UCB": pb.POLICY_KL_UCB, "IMED": pb.POLICY_IMED, "Thompson": pb.POLICY_THOMPSON}
+
+# What is measured, the figure, what it is compared with, and the least ratio (negative: the most).
+SPEED = [
+    ("unary, 64 in flight", "unary", "empty", 0.85),
+    ("unary, 64 in flight", "unary", "textbook", 2.5),
+    ("unary, one at a time (median ms)", "lone", "textbook lone", -1),
+    ("selects in batches of 100", "batches", "textbook", 60),
+    ("select then reward, in batches of 100", "pairs", "textbook pairs", 40),
+    ("1,000 tasks on one AsyncClient", "tasks", "textbook", 15),
+]
+SCALE = [
+    *((f"{name} in batches", name, "UCB1", 0.4) for name in POLICIES),
+    ("unary, after 10 million decisions", "old", "fresh", 0.8),
+    ("batches, after 10 million decisions", "old batches", "UCB1", 0.8),
+    ("unary, over 1,000 experiments", "spread", "one experiment", 0.5),
+]
+
+
+def speed_turn(stand):
+    yield "empty", stand.empty(3000, 64).rate
+    yield "unary", stand.unary(stand.fresh(), 3000, 64).rate
+    yield "textbook", (selects := stand.textbook("SelectArm", 1200, 64).rate)
+    yield "batches", stand.batches(stand.fresh(), 700)
+    yield "tasks", stand.tasks(stand.fresh(), 30)
+    yield "textbook pairs", 1 / (1 / selects + 1 / stand.textbook("ReportReward", 1200, 64).rate)
+    yield "pairs", stand.pairs(stand.fresh(), 240)
+    for _ in range(3):
+        yield "textbook lone", stand.textbook("SelectArm", 300, 1).median_ms
+        yield "lone", stand.unary(stand.fresh(), 300, 1).median_ms
+
+
+def scale_turn(stand, old, many):
+    yield "old batches", stand.batches(old, 500)
+    for name, policy in {"UCB1": pb.POLICY_UCB1, **POLICIES}.items():
+        trained = stand.fresh(policy=policy)
+        stand.pairs(trained, 40)  # means of 0 would let a policy take its shortcuts
+        yield name, stand.batches(trained, 500)
+    yield "fresh", stand.unary(stand.fresh(), 3000, 64).rate
+    yield "old", stand.unary(old, 3000, 64).rate
+    yield "one experiment", stand.unary_across(many[:1], 3000)
+    yield "spread", stand.unary_across(many, 3000)
+
+
+def measure(turn):
+    """For each run, each figure over its turns: the overall rate, or the mean latency."""
+    runs = []
+    for _ in range(RUNS):
+        figures = defaultdict(list)
+        for _ in range(TURNS):
+            for name, value in turn():
+                figures[name].append(value)
+        runs.append({k: (mean if "lone" in k else harmonic_mean)(v) for k, v in figures.items()})
+    return runs
+
+
+def show(value):
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def print_row(*cells):
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def print_header(*cells):
+    print()
+    print_row(*cells)
+    print_row(*["---"] * len(cells))
+
+
+def compare(rows, runs, beside=None):
+    """Prints a table, and says whether every target in it was met."""
+    more = ["with `always`"] if beside else []
+    print_header("measure", "banditd", "against", "ratio (range)", "target", *more)
+    verdicts = []
+    for label, ours, theirs, target in rows:
+        ratios = [run[ours] / run[theirs] for run in runs]
+        verdicts.append(median(ratios) >= target if target > 0 else median(ratios) <= -target)
+        if beside:
+            ratio = median(run[ours] / run[theirs] for run in beside)
+            more = [f"{show(median(run[ours] for run in beside))} ({show(ratio)}×)"]
+        print_row(
+            label,
+            show(median(run[ours] for run in runs)),
+            f"{theirs}: {show(median(run[theirs] for run in runs))}",
+            f"{show(median(ratios))}× ({show(min(ratios))} to {show(max(ratios))})",
+            f"{'≥' if target > 0 else '≤'} {abs(target)}×{'' if verdicts[-1] else ', MISSED'}",
+            *more,
+        )
+    return all(verdicts)
+
+
+def redis_bytes(stand, action):
+    def used():
+        time.sleep(0.3)  # for Redis to finish rehashing and to free its buffers
+        return stand.redis.client.info("memory")["used_memory"]
+
+    before = used()
+    action()
+    return used() - before
+
+
+def footprint(stand):
+    """Prints what Redis holds, and says whether that meets its target."""
+    api, (paired, lone, plain, sticky) = stand.api, (stand.fresh() for _ in range(4))
+
+    def select_for_units(name, with_units):
+        for start in range(0, 100_000, 1000):
+            units = (str(start + i) if with_units else "" for i in range(1000))
+            api.call("Batch", selects=[{"experiment": name, "unit": unit} for unit in units])
+
+    def one_at_a_time(request_ids):
+        for index in range(5000):
+            api.report(lone, api.select(lone, request_id=str(index) * request_ids), index % 2)
+
+    pair = redis_bytes(stand, lambda: stand.pairs(paired, 2000)) / 200_000
+    remembered = stand.redis.client.memory_usage(f"banditd:{{{paired}}}:requests", 0) / 200_000
+    single = redis_bytes(stand, lambda: one_at_a_time(False)) / 5000
+    request_id = redis_bytes(stand, lambda: one_at_a_time(True)) / 5000 - single
+    unit = redis_bytes(stand, lambda: select_for_units(sticky, True))
+    unit = (unit - redis_bytes(stand, lambda: select_for_units(plain, False))) / 100_000
+    print_header("in Redis", "bytes")
+    print_row("a decision and its 0/1 reward, in batches with request ids (target ≤ 80)", show(pair))
+    print_row("of which remembered answers, which go after about a minute", show(remembered))
+    print_row("a decision and its reward, one call at a time", show(single))
+    print_row("a unary call's request id, for about a minute", show(request_id))
+    print_row("a unit", show(unit))
+    return pair <= 80
+
+
+def age(stand, name):
+    """Gives an experiment 10 million decisions, and says whether the service stayed small."""
+    megabytes = []
+    for _ in range(10):
+        stand.batches(name, 10_000)
+        megabytes.append(stand.processes[0].memory_info().rss / 1e6)
+    print("\nResident MB after each million decisions:", ", ".join(map(show, megabytes)))
+    return max(megabytes) < 200 and megabytes[-1] < 1.05 * megabytes[2]
+
+
+def costs(stand):
+    print_header("CPU µs a decision", "service", "Redis")
+    name = stand.fresh()
+    for label, run in {
+        "unary, one at a time": lambda: stand.unary(name, 3000, 1),
+        "unary, 64 in flight": lambda: stand.unary(name, 10_000, 64),
+        "batches of 100": lambda: stand.batches(name, 2000),
+        "batches of 100, with the reward": lambda: stand.pairs(name, 800),
+    }.items():
+        print_row(label, *(show(median(each)) for each in cpu_of_runs(stand, run)))
+
+    print_header("arms", "one call, median ms", "UCB1 in batches, a second", "Thompson, a second")
+    for arms in (2, 10, 100, 1000, 10_000):
+        names = [stand.fresh(arms, policy=p, default_reward=0.3) for p in (1, pb.POLICY_THOMPSON)]
+        for each in names:
+            stand.api.select_many(each, arms)  # past the untried arms, which cost less
+        calls = max(4, min(500, 20_000 // arms))
+        lone = median(stand.unary(names[0], 100, 1).median_ms for _ in range(RUNS))
+        size = 100 if arms < 10_000 else 25
+        rates = [median(stand.batches(n, calls, size) for _ in range(RUNS)) for n in names]
+        print_row(f"{arms:,}", show(lone), *map(show, rates))
+
+
+def cpu_of_runs(stand, run):
+    samples = []
+    for _ in range(RUNS):
+        run()
+        samples.append(stand.cpu)
+    return zip(*samples, strict=True)
+
+
+def main(scratch):
+    with Stand(scratch / "always", "always") as stand:
+        always = measure(lambda: speed_turn(stand))
+    with Stand(scratch / "memory", "everysec") as stand:
+        met = [footprint(stand)]
+    with Stand(scratch / "everysec", "everysec") as stand:
+        met.append(compare(SPEED, measure(lambda: speed_turn(stand)), always))
+        costs(stand)
+        old = stand.fresh()
+        met.append(age(stand, old))
+        many = [stand.fresh() for _ in range(1000)]
+        met.append(compare(SCALE, measure(lambda: scale_turn(stand, old, many))))
+    print("\nEvery target is met." if all(met) else "\nA target is missed.")
+    return all(met)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        sys.exit(not main(Path(folder)))
