@@ -14,6 +14,7 @@ _DAY = 86_400
 
 def dump(client, pattern="*"):
     readers = {
+        "string": client.get,
         "hash": client.hgetall,
         "list": lambda key: client.lrange(key, 0, -1),
         "zset": lambda key: {m: str(s) for m, s in client.zrange(key, 0, -1, withscores=True)},
@@ -25,6 +26,7 @@ def dump(client, pattern="*"):
 
 def load(client, keys):
     writers = {
+        "string": client.set,
         "hash": lambda key, value: client.hset(key, mapping=value),
         "list": lambda key, value: client.rpush(key, *value),
         "zset": client.zadd,

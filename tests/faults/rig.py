@@ -49,7 +49,8 @@ class Rig(ExitStack):
             stored = self.redis.client.hvals(f"banditd:{{{name}}}:{part}")
             return [list(map(float, value.split())) for value in stored if value != "-"]
 
-        totals = [sum(column) for column in zip(*values("counts"), strict=True)][1:]
+        arms = self.servers[0].api.totals(name).values()
+        totals = [sum(column) for column in zip(*arms, strict=True)]
         assert [sum(column) for column in zip(*values("cells"), strict=True)][:3] == totals
         assert sum(int(word).bit_count() for (word,) in values("rewarded")) == totals[1]
 

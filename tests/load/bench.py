@@ -137,7 +137,9 @@ def footprint(stand):
     unit = redis_bytes(stand, lambda: select_for_units(sticky, True))
     unit = (unit - redis_bytes(stand, lambda: select_for_units(plain, False))) / 100_000
     print_header("in Redis", "bytes")
-    print_row("a decision and its 0/1 reward, in batches with request ids (target ≤ 80)", show(pair))
+    print_row(
+        "a decision and its 0/1 reward, in batches with request ids (target ≤ 80)", show(pair)
+    )
     print_row("of which remembered answers, which go after about a minute", show(remembered))
     print_row("a decision and its reward, one call at a time", show(single))
     print_row("a unary call's request id, for about a minute", show(request_id))

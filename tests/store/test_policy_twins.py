@@ -25,8 +25,8 @@ def plant(redis_server, shared_redis, name):
         experiment = f"{name}-{next(_numbers)}"
         wire_policy = pb.Policy.Value(f"POLICY_{policy.name}")
         redis_server.api.create(experiment, map(str, range(len(arms))), policy=wire_policy)
-        counts = {i: f"1 {n} {n} {n * mean!r}" for i, (n, mean) in enumerate(arms, 1)}
-        shared_redis.client.hset(f"suite:{{{experiment}}}:counts", mapping=counts)
+        records = (f"1,{n:15},{n:15},{n * mean:24.17g}," for n, mean in arms)
+        shared_redis.client.set(f"suite:{{{experiment}}}:counts", "".join(records))
         shared_redis.client.hset(f"suite:{{{experiment}}}:meta", "rounds", sum(n for n, _ in arms))
         return experiment
 
@@ -73,10 +73,10 @@ def test_lua_chooses_what_numpy_scores_highest(redis_server, plant, policy, arms
 @example(arms=[(10**9, 0.0), (10**9, 1e-9), (10**9, 2.5e-9)])
 def test_thompson_draws_as_numpy_does(redis_server, shared_redis, plant, arms):
     name, runs = plant(Policy.THOMPSON, arms), []
-    counts = shared_redis.client.hgetall(key := f"suite:{{{name}}}:counts")
+    counts = shared_redis.client.get(key := f"suite:{{{name}}}:counts")
     for _ in range(60):
         runs.append(choices_of(redis_server.api, name, 20))
-        shared_redis.client.hset(key, mapping=counts)
+        shared_redis.client.set(key, counts)
 
     # In each situation that Lua met, numpy draws many times to give each arm's chance.
     met = situations(arms, np.broadcast_to(runs, (50, 60, 20)), rng=np.random.default_rng(1))

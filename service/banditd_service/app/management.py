@@ -24,6 +24,7 @@ from banditd_service.store.registry import Registry
 
 # Upkeep forgets names that have no experiment, so it must leave a new name time to get one.
 _CREATION_GRACE_MS = 10_000
+_SUMMARIES_AT_ONCE = 25  # few enough that a selection never waits long behind them
 
 Listed = Experiment | str  # only the name, for an experiment that cannot be read
 
@@ -71,8 +72,20 @@ class Management:
             ) from None
         size = min(size or limits.DEFAULT_PAGE_SIZE, limits.MAX_PAGE_SIZE)
         names = await self._registry.names_after(token, size + 1)
-        found = await asyncio.gather(*map(self._summary, names[:size]))
+        found: list[Listed | None] = []
+        for start in range(0, size, _SUMMARIES_AT_ONCE):
+            some = names[start : min(start + _SUMMARIES_AT_ONCE, size)]
+            found += await asyncio.gather(*map(self._summary, some))
         return list(filter(None, found)), names[size - 1] if len(names) > size else ""
+
+    async def names(self) -> list[str]:
+        """Every name, in order. One that was just deleted may still be among them."""
+        names: list[str] = []
+        while page := await self._registry.names_after(
+            names[-1] if names else "", limits.MAX_PAGE_SIZE
+        ):
+            names += page
+        return names
 
     async def _summary(self, name: str) -> Listed | None:
         try:

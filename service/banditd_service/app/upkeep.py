@@ -8,13 +8,12 @@ import asyncio
 import logging
 from contextlib import suppress
 
-from banditd_service.app.audits import Audits
 from banditd_service.app.catalog import Catalog
+from banditd_service.app.conclusion import Concluder
 from banditd_service.app.management import Management
-from banditd_service.domain import buckets, lifecycle
-from banditd_service.domain.audit import AuditOptions, WinnerBasis
-from banditd_service.domain.errors import BanditError, ConcurrentChange, ExperimentNotFound
-from banditd_service.domain.experiment import AutoConclude, Experiment, State
+from banditd_service.domain import buckets
+from banditd_service.domain.errors import BanditError, ExperimentNotFound
+from banditd_service.domain.experiment import State
 from banditd_service.store import history, retention
 from banditd_service.store.handle import Handle
 from banditd_service.store.registry import Lease, Registry
@@ -27,7 +26,7 @@ _LEASES_AT_ONCE = 16
 _STEPS_PER_TURN = 20
 _SOONEST_MS = 500
 _LATEST_MS = 30_000
-_CONCLUSION_CHECK_MS = 2000
+_CONCLUSION_CHECK_MS = 3000  # with a lost lease and a poll, still under 10 s
 
 
 class Upkeep:
@@ -35,7 +34,7 @@ class Upkeep:
         self._registry = registry
         self._catalog = catalog
         self._management = management
-        self._audits = Audits(catalog)
+        self._concluder = Concluder(catalog, management)
 
     async def run(self) -> None:
         while True:
@@ -67,28 +66,12 @@ class Upkeep:
             if not tidied.more_to_do:
                 break
         if tidied.buckets > buckets.bucket_budget(experiment):
-            now_ms, stored = await history.read_buckets(handle)
-            for earlier, later in buckets.plan_merges(experiment, stored, now_ms):
+            outline = await history.read_outline(handle)
+            for earlier, later in buckets.plan_merges(experiment, outline.buckets, outline.now_ms):
                 await history.merge(handle, earlier, later)
 
         delay_ms = min(retention.step_interval_ms(experiment), _LATEST_MS)
         if experiment.auto_conclude and experiment.state is State.RUNNING:
-            await self._conclude_if_certain(experiment, experiment.auto_conclude)
+            await self._concluder.conclude_if_certain(handle, experiment.auto_conclude)
             delay_ms = min(delay_ms, _CONCLUSION_CHECK_MS)
         return 0 if tidied.more_to_do else max(delay_ms, _SOONEST_MS)
-
-    async def _conclude_if_certain(self, experiment: Experiment, rule: AutoConclude) -> None:
-        options = AuditOptions(confidence=rule.confidence, tolerance=rule.tolerance)
-        snapshot, audit = await self._audits.audit(experiment.name, options)
-        old_enough = snapshot.now_ms >= experiment.create_time_ms + rule.min_duration_ms
-        if audit.winner_basis is not WinnerBasis.RANDOMIZED or not old_enough:
-            return
-
-        def conclude(current: Experiment) -> lifecycle.Changed:
-            if current.etag != experiment.etag:
-                raise ConcurrentChange("the experiment changed during its audit")
-            return lifecycle.conclude(current, audit.winner, note="automatic")
-
-        with suppress(ConcurrentChange):
-            await self._management.change(experiment.name, conclude)
-            log.info("concluded %s on %r", experiment.name, audit.winner)

@@ -9,7 +9,15 @@ from banditd.v1 import banditd_pb2 as pb
 from banditd_service.app.service import Service
 from banditd_service.domain import checks, limits
 from banditd_service.domain.errors import BanditError, BatchTooLarge, ShuttingDown
-from banditd_service.domain.traffic import ANYONE, BatchId, Decision, Outcome, Receipt, Report, Select
+from banditd_service.domain.traffic import (
+    ANYONE,
+    BatchId,
+    Decision,
+    Outcome,
+    Receipt,
+    Report,
+    Select,
+)
 from banditd_service.rpc.enums import OUTCOMES, REASONS
 from banditd_service.rpc.errors import CODES, ITEM_ERROR_BYTES, item_error
 

@@ -1,5 +1,6 @@
 """ExperimentService: management, the log and the audit."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from functools import partial
 
@@ -90,4 +91,4 @@ class ExperimentService:
 
     async def audit_regret(self, request: pb.AuditRegretRequest) -> pb.AuditRegretResponse:
         _, audit = await self._service.audits.audit(request.name, audit_options(request))
-        return audit_response(audit)
+        return await asyncio.to_thread(audit_response, audit)  # there may be 10,000 arms

@@ -112,5 +112,5 @@ def policy_advice(experiment: Experiment, rates: Floats, outcomes: float) -> Ite
             WarningKind.POLICY_ADVICE,
             f"Every arm's mean is in the lowest {_LOW_RATE:.0%} of the reward range, where UCB1 "
             "does little better than an even split. IMED, Thompson sampling and KL-UCB earn more "
-            "there: compare them with `banditd simulate`.",
+            "there: compare them with the simulate command.",
         )

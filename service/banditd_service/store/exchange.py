@@ -7,7 +7,14 @@ from banditd_service.domain.errors import BanditError, InvalidField, RequestIdRe
 from banditd_service.domain.traffic import ANYONE, BatchId, Decision, Receipt, Report, Select
 from banditd_service.store.handle import Handle
 from banditd_service.store.serve_answers import REUSED, read_decisions, read_receipts
-from banditd_service.store.serve_jobs import ANONYMOUS, REFUSED, Job, report_item, select_item, serve
+from banditd_service.store.serve_jobs import (
+    ANONYMOUS,
+    REFUSED,
+    Job,
+    report_item,
+    select_item,
+    serve,
+)
 
 Result = Decision | Receipt | BanditError
 

@@ -19,7 +19,7 @@ class Stale(Exception):
     """The experiment has changed since the handle was loaded, so the script did nothing."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)
 class Handle:
     experiment: Experiment
     signer: Signer

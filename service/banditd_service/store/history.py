@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import astuple, replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,7 @@ from banditd_service.store.scripts import script
 
 _CELLS_PER_PAGE = 2000
 _CELL_COLUMNS = 7  # bucket, arm, uniform; pulls, observations, sum, sum of squares
-_COUNT_COLUMNS = 5  # arm; active, pulls, observations, sum
+_COUNT_COLUMNS = 4  # active, pulls, observations, sum
 _MOST_TRIES = 20
 
 Table = NDArray[np.float64]
@@ -39,8 +40,7 @@ async def _read_unless_merged(handle: Handle) -> Snapshot | None:
         pages.append(_table(page, _CELL_COLUMNS))
 
     now_ms, late, counts_text, members = head
-    counts = _table(counts_text, _COUNT_COLUMNS)
-    totals = _tallies(counts[np.argsort(counts[:, 0]), 2:])
+    totals = _tallies(_table(counts_text.replace(",", " "), _COUNT_COLUMNS)[:, 1:])
     buckets = _buckets(members)
     cells = await asyncio.to_thread(_cells, pages, buckets, int(totals.pulls.sum()))
     return Snapshot(handle.experiment, now_ms, totals, int(late), buckets, cells)
@@ -74,15 +74,20 @@ def _buckets(members: Sequence[str]) -> tuple[Bucket, ...]:
     return tuple(Bucket(*map(int, member.split(" "))) for member in members)
 
 
-async def read_buckets(handle: Handle) -> tuple[int, tuple[Bucket, ...]]:
-    """Redis's time, and the buckets."""
-    now_ms, members = await handle.run(script("read_buckets"))
-    return now_ms, _buckets(members)
+class Outline(NamedTuple):
+    now_ms: int
+    position: str  # of the log's end
+    buckets: tuple[Bucket, ...]
+
+
+async def read_outline(handle: Handle) -> Outline:
+    now_ms, position, members = await handle.run(script("read_outline"))
+    return Outline(now_ms, position, _buckets(members))
 
 
 async def merge(handle: Handle, earlier: Bucket, later: Bucket) -> None:
     """Merges two neighbours, unless another replica has changed either."""
     buckets = (earlier, later, replace(earlier, end_ms=later.end_ms))
     members = [" ".join(map(str, astuple(bucket))) for bucket in buckets]
-    while await handle.run(script("merge"), members) != [1]:
+    while await handle.run(script("merge"), (len(handle.experiment.arms), *members)) != [1]:
         pass

@@ -84,17 +84,15 @@ def _decode(handle: Handle, end: Position, text: str) -> Iterator[tuple[Position
 
 
 def _counts(handle: Handle, kind: type[Counts], text: str) -> Event:
-    time_ms, position, *numbers = text.split(" ")
-    rows = sorted((numbers[i : i + 5] for i in range(0, len(numbers), 5)), key=lambda r: int(r[0]))
+    time_ms, position, records = text.split(" ", 2)
+    numbers = records.split(",")[:-1]
+    columns = (numbers[start::4] for start in range(4))
+    # A checkpoint may be older than the latest arms.
     arms = tuple(
-        ArmCounts(
-            handle.experiment.arms[int(arm) - 1].name,
-            active == "0",
-            int(pulls),
-            int(observations),
-            float(reward_sum),
+        ArmCounts(arm.name, active == "0", int(pulls), int(observations), float(reward_sum))
+        for arm, active, pulls, observations, reward_sum in zip(
+            handle.experiment.arms, *columns, strict=False
         )
-        for arm, active, pulls, observations, reward_sum in rows
     )
     counts = kind(Position.parse(position).rounds, arms)
     return Event(f"{handle.signer.incarnation}-{position}", int(time_ms), counts)

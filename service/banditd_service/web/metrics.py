@@ -40,9 +40,9 @@ class MetricsPage(Collector):
     async def _audit_all(self) -> None:
         figures = {}
         with suppress(BanditError):
-            page, token = await self._service.management.page(limits.MAX_EXPERIMENTS_IN_METRICS)
-            self._more = bool(token)
-            for name in (each.name for each in page if not isinstance(each, str)):
+            names = await self._service.management.names()
+            self._more = len(names) > limits.MAX_EXPERIMENTS_IN_METRICS
+            for name in names[: limits.MAX_EXPERIMENTS_IN_METRICS]:
                 with suppress(BanditError):
                     _, audit = await self._audits.audit(name, AuditOptions())
                     figures[name] = (audit.rounds, audit.regret)

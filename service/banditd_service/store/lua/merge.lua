@@ -5,7 +5,7 @@
 --include shared/guard
 --include shared/even_when_full
 --include shared/cells
-local earlier, later, merged = unpack(ARGV, 2, 4)
+local arms, earlier, later, merged = tonumber(ARGV[2]), unpack(ARGV, 3, 5)
 local ARMS_PER_STEP = 250
 
 local merging = redis.call('HGET', key.meta, 'merging')
@@ -20,7 +20,6 @@ if not merging then
 end
 
 local into, from, first = string.match(merging, '(%d+) (%d+) (%d+)')
-local arms = redis.call('HLEN', key.counts)
 local last = math.min(first + ARMS_PER_STEP - 1, arms)
 local sources, targets, additions = {}, {}, {}
 for arm = tonumber(first), last do

@@ -13,7 +13,7 @@ local stamp = string.format('%d,%s', now, ARGV[3]) -- the time and this call's n
 math.randomseed(tonumber(ARGV[4]))
 local FIRST_JOB = 5
 
-local work, WORK_PER_ITEM, WORK_PER_CALL = 0, 40, 60000 -- in about a tenth of a microsecond
+local work, WORK_PER_ITEM, WORK_PER_CALL = 0, 20, 30000 -- 1 is UCB1 scoring one arm
 
 --include serve/drafts
 local units, requests = draft_of(key.units), draft_of(key.requests)

@@ -11,14 +11,11 @@ from banditd_service.domain.errors import ExperimentNotFound, FormatTooNew, Stat
 from banditd_service.web.dashboard.cache import BriefCache
 from banditd_service.web.dashboard.views import Report, Summary, Unreadable, report, summary
 
-_NAMES_PER_READ = 50  # few enough that a selection never waits long behind them
-
 
 class Reader:
     def __init__(self, service: Service) -> None:
-        self._management = service.management
         self._audits = Audits(service.catalog)
-        self._names = BriefCache(self._read_names, seconds=1)
+        self._names = BriefCache(lambda _: service.management.names(), seconds=1)
         self._summaries = BriefCache(self._read_summary, seconds=5)
         self._reports = BriefCache(self._read_report, seconds=1)
 
@@ -35,14 +32,6 @@ class Reader:
 
     async def report(self, name: str) -> Report:
         return await self._reports.get(name)
-
-    async def _read_names(self, token: str) -> list[str]:
-        names: list[str] = []
-        while True:
-            page, token = await self._management.page(_NAMES_PER_READ, token)
-            names += (each if isinstance(each, str) else each.name for each in page)
-            if not token:
-                return names
 
     async def _read_summary(self, name: str) -> Summary | Unreadable:
         try:

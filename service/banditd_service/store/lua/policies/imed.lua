@@ -1,6 +1,6 @@
 -- IMED (Honda and Takemura 2015): the smallest n kl(mean, best mean) + ln n.
 --include shared/kl
-local policy = {cost = 4}
+local policy = {cost = 3}
 
 function policy.choose(active, pulls, means)
   local top = 1e-12

@@ -1,6 +1,6 @@
 -- KL-UCB (Garivier and Cappé 2011): the largest q with n kl(mean, q) <= ln t.
 --include shared/kl
-local policy = {cost = 5}
+local policy = {cost = 3}
 
 -- Newton's method. kl is convex and rising in q, so from above the root it cannot overshoot.
 local function upper_bound(p, allowed)

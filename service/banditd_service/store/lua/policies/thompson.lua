@@ -1,5 +1,5 @@
 -- Thompson sampling (Thompson 1933): the largest draw from Beta(1 + n mean, 1 + n (1 - mean)).
-local policy = {cost = 12, random = true}
+local policy = {cost = 7, random = true}
 local random, log, exp, sqrt = math.random, math.log, math.exp, math.sqrt
 local LOG_4, ONE_PLUS_LOG_5 = log(4), 1 + log(5)
 

@@ -1,9 +1,15 @@
 -- The arms' counts, read when first needed and written back by `save_arms`.
+--include shared/counts
 local pulls, observations, sums = {}, {}, {}
 local means = {} -- scaled, as the policy sees them
-local numerals = {} -- each arm's number as text, since formatting is slow
 local is_active, changed = {}, {}
-local match, default = string.match, settings.default
+local default, offset, scale = settings.default, settings.offset, settings.scale
+
+-- Each arm's number as text, since formatting is slow.
+local numerals = setmetatable({}, {__index = function(known, arm)
+  known[arm] = string.format('%d', arm)
+  return known[arm]
+end})
 
 -- A pull is worth the default reward until its own arrives.
 local function mean_of(arm)
@@ -13,45 +19,48 @@ local function mean_of(arm)
 end
 
 local function rescale(arm)
-  local mean = (mean_of(arm) - settings.offset) / settings.scale
+  local mean = (mean_of(arm) - offset) / scale
   if settings.bounded then -- rounding may step outside the range
     if mean < 0 then mean = 0 elseif mean > 1 then mean = 1 end
   end
   means[arm] = mean
 end
 
-local function parse_arm(arm, numeral, counts)
-  local active, n, reported, sum = match(counts, '(.) (%d+) (%d+) (.*)')
-  numerals[arm], is_active[arm] = numeral, active == '1'
-  pulls[arm], observations[arm], sums[arm] = n + 0, reported + 0, sum + 0
-  rescale(arm)
+-- Takes in consecutive records, but keeps what this call has already counted.
+local function load_arms(first, records)
+  local numbers, arm = cjson.decode('[' .. records .. '0]'), first
+  for i = 1, #numbers - 1, 4 do
+    if not pulls[arm] then
+      is_active[arm], pulls[arm] = numbers[i] == 1, numbers[i + 1]
+      observations[arm], sums[arm] = numbers[i + 2], numbers[i + 3]
+      rescale(arm)
+    end
+    arm = arm + 1
+  end
 end
 
 local function load_arm(arm)
   if pulls[arm] then return end
-  local numeral = string.format('%d', arm)
-  parse_arm(arm, numeral, redis.call('HGET', key.counts, numeral))
+  local start = (arm - 1) * RECORD_BYTES
+  load_arms(arm, redis.call('GETRANGE', key.counts, start, start + RECORD_BYTES - 1))
 end
 
 -- Loads every arm and returns the active ones, in order.
 local function load_active_arms()
-  local fields, active = redis.call('HGETALL', key.counts), {}
-  for i = 1, #fields, 2 do
-    local arm = fields[i] + 0
-    if not pulls[arm] then parse_arm(arm, fields[i], fields[i + 1]) end
-  end
-  for arm = 1, #fields / 2 do
-    if is_active[arm] then active[#active + 1] = arm end
+  load_arms(1, redis.call('GET', key.counts))
+  local active, count = {}, 0
+  for arm = 1, #pulls do
+    if is_active[arm] then
+      count = count + 1
+      active[count] = arm
+    end
   end
   return active
 end
 
 local function save_arms()
-  local fields = {}
   for arm in pairs(changed) do
-    fields[#fields + 1] = numerals[arm]
-    fields[#fields + 1] = string.format('%d %d %d %.17g',
-      is_active[arm] and 1 or 0, pulls[arm], observations[arm], sums[arm])
+    redis.call('SETRANGE', key.counts, (arm - 1) * RECORD_BYTES,
+      string.format(RECORD, is_active[arm] and 1 or 0, pulls[arm], observations[arm], sums[arm]))
   end
-  redis.call('HSET', key.counts, unpack(fields))
 end

@@ -28,7 +28,7 @@ local function credit(decision, reward_text, known)
     return receipt('L', arm)
   end
   if not bucket_by_stamp[its_stamp] then
-    work = work + 100
+    work = work + 40
     if not (known or is_logged(round_text, its_stamp)) then return 'n' end
     bucket_by_stamp[its_stamp] = bucket_of(round)
   end

@@ -1,4 +1,3 @@
-#!/usr/bin/env python
 """Runs luacheck on every script as Redis gets it, with its pieces joined."""
 
 import subprocess

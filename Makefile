@@ -1,0 +1,48 @@
+# Every target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+
+.PHONY: demo serve install test lint generate bench chaos
+
+demo: install
+	$(BIN)/banditd demo
+
+serve: install
+	$(BIN)/banditd serve
+
+install: .venv/installed
+
+# Many tests spend their time waiting, so there are more workers than most machines have cores.
+test: .venv/installed-dev
+	$(BIN)/pytest -n 4 --dist loadfile
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python scripts/lint_lua.py
+	buf lint proto
+	scripts/generate --check
+
+generate: .venv/installed-dev
+	scripts/generate
+
+bench: .venv/installed-dev
+	$(BIN)/python -m tests.load.bench
+
+chaos: .venv/installed-dev
+	$(BIN)/python -m tests.faults.chaos
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("banditd needs Python 3.11 or later; try make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) -e .
+	@touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) -e '.[dev]'
+	@touch $@ .venv/installed

@@ -1,0 +1,120 @@
+"""Installing as users do, outside the checkout, and the compose file without a Docker engine."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support.api import Api
+from tests.support.http import fetch
+from tests.support.redis_server import need
+from tests.support.server import environment
+from tests.support.waiting import free_port, wait_for
+
+ROOT = Path(__file__).parents[2]
+DOCKERFILE = (ROOT / "Dockerfile").read_text()
+COMPOSE = (ROOT / "docker-compose.yml").read_text()
+
+pytestmark = pytest.mark.timeout(600)
+
+
+def run(*command, cwd, env=None):
+    env = environment({"PIP_COMPILE": "false", **(env or {})})
+    done = subprocess.run(list(map(str, command)), cwd=cwd, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def image(tmp_path_factory):
+    """The environment that the Dockerfile's own steps make from the files that it copies."""
+    source, venv = tmp_path_factory.mktemp("src"), tmp_path_factory.mktemp("image") / "venv"
+    for line in re.findall(r"^COPY (?!--from)(.*)", DOCKERFILE, re.MULTILINE):
+        *paths, target = line.split()
+        for path in paths:
+            (shutil.copytree if (ROOT / path).is_dir() else shutil.copy)(
+                ROOT / path, source / target
+            )
+    for line in re.findall(r"^RUN (.*)", DOCKERFILE, re.MULTILINE):
+        program, *arguments = shlex.split(line.replace("/opt/banditd", str(venv)))
+        run(sys.executable if program == "python" else program, *arguments, cwd=source)
+    shutil.rmtree(source)
+    return venv / "bin"
+
+
+def test_the_compose_file_is_valid_and_publishes_only_the_service_on_loopback():
+    command = (need("docker-compose"), "--profile", "load", "config")
+    services = yaml.safe_load(run(*command, cwd=ROOT))["services"]
+    published = [(name, port) for name, each in services.items() for port in each.get("ports", ())]
+    assert [name for name, port in published if "127.0.0.1" in str(port)] == ["banditd"] * 2
+    assert len(published) == 2
+    assert services["banditd"]["environment"]["BANDITD_ALLOW_ANONYMOUS"] == "true"
+    assert re.search(r"^USER [1-9]", DOCKERFILE, re.MULTILINE)
+
+
+def test_the_compose_files_commands_and_health_checks_work_as_plain_processes(image, tmp_path):
+    need("redis-server")
+    ports = {port: str(free_port()) for port in ("6379", "50051", "8080")}
+    text = re.sub("|".join(ports), lambda found: ports[found[0]], COMPOSE)
+    text = re.sub(r"\b(0\.0\.0\.0|redis|banditd)(?=:\d{5})", "127.0.0.1", text)
+    services = yaml.safe_load(re.sub(r"\$\{\w+:-\}", '""', text))["services"]
+    path = {"PATH": f"{image}{os.pathsep}{os.environ['PATH']}"}
+    entrypoint = json.loads(re.search(r"^ENTRYPOINT (.*)", DOCKERFILE, re.MULTILINE)[1])
+
+    def healthy(name):
+        kind, *check = services[name]["healthcheck"]["test"]
+        command = ["sh", "-c", *check] if kind == "CMD-SHELL" else check
+        return subprocess.run(command, env=environment(path), capture_output=True).returncode == 0
+
+    with ExitStack() as stack:
+
+        def start(name, command):
+            env = environment(path | services[name].get("environment", {}))
+            process = stack.enter_context(subprocess.Popen(command, cwd=tmp_path, env=env))
+            stack.callback(process.kill)
+            wait_for(lambda: healthy(name), f"{name} to be healthy", timeout=90)
+            return process
+
+        redis = start("redis", [*services["redis"]["command"], "--bind", "127.0.0.1"])
+        start("banditd", entrypoint + services["banditd"]["command"])
+        with Api(f"127.0.0.1:{ports['50051']}") as api:
+            api.create("shop")
+        assert fetch(f"http://127.0.0.1:{ports['8080']}/experiment?name=shop")[0] == 200
+        load = services["load"]
+        command = [*load["entrypoint"], *load["command"], "--duration", "0.5s"]
+        assert "equal to" in run(*command, cwd=tmp_path, env=path | load["environment"])
+        redis.kill()
+        wait_for(lambda: not healthy("redis") and not healthy("banditd"), "both checks to fail")
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_gives_a_working_demo_outside_the_checkout(image, tmp_path, source):
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--outdir", tmp_path, cwd=ROOT)  # through an sdist
+        (package,) = tmp_path.glob("*.whl")
+    elif need("git") and (ROOT / ".git").exists():
+        package = f"git+{ROOT.as_uri()}"
+    else:
+        pytest.skip("this is not a git checkout")
+    run(image / "pip", "install", "--force-reinstall", "--no-deps", package, cwd=tmp_path)
+    assert " wins" in run(image / "banditd", "demo", cwd=tmp_path)
+
+
+def test_the_client_alone_works_without_numpy_or_redis(server, name, tmp_path):
+    python = tmp_path / "bin" / "python"
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path, cwd=tmp_path)
+    pip = (sys.executable, "-m", "pip", "--python", python)
+    run(*pip, "install", "-c", "constraints.txt", "./client", cwd=ROOT)
+    installed = {each["name"] for each in json.loads(run(*pip, "list", "--format=json", cwd=ROOT))}
+    assert installed & {"banditd-client", "banditd", "numpy", "redis"} == {"banditd-client"}
+    server.api.create(name)
+    code = f"import banditd; print(banditd.Client({server.address!r}, timeout=30).select({name!r}).arm)"
+    assert run(python, "-c", code, cwd=tmp_path) == "a\n"
