@@ -30,9 +30,7 @@ def run_faults(folder):
 
 
 def run_failovers(folder):
-    print(
-        "| `--wait-replicas` | the replica | acknowledged | decisions lost | rewards lost | outage |"
-    )
+    print("| `--wait-replicas` | the replica | decisions | of them lost | rewards lost | outage |")
     print("| --- | --- | --- | --- | --- | --- |")
     for wait, lagging in product((0, 1), (False, True)):
         runs = [

@@ -116,5 +116,6 @@ def test_the_client_alone_works_without_numpy_or_redis(server, name, tmp_path):
     installed = {each["name"] for each in json.loads(run(*pip, "list", "--format=json", cwd=ROOT))}
     assert installed & {"banditd-client", "banditd", "numpy", "redis"} == {"banditd-client"}
     server.api.create(name)
-    code = f"import banditd; print(banditd.Client({server.address!r}, timeout=30).select({name!r}).arm)"
+    client = f"banditd.Client({server.address!r}, timeout=30)"
+    code = f"import banditd; print({client}.select({name!r}).arm)"
     assert run(python, "-c", code, cwd=tmp_path) == "a\n"

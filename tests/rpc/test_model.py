@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from itertools import count
 
-import grpc
-import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -16,6 +14,7 @@ from hypothesis.stateful import (
 )
 
 from banditd.v1 import banditd_pb2 as pb
+from tests.support.api import refused
 from tests.support.textbook import ucb1_choice
 
 ARMS = st.sampled_from("abcd")
@@ -135,9 +134,8 @@ class Machine(RuleBasedStateMachine):
         try:
             expected = modelled()
         except Refused as refusal:
-            with pytest.raises(grpc.RpcError) as caught:
+            with refused(*refusal.args):
                 real()
-            assert caught.value.code().name == refusal.args[0]
             return None
         return expected, real()
 

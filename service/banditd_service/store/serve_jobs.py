@@ -43,7 +43,7 @@ def serve_settings(experiment: Experiment) -> str:
         "bounded": rewards.sigma is None,
         "alpha": experiment.alpha or 0,
         "share": experiment.uniform_share,
-        "odds": f"{_number(float(experiment.uniform_share))},{active}",  # what propensities follow from
+        "odds": f"{_number(experiment.uniform_share)},{active}",  # what propensities follow from
         "halted": f"{halted[0]}{experiment.arm_index[halted[1]] + 1}" if halted else False,
         "window": experiment.reward_window_ms,
         "unit_ttl": experiment.unit_ttl_ms,
@@ -96,7 +96,7 @@ def _unit_item(handle: Handle, unit: str) -> str:
 
 def _number(value: float) -> str:
     """The shortest text that reads back as the same number."""
-    return str(int(value)) if value.is_integer() else repr(value)
+    return str(int(value)) if value % 1 == 0 else repr(value)
 
 
 async def serve(handle: Handle, jobs: Sequence[Job], seed: int) -> list[str]:

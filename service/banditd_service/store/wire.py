@@ -98,7 +98,7 @@ class Wire:
         if connection.is_connected and await self._was_hung_up_on():
             await connection.disconnect(nowait=True)
         # redis-py's own packing checks each argument in Python, at five times the cost.
-        packed = b"".join(map(hiredis.pack_command, commands))
+        packed = b"".join(map(hiredis.pack_command, commands))  # type: ignore[arg-type]
         await connection.send_packed_command(packed, check_health=False)
 
         replies = [await self._read(len(its_commands)) for its_commands, _ in requests]
