@@ -30,7 +30,7 @@ def samples(page):
 
 @pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
 def test_a_pages_samples_run(page, tmp_path):
-    with Server() as server:
+    with Server(None, "--data-dir", tmp_path / "data") as server:
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         env = environment({"PATH": path, "BANDITD_SERVER": server.address})
         for language, blocks in groupby(samples(page), key=lambda block: block[0]):

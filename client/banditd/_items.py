@@ -59,6 +59,7 @@ def unit_reward(experiment: object, unit: object, reward: object) -> Item:
         "experiment": _checks.name("experiment", experiment),
         "unit": _checks.unit(unit),
         "reward": _checks.number("reward", reward),
+        "request_id": _ids.new_request_id(),  # by a retry, the unit may have another decision
     }
 
 

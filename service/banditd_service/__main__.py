@@ -1,3 +1,19 @@
-from banditd_service.cli.main import main
+"""The entry point. It imports late, so that an early Ctrl-C is as quiet as a later one."""
 
-main()
+import os
+import sys
+
+
+def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # read when gRPC is imported
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        from banditd_service.cli.main import run
+
+        run()
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

@@ -76,3 +76,11 @@ def test_commands_start_without_the_heavy_libraries():
     code = "import sys, banditd_service.cli.main; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert {"typer", "numpy", "plotly", "redis", "aiohttp"} & set(loaded) == {"typer"}
+
+
+def test_a_narrow_latin_1_terminal_gets_whole_figures_and_escaped_names(server, name):
+    server.api.create(name, ["日本語", "b"])
+    server.api.select_many(name, 4000)
+    env = {"PYTHONIOENCODING": "latin-1", "COLUMNS": 30}
+    shown = banditd("audit", name, "--server", server.address, env=env).stdout
+    assert all(text in shown for text in ("\\u65e5", "2,000", "0 to 1"))

@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 
 import pytest
@@ -60,8 +61,9 @@ def test_a_restart_shows_as_errors_while_the_totals_still_agree(target, mode):
     assert (process.returncode, list(report["errors"])) == (0, ["UNAVAILABLE"])
 
 
-def test_a_stopped_run_removes_its_experiment(target):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_stopped_run_removes_its_experiment(target, number):
     process, _ = start(target, "--duration", "60s")
-    process.terminate()
+    process.send_signal(number)
     process.communicate(timeout=60)
     assert scratch_names(target) == []

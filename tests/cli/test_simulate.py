@@ -131,6 +131,7 @@ def test_a_tests_name_stays_text_in_the_table_and_the_plot(counts, tmp_path):
         ("--means .5,.6 --seed -1", "--seed is -1"),
         ("--means .5,.6 --uniform-share 2", "--uniform-share is 2"),
         ("--means .5,.6 --confidence 95", "confidence is 95"),
+        ("--means .5,.6 --plot counts.csv", "ends in .html"),
         ("--means .5,.6 --plot absent/plot.html", "a folder that exists"),
     ],
 )

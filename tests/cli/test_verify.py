@@ -22,8 +22,15 @@ def rewrite(client, key, alter):
         (lambda text: text.replace(" 2,2,1", " 2,2,0"), 4, "the policy chooses 'a'"),
         (lambda text: text.replace(" 3,3,0", " 2,2,0"), 2, "rewarded twice"),
         (lambda text: "" if text.endswith("0,3 p2") else text, 4, "missing"),
+        (lambda text: "" if text.startswith("d") and text.count(" ") == 7 else text, 5, "4 rounds"),
     ],
-    ids=["a decision swapped", "a reward changed", "a reward repeated", "a decision removed"],
+    ids=[
+        "a decision swapped",
+        "a reward changed",
+        "a reward repeated",
+        "a decision removed",
+        "the end cut off",
+    ],
 )
 def test_an_altered_log_fails_at_the_first_round_that_differs(
     run, server, shared_redis, name, alter, round_, words

@@ -1,5 +1,7 @@
 """Redis full, read-only, away, forgetful or damaged."""
 
+from contextlib import contextmanager
+
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -68,6 +70,7 @@ def test_a_full_redis_can_be_read_is_still_trimmed_and_is_freed_by_a_delete(redi
     with refused("RESOURCE_EXHAUSTED"):
         api.select("small")
     assert api.audit("large").rounds == 30_000
+    assert api.call("PauseExperiment", name="large").experiment.state == pb.STATE_PAUSED
     assert api.create("large").name == "large"
     assert len(api.call("ListExperiments").experiments) == 2
     wait_for(lambda: len(api.export("small")) == 2, "trimming", ignoring=[grpc.RpcError])
@@ -91,6 +94,27 @@ def test_any_key_that_vanishes_is_data_loss_and_never_a_reset(shared_redis, repl
         assert pb.Experiment(name=name) in listed
         api.call("DeleteExperiment", name=name)
         api.create(name)
+
+
+def test_an_overwritten_experiment_can_still_be_deleted(shared_redis, api, name):
+    api.create(name)
+    shared_redis.client.set(f"banditd:{{{name}}}:meta", "another program's")
+    with refused("DATA_LOSS"):
+        api.select(name)
+    api.call("DeleteExperiment", name=name)
+    assert api.create(name).name == name
+
+
+def test_a_call_after_a_create_does_not_rest_on_a_read_from_before_it(redis, own):
+    with Proxy(redis.port) as proxy, Server(f"redis://{proxy.host_port}") as slow:
+        proxy.fault, proxy.trigger = "hold", b"missing"
+        before = slow.api.start("GetExperiment", name="shop")
+        wait_for(lambda: proxy.faults, "the read to be answered")
+        own.api.create("shop")
+        after = slow.api.start("GetExperiment", name="shop")
+        slow.api.call("Batch")  # by its answer, the call above has arrived
+        proxy.fault = None
+        assert (before.code().name, after.code().name) == ("NOT_FOUND", "OK")
 
 
 @pytest.mark.parametrize("part", ["names", "due"])
@@ -121,15 +145,45 @@ def test_a_reply_dropped_after_the_script_ran_is_not_applied_twice(redis):
         assert api.totals("shop") == {"a": (1, 1, 1), "b": (0, 0, 0)}
 
 
-def test_a_decision_lost_to_a_restore_is_not_found_though_its_round_is_given_again(redis, own):
-    api, client = own.api, redis.client
-    api.create("shop")
-    kept = api.select("shop")
+@contextmanager
+def lost_afterwards(client):
+    """Undoes what the block stores, as a failover or a restore would."""
     for key in client.keys("banditd:{shop}:*"):
         client.copy(key, f"backup:{key}")
-    lost = api.select("shop")
+    yield
     for key in client.keys("backup:*"):
         client.rename(key, key.removeprefix("backup:"))
+
+
+def test_an_id_of_a_lost_arm_fails_alone(redis, own):
+    own.api.create("shop")
+    kept = own.api.select("shop")
+    with lost_afterwards(redis.client):
+        own.api.call("AddArm", name="shop", arm={"name": "c"})
+        lost = own.api.select("shop", force_arm="c")
+    rewards = [
+        {"experiment": "shop", "decision_id": d.decision_id, "reward": 1} for d in (lost, kept)
+    ]
+    failed, recorded = own.api.call("Batch", rewards=rewards).rewards
+    assert (failed.error.reason, recorded.response.observations) == ("DECISION_NOT_FOUND", 1)
+
+
+def test_a_cursor_of_a_lost_event_is_refused_though_the_log_has_grown_past_it(redis, own):
+    own.api.create("shop")
+    with lost_afterwards(redis.client):
+        own.api.select_many("shop", 5)
+        cursor = own.api.export("shop")[-1].cursor
+    own.api.select_many("shop", 8)
+    with refused("OUT_OF_RANGE", "failover"):
+        own.api.export("shop", after=cursor)
+
+
+def test_a_decision_lost_to_a_restore_is_not_found_though_its_round_is_given_again(redis, own):
+    api = own.api
+    api.create("shop")
+    kept = api.select("shop")
+    with lost_afterwards(redis.client):
+        lost = api.select("shop")
 
     for _ in range(2):
         with refused("NOT_FOUND", "failover", reason="DECISION_NOT_FOUND"):

@@ -57,6 +57,17 @@ def test_a_newer_format_is_refused_and_never_rewritten(redis):
     assert dump(redis.client, "banditd:{shop}:*") == before
 
 
+@pytest.mark.parametrize("later", [{"policy": "exp3"}, {"segments": ["mobile"]}])
+def test_a_later_releases_feature_is_refused_and_spoils_no_listing(shared_redis, api, name, later):
+    api.create(name)
+    key = f"banditd:{{{name}}}:meta"
+    settings = json.loads(shared_redis.client.hget(key, "settings")) | later
+    shared_redis.client.hset(key, mapping={"settings": json.dumps(settings), "etag": "later"})
+    with refused("FAILED_PRECONDITION", reason="FORMAT_TOO_NEW"):
+        api.call("PauseExperiment", name=name)
+    assert pb.Experiment(name=name) in api.call("ListExperiments", page_token=name[:-1]).experiments
+
+
 def test_a_backup_restores_as_the_manual_says(redis, tmp_path):
     backup, folder = tmp_path / "backup.rdb", tmp_path / "restored"
     with Server(redis.url) as server:

@@ -38,7 +38,7 @@ def test_deleting_frees_every_key(api, shared_redis, name, key):
     assert shared_redis.client.keys(key("*"))
     api.call("DeleteExperiment", name=name)
     assert shared_redis.client.keys(key("*")) == []
-    assert shared_redis.client.zscore("suite:{@}:names", name) is None
+    wait_for(lambda: shared_redis.client.zscore("suite:{@}:names", name) is None, "unlisting")
 
 
 def test_old_state_is_freed_under_steady_traffic_and_all_of_it_when_idle(
@@ -59,7 +59,7 @@ def test_old_state_is_freed_under_steady_traffic_and_all_of_it_when_idle(
         decisions = responses(api.call("Batch", selects=selects).selects)
         api.report_many(name, [(decision, 1) for decision in decisions])
         rounds += len(decisions)
-        trimmed = int(client.hget(key("meta"), "log_start").partition("-")[0])
+        trimmed = int(client.hget(key("meta"), "log_start").split()[1].partition("-")[0])
         return max(client.hlen(key("units")), rounds - trimmed) < rounds / 2
 
     wait_for(old_traffic_is_gone, "most of the log and the units to go while traffic flows")

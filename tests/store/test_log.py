@@ -50,11 +50,11 @@ def test_a_cursor_that_is_not_this_logs_is_refused(api, name):
     cursor = api.export(name)[-1].cursor
     with refused("INVALID_ARGUMENT", "after"):
         api.export(name, after="12")
-    with refused("OUT_OF_RANGE", "past the end"):
+    with refused("OUT_OF_RANGE", "failover"):
         api.export(name, after=cursor + "0")
     api.call("DeleteExperiment", name=name)
     api.create(name)
-    with refused("OUT_OF_RANGE", "deleted", reason="CURSOR_EXPIRED"):
+    with refused("OUT_OF_RANGE", "another experiment", reason="CURSOR_EXPIRED"):
         api.export(name, after=cursor)
 
 

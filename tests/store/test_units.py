@@ -1,5 +1,5 @@
 from banditd.v1 import banditd_pb2 as pb
-from tests.support.api import responses
+from tests.support.api import refused, responses
 
 
 def select_units(api, name, units):
@@ -60,3 +60,16 @@ def test_a_pause_a_conclusion_and_a_preview_leave_the_units_decision_as_it_was(a
     assert api.call("ReportReward", experiment=name, unit="u", reward=1).arm == "a"
     api.call("ResumeExperiment", name=name, reopen=True)
     assert api.select(name, unit="u").decision_id == first.decision_id
+
+
+def test_a_resent_reward_by_unit_does_not_reach_the_units_next_decision(api, name):
+    api.create(name, control="b")
+    api.select(name, unit="u")
+    reward = {"experiment": name, "unit": "u", "request_id": "purchase"}
+    first = api.call("ReportReward", reward=1, **reward)
+    api.call("RetireArm", name=name, arm="a")
+    api.select(name, unit="u")
+    assert api.call("ReportReward", reward=1, **reward) == first
+    with refused("INVALID_ARGUMENT", reason="REQUEST_ID_REUSED"):
+        api.call("ReportReward", reward=0, **reward)
+    assert api.totals(name) == {"a": (1, 1, 1), "b": (1, 0, 0)}

@@ -26,8 +26,8 @@ in a google.rpc.ErrorInfo detail whose domain is "banditd":
   UNAVAILABLE          SHUTTING_DOWN          the replica is stopping; call another
   DATA_LOSS            STATE_DAMAGED          part of the experiment's state is gone from Redis
 
-After UNAVAILABLE or DEADLINE_EXCEEDED a call may or may not have taken effect. Rewards, and
-selections that carry a request id or a unit, are safe to send again.
+After UNAVAILABLE or DEADLINE_EXCEEDED a call may or may not have taken effect. It is safe to send
+again if it carries a request id, or is a selection for a unit or a reward by decision id.
 """
 
 from collections import abc as _abc
@@ -540,6 +540,7 @@ class ReportRewardRequest(_message.Message):
     DECISION_ID_FIELD_NUMBER: _builtins.int
     UNIT_FIELD_NUMBER: _builtins.int
     REWARD_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
     experiment: _builtins.str
     decision_id: _builtins.str
     """An id that this experiment did not issue, or that a failover lost, is NOT_FOUND."""
@@ -549,6 +550,10 @@ class ReportRewardRequest(_message.Message):
     """
     reward: _builtins.float
     """Required, finite and inside the experiment's range."""
+    request_id: _builtins.str
+    """As in SelectArmRequest. Only a reward by unit needs one, in case the unit has a new decision
+    by the time that it is sent again.
+    """
     def __init__(
         self,
         *,
@@ -556,10 +561,11 @@ class ReportRewardRequest(_message.Message):
         decision_id: _builtins.str = ...,
         unit: _builtins.str = ...,
         reward: _builtins.float | None = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "decision_id", b"decision_id", "reward", b"reward", "target", b"target", "unit", b"unit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "decision_id", b"decision_id", "experiment", b"experiment", "reward", b"reward", "target", b"target", "unit", b"unit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "decision_id", b"decision_id", "experiment", b"experiment", "request_id", b"request_id", "reward", b"reward", "target", b"target", "unit", b"unit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__reward: _TypeAlias = _typing.Literal["reward"]  # noqa: Y015
     _WhichOneofArgType__reward: _TypeAlias = _typing.Literal["_reward", b"_reward"]  # noqa: Y015
@@ -618,7 +624,8 @@ class BatchRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Makes the whole batch safe to send again, unchanged, for at least a minute: items that took
-    effect get their first answer, and the rest are applied. Up to 128 bytes.
+    effect get their first answer, and the rest are applied. Up to 128 bytes. Each experiment
+    remembers it apart, and fails its items with INVALID_ARGUMENT if the batch differs.
     """
     @_builtins.property
     def rewards(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReportRewardRequest]: ...
@@ -1271,7 +1278,9 @@ class ExportLogRequest(_message.Message):
     AFTER_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     after: _builtins.str
-    """Resumes after the event with this cursor. OUT_OF_RANGE once what follows it is trimmed."""
+    """Resumes after the event with this cursor. OUT_OF_RANGE once what follows it is trimmed, or
+    if a failover lost the event.
+    """
     def __init__(
         self,
         *,

@@ -26,8 +26,8 @@ in a google.rpc.ErrorInfo detail whose domain is "banditd":
   UNAVAILABLE          SHUTTING_DOWN          the replica is stopping; call another
   DATA_LOSS            STATE_DAMAGED          part of the experiment's state is gone from Redis
 
-After UNAVAILABLE or DEADLINE_EXCEEDED a call may or may not have taken effect. Rewards, and
-selections that carry a request id or a unit, are safe to send again.
+After UNAVAILABLE or DEADLINE_EXCEEDED a call may or may not have taken effect. It is safe to send
+again if it carries a request id, or is a selection for a unit or a reward by decision id.
 """
 
 from banditd.v1 import banditd_pb2 as _banditd_pb2

@@ -14,16 +14,19 @@ class Admission:
         self._max_calls = max_calls
         self._max_per_experiment = (max_calls + 1) // 2
         self._calls = 0
+        self._bytes = 0
         self._items = 0
         self._per_experiment: dict[str, int] = {}
 
-    def enter(self) -> None:
-        if self._calls >= self._max_calls:
+    def enter(self, size: int) -> None:
+        if self._calls >= self._max_calls or self._bytes + size > limits.MAX_QUEUED_BYTES:
             raise Overloaded("the replica has all the calls it can hold; retry, or add replicas")
         self._calls += 1
+        self._bytes += size
 
-    def leave(self) -> None:
+    def leave(self, size: int) -> None:
         self._calls -= 1
+        self._bytes -= size
 
     @contextmanager
     def holding(self, items: int) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Audits, computed beside the event loop and few at a time, so that they never stall selection."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 
 from banditd_service.app.catalog import Catalog
 from banditd_service.domain import limits
@@ -19,6 +20,7 @@ class Audits:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._turn = asyncio.Semaphore(_AT_ONCE)
+        self._thread = ThreadPoolExecutor(1)  # an audit runs on when its caller has gone
         self._waiting = 0
 
     async def audit(self, name: str, options: AuditOptions) -> tuple[Snapshot, Audit]:
@@ -28,6 +30,8 @@ class Audits:
         try:
             async with self._turn:
                 snapshot = await self._catalog.use(name, read_snapshot)
-                return snapshot, await asyncio.to_thread(audit, snapshot, options)
+                return snapshot, await asyncio.wrap_future(
+                    self._thread.submit(audit, snapshot, options)
+                )
         finally:
             self._waiting -= 1

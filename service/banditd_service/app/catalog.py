@@ -3,6 +3,7 @@
 import asyncio
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from banditd_service.domain import checks
@@ -42,6 +43,11 @@ class Catalog:
 
     async def _load_once(self, name: str) -> Handle:
         """Callers that miss together share one read."""
+        if name in self._loading:
+            with suppress(ExperimentNotFound):  # that read may be older than a create we know of
+                return await asyncio.shield(self._loading[name])
+        if handle := self._handles.get(name):
+            return handle
         if name not in self._loading:
             task = self._loading[name] = asyncio.create_task(self._load(name))
             task.add_done_callback(_ignore_failure)

@@ -12,21 +12,16 @@ _EVENTS_PER_MESSAGE = 500
 
 
 async def export(catalog: Catalog, name: str, after: str) -> AsyncIterator[list[Event]]:
-    async def ends(handle: Handle) -> tuple[Event, Event]:
-        checkpoint, totals = await log.read_ends(handle)
-        if after and log.position_of(handle, after) > log.position_of(handle, totals.cursor):
-            raise log.expired(after, "lies past the end of the log, which a failover cut short")
-        return checkpoint, totals
-
     async def page(handle: Handle) -> Iterator[Event]:
         return await log.read_page(handle, cursor, totals.cursor)
 
-    checkpoint, totals = await catalog.use(name, ends)
+    checkpoint, totals = await catalog.use(name, log.read_ends)
     cursor = after or checkpoint.cursor
     if not after:
         yield [checkpoint]
-    while cursor != totals.cursor:
-        events = await catalog.use(name, page)
+    previous = None
+    while cursor not in (totals.cursor, previous):  # a log that was tampered with may end early
+        previous, events = cursor, await catalog.use(name, page)
         while chunk := list(islice(events, _EVENTS_PER_MESSAGE)):
             cursor = chunk[-1].cursor
             yield chunk

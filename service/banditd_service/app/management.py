@@ -1,7 +1,6 @@
 """Creating, listing, changing and deleting experiments."""
 
 import asyncio
-from collections.abc import Awaitable
 from contextlib import suppress
 
 from banditd_service.app.catalog import Catalog
@@ -48,9 +47,9 @@ class Management:
         if difference := first_difference(origin, asked):
             raise ExperimentExists(
                 f"experiment {quote(name)} was created with another definition ({difference}); "
-                "update it, delete it, or choose another name"
+                "send it as first created and make changes by update, or use another name"
             )
-        await self._registry.add(name)  # again, in case a delete of the same name overtook it
+        await self._registry.add(name)  # again, in case the grace ran out
         return await self.get(name, durable=True)
 
     async def get(self, name: str, *, durable: bool = False) -> Experiment:
@@ -99,29 +98,23 @@ class Management:
         """Applies an edit to the current definition, whatever other edits race with it."""
 
         async def apply(handle: Handle) -> Experiment:
-            await handle.confirm(durable=True)  # so that no refusal rests on an old definition
+            await handle.confirm()  # so that no refusal rests on an old definition
             changed, change = edit(handle.experiment)
             if changed == handle.experiment:
+                await handle.confirm(durable=True)
                 return changed
             check_experiment(changed)
             return await self._experiments.change(handle, changed, change)
 
         experiment = await self._catalog.use(name, apply)
-        await _best_effort(self._registry.add(name))  # its upkeep may be due sooner now
+        await self._hasten_upkeep(name)
         return experiment
 
     async def delete(self, name: str) -> None:
         checks.check_name("name", name)
         await self._experiments.delete(name)
-        await _best_effort(self.unregister(name))
+        await self._hasten_upkeep(name)  # which takes it off the list
 
-    async def unregister(self, name: str) -> None:
-        await self._registry.remove(name)
-        if await self._summary(name):  # created again meanwhile
+    async def _hasten_upkeep(self, name: str) -> None:
+        with suppress(BanditError):  # the change itself is stored, and upkeep comes in time
             await self._registry.add(name)
-
-
-async def _best_effort(bookkeeping: Awaitable[None]) -> None:
-    """The change itself is stored, and upkeep gets to the registry in time."""
-    with suppress(BanditError):
-        await bookkeeping

@@ -33,7 +33,6 @@ class Upkeep:
     def __init__(self, registry: Registry, catalog: Catalog, management: Management) -> None:
         self._registry = registry
         self._catalog = catalog
-        self._management = management
         self._concluder = Concluder(catalog, management)
 
     async def run(self) -> None:
@@ -52,7 +51,7 @@ class Upkeep:
                 try:
                     delay_ms = await self._catalog.use(lease.name, self._look_after)
                 except ExperimentNotFound:
-                    await self._management.unregister(lease.name)
+                    await self._registry.forget(lease)
                 else:
                     await self._registry.release(lease, delay_ms)
         except Exception:

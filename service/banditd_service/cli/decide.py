@@ -28,7 +28,9 @@ def select(
         "reason": decision.reason,
         "propensity": decision.propensity,
     }
-    (print_json if as_json else print_facts)(facts)
+    if as_json:
+        return print_json(facts)
+    return print_facts(facts | {"propensity": decision.propensity and figure(decision.propensity)})
 
 
 def reward(
@@ -49,4 +51,5 @@ def reward(
     if as_json:
         return print_json(receipt)
     arm = {"arm": receipt.arm, "observations": receipt.observations, "mean": figure(receipt.mean)}
-    return print_facts({"outcome": receipt.outcome, **(arm if receipt.arm else {})})
+    nobody = {"because": "the unit has no decision"}
+    return print_facts({"outcome": receipt.outcome, **(arm if receipt.arm else nobody)})

@@ -88,8 +88,8 @@ def create(
     settings = {key: value for key, value in settings.items() if value is not None}
     if file and settings:
         raise InvalidField(f"--file is given beside {next(iter(settings))}; put it in the file")
-    if not file and not arms:
-        raise InvalidField("there are no arms; use `banditd create NAME ARM ARM...`, or --file")
+    if not file and len(arms or ()) < 2:
+        raise InvalidField("give two or more arms, as in `banditd create NAME ARM ARM`, or --file")
     experiment = client.create(**(read_experiment_file(file) if file else settings))
     (print_json if as_json else print_experiment)(experiment)
 

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterable
 from enum import StrEnum
+from itertools import chain
 from typing import Annotated, Any
 
 import typer
@@ -50,7 +51,8 @@ def export(
     if events and settled:
         raise InvalidField("--settled picks rows of decisions, not events; drop it, or --events")
     window = client.get(name).reward_window
-    log = client.export(name, after=after)
+    stream = client.export(name, after=after)
+    log = chain([next(stream)], stream)  # a bad cursor fails here, before any output
     rows = map(_event_row, log) if events else joined_rows(log, window, settled=settled)
     (_write_csv if format_ is Format.CSV else _write_jsonl)(rows)
 

@@ -10,9 +10,10 @@ T = TypeVar("T")
 
 
 async def interruptible(main: Awaitable[T]) -> T:
-    """Makes SIGTERM unwind a command as Ctrl-C does, so that it cleans up after itself."""
+    """Makes SIGTERM and SIGHUP unwind a command as Ctrl-C does, so that it cleans up."""
     task = asyncio.ensure_future(main)
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     try:
         return await task
     except asyncio.CancelledError:

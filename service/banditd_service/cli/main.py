@@ -1,11 +1,8 @@
 """The `banditd` command. Heavy imports wait inside the commands that need them."""
 
-import os
 import sys
 from importlib.metadata import version
 from typing import Annotated
-
-os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # read when gRPC is imported
 
 import typer
 
@@ -16,7 +13,16 @@ from banditd_service.cli.output import printable
 from banditd_service.cli.remote import remote_command
 from banditd_service.domain.errors import BanditError, CannotStart
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+_UNREACHABLE_HINT = (
+    ". Is that the gRPC port of a running `banditd serve`, and do both agree on TLS?"
+)
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
+)
 
 for local in (demo.demo, serve.serve, simulate.simulate):
     app.command(rich_help_panel="On this machine")(local)
@@ -61,11 +67,11 @@ def _root(
     """Give out live A/B traffic with multi-armed bandits."""
 
 
-def main() -> None:
+def run() -> None:
     try:
         app(prog_name="banditd")
     except banditd.BanditError as error:
-        hint = " Is `banditd serve` running there?" if error.reason == "UNREACHABLE" else ""
+        hint = _UNREACHABLE_HINT if error.reason == "UNREACHABLE" else ""
         sys.exit(printable(f"error: {error}{hint}"))
     except (BanditError, CannotStart) as error:
         sys.exit(printable(f"error: {error}"))

@@ -12,6 +12,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+_NARROWEST_TABLE = 110
+
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -57,20 +59,24 @@ def print_table(
 ) -> None:
     """The first `text_columns` are set to the left, and the rest, the figures, to the right."""
     columns = [
-        Column(header, justify="left" if index < text_columns else "right", overflow="fold")
+        Column(header, overflow="fold")
+        if index < text_columns
+        else Column(header, justify="right", no_wrap=True)
         for index, header in enumerate(headers)
     ]
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    table.show_header = any(headers)
-    table.box = table.box if table.show_header else None
     for row in rows:
         table.add_row(*map(printable, row))
-    console().print(table)
+    out = console()
+    out.width = max(out.width, _NARROWEST_TABLE)  # better a line that wraps than a figure that does
+    out.print(table)
 
 
 def print_facts(facts: dict[str, object]) -> None:
-    rows = [(name, str(value)) for name, value in facts.items() if value not in (None, "")]
-    print_table(("", ""), rows, text_columns=2)
+    width = max(map(len, facts))
+    for name, value in facts.items():
+        if value not in (None, ""):
+            print(f"{name:{width}}  {printable(str(value))}")
 
 
 def figure(value: float | None) -> str:

@@ -81,6 +81,8 @@ def simulate(
     scenarios = [simulation.Scenario(rates, horizon or traffic) for rates, traffic in tests]
     plan = simulation.Plan(scenarios, runs, delay, seed, AuditOptions(confidence, tolerance))
     experiments = _experiments(policy, alpha, sigma, uniform_share, min(scenarios[0].means))
+    if plot is not None and plot.suffix.lower() not in (".html", ".htm"):
+        raise InvalidField(f"--plot is {quote(str(plot))}; name a file that ends in .html")
     if plot is not None and (plot.is_dir() or not plot.parent.is_dir()):
         raise InvalidField(f"--plot is {quote(str(plot))}; name a file in a folder that exists")
 

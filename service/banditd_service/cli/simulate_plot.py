@@ -48,6 +48,7 @@ def _figure(report: Report) -> go.Figure:
         yaxis_title="mean pseudo-regret",
         # The bounds are often a hundred times the regret. Equal arms have none to take a log of.
         yaxis_type="log" if plan.even_split_regret() > 0 else "linear",
+        yaxis_minorloglabels="complete",  # 20, where plotly would write 2
         hovermode="x unified",
     )
     return figure

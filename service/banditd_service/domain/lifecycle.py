@@ -19,7 +19,7 @@ from banditd_service.domain.experiment import Arm, ArmChange, AutoConclude, Expe
 Changed = tuple[Experiment, Change]
 Edit = Callable[[Experiment], Changed]
 
-UPDATABLE = ("arms", "control", "uniform_share", "auto_conclude", "log_retention")
+_UPDATABLE = ("arms", "control", "uniform_share", "auto_conclude", "log_retention")
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,10 +35,10 @@ class Update:
     log_retention_ms: int | None = None
 
     def __post_init__(self) -> None:
-        wrong = [path for path in self.mask if path not in UPDATABLE]
+        wrong = [path for path in self.mask if path not in _UPDATABLE]
         if wrong or not self.mask:
             problem = f"has {quote(wrong[0])}, which cannot be updated" if wrong else "is empty"
-            raise InvalidField(f"update_mask {problem}; list some of {', '.join(UPDATABLE)}")
+            raise InvalidField(f"update_mask {problem}; list some of {', '.join(_UPDATABLE)}")
 
 
 def update(experiment: Experiment, new: Update) -> Changed:
@@ -62,7 +62,7 @@ def update(experiment: Experiment, new: Update) -> Changed:
         asked = new.log_retention_ms
         retention = DEFAULT_LOG_RETENTION_MS if asked is None else asked
         experiment = replace(experiment, log_retention_ms=retention)
-    note = ", ".join(path for path in UPDATABLE if path in new.mask)
+    note = ", ".join(path for path in _UPDATABLE if path in new.mask)
     return experiment, Change(ChangeKind.UPDATED, note=note)
 
 

@@ -41,6 +41,7 @@ class Report:
     decision_id: str = ""
     unit: str = ""
     reward: float | None = None
+    request_id: str = ""
 
 
 @dataclass(slots=True)

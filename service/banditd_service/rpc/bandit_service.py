@@ -145,7 +145,7 @@ def _select(request: pb.SelectArmRequest) -> Select:
 
 def _report(request: pb.ReportRewardRequest) -> Report:
     reward = request.reward or (0.0 if request.HasField("reward") else None)
-    return Report(request.decision_id, request.unit, reward)
+    return Report(request.decision_id, request.unit, reward, request.request_id)
 
 
 def _write_decision(response: pb.SelectArmResponse, decision: Decision) -> None:

@@ -72,11 +72,11 @@ class _Route:
         started = time.perf_counter()
         try:
             self._let_in(context)
-            self._admission.enter()
+            self._admission.enter(len(data))
             try:
                 response: Message = await self._handler(self._parse(data))
             finally:
-                self._admission.leave()
+                self._admission.leave(len(data))
         except BaseException as error:
             await self._fail(context, error)
         finally:

@@ -56,12 +56,17 @@ def _earnings(audit: Audit) -> str:
         return ""
     if gain.lower == gain.upper == 0:
         return "Traffic has been split evenly, so the bandit has neither gained nor cost anything."
+    if math.isinf(gain.upper - gain.lower):
+        return "What the bandit has gained or cost is unknown while an arm has no interval."
+    if gain.lower < 0 < gain.upper:  # the estimate is then mostly the luck of the favoured arms
+        return (
+            "It is too early to say whether the bandit beats an even split: its gain in reward is "
+            f"between {amount(gain.lower)} and {amount(gain.upper)}."
+        )
     if gain.estimate >= 0:
         verb, size, low, high = "gained", gain.estimate, gain.lower, gain.upper
     else:
         verb, size, low, high = "cost", -gain.estimate, -gain.upper, -gain.lower
-    if math.isinf(high):
-        return "What the bandit has gained or cost is unknown while an arm has no interval."
     return (
         f"Against an even split, the bandit has {verb} about {amount(size)} in reward "
         f"(between {amount(low)} and {amount(high)})."

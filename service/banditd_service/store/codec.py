@@ -1,8 +1,10 @@
 """A definition as it is stored. The names here are part of the storage format."""
 
 import json
-from typing import Any
+from enum import StrEnum
+from typing import Any, TypeVar
 
+from banditd_service.domain.errors import FormatTooNew
 from banditd_service.domain.events import Change, ChangeKind
 from banditd_service.domain.experiment import (
     Arm,
@@ -14,28 +16,32 @@ from banditd_service.domain.experiment import (
     State,
 )
 
+E = TypeVar("E", bound=StrEnum)
+
 
 def _dump(value: object) -> str:
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
 
 
 def encode_settings(experiment: Experiment) -> str:
+    return _dump(_settings(experiment))
+
+
+def _settings(experiment: Experiment) -> dict[str, object]:
     rewards, rule = experiment.rewards, experiment.auto_conclude
-    return _dump(
-        {
-            "control": experiment.control,
-            "policy": experiment.policy,
-            "alpha": experiment.alpha,
-            "rewards": [rewards.low, rewards.high, rewards.default, rewards.sigma],
-            "reward_window_ms": experiment.reward_window_ms,
-            "unit_ttl_ms": experiment.unit_ttl_ms,
-            "log_retention_ms": experiment.log_retention_ms,
-            "uniform_share": experiment.uniform_share,
-            "auto_conclude": rule and [rule.confidence, rule.tolerance, rule.min_duration_ms],
-            "state": experiment.state,
-            "winner": experiment.winner,
-        }
-    )
+    return {
+        "control": experiment.control,
+        "policy": experiment.policy,
+        "alpha": experiment.alpha,
+        "rewards": [rewards.low, rewards.high, rewards.default, rewards.sigma],
+        "reward_window_ms": experiment.reward_window_ms,
+        "unit_ttl_ms": experiment.unit_ttl_ms,
+        "log_retention_ms": experiment.log_retention_ms,
+        "uniform_share": experiment.uniform_share,
+        "auto_conclude": rule and [rule.confidence, rule.tolerance, rule.min_duration_ms],
+        "state": experiment.state,
+        "winner": experiment.winner,
+    }
 
 
 def encode_arms(experiment: Experiment) -> str:
@@ -63,11 +69,11 @@ def decode_experiment(
     settings: dict[str, Any] = json.loads(settings_text)
     arms: dict[str, Any] = json.loads(arms_text)
     rule = settings["auto_conclude"]
-    return Experiment(
+    experiment = Experiment(
         name=name,
         arms=tuple(Arm(*arm) for arm in arms.get("arms", ())),
         control=settings["control"],
-        policy=Policy(settings["policy"]),
+        policy=_known(Policy, settings["policy"]),
         alpha=settings["alpha"],
         rewards=Rewards(*settings["rewards"]),
         reward_window_ms=settings["reward_window_ms"],
@@ -75,12 +81,26 @@ def decode_experiment(
         log_retention_ms=settings["log_retention_ms"],
         uniform_share=settings["uniform_share"],
         auto_conclude=rule and AutoConclude(*rule),
-        state=State(settings["state"]),
+        state=_known(State, settings["state"]),
         winner=settings["winner"],
         create_time_ms=int(created),
         etag=etag,
         arm_changes=tuple(ArmChange(arm - 1, active) for arm, active in arms.get("changes", ())),
     )
+    if settings.keys() != _settings(experiment).keys():  # a change here would drop the others
+        raise _too_new()
+    return experiment
+
+
+def _known(kind: type[E], value: str) -> E:
+    try:
+        return kind(value)
+    except ValueError:
+        raise _too_new() from None
+
+
+def _too_new() -> FormatTooNew:
+    return FormatTooNew("the experiment uses a feature of a later release; upgrade this replica")
 
 
 def encode_change(change: Change) -> str:
@@ -89,4 +109,4 @@ def encode_change(change: Change) -> str:
 
 def decode_change(text: str) -> Change:
     kind, arm, note = json.loads(text)
-    return Change(ChangeKind(kind), arm, note)
+    return Change(_known(ChangeKind, kind), arm, note)

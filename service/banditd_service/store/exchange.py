@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from random import Random
 
+from banditd_service.domain import checks, limits
 from banditd_service.domain.errors import BanditError, InvalidField, RequestIdReused, quote
 from banditd_service.domain.traffic import ANYONE, BatchId, Decision, Receipt, Report, Select
 from banditd_service.store.handle import Handle
@@ -61,7 +62,7 @@ class Exchange:
                 run.append(ANONYMOUS)
                 continue
             kind = "s" if isinstance(item, Select) else "r"
-            if isinstance(item, Select) and item.request_id:
+            if item.request_id:
                 run_kind, run = "", []
                 memo = handle.signer.digest(item.request_id)
                 jobs.append(Job(kind, memo, _fingerprint(handle, item), run))
@@ -69,6 +70,8 @@ class Exchange:
                 run_kind, run = kind, []
                 jobs.append(Job(kind, *self._batch_memo(handle, position), run))
             try:
+                if item.request_id:
+                    checks.check_size("request_id", item.request_id, limits.MAX_REQUEST_ID_BYTES)
                 if isinstance(item, Select):
                     run.append(select_item(handle, item))
                 else:
@@ -102,7 +105,7 @@ class Exchange:
 
     def _refuse_reuse(self) -> None:
         item = self._items[len(self.results)]
-        if isinstance(item, Select) and item.request_id:
+        if item.request_id:
             self.results.append(_reused(item.request_id))
         elif self._batch:
             self.fail_rest(_reused(self._batch.request_id))
@@ -115,7 +118,11 @@ def _reused(request_id: str) -> RequestIdReused:
     )
 
 
-def _fingerprint(handle: Handle, select: Select) -> str:
-    if not select.unit and not select.force_arm:
-        return "-"
-    return handle.signer.digest(f"{len(select.unit)}:{select.unit}{select.force_arm}")
+def _fingerprint(handle: Handle, item: Select | Report) -> str:
+    if isinstance(item, Report):
+        return handle.signer.digest(
+            f"r{item.reward}:{len(item.unit)}:{item.unit}{item.decision_id}"
+        )
+    if item.unit or item.force_arm:
+        return handle.signer.digest(f"s{len(item.unit)}:{item.unit}{item.force_arm}")
+    return "-"

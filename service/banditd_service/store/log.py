@@ -1,11 +1,13 @@
 """Reading the log.
 
 An event's position is the number of decisions, and of other events, up to and including it. A
-stream entry holds a run of events and has the last one's position as its id.
+stream entry holds a run of events and has the last one's position as its id. A cursor adds the
+event's time, because after a failover another event may have the same position.
 """
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from banditd_service.domain.errors import CursorExpired, InvalidField, quote
@@ -16,8 +18,7 @@ from banditd_service.store.scripts import script
 from banditd_service.store.serve_answers import read_decisions
 
 _ENTRIES_PER_PAGE = 100
-_NUMBER = "(?:0|[1-9][0-9]{0,17})"
-_CURSOR = re.compile(f"([0-9a-f]{{8}})-({_NUMBER}-{_NUMBER})")
+_CURSOR = re.compile("[0-9a-f]{8}-([0-9]{1,18}-[0-9]{1,18})-[0-9]{1,18}")
 
 
 class Position(NamedTuple):
@@ -32,38 +33,47 @@ class Position(NamedTuple):
         return f"{self.rounds}-{self.events}"
 
 
-def position_of(handle: Handle, cursor: str) -> Position:
-    found = _CURSOR.fullmatch(cursor)
-    if not found:
-        raise InvalidField(f"after is {quote(cursor)}; pass an event's cursor, unchanged")
-    if found[1] != handle.signer.incarnation:
-        raise expired(cursor, "belongs to another experiment, or to a deleted one")
-    return Position.parse(found[2])
-
-
-def expired(cursor: str, why: str) -> CursorExpired:
-    return CursorExpired(f"the cursor {quote(cursor)} {why}; export again from the start")
-
-
 async def read_ends(handle: Handle) -> tuple[Event, Event]:
     """The checkpoint and the totals, at one instant."""
-    totals, checkpoint = await handle.run(script("read_head"))
-    return _counts(handle, Checkpoint, checkpoint), _counts(handle, Totals, totals)
+    now_ms, totals, checkpoint = await handle.run(script("read_head"))
+    return (
+        _counts(handle, Checkpoint, checkpoint),
+        _counts(handle, Totals, totals)._replace(time_ms=now_ms),
+    )
 
 
 async def read_page(handle: Handle, after: str, last: str) -> Iterator[Event]:
     """Some of the events between two cursors, decoded as they are asked for."""
-    position = position_of(handle, after)
-    args = (str(position), str(position_of(handle, last)), _ENTRIES_PER_PAGE)
+    position = _position_of(after)
+    args = (str(position), str(_position_of(last)), _ENTRIES_PER_PAGE)
     start, entries = await handle.run(script("read_log"), args)
-    if position < Position.parse(start) or not entries:
-        raise expired(after, "lies before the part of the log that is retained")
-    return (
-        Event(f"{handle.signer.incarnation}-{at}", time_ms, body)
+    events = (
+        Event(_cursor(handle, at, time_ms), time_ms, body)
         for entry_id, (_, text) in entries
         for at, time_ms, body in _decode(handle, Position.parse(entry_id), text)
-        if at > position
+        if at >= position
     )
+    start_time, start_position = start.split(" ")
+    if after == _cursor(handle, start_position, start_time):
+        return (event for event in events if event.cursor != after)
+    if position > Position.parse(start_position) and any(
+        event.cursor == after for event in islice(events, 1)
+    ):
+        return events
+    raise CursorExpired(
+        f"the log does not hold the cursor {quote(after)}: it was trimmed, lost in a failover, or "
+        "is another experiment's; export again from the start"
+    )
+
+
+def _cursor(handle: Handle, position: Position | str, time_ms: int | str) -> str:
+    return f"{handle.signer.incarnation}-{position}-{time_ms}"
+
+
+def _position_of(cursor: str) -> Position:
+    if found := _CURSOR.fullmatch(cursor):
+        return Position.parse(found[1])
+    raise InvalidField(f"after is {quote(cursor)}; pass an event's cursor, unchanged")
 
 
 def _decode(handle: Handle, end: Position, text: str) -> Iterator[tuple[Position, int, Body]]:
@@ -95,4 +105,4 @@ def _counts(handle: Handle, kind: type[Counts], text: str) -> Event:
         )
     )
     counts = kind(Position.parse(position).rounds, arms)
-    return Event(f"{handle.signer.incarnation}-{position}", int(time_ms), counts)
+    return Event(_cursor(handle, position, time_ms), int(time_ms), counts)

@@ -114,8 +114,12 @@ class _Child:
             if self._process.poll() is not None:
                 log.error("the private Redis ended and is being restarted; see %s", self._log_file)
                 self.stop()
-                self.socket.parent.mkdir(mode=0o700)
-                self._process = self._start()
+                await asyncio.sleep(_RESTART_CHECK_SECONDS)  # it may only have lost its guardian
+                with suppress(OSError):  # then it is tried again
+                    self.socket.parent.mkdir(mode=0o700, exist_ok=True)
+                    self._process = self._start()
 
     def stop(self) -> None:
-        self._process.communicate()
+        if self._process.stdin:
+            self._process.stdin.close()
+        self._process.wait()

@@ -28,9 +28,6 @@ class Registry:
     async def add(self, *names: str, upkeep_in_ms: int = 0, durable: bool = False) -> None:
         await self._run("add", upkeep_in_ms, *names, durable=durable)
 
-    async def remove(self, name: str) -> None:
-        await self._run("remove", name)
-
     async def names_after(self, name: str, count: int) -> list[str]:
         return await self._read("list", name, count)
 
@@ -40,6 +37,9 @@ class Registry:
 
     async def release(self, lease: Lease, upkeep_in_ms: int) -> None:
         await self._run("release", lease.name, lease.end_ms, upkeep_in_ms)
+
+    async def forget(self, lease: Lease) -> None:
+        await self._run("release", lease.name, lease.end_ms)
 
     async def _read(self, lua: str, *args: str | int) -> list[Any]:
         reply = await self._run(lua, *args)

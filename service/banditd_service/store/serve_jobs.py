@@ -57,8 +57,6 @@ def serve_settings(experiment: Experiment) -> str:
 
 
 def select_item(handle: Handle, select: Select) -> str:
-    if select.request_id:
-        checks.check_size("request_id", select.request_id, limits.MAX_REQUEST_ID_BYTES)
     item = _unit_item(handle, select.unit) if select.unit else ANONYMOUS
     if select.force_arm:
         return f"f{handle.experiment.find_active_arm('force_arm', select.force_arm) + 1}"

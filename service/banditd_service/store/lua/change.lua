@@ -2,6 +2,7 @@
 --include shared/guard
 --include shared/head
 --include shared/counts
+--include shared/even_when_full
 local etag, settings, arms, change = unpack(ARGV, 2, 5)
 local arm, active = ARGV[6], ARGV[7] -- only when an arm is added or retired
 

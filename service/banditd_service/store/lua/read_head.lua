@@ -2,6 +2,7 @@
 --include shared/guard
 --include shared/head
 return {
-  string.format('%d %s ', now, head.position()) .. redis.call('GET', key.counts),
+  now,
+  string.format('%d %s ', head.clock, head.position()) .. redis.call('GET', key.counts),
   redis.call('LINDEX', key.checkpoints, 0),
 }

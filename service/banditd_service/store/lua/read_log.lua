@@ -1,7 +1,7 @@
--- One page of log entries, and where the retained log starts.
+-- One page of log entries, and when and where the retained log starts.
 --include shared/guard
-local after, last, count = unpack(ARGV, 2, 4)
+local first, last, count = unpack(ARGV, 2, 4)
 return {
   redis.call('HGET', key.meta, 'log_start'),
-  redis.call('XRANGE', key.log, '(' .. after, last, 'COUNT', count),
+  redis.call('XRANGE', key.log, first, last, 'COUNT', count),
 }

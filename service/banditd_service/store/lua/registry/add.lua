@@ -1,4 +1,4 @@
--- Registers experiments, with their upkeep due after a delay at the latest.
+-- Registers experiments, with their upkeep due after a delay. That ends any lease on them.
 --include shared/registry
 --include shared/clock
 --include shared/even_when_full
@@ -6,6 +6,6 @@ local delay = tonumber(ARGV[1])
 for i = 2, #ARGV do
   local name = ARGV[i]
   redis.call('ZADD', registry.names, 0, name)
-  redis.call('ZADD', registry.due, 'LT', name == registry.mark and '+inf' or now + delay, name)
+  redis.call('ZADD', registry.due, name == registry.mark and '+inf' or now + delay, name)
 end
 return {}

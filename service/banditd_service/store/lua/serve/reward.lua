@@ -7,6 +7,8 @@ local bucket_by_stamp = {} -- the decisions of one call share a bucket, and are 
 
 local function receipt(outcome, arm)
   load_arm(arm)
+  if not pulls[arm] then return 'n' end -- a failover lost the arm itself
+  if outcome == 'L' then late = late + 1 end
   return outcome .. numerals[arm] .. string.format(',%d,%.17g', observations[arm], mean_of(arm))
 end
 
@@ -23,10 +25,7 @@ local function credit(decision, reward_text, known)
   local its_stamp, time, round_text, arm_text, uniform =
     string.match(decision, '^((%d+),%d+),(%d+),(%d+),(%d)$')
   local round, arm = tonumber(round_text), tonumber(arm_text)
-  if now >= time + settings.window then
-    late = late + 1
-    return receipt('L', arm)
-  end
+  if now >= time + settings.window then return receipt('L', arm) end
   if not bucket_by_stamp[its_stamp] then
     work = work + 40
     if not (known or is_logged(round_text, its_stamp)) then return 'n' end

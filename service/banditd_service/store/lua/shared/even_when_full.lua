@@ -1,3 +1,3 @@
--- A full Redis refuses a script only if its first write is of a kind that takes memory. Upkeep is
--- what frees memory, so it opens with a write of the other kind, which changes nothing.
+-- A full Redis refuses a script only if its first write is of a kind that takes memory. Upkeep
+-- and the kill switch must work then too, so they open with one of the other kind, a no-op.
 redis.call('PERSIST', KEYS[1])

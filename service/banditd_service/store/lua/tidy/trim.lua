@@ -6,10 +6,10 @@ local ENTRIES_PER_STEP, WORDS_PER_STEP = 5000, 1000
 local function advance_start(keep_for)
   local checkpoint = redis.call('LINDEX', key.checkpoints, 1)
   if not checkpoint then return false end
-  local time, position = string.match(checkpoint, '^(%d+) (%S+)')
+  local start, time = string.match(checkpoint, '^((%d+) %S+)')
   if time + keep_for > now then return false end
   redis.call('LPOP', key.checkpoints)
-  redis.call('HSET', key.meta, 'log_start', position)
+  redis.call('HSET', key.meta, 'log_start', start)
   return true
 end
 
