@@ -25,7 +25,7 @@ CASES = {
     "level": (snapshot(RUNNING, [Hour([9, 9], [3, 3])]), "No arm stands out .* split evenly"),
     "leading": (
         snapshot(RUNNING, [Hour([30, 10], [12, 9])]),
-        "'a1' leads .* may still be better .* cost about 5 .* Keep it running",
+        "'a1' leads .* may still be better .* too early to say .* Keep it running",
     ),
     "adaptive": (
         snapshot(RUNNING, [CLEAR]),
