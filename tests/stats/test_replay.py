@@ -4,9 +4,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from banditd_service.domain.events import ArmCounts
 from banditd_service.domain.experiment import Policy, Rewards
 from banditd_service.stats import policies
-from banditd_service.stats.replay import ArmCounts, Mismatch, Replay, Verified
+from banditd_service.stats.replay import Mismatch, Replay, Verified
 
 REWARDS = Rewards(-1, 3, 0.25)
 

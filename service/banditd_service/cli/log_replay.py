@@ -6,8 +6,9 @@ from dataclasses import astuple
 import banditd
 from banditd import ChangeKind
 from banditd_service.domain.errors import FormatTooNew
+from banditd_service.domain.events import ArmCounts
 from banditd_service.domain.experiment import Policy, Rewards
-from banditd_service.stats.replay import ArmCounts, Replay, Verified
+from banditd_service.stats.replay import Replay, Verified
 
 
 def replay_log(experiment: banditd.Experiment, events: Iterator[banditd.LogEvent]) -> Verified:

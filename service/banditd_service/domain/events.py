@@ -30,12 +30,13 @@ class Reward(NamedTuple):
     value: float
 
 
-class ArmCounts(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class ArmCounts:
     name: str
-    retired: bool
-    pulls: int
-    observations: int
-    reward_sum: float
+    retired: bool = False
+    pulls: int = 0
+    observations: int = 0
+    reward_sum: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """Log events as messages."""
 
 from collections.abc import Iterable
+from dataclasses import asdict
 
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service.domain.events import Change, Checkpoint, Event, Reward
@@ -27,5 +28,5 @@ def write_events(events: Iterable[Event]) -> pb.ExportLogResponse:
         else:
             counts = event.checkpoint if isinstance(body, Checkpoint) else event.totals
             counts.rounds = body.rounds
-            counts.arms.extend(pb.ArmCounts(**arm._asdict()) for arm in body.arms)
+            counts.arms.extend(pb.ArmCounts(**asdict(arm)) for arm in body.arms)
     return response

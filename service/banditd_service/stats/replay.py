@@ -12,20 +12,12 @@ from itertools import zip_longest
 from typing import NoReturn
 
 from banditd_service.domain.errors import quote
+from banditd_service.domain.events import ArmCounts
 from banditd_service.domain.experiment import Policy, Rewards
 from banditd_service.stats.referee import Referee
 
 _REWARDED = 0x8000  # beside an arm's index, which is below limits.MAX_ARMS
 _PAGE_ROUNDS = 4096
-
-
-@dataclass(frozen=True, slots=True)
-class ArmCounts:
-    name: str
-    retired: bool = False
-    pulls: int = 0
-    observations: int = 0
-    reward_sum: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
