@@ -35,7 +35,7 @@ def test_each_decision_is_one_row_with_its_reward(run, api, name):
 
 
 def test_settled_exports_chain_into_every_decision_exactly_once(run, api, name):
-    api.create(name, reward_window={"seconds": 2})
+    api.create(name, reward_window={"seconds": 3})
     api.report_many(name, [(decision, 1) for decision in api.select_many(name, 10)[:4]])
     wait_for(lambda: not any(arm.pending for arm in api.audit(name).arms), "settling")
     for _ in range(2):

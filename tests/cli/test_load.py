@@ -45,7 +45,7 @@ def test_a_fixed_rate_sends_no_more_than_its_schedule(target):
 
 
 def test_totals_that_differ_from_the_ledger_fail_the_run(target):
-    process, name = start(target, "--duration", "3s")
+    process, name = start(target, "--duration", "5s")
     stranger = target.api.select(name)
     report = json.loads(process.communicate(timeout=60)[0])
     assert process.returncode == 1

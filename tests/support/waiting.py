@@ -1,9 +1,13 @@
 """Waiting for conditions, and free ports."""
 
-import random
+import os
 import socket
 import time
 from contextlib import suppress
+from itertools import count
+
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw19").removeprefix("gw")) % 20
+_ports = (12_000 + 1000 * _WORKER + turn % 1000 for turn in count(os.getpid()))
 
 
 def wait_for(condition, what="the condition", timeout=30.0, ignoring=()):
@@ -19,8 +23,9 @@ def wait_for(condition, what="the condition", timeout=30.0, ignoring=()):
 
 
 def free_port():
-    """Below the range that the system hands out, so that it stays free across a restart."""
+    """One that stays free until it is used, and across a restart: the system hands out only
+    higher ports, and each test worker goes round a range of its own."""
     while True:
-        port = random.SystemRandom().randrange(12_000, 32_000)
+        port = next(_ports)
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port

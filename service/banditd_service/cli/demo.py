@@ -21,7 +21,7 @@ from banditd_service.cli.values import POLICY_HELP
 from banditd_service.domain.errors import InvalidField
 
 _NAME = "demo"
-_RATES = {"plain": 0.20, "free-shipping": 0.40, "countdown": 0.12, "reviews": 0.28}
+_RATES = {"plain": 0.20, "free-shipping": 0.45, "countdown": 0.12, "reviews": 0.28}
 _VISITORS = 20_000
 _VISITORS_AT_ONCE = 50
 _MOST_SECONDS = 18  # leaves time to start and to audit within half a minute
