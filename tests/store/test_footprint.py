@@ -46,11 +46,6 @@ def test_old_state_is_freed_under_steady_traffic_and_all_of_it_when_idle(
 ):
     client, second = shared_redis.client, {"seconds": 1}
     api.create(name, reward_window=second, unit_ttl=second, log_retention=second)
-    parts = ("log", "units", "rewarded", "checkpoints")
-
-    def memory():
-        return sum(client.memory_usage(key(part), samples=0) for part in parts)
-
     rounds = 0
 
     def old_traffic_is_gone():
@@ -64,12 +59,13 @@ def test_old_state_is_freed_under_steady_traffic_and_all_of_it_when_idle(
 
     wait_for(old_traffic_is_gone, "most of the log and the units to go while traffic flows")
 
+    # Entries, not bytes: Redis frees an emptied hash's table of slots only as it is used again.
     def emptied():
         return (client.hlen(key("units")), client.xlen(key("log"))) == (1, 0)
 
     wait_for(emptied, "units and the log to go")
     wait_for(lambda: client.hlen(key("rewarded")) <= 2, "reward marks to go")
-    assert memory() < 50_000
+    assert client.llen(key("checkpoints")) == 1
     assert api.audit(name).rounds == rounds
 
 
