@@ -242,3 +242,14 @@ def test_a_browser_needs_a_token_that_may_read(browser, tmp_path):
 
         viewers.write_text("")
         hurry_until(tab, "#outage", "Your token is no longer accepted")
+
+
+def test_a_bound_with_one_point_so_far_is_drawn(tab, server, api, name):
+    api.create(name, ["poor", "good"])
+    play(api, name, {"poor": 0.2, "good": 0.7}, batches=1)
+    assert len(api.audit(name, include_timeline=True).timeline) == 1
+    visit(tab, server, name)
+
+    bounds = set(traces(tab, "regret")) - {"This experiment", "An even split"}
+    assert bounds
+    expect(tab.locator("#regret-chart .scatterlayer .point")).to_have_count(len(bounds))

@@ -50,7 +50,7 @@ function regretFigure({ rounds, bands, bounds }) {
     x: rounds,
     y: line.y,
     name: label(line.name),
-    mode: "lines",
+    mode: line.y.filter((y) => y !== null).length > 1 ? "lines" : "markers", // a lone point has no line
     line: { color: colour(line.key), width: 2, dash },
     hovertemplate: "%{y:,.3~r}",
   });
