@@ -1,7 +1,6 @@
 """Log events as messages."""
 
 from collections.abc import Iterable
-from dataclasses import asdict
 
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service.domain.events import Change, Checkpoint, Event, Reward
@@ -28,5 +27,12 @@ def write_events(events: Iterable[Event]) -> pb.ExportLogResponse:
         else:
             counts = event.checkpoint if isinstance(body, Checkpoint) else event.totals
             counts.rounds = body.rounds
-            counts.arms.extend(pb.ArmCounts(**asdict(arm)) for arm in body.arms)
+            for arm in body.arms:
+                counts.arms.add(
+                    name=arm.name,
+                    retired=arm.retired,
+                    pulls=arm.pulls,
+                    observations=arm.observations,
+                    reward_sum=arm.reward_sum,
+                )
     return response
