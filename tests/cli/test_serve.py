@@ -152,7 +152,7 @@ def test_every_layout_works_over_tls_with_the_manuals_acl_user(tmp_path, layout)
 
 def test_the_manuals_acl_allows_every_command_of_every_script():
     lua = "".join(path.read_text() for path in Path("service").rglob("*.lua"))
-    used = {f"+{command.lower()}" for command in re.findall(r"redis\.call\(\s*'(\w+)'", lua)}
+    used = {f"+{command.lower()}" for command in re.findall(r"redis\.p?call\(\s*'(\w+)'", lua)}
     assert len(used) > 20
     assert used <= set(acl_of_the_manual().split())
 

@@ -38,7 +38,7 @@ def counts(tmp_path):
 
 @pytest.mark.parametrize(
     ("policy", "reference", "reference_error"),
-    [("ucb1", 842.3, 1.5), ("imed", 79.6, 0.9), ("thompson", 91.1, 0.7)],
+    [("ucb1", 842.3, 1.5), ("kl-ucb", 131.8, 0.9), ("imed", 79.6, 0.9), ("thompson", 91.1, 0.7)],
 )
 def test_regret_matches_an_independent_implementation(policy, reference, reference_error):
     means = ".1,.05,.05,.05,.02,.02,.02,.01,.01,.01"

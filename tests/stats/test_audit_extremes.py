@@ -53,7 +53,7 @@ def audits(draw):
     return snapshot(of, hours, settled=one_of(False, True), late=one_of(0, 7)), options
 
 
-@settings(derandomize=True, deadline=None, max_examples=150)
+@settings(derandomize=True, deadline=None, max_examples=300)
 @given(audits())
 def test_any_valid_input_gives_ordered_figures_and_no_nan(case):
     state, options = case

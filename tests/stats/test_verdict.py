@@ -27,6 +27,7 @@ CASES = {
         snapshot(RUNNING, [Hour([30, 10], [12, 9])]),
         "'a1' leads .* may still be better .* too early to say .* Keep it running",
     ),
+    "costly": (snapshot(RUNNING, [Hour([3000, 1000], [1200, 900])]), "cost about 500 in reward"),
     "adaptive": (
         snapshot(RUNNING, [CLEAR]),
         r"'a1' wins.* 95% confidence, assuming steady rates.* gained about 120 in reward \(between",
