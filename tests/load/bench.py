@@ -170,7 +170,8 @@ def costs(stand):
 
     print_header("arms", "one call, median ms", "UCB1 in batches, a second", "Thompson, a second")
     for arms in (2, 10, 100, 1000, 10_000):
-        names = [stand.fresh(arms, policy=p, default_reward=0.3) for p in (1, pb.POLICY_THOMPSON)]
+        policies = (pb.POLICY_UCB1, pb.POLICY_THOMPSON)
+        names = [stand.fresh(arms, policy=policy, default_reward=0.3) for policy in policies]
         for each in names:
             stand.api.select_many(each, arms)  # past the untried arms, which cost less
         calls = max(4, min(500, 20_000 // arms))

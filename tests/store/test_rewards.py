@@ -1,7 +1,7 @@
 import math
 
 from banditd.v1 import banditd_pb2 as pb
-from tests.support.api import refused
+from tests.support.api import refused, responses
 from tests.support.waiting import wait_for
 
 
@@ -75,7 +75,7 @@ def test_after_the_window_rewards_are_late_decisions_settle_and_units_are_forgot
     answer = api.call(
         "Batch", selects=[{"experiment": name, "unit": "u"}, *[{"experiment": name}] * 29]
     )
-    first, *others = (result.response for result in answer.selects)
+    first, *others = responses(answer.selects)
     wait_for(lambda: not any(arm.pending for arm in api.audit(name).arms), "settling")
 
     receipts = api.report_many(name, [(decision, 1) for decision in (first, *others)])

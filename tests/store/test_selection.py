@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from banditd.v1 import banditd_pb2 as pb
-from tests.support.api import refused
+from tests.support.api import refused, responses
 from tests.support.textbook import ucb1_choice
 
 
@@ -90,7 +90,7 @@ def test_a_refused_selection_does_not_use_up_its_request_id(api, name):
 def test_forced_answers_and_their_rewards_change_nothing(api, name):
     api.create(name, ["a", {"name": "b", "payload": "<b>"}])
     selects = [{"experiment": name, "force_arm": "b", "unit": "u"}] * 100
-    forced = [result.response for result in api.call("Batch", selects=selects).selects]
+    forced = responses(api.call("Batch", selects=selects).selects)
     assert {(d.arm, d.payload, d.reason) for d in forced} == {("b", "<b>", pb.REASON_FORCED)}
     assert not forced[0].HasField("propensity")
     receipts = api.report_many(name, [(decision, 1) for decision in forced])

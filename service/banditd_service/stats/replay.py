@@ -120,7 +120,6 @@ class Replay:
         self._stopped = "concluded"
 
     def resume(self) -> None:
-
         self._stopped = ""
 
     def finish(self, rounds: int, arms: Sequence[ArmCounts]) -> Verified:
