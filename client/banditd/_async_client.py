@@ -7,7 +7,7 @@ from typing import Self, Unpack
 from banditd._audits import Audit
 from banditd._base_client import BaseClient
 from banditd._core import FLUSH_TIMEOUT, AsyncioTransport
-from banditd._decisions import Decision, Receipt, Selection, Unit
+from banditd._decisions import Decision, EventId, Receipt, Selection, Unit
 from banditd._errors import BanditError
 from banditd._events import LogEvent
 from banditd._experiments import Arm, ChangeableSettings, Experiment, Settings
@@ -36,11 +36,12 @@ class AsyncClient(BaseClient):
         fallback: str | Arm | None = None,
         force_arm: str | None = None,
         request_id: str | None = None,
+        exclude_arms: Iterable[str] | None = None,
         timeout: float | None = None,
     ) -> Decision:
         """Chooses an arm. See `Client.select`."""
         return await self._serving.select(
-            experiment, unit, fallback, force_arm, request_id, timeout
+            experiment, unit, fallback, force_arm, request_id, exclude_arms, timeout
         )
 
     async def report(
@@ -49,21 +50,44 @@ class AsyncClient(BaseClient):
         reward: float,
         *,
         experiment: str | None = None,
+        metric: str | None = None,
+        event_id: EventId | None = None,
         timeout: float | None = None,
     ) -> Receipt:
-        """Credits a decision with its reward, at most once. Does nothing for a fallback.
+        """Credits a decision with its reward or a metric. Does nothing for a fallback.
 
         See `Client.report`.
         """
         return await self._serving.report(
-            items.decision_reward(decision, reward, experiment), timeout
+            items.decision_reward(decision, reward, experiment, metric, event_id), timeout
         )
 
     async def report_unit(
-        self, experiment: str, unit: Unit, reward: float, *, timeout: float | None = None
+        self,
+        experiment: str,
+        unit: Unit,
+        reward: float,
+        *,
+        metric: str | None = None,
+        event_id: EventId | None = None,
+        timeout: float | None = None,
     ) -> Receipt:
         """Credits the unit's latest counted decision, even if it has since seen a fallback."""
-        return await self._serving.report(items.unit_reward(experiment, unit, reward), timeout)
+        item = items.unit_reward(experiment, unit, reward, metric, event_id)
+        return await self._serving.report(item, timeout)
+
+    async def cancel(
+        self,
+        decision: Decision | str | None = None,
+        *,
+        experiment: str | None = None,
+        unit: Unit | None = None,
+        request_id: str | None = None,
+        timeout: float | None = None,
+    ) -> bool:
+        """Takes back a decision that nobody saw, or that went to a bot. See `Client.cancel`."""
+        item = items.cancel(decision, experiment, unit, request_id)
+        return await self._serving.cancel(item, timeout)
 
     async def select_many(
         self, selections: Iterable[Selection | str], *, timeout: float | None = None
@@ -78,13 +102,15 @@ class AsyncClient(BaseClient):
         self,
         rewards: Iterable[tuple[Decision | str, float] | tuple[str, Unit, float]],
         *,
+        metric: str | None = None,
+        event_id: EventId | None = None,
         timeout: float | None = None,
     ) -> list[Receipt | BanditError]:
         """Reports many rewards, each as (decision, reward) or as (experiment, unit, reward).
 
         See `Client.report_many`.
         """
-        return await self._serving.report_many(rewards, timeout)
+        return await self._serving.report_many(rewards, metric, event_id, timeout)
 
     async def flush(self, *, timeout: float = FLUSH_TIMEOUT) -> bool:
         """Waits for the rewards buffered so far. Returns False if some are still unsent."""

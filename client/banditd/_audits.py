@@ -26,6 +26,7 @@ class WarningKind(StrEnum):
     ARM_EDITED = "arm_edited"
     NO_REWARDS = "no_rewards"
     UNKNOWN_UNITS = "unknown_units"
+    GUARDRAIL = "guardrail"
     UNKNOWN = "unknown"
 
 
@@ -36,6 +37,18 @@ class Estimate:
     estimate: float
     lower: float
     upper: float
+
+
+@dataclass(frozen=True, slots=True)
+class MetricAudit:
+    """One arm's mean on one metric, and how it compares with the control's."""
+
+    name: str
+    mean: float
+    difference: Estimate | None
+    lift: Estimate | None
+    observations: int
+    clipped: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +69,9 @@ class ArmAudit:
     retired: bool
     difference: Estimate | None = None
     lift: Estimate | None = None
+    metrics: tuple[MetricAudit, ...] = ()
+    cancelled: int = 0
+    clipped: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ from typing import ClassVar
 import grpc
 
 from banditd._core import Core, Management, Options, Serving, Transport, parse_targets
-from banditd._decisions import Counters, Decision, Unit
+from banditd._decisions import Counters, Decision, EventId, Unit
 from banditd._messages import checks, items
 
 
@@ -53,15 +53,30 @@ class BaseClient:
         return self._core.state().counting.snapshot()
 
     def report_later(
-        self, decision: Decision | str, reward: float, *, experiment: str | None = None
+        self,
+        decision: Decision | str,
+        reward: float,
+        *,
+        experiment: str | None = None,
+        metric: str | None = None,
+        event_id: EventId | None = None,
     ) -> None:
         """Like `report`, but returns at once and sends the reward in the background.
 
         The reward is retried through an outage. If it has to be dropped, that is counted and
         logged.
         """
-        self._serving.report_later(items.decision_reward(decision, reward, experiment))
+        item = items.decision_reward(decision, reward, experiment, metric, event_id)
+        self._serving.report_later(item)
 
-    def report_unit_later(self, experiment: str, unit: Unit, reward: float) -> None:
+    def report_unit_later(
+        self,
+        experiment: str,
+        unit: Unit,
+        reward: float,
+        *,
+        metric: str | None = None,
+        event_id: EventId | None = None,
+    ) -> None:
         """Like `report_unit`, but returns at once. See `report_later`."""
-        self._serving.report_later(items.unit_reward(experiment, unit, reward))
+        self._serving.report_later(items.unit_reward(experiment, unit, reward, metric, event_id))

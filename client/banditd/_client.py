@@ -6,7 +6,7 @@ from typing import Self, Unpack
 from banditd._audits import Audit
 from banditd._base_client import BaseClient
 from banditd._core import FLUSH_TIMEOUT, BlockingTransport, finish
-from banditd._decisions import Decision, Receipt, Selection, Unit
+from banditd._decisions import Decision, EventId, Receipt, Selection, Unit
 from banditd._errors import BanditError
 from banditd._events import LogEvent
 from banditd._experiments import Arm, ChangeableSettings, Experiment, Settings
@@ -32,6 +32,7 @@ class Client(BaseClient):
         fallback: str | Arm | None = None,
         force_arm: str | None = None,
         request_id: str | None = None,
+        exclude_arms: Iterable[str] | None = None,
         timeout: float | None = None,
     ) -> Decision:
         """Chooses an arm.
@@ -43,10 +44,13 @@ class Client(BaseClient):
                 is raised, and the answer comes at once while the service is known to be down.
             force_arm: Returns this arm without counting a pull, for previews.
             request_id: For retries of your own: a repeat within a minute gets the first answer.
+            exclude_arms: Arms that this request cannot show, such as those out of stock.
             timeout: Seconds, in place of the client's.
         """
         return finish(
-            self._serving.select(experiment, unit, fallback, force_arm, request_id, timeout)
+            self._serving.select(
+                experiment, unit, fallback, force_arm, request_id, exclude_arms, timeout
+            )
         )
 
     def report(
@@ -55,22 +59,54 @@ class Client(BaseClient):
         reward: float,
         *,
         experiment: str | None = None,
+        metric: str | None = None,
+        event_id: EventId | None = None,
         timeout: float | None = None,
     ) -> Receipt:
-        """Credits a decision with its reward, at most once. Does nothing for a fallback.
+        """Credits a decision with its reward or a metric. Does nothing for a fallback.
 
         `decision` is a Decision or its `id`. `experiment` is needed only with a bare id that some
-        other program had from the gRPC API.
+        other program had from the gRPC API. The first report counts, unless the experiment or the
+        metric sums them: then each `event_id`, such as an order number, counts once.
         """
         return finish(
-            self._serving.report(items.decision_reward(decision, reward, experiment), timeout)
+            self._serving.report(
+                items.decision_reward(decision, reward, experiment, metric, event_id), timeout
+            )
         )
 
     def report_unit(
-        self, experiment: str, unit: Unit, reward: float, *, timeout: float | None = None
+        self,
+        experiment: str,
+        unit: Unit,
+        reward: float,
+        *,
+        metric: str | None = None,
+        event_id: EventId | None = None,
+        timeout: float | None = None,
     ) -> Receipt:
         """Credits the unit's latest counted decision, even if it has since seen a fallback."""
-        return finish(self._serving.report(items.unit_reward(experiment, unit, reward), timeout))
+        item = items.unit_reward(experiment, unit, reward, metric, event_id)
+        return finish(self._serving.report(item, timeout))
+
+    def cancel(
+        self,
+        decision: Decision | str | None = None,
+        *,
+        experiment: str | None = None,
+        unit: Unit | None = None,
+        request_id: str | None = None,
+        timeout: float | None = None,
+    ) -> bool:
+        """Takes back a decision that nobody saw, or that went to a bot: it stops being a pull.
+
+        Give a Decision or its `id`, or else the `experiment` with a `unit` or with the `request_id`
+        of a selection. Returns whether the decision now is cancelled, which it is not once it has
+        a report or its window has closed. Never cancel because of the outcome: that biases the
+        result.
+        """
+        item = items.cancel(decision, experiment, unit, request_id)
+        return finish(self._serving.cancel(item, timeout))
 
     def select_many(
         self, selections: Iterable[Selection | str], *, timeout: float | None = None
@@ -86,13 +122,15 @@ class Client(BaseClient):
         self,
         rewards: Iterable[tuple[Decision | str, float] | tuple[str, Unit, float]],
         *,
+        metric: str | None = None,
+        event_id: EventId | None = None,
         timeout: float | None = None,
     ) -> list[Receipt | BanditError]:
         """Reports many rewards, each as (decision, reward) or as (experiment, unit, reward).
 
-        Errors and `timeout` are as in `select_many`.
+        `metric` and `event_id` hold for all of them. Errors and `timeout` are as in `select_many`.
         """
-        return finish(self._serving.report_many(rewards, timeout))
+        return finish(self._serving.report_many(rewards, metric, event_id, timeout))
 
     def flush(self, *, timeout: float = FLUSH_TIMEOUT) -> bool:
         """Waits for the rewards buffered so far. Returns False if some are still unsent.
@@ -137,8 +175,8 @@ class Client(BaseClient):
         """Changes the payloads and settings that are passed, and no others.
 
         The settings are those that may change, such as `control` and `uniform_share`;
-        `auto_conclude=False` switches that off. With `etag`, raises Conflict if the experiment has
-        changed since it had that etag.
+        `auto_conclude=False` switches that off, and `metrics` adds those that are new. With `etag`,
+        raises Conflict if the experiment has changed since it had that etag.
         """
         return finish(self._management.update(name, payloads, settings, etag, timeout))
 

@@ -1,5 +1,6 @@
 """The values of the request path."""
 
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from enum import StrEnum
 from typing import TypeAlias
@@ -8,6 +9,7 @@ from uuid import UUID
 from banditd._experiments import Arm
 
 Unit: TypeAlias = str | int | UUID
+EventId: TypeAlias = str | int | UUID
 
 
 class Reason(StrEnum):
@@ -19,6 +21,7 @@ class Reason(StrEnum):
     FORCED = "forced"
     PAUSED = "paused"
     CONCLUDED = "concluded"
+    EXCLUDED = "excluded"
     FALLBACK = "fallback"
     UNKNOWN = "unknown"
 
@@ -43,6 +46,7 @@ class Selection:
     fallback: str | Arm | None = None
     force_arm: str | None = None
     request_id: str | None = None
+    exclude_arms: Iterable[str] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +70,7 @@ class Decision:
 
 @dataclass(frozen=True, slots=True)
 class Receipt:
-    """The outcome of a reward, and its arm's figures just after it."""
+    """The outcome of a report, and its arm's figures for that reward or metric just after it."""
 
     outcome: Outcome
     arm: str
@@ -76,10 +80,10 @@ class Receipt:
 
 @dataclass(frozen=True, slots=True)
 class Counters:
-    """What one client has done in this process. All but the first two are about its reward buffer.
+    """What one client has done in this process.
 
-    A reward is waiting, sent or dropped. One that the service refuses is dropped. Those that were
-    sent were recorded, except for the duplicate, late and ignored among them.
+    A buffered reward is waiting, sent or dropped. One that the service refuses is dropped. Those
+    that were sent were recorded, except for the duplicate, late and ignored among them.
     """
 
     fallbacks: int = 0

@@ -41,7 +41,7 @@ class NotFound(BanditError):
 
 
 class Conflict(BanditError):
-    """The call does not fit what is stored: a name in use, a stale etag, the wrong state."""
+    """The call does not fit what is stored: a name in use, a stale etag, no arm left."""
 
     code = "FAILED_PRECONDITION"
 
@@ -56,6 +56,7 @@ class Unavailable(BanditError):
     """The service gave no answer for now. The call may or may not have taken effect."""
 
     code = "UNAVAILABLE"
+    _is_in_doubt = False  # whether some attempt was sent, and not plainly refused
 
 
 class DeadlineExceeded(Unavailable):
@@ -96,6 +97,10 @@ def closed() -> BanditError:
 
 def too_slow(target: str = "") -> DeadlineExceeded:
     return DeadlineExceeded(f"banditd{target and f' at {target}'} did not answer in time.")
+
+
+def is_in_doubt(error: BanditError) -> bool:
+    return isinstance(error, Unavailable) and error._is_in_doubt
 
 
 def copy_of(error: BanditError) -> BanditError:

@@ -21,6 +21,16 @@ class ChangeKind(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
+class MetricCounts:
+    """One arm's counts for one metric."""
+
+    name: str
+    observations: int
+    sum: float
+    clipped: int
+
+
+@dataclass(frozen=True, slots=True)
 class ArmCounts:
     """One arm's counts at one place in the log."""
 
@@ -29,6 +39,9 @@ class ArmCounts:
     pulls: int
     observations: int
     reward_sum: float
+    cancelled: int = 0
+    clipped: int = 0
+    metrics: tuple[MetricCounts, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,15 +70,45 @@ class LoggedDecision(LogEvent):
     reason: Reason
     propensity: float | None
     decision_id: str
+    exclude_arms: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class LoggedReport:
+    """What was sent, where that was summed or clipped, and the sum that it was added to."""
+
+    value: float
+    earlier: float | None
+    event: str
 
 
 @dataclass(frozen=True, slots=True)
 class LoggedReward(LogEvent):
-    """A recorded reward, with the round of its decision."""
+    """What the decision of this round is now worth. Under a sum it replaces an earlier figure."""
 
     round: int
     arm: str
     reward: float
+    report: LoggedReport | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class LoggedMetric(LogEvent):
+    """As LoggedReward, for a metric."""
+
+    round: int
+    arm: str
+    metric: str
+    value: float
+    report: LoggedReport | None
+
+
+@dataclass(frozen=True, slots=True)
+class LoggedCancel(LogEvent):
+    """The decision of this round stopped being a pull."""
+
+    round: int
+    arm: str
 
 
 @dataclass(frozen=True, slots=True)

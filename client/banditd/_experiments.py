@@ -1,6 +1,7 @@
 """An experiment's definition and state. The proto file describes every field."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 from datetime import datetime, timedelta
 from enum import StrEnum
 from typing import TypedDict
@@ -26,6 +27,30 @@ class State(StrEnum):
     PAUSED = "paused"
     CONCLUDED = "concluded"
     UNKNOWN = "unknown"
+
+
+class Aggregation(StrEnum):
+    """What a decision with several reports is worth."""
+
+    FIRST = "first"
+    SUM = "sum"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True, slots=True)
+class Metric:
+    """A side outcome, which is compared but steers no traffic. An arm that clearly harms a
+    guardrail cannot win."""
+
+    name: str
+    _: KW_ONLY
+    min: float = 0.0
+    max: float = 1.0
+    aggregation: Aggregation | str = Aggregation.FIRST
+    clip: bool = False
+    ignore_missing: bool = False
+    lower_is_better: bool = False
+    guardrail: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +109,10 @@ class Experiment:
     winner: str
     create_time: datetime
     etag: str
+    aggregation: Aggregation = Aggregation.FIRST
+    clip: bool = False
+    ignore_missing: bool = False
+    metrics: tuple[Metric, ...] = ()
 
 
 class ChangeableSettings(TypedDict, total=False):
@@ -93,6 +122,7 @@ class ChangeableSettings(TypedDict, total=False):
     uniform_share: float | None
     auto_conclude: AutoConclude | bool | None
     log_retention: timedelta | float | None
+    metrics: Sequence[Metric | str] | None
 
 
 class Settings(ChangeableSettings, total=False):
@@ -106,3 +136,6 @@ class Settings(ChangeableSettings, total=False):
     default_reward: float | None
     reward_window: timedelta | float | None
     unit_ttl: timedelta | float | None
+    aggregation: Aggregation | str | None
+    clip: bool | None
+    ignore_missing: bool | None

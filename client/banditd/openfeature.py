@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Coroutine, Iterable
+from hashlib import sha256
 from typing import Any
 
 from openfeature.evaluation_context import EvaluationContext
@@ -18,10 +19,12 @@ from banditd._client import Client
 from banditd._core import FLUSH_TIMEOUT, finish, parse_targets
 from banditd._decisions import Decision, Reason
 from banditd._errors import InvalidArgument, invalid
+from banditd._messages import checks
 
 __all__ = ["BanditdProvider"]
 
 _EXPERIMENT_NAME = re.compile(r"[A-Za-z0-9._-]{1,128}")
+_MAX_EVENT_ID_BYTES = 128
 _NO_KEY = "The evaluation context needs a targeting key, such as the user's id."
 _REASONS = {
     Reason.POLICY: FlagReason.SPLIT,
@@ -100,14 +103,20 @@ class BanditdProvider(AbstractProvider):
     ) -> None:
         """Rewards the unit in the experiment that the event names: by the value, or else by 1.
 
-        It neither waits nor raises. A reward that cannot be sent is logged.
+        An event named "EXPERIMENT/METRIC" reports that metric. The details' attribute `event_id`
+        makes a summed report count once. It neither waits nor raises. A reward that cannot be sent
+        is logged.
         """
         unit = evaluation_context.targeting_key if evaluation_context else None
-        value = tracking_event_details.value if tracking_event_details else None
+        details = tracking_event_details or TrackingEventDetails()
+        value, event_id = 1 if details.value is None else details.value, _event_id(details)
         try:
             if unit is None or unit == "":
                 raise invalid(_NO_KEY)
-            self._client.report_unit_later(tracking_event_name, unit, 1 if value is None else value)
+            experiment, slash, metric = checks.name("The event", tracking_event_name).partition("/")
+            self._client.report_unit_later(
+                experiment, unit, value, metric=metric if slash else None, event_id=event_id
+            )
         except InvalidArgument as error:
             self._client._core.state().counting.dropped(tracking_event_name, error)
 
@@ -125,6 +134,15 @@ class BanditdProvider(AbstractProvider):
     def _make_clients(self) -> None:
         self._client = Client(self._targets, **self._options)
         self._async_client = AsyncClient(self._targets, **self._options)
+
+
+def _event_id(details: TrackingEventDetails) -> str | None:
+    """An attribute may hold anything, and other providers may be its real readers."""
+    given = details.attributes.get("event_id")
+    if given is None or given == "":
+        return None
+    text = str(given).encode(errors="replace")
+    return text.decode() if len(text) <= _MAX_EVENT_ID_BYTES else sha256(text).hexdigest()
 
 
 async def _resolve(

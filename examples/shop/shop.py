@@ -1,20 +1,23 @@
-"""A shop that lets banditd choose its buy button. docs/client.md says how to run it."""
+"""A shop that lets banditd choose which teapot to show. docs/client.md says how to run it."""
 
 import os
 import secrets
 
 from flask import Flask, make_response, render_template_string, request
 
-from banditd import Arm, Client, InvalidArgument
+from banditd import Client, Metric
 
 PAGE = """<!doctype html>
-<title>Teapot</title>
-<h1>A very good teapot</h1>
+<title>Teapots</title>
+<h1 data-reason="{{ decision.reason }}">A very good {{ decision.arm }} teapot</h1>
 <form method="post" action="/buy">
-  <input type="hidden" name="decision" value="{{ decision.id }}">
-  <button>{{ decision.payload or decision.arm }}</button>
+  <input type="hidden" name="teapot" value="{{ decision.arm }}">
+  <input type="hidden" name="order" value="{{ order }}">
+  <button>Buy it for {{ prices[decision.arm] }}</button>
 </form>
 """
+PRICES = {"clay": 29.99, "glass": 45.00, "iron": 120.00}
+SOLD_OUT = os.environ.get("SOLD_OUT", "").split()
 
 app = Flask(__name__)
 bandit = Client(os.environ.get("BANDITD_SERVER", "localhost:50051"))
@@ -23,23 +26,45 @@ bandit = Client(os.environ.get("BANDITD_SERVER", "localhost:50051"))
 @app.cli.command()
 def setup():
     """Create the experiment. The shop runs without it, and without banditd, on the fallback."""
-    arms = {"plain": "Buy", "urgent": "Buy it now", "gentle": "Put the kettle on"}
-    bandit.create("buy-button", arms, policy="thompson")
+    bandit.create(
+        "teapot",
+        arms=list(PRICES),
+        policy="top-two",
+        reward_max=499,
+        aggregation="sum",
+        metrics=[Metric("refund", lower_is_better=True, guardrail=True)],
+    )
+
+
+def visitor():
+    return request.cookies.get("visitor", "")[:32] or secrets.token_hex(16)
 
 
 @app.get("/")
 def product():
-    visitor = request.cookies.get("visitor", "")[:32] or secrets.token_hex(16)
-    decision = bandit.select("buy-button", unit=visitor, fallback=Arm("plain", "Buy"))
-    response = make_response(render_template_string(PAGE, decision=decision))
-    response.set_cookie("visitor", visitor, max_age=90 * 86_400, httponly=True, samesite="Lax")
+    unit, in_stock = visitor(), [teapot for teapot in PRICES if teapot not in SOLD_OUT]
+    if not in_stock:
+        return "Sold out."
+    decision = bandit.select("teapot", unit=unit, exclude_arms=SOLD_OUT, fallback=in_stock[0])
+    page = render_template_string(
+        PAGE, decision=decision, prices=PRICES, order=secrets.token_hex(8)
+    )
+    response = make_response(page)
+    response.set_cookie("visitor", unit, max_age=90 * 86_400, httponly=True, samesite="Lax")
     return response
 
 
 @app.post("/buy")
 def buy():
-    try:
-        bandit.report_later(request.form.get("decision", ""), 1.0)
-    except InvalidArgument:
-        app.logger.info("A purchase came without a decision id.")
+    """Each order adds to its customer's sum once, however often the form is sent."""
+    price, order = PRICES.get(request.form["teapot"]), request.form["order"][:32]
+    if not (price and order):
+        return "That is no order.", 400
+    bandit.report_unit_later("teapot", visitor(), price, event_id=order)
     return "Thank you!"
+
+
+@app.post("/refund")
+def refund():
+    bandit.report_unit_later("teapot", visitor(), 1, metric="refund")
+    return "We are sorry."

@@ -65,14 +65,14 @@ async def test_batch_rules_hold_for_any_transport():
         await service.management.create(experiment(2))
         first = await service.traffic.serve_one("test", ANYONE)
         reports = [("test", Report(first.id, reward=1.0))]
-        batch = Batch(3, reports, [("absent", ANYONE), ("test", ANYONE)])
-        (receipt,), (missing, second) = await service.traffic.serve_batch(batch)
+        batch = Batch(3, reports, [], [("absent", ANYONE), ("test", ANYONE)])
+        (receipt,), _, (missing, second) = await service.traffic.serve_batch(batch)
         assert (receipt.outcome, second.round) == (Outcome.RECORDED, 2)
         assert isinstance(missing, errors.ExperimentNotFound)
 
         never_read = iter(pytest.fail, None)
         with pytest.raises(errors.BatchTooLarge):
-            await service.traffic.serve_batch(Batch(10_001, never_read, never_read))
+            await service.traffic.serve_batch(Batch(10_001, *[never_read] * 3))
 
 
 @pytest.mark.parametrize(

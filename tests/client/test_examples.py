@@ -32,17 +32,21 @@ class Shop:
             return response.read().decode()
 
     def view(self, visitor):
-        """The page's decision id and button."""
+        """The decision's reason, and the page's teapot and order number."""
         page = self.ask("GET", "/", Cookie=f"visitor={visitor}")
-        return re.search(r'value="(.*?)">\s*<button>(.*?)<', page).groups()
+        return re.findall(r'(?:reason|value)="(.*?)"', page)
 
-    def buy(self, decision_id):
-        return self.ask("POST", "/buy", f"decision={decision_id}")
+    def buy(self, visitor, teapot, order):
+        return self.ask(
+            "POST", "/buy", f"teapot={teapot}&order={order}", Cookie=f"visitor={visitor}"
+        )
 
 
 @contextmanager
 def shop_under_gunicorn(address, folder, *arguments):
-    env = environment({"BANDITD_SERVER": address, "PYTHONPATH": SHOP, "HOME": folder})
+    env = environment(
+        {"BANDITD_SERVER": address, "PYTHONPATH": SHOP, "HOME": folder, "SOLD_OUT": "clay"}
+    )
     with socket.create_server(("127.0.0.1", 0)) as listener:
         command = [sys.executable, "-m", "gunicorn", "--workers", "2"]
         command += ["--bind", f"fd://{listener.fileno()}", *arguments]
@@ -60,7 +64,7 @@ def bandit(server):
     subprocess.run(setup, cwd=SHOP, env=environment({"BANDITD_SERVER": server.address}), check=True)
     with Client(server.address) as client:
         yield client
-        client.delete("buy-button")
+        client.delete("teapot")
 
 
 @pytest.mark.parametrize(
@@ -68,29 +72,40 @@ def bandit(server):
     [["shop:app"], ["--preload", "shop:app"], ["--preload", "--threads", "4", "warmed:app"]],
     ids=["plain", "preloaded", "used-before-the-fork"],
 )
-def test_the_shop_counts_each_visitor_and_purchase_once(server, bandit, tmp_path, arguments):
-    warm_up = "from shop import app, bandit\nbandit.get('buy-button')\n"
+def test_the_shop_sums_each_order_once_skips_what_is_sold_out_and_counts_refunds(
+    server, bandit, tmp_path, arguments
+):
+    warm_up = "from shop import app, bandit\nbandit.get('teapot')\n"
     (tmp_path / "warmed.py").write_text(warm_up)
     with shop_under_gunicorn(server.address, tmp_path, *arguments) as shop:
 
         def settled_view(visitor):
-            """On a busy machine, a view may miss the shop's deadline."""
+            """On a busy machine, a view may miss the shop's deadline and show the fallback."""
             views = (shop.view(visitor) for _ in range(1000))
-            return next(view for view in views if "fallback" not in view[0])
+            return next(view for reason, *view in views if reason != "fallback")
+
+        def buy_twice(visitor):
+            (teapot, order), (again, other_order) = settled_view(visitor), settled_view(visitor)
+            assert again == teapot
+            for each in (order, other_order) * 2:
+                shop.buy(visitor, teapot, each)
+            return 2 * {"glass": 45, "iron": 120}[teapot]
 
         with ThreadPoolExecutor(4) as threads:
-            views = list(threads.map(settled_view, range(20)))
-            assert list(threads.map(settled_view, range(20))) == views
-            list(threads.map(shop.buy, [decision_id for decision_id, _ in views[:8]] * 2))
-    audit = bandit.audit("buy-button")
-    assert (audit.rounds, sum(arm.observations for arm in audit.arms)) == (20, 8)
+            list(threads.map(settled_view, range(20)))
+            spent = sum(threads.map(buy_twice, range(8)))
+        shop.ask("POST", "/refund", Cookie="visitor=0")
+    totals = list(bandit.export("teapot"))[-1].arms
+    assert (totals[0].pulls, sum(arm.pulls for arm in totals)) == (0, 20)
+    assert sum(arm.observations for arm in totals) == 8
+    assert sum(arm.reward_sum for arm in totals) == spent
+    assert [(m.name, m.sum) for arm in totals for m in arm.metrics] == [("refund", 1)]
 
 
 def test_the_shop_sells_while_banditd_is_down(tmp_path):
     with shop_under_gunicorn(f"127.0.0.1:{free_port()}", tmp_path, "shop:app") as shop:
-        decision_id, button = shop.view("someone")
-        assert button == "Buy"
-        assert shop.buy(decision_id) == shop.buy("") == "Thank you!"
+        _, teapot, order = shop.view("someone")
+        assert (teapot, shop.buy("someone", teapot, order)) == ("glass", "Thank you!")
 
 
 def test_the_node_example_needs_only_the_proto_file(server, tmp_path):

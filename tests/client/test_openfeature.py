@@ -129,6 +129,17 @@ def test_track_rewards_the_unit_by_its_value_or_by_one(flags, server, name, capl
     assert "needs a targeting key" in caplog.text
 
 
+def test_track_can_name_a_metric_and_an_event(flags, bandit, name):
+    bandit.create(name, ["a", "b"], reward_max=9, aggregation="sum", metrics=["refund"])
+    flags.get_string_value(name, "default", USER)
+    for order in (7, "7", "x" * 500, None):
+        flags.track(name, USER, TrackingEventDetails(2, {"event_id": order}))
+    flags.track(f"{name}/refund", USER)
+    sdk.shutdown()
+    arm = bandit.audit(name).arms[0]
+    assert (arm.mean, arm.metrics[0].mean) == (6, 1)
+
+
 def test_a_provider_can_be_set_again_after_its_shutdown(evaluate, flags, bandit, name):
     bandit.create(name, ["a", "b"])
     provider, before = flags.provider, evaluate("string", name)

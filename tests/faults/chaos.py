@@ -1,4 +1,4 @@
-"""`make chaos`: every fault many times, then failovers. Prints the tables of the manual."""
+"""`make chaos`: each fault many times, failovers and slow spells. Prints the manual's tables."""
 
 import random
 import tempfile
@@ -8,9 +8,11 @@ from statistics import median
 
 from tests.faults.failover import LAG_SECONDS, cluster, fail_over, one_address, sentinels
 from tests.faults.rig import FAULTS, Rig
+from tests.faults.slow_redis import slow_spell
 
 ROUNDS = 10
 RUNS_PER_FAILOVER = 3
+SLOW_SECONDS = 25
 FAILOVERS = [  # the layout, --wait-replicas, and whether the replica lags
     (one_address, 0, False),
     (one_address, 1, False),
@@ -29,9 +31,12 @@ def run_faults(folder):
     with Rig(folder) as rig:
         for seed, fault in enumerate(order):
             ledgers[fault].append(rig.survive(fault, f"chaos-{seed}", seed=seed))
-    print("| fault | runs | decisions | rewards | failed tries |\n| --- | --- | --- | --- | --- |")
+    print(f"| fault | runs | decisions | reports | cancels | failed tries |\n|{' --- |' * 6}")
     for fault in FAULTS:
-        runs = [(len(x.decisions), len(x.rewards), x.failures.total()) for x in ledgers[fault]]
+        runs = [
+            (len(x.decisions), len(x.reports), len(x.cancels), x.failures.total())
+            for x in ledgers[fault]
+        ]
         sums = " | ".join(f"{sum(column):,}" for column in zip(*runs, strict=True))
         print(f"| {fault.__name__.replace('_', ' ')} | {len(runs)} | {sums} |")
     print(f"\nAfter each of {len(order)} faults the log equalled the ledger.\n", flush=True)
@@ -39,7 +44,7 @@ def run_faults(folder):
 
 def run_failovers(folder):
     print(
-        "| failover | `--wait-replicas` | the replica | decisions | lost | rewards lost | outage |"
+        "| failover | `--wait-replicas` | the replica | decisions | lost | others lost | outage |"
     )
     print("| --- | --- | --- | --- | --- | --- | --- |")
     for row, (layout, wait, lagging) in enumerate(FAILOVERS):
@@ -60,7 +65,17 @@ def run_failovers(folder):
             assert decisions == rewards == 0
 
 
+def run_slow_spells(folder):
+    print("\n| client | decisions that nobody saw | never cancelled | 95% gone after |")
+    print("| --- | --- | --- | --- |")
+    for kind in ("blocking", "asyncio"):
+        unseen, left, seconds = slow_spell(folder / kind, kind, SLOW_SECONDS)
+        print(f"| {kind} | {unseen:,} | {left:,} | {seconds:.1f} s |", flush=True)
+        assert seconds <= 10
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         run_faults(Path(scratch, "faults"))
         run_failovers(Path(scratch))
+        run_slow_spells(Path(scratch))

@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from collections import Counter
 from contextlib import ExitStack
 
 import grpc
@@ -59,14 +60,32 @@ class Rig(ExitStack):
     def _check_no_write_is_half_done(self, name):
         """`verify` ties the log to the counts; this ties the other keys to them."""
 
-        def values(part):
-            stored = self.redis.client.hvals(f"banditd:{{{name}}}:{part}")
-            return [list(map(float, value.split())) for value in stored if value != "-"]
+        def fields(part):
+            stored = self.redis.client.hgetall(f"banditd:{{{name}}}:{part}")
+            return [(field, value.split()) for field, value in stored.items() if field != "-"]
 
-        arms = self.servers[0].api.totals(name).values()
-        totals = [sum(column) for column in zip(*arms, strict=True)]
-        assert [sum(column) for column in zip(*values("cells"), strict=True)][:3] == totals
-        assert sum(int(word).bit_count() for (word,) in values("rewarded")) == totals[1]
+        def cell_sums(measure):
+            cells = (
+                cell for field, cell in fields("cells") if int(field.split()[2]) >> 8 == measure
+            )
+            return [sum(map(float, column)) for column in zip(*cells, strict=True)][:3]
+
+        arms = self.servers[0].api.export(name)[-1].totals.arms
+        refunds = [metric for arm in arms for metric in arm.metrics]
+        rewards = [
+            sum(getattr(arm, f) for arm in arms) for f in ("pulls", "observations", "reward_sum")
+        ]
+        assert cell_sums(0) == rewards
+        assert cell_sums(1) == [
+            0,
+            sum(m.observations for m in refunds),
+            sum(m.sum for m in refunds),
+        ]
+        bits = Counter()
+        for field, words in fields("rewarded"):
+            bits[field[0] == "c"] += int(words[-1]).bit_count()
+        assert (bits[False], bits[True]) == (rewards[1], sum(arm.cancelled for arm in arms))
+        assert sum("0=" in words[2] for _, words in fields("reports")) == rewards[1]
 
 
 def wait_until_answering(servers, name):

@@ -13,7 +13,7 @@ def rig(tmp_path_factory):
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_nothing_acknowledged_is_lost_or_counted_twice(rig, name, fault):
-    assert len(rig.survive(fault, name).rewards) > 100
+    assert len(rig.survive(fault, name).reports) > 100
 
 
 def test_without_request_ids_the_ledger_catches_dropped_replies(rig, name):

@@ -1,12 +1,14 @@
 """The service against a plain Python model of it, under any order of calls."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from itertools import count
 
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
+    initialize,
     invariant,
     precondition,
     rule,
@@ -15,18 +17,37 @@ from hypothesis.stateful import (
 
 from banditd.v1 import banditd_pb2 as pb
 from tests.support.api import refused
+from tests.support.server import verified
 from tests.support.textbook import ucb1_choice
 
 ARMS = st.sampled_from("abcd")
 UNITS = st.sampled_from(["ann", "bob", "cy"])
 REWARDS = st.sampled_from([0.0, 0.25, 1.0, 2.0])
+REQUEST_IDS = st.sampled_from(["r1", "r2", "r3"])
+EXCLUSIONS = st.sampled_from(["", "", "", "a", "b", "ab", "bc", "abcd"])
+# How the reward, or a metric, takes its reports.
+RULES = st.fixed_dictionaries(
+    {
+        "aggregation": st.sampled_from([pb.AGGREGATION_FIRST, pb.AGGREGATION_SUM]),
+        "clip": st.booleans(),
+    }
+)
+REPORTS = {
+    "reward": REWARDS,
+    "metric": st.sampled_from(["", "", "m"]),
+    "event_id": st.sampled_from(["", "e1", "e2"]),
+}
 
 
 @dataclass
 class Pull:
     arm: str
     round: int
-    rewarded: bool = False
+    measures: set  # those that there were when it was made
+    holders: int = 1
+    cancelled: bool = False
+    sums: dict = field(default_factory=dict)  # by metric
+    events: set = field(default_factory=set)
 
 
 class Refused(Exception):
@@ -34,7 +55,8 @@ class Refused(Exception):
 
 
 class Model:
-    def __init__(self):
+    def __init__(self, rule):
+        self.rules, self.made, self.withdrawn = {"": rule}, [], set()
         self.pulls, self.observations, self.sums = ({"a": 0, "b": 0} for _ in range(3))
         self.retired, self.payloads = set(), {}
         self.control, self.paused, self.winner = "a", False, ""
@@ -46,47 +68,88 @@ class Model:
         if arm in self.retired:
             raise Refused(if_retired)
 
-    def select(self, unit, request_id, force_arm):
+    def select(self, unit, request_id="", force_arm="", exclude_arms=()):
         """The arm, the reason and the pull behind it."""
         if request_id in self.requests:
             arguments, answer = self.requests[request_id]
-            if arguments != (unit, force_arm):
+            if arguments != (unit, force_arm, exclude_arms):
                 raise Refused("INVALID_ARGUMENT")
             return answer
-        answer = self._decide(unit, force_arm)
+        answer = self._decide(unit, force_arm, exclude_arms)
         if request_id:
-            self.requests[request_id] = (unit, force_arm), answer
+            self.requests[request_id] = (unit, force_arm, exclude_arms), answer
+        if request_id in self.withdrawn:
+            self._let_go(answer[2])
         return answer
 
-    def _decide(self, unit, force_arm):
+    def _decide(self, unit, force_arm, excluded):
         if force_arm:
             self.check_active(force_arm)
             return force_arm, pb.REASON_FORCED, None
+        eligible = [arm for arm in self.pulls if arm not in {*self.retired, *excluded}]
+        if not eligible:
+            raise Refused("FAILED_PRECONDITION")
+        stand_in = (
+            self.control if self.control in eligible else eligible[0],
+            pb.REASON_EXCLUDED,
+            None,
+        )
         if self.paused:
-            return self.control, pb.REASON_PAUSED, None
+            return stand_in if self.control in excluded else (self.control, pb.REASON_PAUSED, None)
         if self.winner:
-            return self.winner, pb.REASON_CONCLUDED, None
-        if (pull := self.units.get(unit)) and pull.arm not in self.retired:
+            return stand_in if self.winner in excluded else (self.winner, pb.REASON_CONCLUDED, None)
+        if (pull := self.units.get(unit)) and pull.arm not in self.retired and not pull.cancelled:
+            if pull.arm in excluded:
+                return stand_in
+            pull.holders += 1
             return pull.arm, pb.REASON_STICKY, pull
-        active = [arm for arm in self.pulls if arm not in self.retired]
-        arm = ucb1_choice(self.pulls, self.sums, arms=active)
+        arm = ucb1_choice(self.pulls, self.sums, arms=eligible)
         self.pulls[arm] += 1
-        pull = Pull(arm, sum(self.pulls.values()))
+        self.made.append(pull := Pull(arm, len(self.made) + 1, set(self.rules)))
         if unit:
             self.units[unit] = pull
         return arm, pb.REASON_POLICY, pull
 
-    def report(self, pull, reward):
-        if reward > 1:
+    def report(self, pull, reward, metric, event_id):
+        if metric not in self.rules or (reward > 1 and not self.rules[metric]["clip"]):
             raise Refused("INVALID_ARGUMENT")
-        if pull is None:
+        if pull is None or pull.cancelled or metric not in pull.measures:
             return pb.OUTCOME_IGNORED
-        if pull.rewarded:
+        is_sum = self.rules[metric]["aggregation"] == pb.AGGREGATION_SUM
+        if (event_id and (metric, event_id) in pull.events) if is_sum else metric in pull.sums:
             return pb.OUTCOME_DUPLICATE
-        pull.rewarded = True
-        self.observations[pull.arm] += 1
-        self.sums[pull.arm] += reward
+        pull.events.add((metric, event_id))
+        pull.sums[metric] = pull.sums.get(metric, 0) + min(reward, 1)
+        self.observations[pull.arm], self.sums[pull.arm] = self.figures(pull.arm, "")
         return pb.OUTCOME_RECORDED
+
+    def figures(self, arm, metric):
+        """Its observations and their sum."""
+        pulls = (each for each in self.made if each.arm == arm and metric in each.sums)
+        worths = [min(each.sums[metric], 1) for each in pulls]
+        return len(worths), sum(worths)
+
+    def cancel(self, pull):
+        if pull and not (pull.sums or pull.cancelled):
+            pull.cancelled = True
+            self.pulls[pull.arm] -= 1
+        return bool(pull and pull.cancelled)
+
+    def withdraw(self, request_id):
+        _, (_, _, pull) = self.requests.get(request_id, (None, [None] * 3))
+        if request_id not in self.withdrawn:
+            self.withdrawn.add(request_id)
+            self._let_go(pull)
+        return bool(pull and pull.cancelled)
+
+    def _let_go(self, pull):
+        if pull:
+            pull.holders -= 1
+            self.cancel(pull if pull.holders == 0 else None)
+
+    def add_metric(self, rule):
+        if self.rules.setdefault("m", rule) != rule:
+            raise Refused("INVALID_ARGUMENT")
 
     def add_arm(self, arm):
         self.retired.discard(arm)
@@ -118,16 +181,20 @@ class Model:
 
 
 class Machine(RuleBasedStateMachine):
-    def __init__(self, apis, name):
+    def __init__(self, replicas, name):
         super().__init__()
-        self._apis, self._turns = apis, count()
-        self.name, self.model, self.decisions = name, Model(), []
-        self.api.create(name)
+        self._replicas, self._turns = replicas, count()
+        self.name, self.model, self.decisions = name, None, []
+
+    @initialize(rule=RULES)
+    def create(self, rule):
+        self.model = Model(rule)
+        self.api.create(self.name, **rule)
 
     @property
     def api(self):
         """Another replica for each call."""
-        return self._apis[next(self._turns) % len(self._apis)]
+        return self._replicas[next(self._turns) % len(self._replicas)].api
 
     def both(self, modelled, real):
         """The two results, or None if both refused alike."""
@@ -147,7 +214,8 @@ class Machine(RuleBasedStateMachine):
 
     @rule(
         unit=st.just("") | UNITS,
-        request_id=st.sampled_from(["", "", "", "r1", "r2"]),
+        request_id=st.just("") | REQUEST_IDS,
+        exclude_arms=EXCLUSIONS.map(list),
         force_arm=st.sampled_from(["", "", "", "", "b", "c"]),
     )
     def select(self, **fields):
@@ -164,31 +232,60 @@ class Machine(RuleBasedStateMachine):
     def select_in_a_batch(self, units):
         selects = [{"experiment": self.name, "unit": unit} for unit in units]
         for unit, got in zip(units, self.api.call("Batch", selects=selects).selects, strict=True):
-            arm, reason, pull = self.model.select(unit, "", "")
+            arm, reason, pull = self.model.select(unit)
             assert (got.response.arm, got.response.reason) == (arm, reason)
             self.decisions.append((got.response, pull))
 
     @precondition(lambda self: self.decisions)
-    @rule(choice=st.integers(0), reward=REWARDS)
-    def report(self, choice, reward):
+    @rule(
+        choice=st.integers(0),
+        reports=st.lists(st.fixed_dictionaries(REPORTS), min_size=1, max_size=3),
+    )
+    def report(self, choice, reports):
         decision, pull = self.decisions[choice % len(self.decisions)]
-        self.check_report(pull, reward, decision_id=decision.decision_id)
+        for report in reports:
+            self.check_report(pull, report, decision_id=decision.decision_id)
 
-    @rule(unit=UNITS, reward=REWARDS)
-    def report_unit(self, unit, reward):
-        self.check_report(self.model.units.get(unit), reward, unit=unit)
+    @rule(unit=UNITS, **REPORTS)
+    def report_unit(self, unit, **report):
+        self.check_report(self.model.units.get(unit), report, unit=unit)
 
-    def check_report(self, pull, reward, **target):
+    def check_report(self, pull, report, **target):
         results = self.both(
-            lambda: self.model.report(pull, reward),
-            lambda: self.api.call("ReportReward", experiment=self.name, reward=reward, **target),
+            lambda: self.model.report(pull, **report),
+            lambda: self.api.call("ReportReward", experiment=self.name, **report, **target),
         )
         if results:
             outcome, got = results
             assert got.outcome == outcome
             if pull:
-                assert (got.arm, got.observations) == (pull.arm, self.model.observations[pull.arm])
-                assert got.mean == self.model.sums[pull.arm] / self.model.pulls[pull.arm]
+                observations, total = self.model.figures(pull.arm, report["metric"])
+                assert (got.arm, got.observations) == (pull.arm, observations)
+                if not report["metric"]:
+                    assert got.mean == total / max(self.model.pulls[pull.arm], 1)
+
+    @precondition(lambda self: self.decisions)
+    @rule(choice=st.integers(0))
+    def cancel(self, choice):
+        decision, pull = self.decisions[choice % len(self.decisions)]
+        assert self.api.cancel(self.name, decision) == self.model.cancel(pull)
+
+    @rule(units=st.lists(UNITS, min_size=1, max_size=2))
+    def cancel_units_in_a_batch(self, units):
+        cancels = [{"experiment": self.name, "unit": unit} for unit in units]
+        for unit, got in zip(units, self.api.call("Batch", cancels=cancels).cancels, strict=True):
+            assert got.response.cancelled == self.model.cancel(self.model.units.get(unit))
+
+    @rule(request_id=REQUEST_IDS)
+    def cancel_request(self, request_id):
+        assert self.api.cancel(self.name, request_id=request_id) == self.model.withdraw(request_id)
+
+    @rule(rule=RULES)
+    def add_metric(self, rule):
+        self.both(
+            lambda: self.model.add_metric(rule),
+            lambda: self.api.update(self.name, metrics=[{"name": "m", **rule}]),
+        )
 
     @rule(arm=ARMS)
     def add_arm(self, arm):
@@ -226,11 +323,21 @@ class Machine(RuleBasedStateMachine):
         }
 
     def teardown(self):
+        if not self.model:
+            return
+        cancelled = Counter(pull.arm for pull in self.model.made if pull.cancelled)
+        for arm in self.api.audit(self.name, include_timeline=True).arms:
+            assert arm.cancelled == cancelled[arm.name]
+            measured = [p for p in self.model.made if p.arm == arm.name and "m" in p.measures]
+            pulls = sum(not pull.cancelled for pull in measured)
+            for metric in arm.metrics:
+                observations, total = self.model.figures(arm.name, "m")
+                assert (metric.observations, metric.mean) == (observations, total / max(pulls, 1))
+        assert verified(self._replicas[0], self.name)["ok"]
         self.api.call("DeleteExperiment", name=self.name)
 
 
 def test_no_order_of_calls_tells_the_service_from_the_model(replicas, name):
-    apis = [replica.api for replica in replicas]
     run_state_machine_as_test(
-        lambda: Machine(apis, name), settings=settings(max_examples=30, stateful_step_count=40)
+        lambda: Machine(replicas, name), settings=settings(max_examples=30, stateful_step_count=50)
     )

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from banditd_service.domain.definition import define
 from banditd_service.domain.experiment import Arm, Experiment
-from banditd_service.domain.history import Bucket, Cells, Snapshot, Tallies
+from banditd_service.domain.history import Bucket, Cells, Extras, Snapshot, Tallies
 from banditd_service.stats.policies import DEFAULT_POLICY
 
 HOUR_MS = 3_600_000
@@ -56,6 +56,8 @@ def snapshot(
         experiment=of,
         now_ms=len(hours) * HOUR_MS + settled * of.reward_window_ms,
         totals=Tallies(pulls.sum(axis=0), reported.sum(axis=0), sums.sum(axis=0)),
+        last_round=int(pulls.sum()),
+        extras=no_extras(of),
         late_rewards=late,
         buckets=tuple(
             Bucket(int(first_rounds[i]), i * HOUR_MS, (i + 1) * HOUR_MS, hour.stretch)
@@ -67,9 +69,15 @@ def snapshot(
             np.array([hour.uniform for hour in hours], bool)[bucket],
             Tallies(pulls[bucket, arm], reported[bucket, arm], sums[bucket, arm]),
             squares[bucket, arm],
+            np.zeros_like(arm),
         ),
         **more,
     )
+
+
+def no_extras(of: Experiment) -> Extras:
+    zeros = np.zeros((len(of.measures), len(of.arms)), np.int64)
+    return Extras(zeros[0], zeros, zeros[1:], zeros[1:])
 
 
 def _noisiest_squares(of: Experiment, reported: Any, sums: Any) -> Any:

@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from banditd_service.domain.events import ArmCounts
+from banditd_service.domain.events import ArmCounts, Reward
 from banditd_service.domain.history import Tallies
 from banditd_service.stats import policies
 from banditd_service.stats.model import load_model
@@ -24,7 +24,7 @@ class Log:
         self.rng = np.random.default_rng(1)
         self.arms = [ArmCounts(f"a{arm}") for arm in range(arms)]
         self.rounds, self.waiting = 0, deque()
-        self.spread = Spread(self.experiment.rewards)
+        self.spread = Spread(self.experiment.measures[0])
         self.trim()
 
     @property
@@ -55,7 +55,7 @@ class Log:
         counts = np.array([(arm.pulls, arm.observations, arm.reward_sum) for arm in self.arms]).T
         of = self.experiment
         view = load_model(of, Tallies(*counts)).view(self.rounds + 1, active)
-        view = replace(view, variance=self.spread.variance(self.rounds + 1))
+        view = replace(view, variance=self.spread.variance(self.rounds))
         return int(policies.choose(of.policy, view, of.parameters, self.rng))
 
     def reward(self, round, index):
@@ -80,6 +80,8 @@ class Log:
         for kind, *values in self.events:
             if kind in ("policy", "uniform"):
                 replay.decision(*values, uniform=kind == "uniform")
+            elif kind == "reward":
+                replay.reward(Reward(*values), time_ms=0)
             else:
                 getattr(replay, kind)(*values)
         return replay.finish(*self.counts)

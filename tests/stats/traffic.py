@@ -21,7 +21,7 @@ from banditd_service.stats import policies
 from banditd_service.stats.audit.periods import Periods
 from banditd_service.stats.model import View
 from banditd_service.stats.simulation.outcomes import Coins, Outcomes
-from tests.stats.snapshots import HOUR_MS, experiment
+from tests.stats.snapshots import HOUR_MS, experiment, no_extras
 
 
 @dataclass(frozen=True)
@@ -124,6 +124,8 @@ class Traffic:
             now_ms=hours * HOUR_MS,
             totals=Tallies(*totals),
             buckets=tuple(buckets),
-            cells=Cells(bucket, arm, uniform == 1, Tallies(*rows), squares),
+            cells=Cells(bucket, arm, uniform == 1, Tallies(*rows), squares, np.zeros_like(arm)),
+            last_round=int(pulls.sum()),
+            extras=no_extras(self.experiment),
             **folded,
         )

@@ -10,10 +10,10 @@ from banditd_service.domain import errors
 from banditd_service.domain.events import Change, ChangeKind, Reward
 from banditd_service.domain.history import Bucket
 from banditd_service.domain.traffic import Outcome, Reason, Receipt, Report, Select
-from banditd_service.store import lua
+from banditd_service.store import lua, records
+from banditd_service.store.records import Position
 from banditd_service.store.serving import protocol
 from banditd_service.store.serving.ids import Signer
-from banditd_service.store.serving.protocol import Position
 from tests.stats.snapshots import experiment
 
 SECRET = bytes(32)
@@ -56,7 +56,7 @@ def test_a_decisions_id_comes_back_as_its_item_with_every_digit_of_the_reward():
     pull, sticky, forced = decisions("1000,7,10 0.5,4 b2 s900,6,4,2,0 f3")
     assert reward_item(decision_id=pull.id, reward=0.1 + 0.2) == f"#1000,7,11,2,1={0.1 + 0.2!r}"
     assert reward_item(decision_id=f"test~{sticky.id}", reward=-1.0) == "#900,6,4,2,0=-1"
-    assert reward_item(decision_id=forced.id, reward=1.0) == "!3=0"
+    assert reward_item(decision_id=forced.id, reward=1.0) == "!3=1"
 
 
 @pytest.mark.parametrize("length", [24, 30])
@@ -85,7 +85,7 @@ def test_each_receipt_gives_its_outcome():
 
 def test_the_log_gives_the_decisions_that_were_answered_and_places_each_event():
     def events(end, entry):
-        return list(protocol.read_entry(EXPERIMENT, SIGNER, Position.read(end), entry))
+        return list(records.read_entry(EXPERIMENT, SIGNER, Position.read(end), entry))
 
     first, second = decisions("1000,7,10 0.5,4 p1 u3")
     assert events("12-5", "d 1000,7 0.5,4 p1 u3") == [
@@ -115,14 +115,14 @@ def test_python_reads_what_lua_writes_to_the_last_digit():
     big, fraction = 10**15 - 1, -1.2345678901234567e-300
     record = in_lua(f"format(protocol.RECORD, 1, {big}, 2, {fraction!r})")
     assert len(record) == in_lua("protocol.RECORD_BYTES")
-    assert protocol.read_counts(record * 2).tolist() == [[1, big, 2, fraction]] * 2
+    assert records.read_counts(record * 2).tolist() == [[1, big, 2, fraction]] * 2
     cell = in_lua(f"format(protocol.CELL_NAME, {big}, 2, 1)")
     cell += " " + in_lua(f"format(protocol.CELL, 3, 2, {fraction!r}, 4)")
-    assert protocol.read_cells(cell).tolist() == [[big, 2, 1, 3, 2, fraction, 4]]
-    assert protocol.read_mark(in_lua(f"format(protocol.MARK, 5, {big}, 6)")) == (5, (big, 6), "")
+    assert records.read_cells(cell).tolist() == [[big, 2, 1, 3, 2, fraction, 4]]
+    assert records.read_mark(in_lua(f"format(protocol.MARK, 5, {big}, 6)")) == (5, (big, 6), "")
     bucket = in_lua(f"format(protocol.BUCKET, {big}, 1, 2, 3)")
-    assert protocol.read_buckets([bucket]) == (Bucket(big, 1, 2, 3),)
-    assert protocol.bucket_member(Bucket(big, 1, 2, 3)) == bucket
+    assert records.read_buckets([bucket]) == (Bucket(big, 1, 2, 3),)
+    assert records.bucket_member(Bucket(big, 1, 2, 3)) == bucket
     receipt = in_lua(f"protocol.LATE .. 2 .. format(protocol.RECEIPT, {big}, {fraction!r})")
     assert protocol.read_receipts(EXPERIMENT, f"r {receipt}") == [
         Receipt(Outcome.LATE, "a1", big, fraction)
@@ -139,7 +139,7 @@ def test_lua_reads_back_any_cell_that_it_writes(total):
 def test_lua_reads_what_python_sends():
     (pull,) = decisions("1000,7,10 0.5,4 b2")
     item = reward_item(decision_id=pull.id, reward=0.25)
-    _, target, reward = read_in_lua("REWARD_ITEM", item)
+    _, target, reward, *_ = read_in_lua("REWARD_ITEM", item)
     assert read_in_lua("DECISION", target) == ["1000,7", "1000", "11,2,", "11", "2", "1"]
     assert reward == "0.25"
     words = in_lua("{protocol.ANYONE, protocol.REFUSED, protocol.REUSED, protocol.UNIT}")

@@ -60,17 +60,21 @@ class Api:
     def select(self, name, **fields):
         return self.call("SelectArm", experiment=name, **fields)
 
-    def report(self, name, decision, reward):
-        return self.call(
-            "ReportReward", experiment=name, decision_id=decision.decision_id, reward=reward
-        )
+    def report(self, name, decision, reward, **fields):
+        fields |= {"decision_id": decision.decision_id, "reward": reward}
+        return self.call("ReportReward", experiment=name, **fields)
 
-    def select_many(self, name, count):
-        return responses(self.call("Batch", selects=[{"experiment": name}] * count).selects)
+    def cancel(self, name, decision=None, **fields):
+        fields |= {"decision_id": decision.decision_id} if decision else {}
+        return self.call("CancelDecision", experiment=name, **fields).cancelled
 
-    def report_many(self, name, pairs):
+    def select_many(self, name, count, **fields):
+        selects = [{"experiment": name, **fields}] * count
+        return responses(self.call("Batch", selects=selects).selects)
+
+    def report_many(self, name, pairs, **fields):
         rewards = [
-            {"experiment": name, "decision_id": decision.decision_id, "reward": reward}
+            {"experiment": name, "decision_id": decision.decision_id, "reward": reward, **fields}
             for decision, reward in pairs
         ]
         return responses(self.call("Batch", rewards=rewards).rewards)

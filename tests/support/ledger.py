@@ -14,8 +14,19 @@ from tests.support.waiting import wait_for
 
 _TRANSIENT = {"UNAVAILABLE", "RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED", "CANCELLED"}
 _CODE_NAMES = {code.value[0]: code.name for code in grpc.StatusCode}
+_SETTINGS = {
+    "uniform_share": 0.1,
+    "aggregation": pb.AGGREGATION_SUM,
+    "clip": True,
+    "metrics": [{"name": "refund", "clip": True}],
+}
+_REPORTS = [("", "first order"), ("", "second order"), ("refund", "")]
 _CALLERS = 6
 _LONGEST_SECONDS = 120
+
+
+def _results(batch):
+    return [*batch.selects, *batch.rewards, *batch.cancels]
 
 
 class Ledger:
@@ -25,13 +36,13 @@ class Ledger:
         self._servers, self._apis = servers, [server.api for server in servers]
         self._seed, self._request_ids, self._numbers = seed, request_ids, count()
         self.name = name
-        self.decisions, self.rewards = {}, {}  # by decision id
+        self.decisions, self.reports, self.cancels = {}, [], set()  # each with its decision's id
         self.answers, self.not_found = Counter(), set()
         self.failures = Counter()
         self.cancelling = False
 
     def __enter__(self):
-        self._apis[0].create(self.name, "abcd", uniform_share=0.1)
+        self._apis[0].create(self.name, "abcd", **_SETTINGS)
         self._stop_at = self._give_up_at = time.monotonic() + _LONGEST_SECONDS
         self._pool = ThreadPoolExecutor(_CALLERS)
         self._callers = [self._pool.submit(self._visit, index) for index in range(_CALLERS)]
@@ -63,30 +74,49 @@ class Ledger:
         while time.monotonic() < self._stop_at:
             key, item = str(next(self._numbers)), {"experiment": self.name}
             once = {"request_id": key} if self._request_ids else {}
+            asked = item | {"exclude_arms": chance.sample("abcd", chance.choice([0, 0, 1, 2]))}
             kind = chance.choice(["request", "unit", "batch"])
             if kind == "batch":
-                answer = self._call(chance, "Batch", selects=[item] * 20, **once)
+                answer = self._call(chance, "Batch", selects=[asked] * 20, **once)
                 decisions = [result.response for result in answer.selects]
             else:
                 fields = {"unit": key} if kind == "unit" else once
-                decisions = [self._call(chance, "SelectArm", **item, **fields)]
+                decisions = [self._call(chance, "SelectArm", **asked, **fields)]
             for decision in decisions:
+                assert decision.arm not in asked["exclude_arms"]
                 self.decisions[decision.decision_id] = (decision.round, decision.arm)
                 self.answers[decision.decision_id] += 1
-            self._reward(chance, [d.decision_id for d in decisions if chance.random() < 0.8])
-
-    def _reward(self, chance, ids):
-        sent = [
-            {"experiment": self.name, "decision_id": each, "reward": chance.randrange(5) / 4}
-            for each in ids
-        ]
-        results = self._call(chance, "Batch", rewards=sent).rewards
-        for reward, result in zip(sent, results, strict=True):
-            if result.error.reason == "DECISION_NOT_FOUND":
-                self.not_found.add(reward["decision_id"])
+            ids = [decision.decision_id for decision in decisions]
+            if chance.random() < 0.1 and (kind == "unit" or once):
+                target = {"unit": key} if kind == "unit" else once
+                if self._call(chance, "CancelDecision", **item, **target).cancelled:
+                    self.cancels.update(ids)
+                else:
+                    self.not_found.update(ids)
             else:
+                self._follow_up(chance, ids)
+
+    def _follow_up(self, chance, ids):
+        """Cancels some decisions, and gives the others up to two orders and a refund."""
+        cancels, reports = [], []
+        for each in ids:
+            target = {"experiment": self.name, "decision_id": each}
+            if chance.random() < 0.1:
+                cancels.append(target)
+                continue
+            for metric, event in chance.sample(_REPORTS, chance.randrange(4)):
+                value = chance.randrange(6) / 4
+                reports.append(target | {"metric": metric, "event_id": event, "reward": value})
+        answer = self._call(chance, "Batch", rewards=reports, cancels=cancels)
+        for sent, result in zip(reports + cancels, [*answer.rewards, *answer.cancels], strict=True):
+            if result.error.reason == "DECISION_NOT_FOUND":
+                self.not_found.add(sent["decision_id"])
+            elif "reward" in sent:
                 assert result.response.outcome in (pb.OUTCOME_RECORDED, pb.OUTCOME_DUPLICATE)
-                self.rewards[reward["decision_id"]] = reward["reward"]
+                self.reports.append((sent["decision_id"], sent["metric"], sent["reward"]))
+            else:
+                assert result.response.cancelled
+                self.cancels.add(sent["decision_id"])
 
     def _call(self, chance, method, **fields):
         while time.monotonic() < self._give_up_at:
@@ -96,7 +126,7 @@ class Ledger:
                 call.cancel()
             try:
                 answer = call.result()
-                results = [*answer.selects, *answer.rewards] if method == "Batch" else []
+                results = _results(answer) if method == "Batch" else []
                 codes = {_CODE_NAMES[result.error.code] for result in results} - {"OK", "NOT_FOUND"}
             except grpc.FutureCancelledError:
                 codes = {"CANCELLED"}
@@ -110,29 +140,45 @@ class Ledger:
         raise AssertionError("the service never answered")
 
     def _logged(self):
-        decisions, ids, rewards = {}, {}, {}
+        decisions, ids, reports, cancels = {}, {}, Counter(), Counter()
         for event in self._apis[0].export(self.name):
-            if event.HasField("decision"):
-                decision = event.decision
-                decisions[decision.decision_id] = (decision.round, decision.arm)
-                ids[decision.round] = decision.decision_id
-            elif event.HasField("reward"):
-                rewards[ids[event.reward.round]] = event.reward.reward
-        return decisions, rewards
+            body = getattr(event, kind := event.WhichOneof("event"))
+            if kind == "decision":
+                decisions[body.decision_id] = (body.round, body.arm)
+                ids[body.round] = body.decision_id
+            elif kind == "reward":
+                reports[ids[body.round], "", body.report.value] += 1
+            elif kind == "metric":
+                sent = body.report if body.HasField("report") else body
+                reports[ids[body.round], body.metric, sent.value] += 1
+            elif kind == "cancel":
+                cancels[ids[body.round]] += 1
+        return decisions, reports, cancels
 
     def losses(self):
-        """How many acknowledged decisions, and rewards, the log lacks. Nothing else may differ."""
-        decisions, rewards = self._logged()
+        """How many acknowledged decisions the log lacks, and how many reports and cancels.
+
+        Nothing else may differ.
+        """
+        decisions, reports, cancels = self._logged()
         assert decisions.items() <= self.decisions.items(), "a decision counted twice"
-        assert rewards.items() <= self.rewards.items(), "a reward went to another decision"
+        assert reports <= Counter(self.reports), "a report was doubled, or went to another decision"
+        assert cancels <= Counter(self.cancels), "a cancel was doubled, or went to another decision"
         assert set(self.answers.values()) == {1}, "two requests got the same decision"
         assert not self.not_found & decisions.keys()
 
+        sums = {"": Counter(), "refund": Counter()}
+        for each, metric, value in reports.elements():
+            sums[metric][each] += min(value, 1)
         audit = self._apis[-1].audit(self.name, include_timeline=True)
         for arm in audit.arms:
-            pulls = [each for each, (_, name) in decisions.items() if name == arm.name]
-            earned = [rewards[each] for each in pulls if each in rewards]
-            assert (arm.pulls, arm.observations) == (len(pulls), len(earned))
-            assert arm.mean == sum(earned) / len(pulls)
+            made = {each for each, (_, name) in decisions.items() if name == arm.name}
+            pulls = made - cancels.keys()
+            assert (arm.pulls, arm.cancelled) == (len(pulls), len(made - pulls))
+            for audited, by_decision in zip((arm, *arm.metrics), sums.values(), strict=True):
+                worths = [min(by_decision[each], 1) for each in pulls & by_decision.keys()]
+                assert audited.observations == len(worths)
+                assert audited.mean == sum(worths) / max(len(pulls), 1)
         assert verified(self._servers[0], self.name)["recomputed"]
-        return len(self.decisions) - len(decisions), len(self.rewards) - len(rewards)
+        others = len(self.reports) + len(self.cancels) - reports.total() - cancels.total()
+        return len(self.decisions) - len(decisions), others

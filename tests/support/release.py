@@ -29,7 +29,9 @@ def code_from(tree):
 
 
 def as_released(experiment):
-    """Without the basis of its conclusion, which in the release had no field and was randomized."""
+    """Without two defaults for which the release had no field."""
+    if experiment.aggregation == pb.AGGREGATION_FIRST:
+        experiment.ClearField("aggregation")
     if experiment.auto_conclude.basis == pb.WINNER_BASIS_RANDOMIZED:
         experiment.auto_conclude.ClearField("basis")
     return experiment

@@ -36,7 +36,9 @@ def chart_of(traffic, now, changes=(), leader="", arm_changes=()):
             for first, (start, end, _, *stretch) in zip(firsts, traffic, strict=True)
         ),
         totals=Tallies(pulls.sum(axis=0), none, none),
-        cells=Cells(bucket, arm, none > 0, Tallies(pulls[bucket, arm], none, none), none),
+        cells=Cells(bucket, arm, none > 0, Tallies(pulls[bucket, arm], none, none), none, none),
+        last_round=int(pulls.sum()),
+        extras=None,
         changes=tuple(TimedChange(at * HOUR_MS, Change(kind)) for at, kind in changes),
     )
     return share_chart(snapshot, leader)

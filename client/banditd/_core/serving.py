@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable
 from typing import Any
 
 from banditd import _errors
@@ -37,9 +37,10 @@ class Serving:
         fallback: str | Arm | None,
         force_arm: str | None = None,
         request_id: str | None = None,
+        exclude_arms: object = None,
         timeout: float | None = None,
     ) -> Decision:
-        item = items.selection(experiment, unit, fallback, force_arm, request_id)
+        item = items.selection(experiment, unit, fallback, force_arm, request_id, exclude_arms)
         state, began = self._state(), time.monotonic()
         seconds = self._timeout if timeout is None else checks.timeout("timeout", timeout)
         result: Decision | BanditError | None = None
@@ -64,6 +65,16 @@ class Serving:
             raise result
         return result
 
+    async def cancel(self, item: Item | None, timeout: float | None) -> bool:
+        if item is None:  # it is for a fallback
+            return False
+        # In a batch, whose id makes a retry safe even if the unit has a new decision by then.
+        await self._send_slots(self._state(), slots := [item], timeout)
+        result: Any = slots[0]
+        if isinstance(result, BanditError):
+            raise result
+        return bool(result)
+
     def report_later(self, item: Item | None) -> None:
         if item:
             self._state().buffer.add(item)
@@ -74,7 +85,7 @@ class Serving:
         state, began = self._state(), time.monotonic()
         slots: list[Any] = []
         asked: list[tuple[str, str | Arm | None]] = []
-        for one in _listed("selections", selections):
+        for one in checks.listed("selections", selections):
             slot, experiment, fallback = _selection(one)
             if fallback is not None:
                 slot = _known_outage(state, experiment, began) or slot
@@ -91,15 +102,17 @@ class Serving:
         ]
 
     async def report_many(
-        self, rewards: object, timeout: float | None
+        self, rewards: object, metric: object, event_id: object, timeout: float | None
     ) -> list[Receipt | BanditError]:
-        slots: list[Any] = [_reward(one) for one in _listed("rewards", rewards)]
+        slots: list[Any] = [
+            _reward(one, metric, event_id) for one in checks.listed("rewards", rewards)
+        ]
         await self._send_slots(self._state(), slots, timeout)
         return slots
 
     async def flush(self, timeout: float) -> bool:
         state, seconds = self._state(), checks.timeout("timeout", timeout)
-        return await state.retrier.transport.run(lambda: state.buffer.flush(seconds))
+        return await state.retrier.transport.run(lambda: state.flush(seconds))
 
     async def close(self, timeout: float) -> None:
         state, seconds = self._state(), checks.timeout("timeout", timeout)
@@ -119,7 +132,9 @@ class Serving:
             else:
                 deadline = time.monotonic() + self._timeout if end is None else end
                 batch = [slots[index] for index in indexes]
-                results, failure = await batch_results(state.retrier, batch, deadline)
+                results, failure = await batch_results(
+                    state.retrier, batch, deadline, state.canceller.add
+                )
             for index, result in zip(indexes, results, strict=True):
                 slots[index] = result
         return unsent
@@ -138,16 +153,18 @@ class Serving:
 
 async def _send_alone(state: ProcessState, item: Item, seconds: float) -> Any:
     """Gives the item's result, or returns its error."""
-    deadline = time.monotonic() + seconds
+    deadline, own_id = time.monotonic() + seconds, ""
     try:
         if items.is_reward(item):
             reward = pb.ReportRewardRequest(**item)
             return items.receipt(item, await state.retrier.call("ReportReward", reward, deadline))
         selection = pb.SelectArmRequest(**item)
-        if not (selection.unit or selection.request_id):
-            selection.request_id = items.new_request_id()
+        if not selection.request_id:
+            selection.request_id = own_id = items.new_request_id()
         return items.decision(item, await state.retrier.call("SelectArm", selection, deadline))
     except BanditError as error:
+        if own_id and _errors.is_in_doubt(error):
+            state.canceller.add(items.cancel_request(item["experiment"], own_id))
         return error
 
 
@@ -165,33 +182,29 @@ def _send_merged(state: ProcessState, item: Item, seconds: float) -> Awaitable[A
     return state.merger().submit(item, time.monotonic() + seconds, (key, timeout_class))
 
 
-def _listed(field: str, values: object) -> Iterable[object]:
-    if isinstance(values, str) or not isinstance(values, Iterable):
-        raise checks.wrong_type(field, "a list", values)
-    return values
-
-
 def _selection(one: object) -> tuple[Item | BanditError, str, str | Arm | None]:
     try:
         if isinstance(one, str):
-            return items.selection(one, None, None, None, None), one, None
+            return items.selection(one, None, None, None, None, None), one, None
         if not isinstance(one, Selection):
             raise checks.wrong_type("A selection", "a Selection or an experiment's name", one)
         item = items.selection(
-            one.experiment, one.unit, one.fallback, one.force_arm, one.request_id
+            one.experiment, one.unit, one.fallback, one.force_arm, one.request_id, one.exclude_arms
         )
     except InvalidArgument as error:
         return error, "", None
     return item, one.experiment, one.fallback
 
 
-def _reward(one: object) -> Item | Receipt | BanditError:
+def _reward(one: object, metric: object, event_id: object) -> Item | Receipt | BanditError:
     try:
         match one:
             case (decision, reward):
-                return items.decision_reward(decision, reward) or items.IGNORED
+                return (
+                    items.decision_reward(decision, reward, None, metric, event_id) or items.IGNORED
+                )
             case (experiment, unit, reward):
-                return items.unit_reward(experiment, unit, reward)
+                return items.unit_reward(experiment, unit, reward, metric, event_id)
     except InvalidArgument as error:
         return error
     return _errors.invalid("A reward must be (decision, reward) or (experiment, unit, reward).")

@@ -2,8 +2,10 @@
 
 import asyncio
 import os
+import time
 
 from banditd._core.batches.buffer import RewardBuffer
+from banditd._core.batches.canceller import Canceller
 from banditd._core.batches.merger import Merger
 from banditd._core.breaker import Breaker
 from banditd._core.calls.replicas import Replicas
@@ -24,6 +26,8 @@ class ProcessState:
         self.retrier = Retrier(transport(self.channels), self.replicas, self.counting)
         background = Retrier(BlockingTransport(self.channels), self.replicas, self.counting)
         self.buffer = RewardBuffer(background, options, self.counting)
+        self.canceller = Canceller(background)
+        self._patience = options.timeout
         self._mergers: dict[asyncio.AbstractEventLoop, Merger] = {}
 
     def merger(self) -> Merger:
@@ -34,11 +38,20 @@ class ProcessState:
             for old in self._mergers.copy():
                 if old.is_closed():
                     self._mergers.pop(old, None)
-            merger = self._mergers[loop] = Merger(self.retrier)
+            merger = self._mergers[loop] = Merger(self.retrier, self.canceller.add)
         return merger
 
+    def flush(self, timeout: float) -> bool:
+        """Says whether the rewards were sent. Cancels get the time that those leave."""
+        end = time.monotonic() + timeout
+        is_sent = self.buffer.flush(timeout)
+        self.canceller.flush(end - time.monotonic(), self._patience)
+        return is_sent
+
     def close(self, timeout: float) -> None:
+        end = time.monotonic() + timeout
         self.buffer.close(timeout)
+        self.canceller.flush(end - time.monotonic(), self._patience)
         self.channels.close()
 
 

@@ -2,6 +2,7 @@
 
 import math
 import reprlib
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import SupportsFloat, SupportsIndex
 from uuid import UUID
@@ -10,6 +11,7 @@ from banditd._errors import InvalidArgument, invalid
 
 # No name or id that the service accepts is longer, and a batch of such fits in one message.
 _MAX_NAME_LENGTH = 1024
+_MAX_EXCLUDED_ARMS, _MAX_EXCLUDED_BYTES = 1000, 16_000
 _MAX_TIMEOUT = 1e6
 
 
@@ -37,20 +39,40 @@ def name(field: str, value: object) -> str:
     return checked
 
 
+def listed(field: str, values: object) -> Iterable[object]:
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise wrong_type(field, "a list", values)
+    return values
+
+
+def excluded_arms(values: object) -> list[str]:
+    names = [text("An excluded arm", one) for one in listed("exclude_arms", values)]
+    if len(names) > _MAX_EXCLUDED_ARMS or len("".join(names).encode()) > _MAX_EXCLUDED_BYTES:
+        raise invalid(
+            f"exclude_arms is too long. Give at most {_MAX_EXCLUDED_ARMS:,} names, "
+            f"of {_MAX_EXCLUDED_BYTES:,} bytes in all."
+        )
+    return names
+
+
 def unit(value: object) -> str:
-    """The unit as text: 42 and "42" are the same unit."""
+    if isinstance(value, str) and not value:
+        raise invalid("unit is empty. To select without a unit, pass None.")
+    return identifier("unit", value)
+
+
+def identifier(field: str, value: object) -> str:
+    """As text: 42 and "42" are the same."""
     if isinstance(value, str):
-        if not value:
-            raise invalid("unit is empty. To select without a unit, pass None.")
-        return name("unit", value)
+        return name(field, value)
     if isinstance(value, UUID):
         return str(value)
     if isinstance(value, (int, SupportsIndex)) and not isinstance(value, bool):
         integer = int(value)
         if integer.bit_length() > 3 * _MAX_NAME_LENGTH:
-            raise invalid("unit has too many digits.")
+            raise invalid(f"{field} has too many digits.")
         return str(integer)
-    raise wrong_type("unit", "a string, an integer or a UUID", value)
+    raise wrong_type(field, "a string, an integer or a UUID", value)
 
 
 def number(field: str, value: object) -> float:

@@ -10,6 +10,7 @@ from types import NoneType, UnionType
 from typing import Any, TypeVar, get_args, get_origin
 
 from banditd import _events
+from banditd._experiments import Aggregation
 from banditd.v1 import banditd_pb2 as pb
 
 T = TypeVar("T")
@@ -19,6 +20,8 @@ _EVENTS: dict[str | None, type[_events.LogEvent]] = {
     "checkpoint": _events.Checkpoint,
     "decision": _events.LoggedDecision,
     "reward": _events.LoggedReward,
+    "metric": _events.LoggedMetric,
+    "cancel": _events.LoggedCancel,
     "change": _events.LoggedChange,
     "totals": _events.Totals,
 }
@@ -56,6 +59,8 @@ def enum_reader(kind: type[E], descriptor: Any) -> Callable[[int], E]:
         value.number: kind.__members__.get(value.name.removeprefix(prefix), unknown)
         for value in descriptor.values
     }
+    if kind is Aggregation:  # as from a release that has no other
+        members[0] = kind["FIRST"]
     return lambda number: members.get(number, unknown)
 
 
@@ -76,7 +81,9 @@ def _field_reader(hint: Any, field: Any) -> Callable[[Any], Any]:
     if get_origin(hint) is tuple:
         item = _converter(get_args(hint)[0], field)
         return lambda message: tuple(map(item, get(message)))
-    if isinstance(hint, UnionType) and NoneType in get_args(hint):
+    if isinstance(hint, UnionType) and NoneType not in get_args(hint):
+        hint = get_args(hint)[0]  # the rest are other ways to give it
+    if isinstance(hint, UnionType):
         value = _converter(get_args(hint)[0], field)
         # An enum has no presence; its zero stands for None.
         is_set = methodcaller("HasField", field.name) if field.has_presence else get

@@ -8,7 +8,7 @@ from google.protobuf.duration_pb2 import Duration
 
 from banditd import _experiments
 from banditd._errors import invalid
-from banditd._experiments import Arm
+from banditd._experiments import Arm, Metric
 from banditd._messages import checks
 from banditd.v1 import banditd_pb2 as pb
 
@@ -52,6 +52,8 @@ def _field(field: Any, value: object) -> object:
     """A setting's value, by the type that the proto file gives it."""
     if field.name == "arms":
         return _arms(value)
+    if field.name == "metrics":
+        return [_metric(field, one) for one in checks.listed("metrics", value)]
     if field.enum_type:
         return _member(field, value)
     if field.message_type is Duration.DESCRIPTOR:
@@ -71,6 +73,12 @@ def _arms(value: object) -> list[pb.Arm]:
     if isinstance(value, str | set | frozenset) or not isinstance(value, Iterable):
         raise checks.wrong_type("arms", "a list, or a mapping from name to payload", value)
     return [arm(one) for one in value]
+
+
+def _metric(field: Any, value: object) -> dict[str, Any] | None:
+    if not isinstance(value, str | Metric):
+        raise checks.wrong_type("A metric", "a name or a Metric", value)
+    return _group(field, Metric(value) if isinstance(value, str) else value)
 
 
 def _member(field: Any, value: object) -> int:

@@ -15,6 +15,8 @@ in a google.rpc.ErrorInfo detail whose domain is "banditd":
   ALREADY_EXISTS       EXPERIMENT_EXISTS      the name was created with another definition
   ALREADY_EXISTS       ARM_EXISTS             the arm is active with another payload
   FAILED_PRECONDITION  WRONG_STATE            the experiment or arm is in no state for this
+  FAILED_PRECONDITION  NO_ARM_LEFT            the selection excludes every active arm
+  FAILED_PRECONDITION  TOO_MANY_REPORTS       the decision has taken its 1,000 reports
   FAILED_PRECONDITION  FORMAT_TOO_NEW         a later release stored this experiment
   ABORTED              CONCURRENT_CHANGE      the etag is stale, or other changes kept winning
   DEADLINE_EXCEEDED    REQUEST_STALLED        the request took over 20 s to arrive
@@ -29,7 +31,8 @@ in a google.rpc.ErrorInfo detail whose domain is "banditd":
   INTERNAL             INTERNAL               a fault in the service, whose log has the cause
 
 After UNAVAILABLE or DEADLINE_EXCEEDED a call may or may not have taken effect. It is safe to send
-again if it carries a request id, or is a selection for a unit or a reward by decision id.
+again if it carries a request id, or is a selection for a unit, or names a decision id. A report
+that is summed needs a request id or an event id.
 """
 
 from collections import abc as _abc
@@ -76,8 +79,8 @@ class _PolicyEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Policy.ValueTy
 
 class Policy(_Policy, metaclass=_PolicyEnumTypeWrapper):
     """How the next arm is chosen. With n an arm's pulls, mean its mean scaled to [0, 1] (or by
-    sigma), t the round and kl the Bernoulli divergence. Untried arms go first; ties go to the arm
-    with the fewest pulls, then to the earliest.
+    sigma), t all pulls plus 1 and kl the Bernoulli divergence. Untried arms go first; ties go to the
+    arm with the fewest pulls, then to the earliest.
     """
 
 POLICY_UNSPECIFIED: Policy.ValueType  # 0
@@ -120,6 +123,30 @@ STATE_PAUSED: State.ValueType  # 2
 STATE_CONCLUDED: State.ValueType  # 3
 Global___State: _TypeAlias = State  # noqa: Y015
 
+class _Aggregation:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _AggregationEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Aggregation.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    AGGREGATION_UNSPECIFIED: _Aggregation.ValueType  # 0
+    """Means AGGREGATION_FIRST."""
+    AGGREGATION_FIRST: _Aggregation.ValueType  # 1
+    """The first report. Later ones are DUPLICATE."""
+    AGGREGATION_SUM: _Aggregation.ValueType  # 2
+    """Their sum, held inside the range, which must include 0."""
+
+class Aggregation(_Aggregation, metaclass=_AggregationEnumTypeWrapper):
+    """What a decision with several reports is worth."""
+
+AGGREGATION_UNSPECIFIED: Aggregation.ValueType  # 0
+"""Means AGGREGATION_FIRST."""
+AGGREGATION_FIRST: Aggregation.ValueType  # 1
+"""The first report. Later ones are DUPLICATE."""
+AGGREGATION_SUM: Aggregation.ValueType  # 2
+"""Their sum, held inside the range, which must include 0."""
+Global___Aggregation: _TypeAlias = Aggregation  # noqa: Y015
+
 class _Reason:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -139,6 +166,10 @@ class _ReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Reason.ValueTy
     """The experiment is paused and this is the control."""
     REASON_CONCLUDED: _Reason.ValueType  # 6
     """The experiment is concluded and this is the winner."""
+    REASON_EXCLUDED: _Reason.ValueType  # 7
+    """The arm that STICKY, PAUSED or CONCLUDED would give is in `exclude_arms`. This is the control
+    or else the first eligible arm. It is no pull, and a unit keeps its decision.
+    """
 
 class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
     """Why an arm was given. FORCED wins over PAUSED and CONCLUDED, and those three over STICKY; they
@@ -158,6 +189,10 @@ REASON_PAUSED: Reason.ValueType  # 5
 """The experiment is paused and this is the control."""
 REASON_CONCLUDED: Reason.ValueType  # 6
 """The experiment is concluded and this is the winner."""
+REASON_EXCLUDED: Reason.ValueType  # 7
+"""The arm that STICKY, PAUSED or CONCLUDED would give is in `exclude_arms`. This is the control
+or else the first eligible arm. It is no pull, and a unit keeps its decision.
+"""
 Global___Reason: _TypeAlias = Reason  # noqa: Y015
 
 class _Outcome:
@@ -168,30 +203,42 @@ class _OutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Outcome.Value
     DESCRIPTOR: _descriptor.EnumDescriptor
     OUTCOME_UNSPECIFIED: _Outcome.ValueType  # 0
     OUTCOME_RECORDED: _Outcome.ValueType  # 1
-    """The decision's first reward, inside its window, whatever the state of the experiment or arm."""
+    """The decision's first report, or a new one for a sum, inside its window, whatever the state of
+    the experiment or arm.
+    """
     OUTCOME_DUPLICATE: _Outcome.ValueType  # 2
-    """The window is open and the decision has a reward already. The first stands."""
+    """The window is open and the decision has such a report already or, under a sum, one with this
+    `event_id`. The first stands.
+    """
     OUTCOME_LATE: _Outcome.ValueType  # 3
     """The window has closed. Unless the decision has its reward, this counts towards the audit's
     LATE_REWARDS warning.
     """
     OUTCOME_IGNORED: _Outcome.ValueType  # 4
-    """The id is of a FORCED, PAUSED or CONCLUDED answer, or the unit has no decision."""
+    """The answer was no pull, the unit has no decision, the decision was cancelled, or it is older
+    than the metric.
+    """
 
 class Outcome(_Outcome, metaclass=_OutcomeEnumTypeWrapper):
     """What became of a reward."""
 
 OUTCOME_UNSPECIFIED: Outcome.ValueType  # 0
 OUTCOME_RECORDED: Outcome.ValueType  # 1
-"""The decision's first reward, inside its window, whatever the state of the experiment or arm."""
+"""The decision's first report, or a new one for a sum, inside its window, whatever the state of
+the experiment or arm.
+"""
 OUTCOME_DUPLICATE: Outcome.ValueType  # 2
-"""The window is open and the decision has a reward already. The first stands."""
+"""The window is open and the decision has such a report already or, under a sum, one with this
+`event_id`. The first stands.
+"""
 OUTCOME_LATE: Outcome.ValueType  # 3
 """The window has closed. Unless the decision has its reward, this counts towards the audit's
 LATE_REWARDS warning.
 """
 OUTCOME_IGNORED: Outcome.ValueType  # 4
-"""The id is of a FORCED, PAUSED or CONCLUDED answer, or the unit has no decision."""
+"""The answer was no pull, the unit has no decision, the decision was cancelled, or it is older
+than the metric.
+"""
 Global___Outcome: _TypeAlias = Outcome  # noqa: Y015
 
 class _ChangeKind:
@@ -273,6 +320,8 @@ class _WarningKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WarningKi
     """1,000 decisions have settled, and none has a reward."""
     WARNING_KIND_UNKNOWN_UNITS: _WarningKind.ValueType  # 10
     """Over nine in ten reports by unit, and at least 20, matched no decision."""
+    WARNING_KIND_GUARDRAIL: _WarningKind.ValueType  # 11
+    """An arm is clearly worse than the control on a guardrail metric. It cannot win."""
 
 class WarningKind(_WarningKind, metaclass=_WarningKindEnumTypeWrapper):
     """What an audit can warn of."""
@@ -298,6 +347,8 @@ WARNING_KIND_NO_REWARDS: WarningKind.ValueType  # 9
 """1,000 decisions have settled, and none has a reward."""
 WARNING_KIND_UNKNOWN_UNITS: WarningKind.ValueType  # 10
 """Over nine in ten reports by unit, and at least 20, matched no decision."""
+WARNING_KIND_GUARDRAIL: WarningKind.ValueType  # 11
+"""An arm is clearly worse than the control on a guardrail metric. It cannot win."""
 Global___WarningKind: _TypeAlias = WarningKind  # noqa: Y015
 
 @_typing.final
@@ -371,6 +422,63 @@ class AutoConclude(_message.Message):
 Global___AutoConclude: _TypeAlias = AutoConclude  # noqa: Y015
 
 @_typing.final
+class Metric(_message.Message):
+    """A side outcome, such as refunds or latency. It is measured and compared, but steers no traffic."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    MIN_FIELD_NUMBER: _builtins.int
+    MAX_FIELD_NUMBER: _builtins.int
+    AGGREGATION_FIELD_NUMBER: _builtins.int
+    CLIP_FIELD_NUMBER: _builtins.int
+    IGNORE_MISSING_FIELD_NUMBER: _builtins.int
+    LOWER_IS_BETTER_FIELD_NUMBER: _builtins.int
+    GUARDRAIL_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """As an experiment's name. It heads a column of `banditd export`, so it cannot be one of theirs."""
+    min: _builtins.float
+    """The least value. Default 0."""
+    max: _builtins.float
+    """The greatest value. Default 1."""
+    aggregation: Global___Aggregation.ValueType
+    clip: _builtins.bool
+    """As in Experiment."""
+    ignore_missing: _builtins.bool
+    """As in Experiment. Without it a decision with no report is worth 0, held inside the range."""
+    lower_is_better: _builtins.bool
+    guardrail: _builtins.bool
+    """An arm that is clearly worse than the control on this metric cannot win, and the other arms
+    need not beat it.
+    """
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        min: _builtins.float | None = ...,
+        max: _builtins.float | None = ...,
+        aggregation: Global___Aggregation.ValueType = ...,
+        clip: _builtins.bool = ...,
+        ignore_missing: _builtins.bool = ...,
+        lower_is_better: _builtins.bool = ...,
+        guardrail: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max", b"_max", "_min", b"_min", "max", b"max", "min", b"min"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max", b"_max", "_min", b"_min", "aggregation", b"aggregation", "clip", b"clip", "guardrail", b"guardrail", "ignore_missing", b"ignore_missing", "lower_is_better", b"lower_is_better", "max", b"max", "min", b"min", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__max: _TypeAlias = _typing.Literal["max"]  # noqa: Y015
+    _WhichOneofArgType__max: _TypeAlias = _typing.Literal["_max", b"_max"]  # noqa: Y015
+    _WhichOneofReturnType__min: _TypeAlias = _typing.Literal["min"]  # noqa: Y015
+    _WhichOneofArgType__min: _TypeAlias = _typing.Literal["_min", b"_min"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max) -> _WhichOneofReturnType__max | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__min) -> _WhichOneofReturnType__min | None: ...
+
+Global___Metric: _TypeAlias = Metric  # noqa: Y015
+
+@_typing.final
 class Experiment(_message.Message):
     """A bandit. Numbers must be finite and within 1e15 of zero. Durations count in whole
     milliseconds and reach at most ten years.
@@ -396,6 +504,10 @@ class Experiment(_message.Message):
     WINNER_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     ETAG_FIELD_NUMBER: _builtins.int
+    AGGREGATION_FIELD_NUMBER: _builtins.int
+    CLIP_FIELD_NUMBER: _builtins.int
+    IGNORE_MISSING_FIELD_NUMBER: _builtins.int
+    METRICS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """ASCII letters, digits, ".", "_" and "-"; 1 to 128 of them."""
     control: _builtins.str
@@ -411,7 +523,7 @@ class Experiment(_message.Message):
     """Instead of a range: rewards are unbounded, with sigma-sub-Gaussian noise. UCB1 only."""
     default_reward: _builtins.float
     """What a decision is worth until, and unless, its reward is reported. Default `reward_min`;
-    required with `sigma`.
+    required with `sigma`, unless `ignore_missing` is set.
     """
     uniform_share: _builtins.float
     """The share of decisions drawn uniformly from the active arms, 0 to 1. 1 is a plain A/B test."""
@@ -421,6 +533,13 @@ class Experiment(_message.Message):
     """Output only. Set from a conclusion until the experiment is reopened."""
     etag: _builtins.str
     """Differs after every change. Send it to UpdateExperiment to guard against lost updates."""
+    aggregation: Global___Aggregation.ValueType
+    clip: _builtins.bool
+    """A finite report outside the range counts as the nearest end, instead of being refused."""
+    ignore_missing: _builtins.bool
+    """A decision with no report is no evidence, instead of being worth the default. For rewards of
+    which only a sample is scored, and for those that are high and slow.
+    """
     @_builtins.property
     def arms(self) -> _containers.RepeatedCompositeFieldContainer[Global___Arm]:
         """2 to 10,000, whose names and payloads come to at most 2 MiB."""
@@ -445,6 +564,10 @@ class Experiment(_message.Message):
     def create_time(self) -> _timestamp_pb2.Timestamp:
         """Output only."""
 
+    @_builtins.property
+    def metrics(self) -> _containers.RepeatedCompositeFieldContainer[Global___Metric]:
+        """Up to 8. Metrics times arms may come to at most 10,000."""
+
     def __init__(
         self,
         *,
@@ -466,10 +589,14 @@ class Experiment(_message.Message):
         winner: _builtins.str = ...,
         create_time: _timestamp_pb2.Timestamp | None = ...,
         etag: _builtins.str = ...,
+        aggregation: Global___Aggregation.ValueType = ...,
+        clip: _builtins.bool = ...,
+        ignore_missing: _builtins.bool = ...,
+        metrics: _abc.Iterable[Global___Metric] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_alpha", b"_alpha", "_default_reward", b"_default_reward", "_reward_max", b"_reward_max", "_reward_min", b"_reward_min", "_sigma", b"_sigma", "alpha", b"alpha", "auto_conclude", b"auto_conclude", "create_time", b"create_time", "default_reward", b"default_reward", "log_retention", b"log_retention", "reward_max", b"reward_max", "reward_min", b"reward_min", "reward_window", b"reward_window", "sigma", b"sigma", "unit_ttl", b"unit_ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alpha", b"_alpha", "_default_reward", b"_default_reward", "_reward_max", b"_reward_max", "_reward_min", b"_reward_min", "_sigma", b"_sigma", "alpha", b"alpha", "arms", b"arms", "auto_conclude", b"auto_conclude", "control", b"control", "create_time", b"create_time", "default_reward", b"default_reward", "etag", b"etag", "log_retention", b"log_retention", "name", b"name", "policy", b"policy", "reward_max", b"reward_max", "reward_min", b"reward_min", "reward_window", b"reward_window", "sigma", b"sigma", "state", b"state", "uniform_share", b"uniform_share", "unit_ttl", b"unit_ttl", "winner", b"winner"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alpha", b"_alpha", "_default_reward", b"_default_reward", "_reward_max", b"_reward_max", "_reward_min", b"_reward_min", "_sigma", b"_sigma", "aggregation", b"aggregation", "alpha", b"alpha", "arms", b"arms", "auto_conclude", b"auto_conclude", "clip", b"clip", "control", b"control", "create_time", b"create_time", "default_reward", b"default_reward", "etag", b"etag", "ignore_missing", b"ignore_missing", "log_retention", b"log_retention", "metrics", b"metrics", "name", b"name", "policy", b"policy", "reward_max", b"reward_max", "reward_min", b"reward_min", "reward_window", b"reward_window", "sigma", b"sigma", "state", b"state", "uniform_share", b"uniform_share", "unit_ttl", b"unit_ttl", "winner", b"winner"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__alpha: _TypeAlias = _typing.Literal["alpha"]  # noqa: Y015
     _WhichOneofArgType__alpha: _TypeAlias = _typing.Literal["_alpha", b"_alpha"]  # noqa: Y015
@@ -504,6 +631,7 @@ class SelectArmRequest(_message.Message):
     UNIT_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     FORCE_ARM_FIELD_NUMBER: _builtins.int
+    EXCLUDE_ARMS_FIELD_NUMBER: _builtins.int
     experiment: _builtins.str
     unit: _builtins.str
     """Who the decision is for, such as a user id; up to 1,024 bytes. A unit keeps its decision until
@@ -515,6 +643,12 @@ class SelectArmRequest(_message.Message):
     """
     force_arm: _builtins.str
     """Returns this active arm without counting a pull, for previews."""
+    @_builtins.property
+    def exclude_arms(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Arms that this request cannot show. The choice, the uniform draw and the propensity are among
+        the rest. Up to 1,000 names and 16,000 bytes; unknown names are ignored. `force_arm` overrides it.
+        """
+
     def __init__(
         self,
         *,
@@ -522,10 +656,11 @@ class SelectArmRequest(_message.Message):
         unit: _builtins.str = ...,
         request_id: _builtins.str = ...,
         force_arm: _builtins.str = ...,
+        exclude_arms: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["experiment", b"experiment", "force_arm", b"force_arm", "request_id", b"request_id", "unit", b"unit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["exclude_arms", b"exclude_arms", "experiment", b"experiment", "force_arm", b"force_arm", "request_id", b"request_id", "unit", b"unit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -548,7 +683,9 @@ class SelectArmResponse(_message.Message):
     decision_id: _builtins.str
     """Opaque, URL-safe and unguessable. Send it back with the reward."""
     round: _builtins.int
-    """The decision's place among the experiment's pulls, from 1. 0 for FORCED, PAUSED, CONCLUDED."""
+    """The decision's place among the experiment's decisions, from 1. 0 for FORCED, PAUSED, CONCLUDED
+    and EXCLUDED.
+    """
     reason: Global___Reason.ValueType
     propensity: _builtins.float
     """The probability that this round had of giving this arm, policy and uniform share together.
@@ -585,6 +722,8 @@ class ReportRewardRequest(_message.Message):
     UNIT_FIELD_NUMBER: _builtins.int
     REWARD_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    METRIC_FIELD_NUMBER: _builtins.int
+    EVENT_ID_FIELD_NUMBER: _builtins.int
     experiment: _builtins.str
     decision_id: _builtins.str
     """An id that this experiment did not issue, or that a failover lost, is NOT_FOUND."""
@@ -593,10 +732,16 @@ class ReportRewardRequest(_message.Message):
     control or a fallback. A reward by id avoids that.
     """
     reward: _builtins.float
-    """Required, finite and inside the experiment's range."""
+    """Required and finite. Inside the range of the reward or metric, unless that has `clip`."""
     request_id: _builtins.str
     """As in SelectArmRequest. Only a reward by unit needs one, in case the unit has a new decision
     by the time that it is sent again.
+    """
+    metric: _builtins.str
+    """The name of one of the experiment's metrics. Empty for the reward."""
+    event_id: _builtins.str
+    """Up to 128 bytes, such as an order number. Under a sum it counts once for each decision and
+    metric, and a report without one is always added. A decision takes at most 1,000 reports.
     """
     def __init__(
         self,
@@ -606,10 +751,12 @@ class ReportRewardRequest(_message.Message):
         unit: _builtins.str = ...,
         reward: _builtins.float | None = ...,
         request_id: _builtins.str = ...,
+        metric: _builtins.str = ...,
+        event_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "decision_id", b"decision_id", "reward", b"reward", "target", b"target", "unit", b"unit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "decision_id", b"decision_id", "experiment", b"experiment", "request_id", b"request_id", "reward", b"reward", "target", b"target", "unit", b"unit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "decision_id", b"decision_id", "event_id", b"event_id", "experiment", b"experiment", "metric", b"metric", "request_id", b"request_id", "reward", b"reward", "target", b"target", "unit", b"unit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__reward: _TypeAlias = _typing.Literal["reward"]  # noqa: Y015
     _WhichOneofArgType__reward: _TypeAlias = _typing.Literal["_reward", b"_reward"]  # noqa: Y015
@@ -624,7 +771,7 @@ Global___ReportRewardRequest: _TypeAlias = ReportRewardRequest  # noqa: Y015
 
 @_typing.final
 class ReportRewardResponse(_message.Message):
-    """The outcome of a reward, and the arm's figures just after it."""
+    """The outcome of a report, and the arm's figures for that reward or metric just after it."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -638,7 +785,7 @@ class ReportRewardResponse(_message.Message):
     observations: _builtins.int
     """How many of the arm's decisions have a reward."""
     mean: _builtins.float
-    """The arm's mean as the policy sees it: a decision without a reward is worth the default."""
+    """The arm's mean. A decision without a reward is worth the default, unless `ignore_missing`."""
     def __init__(
         self,
         *,
@@ -656,6 +803,78 @@ class ReportRewardResponse(_message.Message):
 Global___ReportRewardResponse: _TypeAlias = ReportRewardResponse  # noqa: Y015
 
 @_typing.final
+class CancelDecisionRequest(_message.Message):
+    """Names the decision to cancel."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EXPERIMENT_FIELD_NUMBER: _builtins.int
+    DECISION_ID_FIELD_NUMBER: _builtins.int
+    UNIT_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    IF_GIVEN_ONCE_FIELD_NUMBER: _builtins.int
+    experiment: _builtins.str
+    decision_id: _builtins.str
+    """An id that this experiment did not issue, or that a failover lost, is NOT_FOUND."""
+    unit: _builtins.str
+    """The unit's latest decision. If the cancel may be sent again, put it in a batch with a
+    request id, in case the unit has a new decision by then.
+    """
+    request_id: _builtins.str
+    """For a caller who never got the answer: the id of a selection of the last minute. A decision
+    that other selections got too, as STICKY, stays until all of them are cancelled. If the
+    selection arrives within the next minute, its decision is cancelled as it is made.
+
+    The id of a batch of up to 200 items stands for its selections that have no id of their own.
+    """
+    if_given_once: _builtins.bool
+    """For a decision that was made under a request id, and is named here by its own id or its unit:
+    leaves it if a later selection got it too, as STICKY, or if it is over a minute old.
+    """
+    def __init__(
+        self,
+        *,
+        experiment: _builtins.str = ...,
+        decision_id: _builtins.str = ...,
+        unit: _builtins.str = ...,
+        request_id: _builtins.str = ...,
+        if_given_once: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["decision_id", b"decision_id", "request_id", b"request_id", "target", b"target", "unit", b"unit"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decision_id", b"decision_id", "experiment", b"experiment", "if_given_once", b"if_given_once", "request_id", b"request_id", "target", b"target", "unit", b"unit"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_target: _TypeAlias = _typing.Literal["decision_id", "unit", "request_id"]  # noqa: Y015
+    _WhichOneofArgType_target: _TypeAlias = _typing.Literal["target", b"target"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_target) -> _WhichOneofReturnType_target | None: ...
+
+Global___CancelDecisionRequest: _TypeAlias = CancelDecisionRequest  # noqa: Y015
+
+@_typing.final
+class CancelDecisionResponse(_message.Message):
+    """What became of a cancel."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CANCELLED_FIELD_NUMBER: _builtins.int
+    cancelled: _builtins.bool
+    """Whether the decision now is cancelled, also on a repeat; for a batch, whether all are. False if
+    it has a report, its window has closed, or it was never a pull.
+    """
+    def __init__(
+        self,
+        *,
+        cancelled: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancelled", b"cancelled"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CancelDecisionResponse: _TypeAlias = CancelDecisionResponse  # noqa: Y015
+
+@_typing.final
 class BatchRequest(_message.Message):
     """Up to 10,000 items in all, for any experiments. A batch whose answer might pass 4 MiB, judged
     by each experiment's largest arm, is refused before anything is written; 200 items always fit.
@@ -666,6 +885,7 @@ class BatchRequest(_message.Message):
     REWARDS_FIELD_NUMBER: _builtins.int
     SELECTS_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    CANCELS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Makes the whole batch safe to send again, unchanged, for at least a minute: items that took
     effect get their first answer, and the rest are applied. Up to 128 bytes. Each experiment
@@ -675,16 +895,19 @@ class BatchRequest(_message.Message):
     def rewards(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReportRewardRequest]: ...
     @_builtins.property
     def selects(self) -> _containers.RepeatedCompositeFieldContainer[Global___SelectArmRequest]: ...
+    @_builtins.property
+    def cancels(self) -> _containers.RepeatedCompositeFieldContainer[Global___CancelDecisionRequest]: ...
     def __init__(
         self,
         *,
         rewards: _abc.Iterable[Global___ReportRewardRequest] | None = ...,
         selects: _abc.Iterable[Global___SelectArmRequest] | None = ...,
         request_id: _builtins.str = ...,
+        cancels: _abc.Iterable[Global___CancelDecisionRequest] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "rewards", b"rewards", "selects", b"selects"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "request_id", b"request_id", "rewards", b"rewards", "selects", b"selects"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -698,19 +921,23 @@ class BatchResponse(_message.Message):
 
     REWARDS_FIELD_NUMBER: _builtins.int
     SELECTS_FIELD_NUMBER: _builtins.int
+    CANCELS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def rewards(self) -> _containers.RepeatedCompositeFieldContainer[Global___RewardResult]: ...
     @_builtins.property
     def selects(self) -> _containers.RepeatedCompositeFieldContainer[Global___SelectResult]: ...
+    @_builtins.property
+    def cancels(self) -> _containers.RepeatedCompositeFieldContainer[Global___CancelResult]: ...
     def __init__(
         self,
         *,
         rewards: _abc.Iterable[Global___RewardResult] | None = ...,
         selects: _abc.Iterable[Global___SelectResult] | None = ...,
+        cancels: _abc.Iterable[Global___CancelResult] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["rewards", b"rewards", "selects", b"selects"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "rewards", b"rewards", "selects", b"selects"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -800,6 +1027,34 @@ class SelectResult(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_result) -> _WhichOneofReturnType_result | None: ...
 
 Global___SelectResult: _TypeAlias = SelectResult  # noqa: Y015
+
+@_typing.final
+class CancelResult(_message.Message):
+    """The result of one cancel in a batch."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESPONSE_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def response(self) -> Global___CancelDecisionResponse: ...
+    @_builtins.property
+    def error(self) -> Global___Error: ...
+    def __init__(
+        self,
+        *,
+        response: Global___CancelDecisionResponse | None = ...,
+        error: Global___Error | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "response", b"response", "result", b"result"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "response", b"response", "result", b"result"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_result: _TypeAlias = _typing.Literal["response", "error"]  # noqa: Y015
+    _WhichOneofArgType_result: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_result) -> _WhichOneofReturnType_result | None: ...
+
+Global___CancelResult: _TypeAlias = CancelResult  # noqa: Y015
 
 @_typing.final
 class StreamRequest(_message.Message):
@@ -999,8 +1254,9 @@ class UpdateExperimentRequest(_message.Message):
     @_builtins.property
     def update_mask(self) -> _field_mask_pb2.FieldMask:
         """At least one of "arms" (sets the payloads of the arms listed, and nothing else), "control",
-        "uniform_share", "auto_conclude" and "log_retention". A listed field that is unset returns
-        to its default.
+        "uniform_share", "auto_conclude", "log_retention" and "metrics". A listed field that is unset
+        returns to its default, but no metric is ever removed. A new one is measured on the decisions
+        from then on; of a known one only `lower_is_better` and `guardrail` may differ.
         """
 
     def __init__(
@@ -1374,6 +1630,8 @@ class LogEvent(_message.Message):
     REWARD_FIELD_NUMBER: _builtins.int
     CHANGE_FIELD_NUMBER: _builtins.int
     TOTALS_FIELD_NUMBER: _builtins.int
+    METRIC_FIELD_NUMBER: _builtins.int
+    CANCEL_FIELD_NUMBER: _builtins.int
     cursor: _builtins.str
     """Opaque. Pass it as `after` to resume."""
     @_builtins.property
@@ -1394,6 +1652,10 @@ class LogEvent(_message.Message):
     def totals(self) -> Global___Counts:
         """The stored counts as of the last event."""
 
+    @_builtins.property
+    def metric(self) -> Global___LoggedMetric: ...
+    @_builtins.property
+    def cancel(self) -> Global___LoggedCancel: ...
     def __init__(
         self,
         *,
@@ -1404,12 +1666,14 @@ class LogEvent(_message.Message):
         reward: Global___LoggedReward | None = ...,
         change: Global___LoggedChange | None = ...,
         totals: Global___Counts | None = ...,
+        metric: Global___LoggedMetric | None = ...,
+        cancel: Global___LoggedCancel | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["change", b"change", "checkpoint", b"checkpoint", "decision", b"decision", "event", b"event", "reward", b"reward", "time", b"time", "totals", b"totals"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "change", b"change", "checkpoint", b"checkpoint", "decision", b"decision", "event", b"event", "metric", b"metric", "reward", b"reward", "time", b"time", "totals", b"totals"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["change", b"change", "checkpoint", b"checkpoint", "cursor", b"cursor", "decision", b"decision", "event", b"event", "reward", b"reward", "time", b"time", "totals", b"totals"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "change", b"change", "checkpoint", b"checkpoint", "cursor", b"cursor", "decision", b"decision", "event", b"event", "metric", b"metric", "reward", b"reward", "time", b"time", "totals", b"totals"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["checkpoint", "decision", "reward", "change", "totals"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["checkpoint", "decision", "reward", "change", "totals", "metric", "cancel"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
@@ -1425,6 +1689,7 @@ class Counts(_message.Message):
     ARMS_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     rounds: _builtins.int
+    """The last round: pulls and cancelled decisions together."""
     model: _builtins.str
     """Opaque: what the policy remembers besides these counts, for `banditd verify`. Often empty."""
     @_builtins.property
@@ -1457,12 +1722,22 @@ class ArmCounts(_message.Message):
     PULLS_FIELD_NUMBER: _builtins.int
     OBSERVATIONS_FIELD_NUMBER: _builtins.int
     REWARD_SUM_FIELD_NUMBER: _builtins.int
+    CANCELLED_FIELD_NUMBER: _builtins.int
+    CLIPPED_FIELD_NUMBER: _builtins.int
+    METRICS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     retired: _builtins.bool
     pulls: _builtins.int
     observations: _builtins.int
     reward_sum: _builtins.float
     """The sum of the reported rewards."""
+    cancelled: _builtins.int
+    """These two are as in ArmAudit."""
+    clipped: _builtins.int
+    @_builtins.property
+    def metrics(self) -> _containers.RepeatedCompositeFieldContainer[Global___MetricCounts]:
+        """Those that have had a report, in order."""
+
     def __init__(
         self,
         *,
@@ -1471,14 +1746,47 @@ class ArmCounts(_message.Message):
         pulls: _builtins.int = ...,
         observations: _builtins.int = ...,
         reward_sum: _builtins.float = ...,
+        cancelled: _builtins.int = ...,
+        clipped: _builtins.int = ...,
+        metrics: _abc.Iterable[Global___MetricCounts] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "observations", b"observations", "pulls", b"pulls", "retired", b"retired", "reward_sum", b"reward_sum"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancelled", b"cancelled", "clipped", b"clipped", "metrics", b"metrics", "name", b"name", "observations", b"observations", "pulls", b"pulls", "retired", b"retired", "reward_sum", b"reward_sum"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ArmCounts: _TypeAlias = ArmCounts  # noqa: Y015
+
+@_typing.final
+class MetricCounts(_message.Message):
+    """One arm's counts for one metric."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    OBSERVATIONS_FIELD_NUMBER: _builtins.int
+    SUM_FIELD_NUMBER: _builtins.int
+    CLIPPED_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    observations: _builtins.int
+    sum: _builtins.float
+    clipped: _builtins.int
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        observations: _builtins.int = ...,
+        sum: _builtins.float = ...,
+        clipped: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clipped", b"clipped", "name", b"name", "observations", b"observations", "sum", b"sum"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MetricCounts: _TypeAlias = MetricCounts  # noqa: Y015
 
 @_typing.final
 class LoggedDecision(_message.Message):
@@ -1491,6 +1799,7 @@ class LoggedDecision(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     PROPENSITY_FIELD_NUMBER: _builtins.int
     DECISION_ID_FIELD_NUMBER: _builtins.int
+    EXCLUDE_ARMS_FIELD_NUMBER: _builtins.int
     round: _builtins.int
     arm: _builtins.str
     reason: Global___Reason.ValueType
@@ -1499,6 +1808,10 @@ class LoggedDecision(_message.Message):
     """As in SelectArmResponse."""
     decision_id: _builtins.str
     """As in SelectArmResponse: the key for a join with the application's own records."""
+    @_builtins.property
+    def exclude_arms(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The active arms that were excluded, in the experiment's order."""
+
     def __init__(
         self,
         *,
@@ -1507,10 +1820,11 @@ class LoggedDecision(_message.Message):
         reason: Global___Reason.ValueType = ...,
         propensity: _builtins.float | None = ...,
         decision_id: _builtins.str = ...,
+        exclude_arms: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_propensity", b"_propensity", "propensity", b"propensity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_propensity", b"_propensity", "arm", b"arm", "decision_id", b"decision_id", "propensity", b"propensity", "reason", b"reason", "round", b"round"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_propensity", b"_propensity", "arm", b"arm", "decision_id", b"decision_id", "exclude_arms", b"exclude_arms", "propensity", b"propensity", "reason", b"reason", "round", b"round"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__propensity: _TypeAlias = _typing.Literal["propensity"]  # noqa: Y015
     _WhichOneofArgType__propensity: _TypeAlias = _typing.Literal["_propensity", b"_propensity"]  # noqa: Y015
@@ -1527,24 +1841,121 @@ class LoggedReward(_message.Message):
     ROUND_FIELD_NUMBER: _builtins.int
     ARM_FIELD_NUMBER: _builtins.int
     REWARD_FIELD_NUMBER: _builtins.int
+    REPORT_FIELD_NUMBER: _builtins.int
     round: _builtins.int
     """The round of its decision."""
     arm: _builtins.str
     reward: _builtins.float
+    """What the decision is now worth. Under a sum it replaces the decision's earlier figure."""
+    @_builtins.property
+    def report(self) -> Global___LoggedReport:
+        """Absent if the reward is simply what was sent."""
+
     def __init__(
         self,
         *,
         round: _builtins.int = ...,
         arm: _builtins.str = ...,
         reward: _builtins.float = ...,
+        report: Global___LoggedReport | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arm", b"arm", "reward", b"reward", "round", b"round"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arm", b"arm", "report", b"report", "reward", b"reward", "round", b"round"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___LoggedReward: _TypeAlias = LoggedReward  # noqa: Y015
+
+@_typing.final
+class LoggedMetric(_message.Message):
+    """A recorded value of a metric. Its fields are as in LoggedReward."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROUND_FIELD_NUMBER: _builtins.int
+    ARM_FIELD_NUMBER: _builtins.int
+    METRIC_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    REPORT_FIELD_NUMBER: _builtins.int
+    round: _builtins.int
+    arm: _builtins.str
+    metric: _builtins.str
+    value: _builtins.float
+    @_builtins.property
+    def report(self) -> Global___LoggedReport: ...
+    def __init__(
+        self,
+        *,
+        round: _builtins.int = ...,
+        arm: _builtins.str = ...,
+        metric: _builtins.str = ...,
+        value: _builtins.float = ...,
+        report: Global___LoggedReport | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["report", b"report"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arm", b"arm", "metric", b"metric", "report", b"report", "round", b"round", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoggedMetric: _TypeAlias = LoggedMetric  # noqa: Y015
+
+@_typing.final
+class LoggedReport(_message.Message):
+    """How a report that was summed or clipped came to its decision's worth."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VALUE_FIELD_NUMBER: _builtins.int
+    EARLIER_FIELD_NUMBER: _builtins.int
+    EVENT_FIELD_NUMBER: _builtins.int
+    value: _builtins.float
+    """As it was sent."""
+    earlier: _builtins.float
+    """The sum of the decision's earlier reports, before it is held inside the range."""
+    event: _builtins.str
+    """A keyed hash of the `event_id`, under a sum."""
+    def __init__(
+        self,
+        *,
+        value: _builtins.float = ...,
+        earlier: _builtins.float | None = ...,
+        event: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_earlier", b"_earlier", "earlier", b"earlier"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_earlier", b"_earlier", "earlier", b"earlier", "event", b"event", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__earlier: _TypeAlias = _typing.Literal["earlier"]  # noqa: Y015
+    _WhichOneofArgType__earlier: _TypeAlias = _typing.Literal["_earlier", b"_earlier"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__earlier) -> _WhichOneofReturnType__earlier | None: ...
+
+Global___LoggedReport: _TypeAlias = LoggedReport  # noqa: Y015
+
+@_typing.final
+class LoggedCancel(_message.Message):
+    """A cancel that took effect. Its decision may lie before the checkpoint."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROUND_FIELD_NUMBER: _builtins.int
+    ARM_FIELD_NUMBER: _builtins.int
+    round: _builtins.int
+    arm: _builtins.str
+    def __init__(
+        self,
+        *,
+        round: _builtins.int = ...,
+        arm: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arm", b"arm", "round", b"round"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoggedCancel: _TypeAlias = LoggedCancel  # noqa: Y015
 
 @_typing.final
 class LoggedChange(_message.Message):
@@ -1664,7 +2075,7 @@ class AuditRegretResponse(_message.Message):
     CONFIDENCE_FIELD_NUMBER: _builtins.int
     DECISIONS_NEEDED_FIELD_NUMBER: _builtins.int
     rounds: _builtins.int
-    """Decisions that counted as pulls."""
+    """Decisions that count as pulls, which cancelled ones do not."""
     winner: _builtins.str
     """Empty until one is certain."""
     winner_basis: Global___WinnerBasis.ValueType
@@ -1689,7 +2100,9 @@ class AuditRegretResponse(_message.Message):
 
     @_builtins.property
     def regret(self) -> Global___Estimate:
-        """Reward lost against always giving the best active arm."""
+        """Reward lost against always giving the best active arm. Like `gain` and `true_regret`, it leaves
+        out the decisions that excluded arms.
+        """
 
     @_builtins.property
     def gain(self) -> Global___Estimate:
@@ -1783,6 +2196,9 @@ class ArmAudit(_message.Message):
     RETIRED_FIELD_NUMBER: _builtins.int
     DIFFERENCE_FIELD_NUMBER: _builtins.int
     LIFT_FIELD_NUMBER: _builtins.int
+    METRICS_FIELD_NUMBER: _builtins.int
+    CANCELLED_FIELD_NUMBER: _builtins.int
+    CLIPPED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     pulls: _builtins.int
     observations: _builtins.int
@@ -1790,7 +2206,7 @@ class ArmAudit(_message.Message):
     pending: _builtins.int
     """Pulls that have no reward and are not yet settled."""
     mean: _builtins.float
-    """As the policy sees it: a decision without a reward is worth the default."""
+    """As the policy sees it: a decision without a reward is worth the default, unless `ignore_missing`."""
     estimate: _builtins.float
     """`mean`, kept inside the interval."""
     lower: _builtins.float
@@ -1805,6 +2221,10 @@ class ArmAudit(_message.Message):
     pull_bound: _builtins.float
     """UCB1's bound on the expected pulls of a worse arm."""
     retired: _builtins.bool
+    cancelled: _builtins.int
+    """Decisions that were cancelled. They are in neither `pulls` nor `rounds`."""
+    clipped: _builtins.int
+    """Reports that were cut to the range: by `clip`, or because their sum left it."""
     @_builtins.property
     def difference(self) -> Global___Estimate:
         """Its mean less the control's, over the periods in which both were served. Absent for the
@@ -1816,6 +2236,10 @@ class ArmAudit(_message.Message):
         """Likewise its mean over the control's, less 1: 0.23 is 23% better. Also absent while the
         control's mean may be 0 or less.
         """
+
+    @_builtins.property
+    def metrics(self) -> _containers.RepeatedCompositeFieldContainer[Global___MetricAudit]:
+        """One for each of the experiment's metrics, in order."""
 
     def __init__(
         self,
@@ -1834,10 +2258,13 @@ class ArmAudit(_message.Message):
         retired: _builtins.bool = ...,
         difference: Global___Estimate | None = ...,
         lift: Global___Estimate | None = ...,
+        metrics: _abc.Iterable[Global___MetricAudit] | None = ...,
+        cancelled: _builtins.int = ...,
+        clipped: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_index", b"_index", "_pull_bound", b"_pull_bound", "difference", b"difference", "index", b"index", "lift", b"lift", "pull_bound", b"pull_bound"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_index", b"_index", "_pull_bound", b"_pull_bound", "difference", b"difference", "estimate", b"estimate", "gap", b"gap", "index", b"index", "lift", b"lift", "lower", b"lower", "mean", b"mean", "name", b"name", "observations", b"observations", "pending", b"pending", "pull_bound", b"pull_bound", "pulls", b"pulls", "retired", b"retired", "upper", b"upper"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_index", b"_index", "_pull_bound", b"_pull_bound", "cancelled", b"cancelled", "clipped", b"clipped", "difference", b"difference", "estimate", b"estimate", "gap", b"gap", "index", b"index", "lift", b"lift", "lower", b"lower", "mean", b"mean", "metrics", b"metrics", "name", b"name", "observations", b"observations", "pending", b"pending", "pull_bound", b"pull_bound", "pulls", b"pulls", "retired", b"retired", "upper", b"upper"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__index: _TypeAlias = _typing.Literal["index"]  # noqa: Y015
     _WhichOneofArgType__index: _TypeAlias = _typing.Literal["_index", b"_index"]  # noqa: Y015
@@ -1849,6 +2276,45 @@ class ArmAudit(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__pull_bound) -> _WhichOneofReturnType__pull_bound | None: ...
 
 Global___ArmAudit: _TypeAlias = ArmAudit  # noqa: Y015
+
+@_typing.final
+class MetricAudit(_message.Message):
+    """One arm's results on one metric. Its fields are as in ArmAudit."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    MEAN_FIELD_NUMBER: _builtins.int
+    DIFFERENCE_FIELD_NUMBER: _builtins.int
+    LIFT_FIELD_NUMBER: _builtins.int
+    OBSERVATIONS_FIELD_NUMBER: _builtins.int
+    CLIPPED_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    mean: _builtins.float
+    """Over the decisions since the metric was added, with the reports so far."""
+    observations: _builtins.int
+    clipped: _builtins.int
+    @_builtins.property
+    def difference(self) -> Global___Estimate: ...
+    @_builtins.property
+    def lift(self) -> Global___Estimate: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        mean: _builtins.float = ...,
+        difference: Global___Estimate | None = ...,
+        lift: Global___Estimate | None = ...,
+        observations: _builtins.int = ...,
+        clipped: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["difference", b"difference", "lift", b"lift"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clipped", b"clipped", "difference", b"difference", "lift", b"lift", "mean", b"mean", "name", b"name", "observations", b"observations"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MetricAudit: _TypeAlias = MetricAudit  # noqa: Y015
 
 @_typing.final
 class Bounds(_message.Message):

@@ -45,6 +45,11 @@ class BanditServiceStub(object):
                 request_serializer=banditd_dot_v1_dot_banditd__pb2.ReportRewardRequest.SerializeToString,
                 response_deserializer=banditd_dot_v1_dot_banditd__pb2.ReportRewardResponse.FromString,
                 _registered_method=True)
+        self.CancelDecision = channel.unary_unary(
+                '/banditd.v1.BanditService/CancelDecision',
+                request_serializer=banditd_dot_v1_dot_banditd__pb2.CancelDecisionRequest.SerializeToString,
+                response_deserializer=banditd_dot_v1_dot_banditd__pb2.CancelDecisionResponse.FromString,
+                _registered_method=True)
         self.Batch = channel.unary_unary(
                 '/banditd.v1.BanditService/Batch',
                 request_serializer=banditd_dot_v1_dot_banditd__pb2.BatchRequest.SerializeToString,
@@ -69,15 +74,24 @@ class BanditServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ReportReward(self, request, context):
-        """Credits a decision with its reward, at most once.
+        """Credits a decision with its reward or a metric: at most once, unless that is a sum.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelDecision(self, request, context):
+        """Takes back a decision that nobody saw, or that went to a bot. It stops being a pull, for the
+        policy and the audit, and its unit is forgotten. Its round is not used again. Cancelling
+        because of what the visitor went on to do biases the result.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Batch(self, request, context):
-        """Applies many rewards and then many selections, each list in order. A bad item fails alone.
-        Other callers' decisions may fall between the items.
+        """Applies many rewards, then cancels, then selections, each list in order. A bad item fails
+        alone. Other callers' decisions may fall between the items.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -103,6 +117,11 @@ def add_BanditServiceServicer_to_server(servicer, server):
                     servicer.ReportReward,
                     request_deserializer=banditd_dot_v1_dot_banditd__pb2.ReportRewardRequest.FromString,
                     response_serializer=banditd_dot_v1_dot_banditd__pb2.ReportRewardResponse.SerializeToString,
+            ),
+            'CancelDecision': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelDecision,
+                    request_deserializer=banditd_dot_v1_dot_banditd__pb2.CancelDecisionRequest.FromString,
+                    response_serializer=banditd_dot_v1_dot_banditd__pb2.CancelDecisionResponse.SerializeToString,
             ),
             'Batch': grpc.unary_unary_rpc_method_handler(
                     servicer.Batch,
@@ -170,6 +189,33 @@ class BanditService(object):
             '/banditd.v1.BanditService/ReportReward',
             banditd_dot_v1_dot_banditd__pb2.ReportRewardRequest.SerializeToString,
             banditd_dot_v1_dot_banditd__pb2.ReportRewardResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelDecision(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/banditd.v1.BanditService/CancelDecision',
+            banditd_dot_v1_dot_banditd__pb2.CancelDecisionRequest.SerializeToString,
+            banditd_dot_v1_dot_banditd__pb2.CancelDecisionResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -389,7 +435,7 @@ class ExperimentServiceServicer(object):
 
     def ExportLog(self, request, context):
         """Streams the retained log as it stood when the call began: a checkpoint (unless resuming),
-        then decisions, rewards and changes in order, then the totals.
+        then decisions, reports, cancels and changes in order, then the totals.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

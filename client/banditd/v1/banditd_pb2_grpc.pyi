@@ -15,6 +15,8 @@ in a google.rpc.ErrorInfo detail whose domain is "banditd":
   ALREADY_EXISTS       EXPERIMENT_EXISTS      the name was created with another definition
   ALREADY_EXISTS       ARM_EXISTS             the arm is active with another payload
   FAILED_PRECONDITION  WRONG_STATE            the experiment or arm is in no state for this
+  FAILED_PRECONDITION  NO_ARM_LEFT            the selection excludes every active arm
+  FAILED_PRECONDITION  TOO_MANY_REPORTS       the decision has taken its 1,000 reports
   FAILED_PRECONDITION  FORMAT_TOO_NEW         a later release stored this experiment
   ABORTED              CONCURRENT_CHANGE      the etag is stale, or other changes kept winning
   DEADLINE_EXCEEDED    REQUEST_STALLED        the request took over 20 s to arrive
@@ -29,7 +31,8 @@ in a google.rpc.ErrorInfo detail whose domain is "banditd":
   INTERNAL             INTERNAL               a fault in the service, whose log has the cause
 
 After UNAVAILABLE or DEADLINE_EXCEEDED a call may or may not have taken effect. It is safe to send
-again if it carries a request id, or is a selection for a unit or a reward by decision id.
+again if it carries a request id, or is a selection for a unit, or names a decision id. A report
+that is summed needs a request id or an event id.
 """
 
 from banditd.v1 import banditd_pb2 as _banditd_pb2
@@ -65,10 +68,15 @@ class BanditServiceStub:
     SelectArm: _grpc.UnaryUnaryMultiCallable[_banditd_pb2.SelectArmRequest, _banditd_pb2.SelectArmResponse]
     """Chooses an arm and counts the pull, in one atomic step across all replicas."""
     ReportReward: _grpc.UnaryUnaryMultiCallable[_banditd_pb2.ReportRewardRequest, _banditd_pb2.ReportRewardResponse]
-    """Credits a decision with its reward, at most once."""
+    """Credits a decision with its reward or a metric: at most once, unless that is a sum."""
+    CancelDecision: _grpc.UnaryUnaryMultiCallable[_banditd_pb2.CancelDecisionRequest, _banditd_pb2.CancelDecisionResponse]
+    """Takes back a decision that nobody saw, or that went to a bot. It stops being a pull, for the
+    policy and the audit, and its unit is forgotten. Its round is not used again. Cancelling
+    because of what the visitor went on to do biases the result.
+    """
     Batch: _grpc.UnaryUnaryMultiCallable[_banditd_pb2.BatchRequest, _banditd_pb2.BatchResponse]
-    """Applies many rewards and then many selections, each list in order. A bad item fails alone.
-    Other callers' decisions may fall between the items.
+    """Applies many rewards, then cancels, then selections, each list in order. A bad item fails
+    alone. Other callers' decisions may fall between the items.
     """
     Stream: _grpc.StreamStreamMultiCallable[_banditd_pb2.StreamRequest, _banditd_pb2.StreamResponse]
     """Answers each batch with one message, in order. The next batch is read only once the answer
@@ -83,10 +91,15 @@ class BanditServiceAsyncStub(BanditServiceStub):
     SelectArm: _aio.UnaryUnaryMultiCallable[_banditd_pb2.SelectArmRequest, _banditd_pb2.SelectArmResponse]  # type: ignore[assignment]
     """Chooses an arm and counts the pull, in one atomic step across all replicas."""
     ReportReward: _aio.UnaryUnaryMultiCallable[_banditd_pb2.ReportRewardRequest, _banditd_pb2.ReportRewardResponse]  # type: ignore[assignment]
-    """Credits a decision with its reward, at most once."""
+    """Credits a decision with its reward or a metric: at most once, unless that is a sum."""
+    CancelDecision: _aio.UnaryUnaryMultiCallable[_banditd_pb2.CancelDecisionRequest, _banditd_pb2.CancelDecisionResponse]  # type: ignore[assignment]
+    """Takes back a decision that nobody saw, or that went to a bot. It stops being a pull, for the
+    policy and the audit, and its unit is forgotten. Its round is not used again. Cancelling
+    because of what the visitor went on to do biases the result.
+    """
     Batch: _aio.UnaryUnaryMultiCallable[_banditd_pb2.BatchRequest, _banditd_pb2.BatchResponse]  # type: ignore[assignment]
-    """Applies many rewards and then many selections, each list in order. A bad item fails alone.
-    Other callers' decisions may fall between the items.
+    """Applies many rewards, then cancels, then selections, each list in order. A bad item fails
+    alone. Other callers' decisions may fall between the items.
     """
     Stream: _aio.StreamStreamMultiCallable[_banditd_pb2.StreamRequest, _banditd_pb2.StreamResponse]  # type: ignore[assignment]
     """Answers each batch with one message, in order. The next batch is read only once the answer
@@ -110,7 +123,18 @@ class BanditServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _banditd_pb2.ReportRewardRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_banditd_pb2.ReportRewardResponse, _abc.Awaitable[_banditd_pb2.ReportRewardResponse]]:
-        """Credits a decision with its reward, at most once."""
+        """Credits a decision with its reward or a metric: at most once, unless that is a sum."""
+
+    @_abc_1.abstractmethod
+    def CancelDecision(
+        self,
+        request: _banditd_pb2.CancelDecisionRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_banditd_pb2.CancelDecisionResponse, _abc.Awaitable[_banditd_pb2.CancelDecisionResponse]]:
+        """Takes back a decision that nobody saw, or that went to a bot. It stops being a pull, for the
+        policy and the audit, and its unit is forgotten. Its round is not used again. Cancelling
+        because of what the visitor went on to do biases the result.
+        """
 
     @_abc_1.abstractmethod
     def Batch(
@@ -118,8 +142,8 @@ class BanditServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _banditd_pb2.BatchRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_banditd_pb2.BatchResponse, _abc.Awaitable[_banditd_pb2.BatchResponse]]:
-        """Applies many rewards and then many selections, each list in order. A bad item fails alone.
-        Other callers' decisions may fall between the items.
+        """Applies many rewards, then cancels, then selections, each list in order. A bad item fails
+        alone. Other callers' decisions may fall between the items.
         """
 
     @_abc_1.abstractmethod
@@ -170,7 +194,7 @@ class ExperimentServiceStub:
     """Removes an experiment and all its state for good. Works while Redis is full."""
     ExportLog: _grpc.UnaryStreamMultiCallable[_banditd_pb2.ExportLogRequest, _banditd_pb2.ExportLogResponse]
     """Streams the retained log as it stood when the call began: a checkpoint (unless resuming),
-    then decisions, rewards and changes in order, then the totals.
+    then decisions, reports, cancels and changes in order, then the totals.
     """
     AuditRegret: _grpc.UnaryUnaryMultiCallable[_banditd_pb2.AuditRegretRequest, _banditd_pb2.AuditRegretResponse]
     """Says which arm won, by how much, and what learning has cost. The intervals hold however often
@@ -211,7 +235,7 @@ class ExperimentServiceAsyncStub(ExperimentServiceStub):
     """Removes an experiment and all its state for good. Works while Redis is full."""
     ExportLog: _aio.UnaryStreamMultiCallable[_banditd_pb2.ExportLogRequest, _banditd_pb2.ExportLogResponse]  # type: ignore[assignment]
     """Streams the retained log as it stood when the call began: a checkpoint (unless resuming),
-    then decisions, rewards and changes in order, then the totals.
+    then decisions, reports, cancels and changes in order, then the totals.
     """
     AuditRegret: _aio.UnaryUnaryMultiCallable[_banditd_pb2.AuditRegretRequest, _banditd_pb2.AuditRegretResponse]  # type: ignore[assignment]
     """Says which arm won, by how much, and what learning has cost. The intervals hold however often
@@ -315,7 +339,7 @@ class ExperimentServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_banditd_pb2.ExportLogResponse], _abc.AsyncIterator[_banditd_pb2.ExportLogResponse]]:
         """Streams the retained log as it stood when the call began: a checkpoint (unless resuming),
-        then decisions, rewards and changes in order, then the totals.
+        then decisions, reports, cancels and changes in order, then the totals.
         """
 
     @_abc_1.abstractmethod

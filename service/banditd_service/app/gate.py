@@ -23,6 +23,7 @@ T = TypeVar("T")
 _ROLES = {
     "SelectArm": Role.CLIENT,
     "ReportReward": Role.CLIENT,
+    "CancelDecision": Role.CLIENT,
     "Batch": Role.CLIENT,
     "Stream": Role.CLIENT,
     "GetExperiment": Role.VIEWER,

@@ -13,7 +13,16 @@ from banditd_service.app.gathering import Gatherer
 from banditd_service.app.metrics import Metrics
 from banditd_service.domain import checks, errors, limits
 from banditd_service.domain.errors import BanditError, InvalidField
-from banditd_service.domain.traffic import Batch, BatchId, Decision, Item, Receipt, Result
+from banditd_service.domain.traffic import (
+    Answer,
+    Batch,
+    BatchId,
+    Cancellation,
+    Decision,
+    Item,
+    Receipt,
+    Result,
+)
 from banditd_service.pacing import note_traffic
 from banditd_service.store.catalog import Catalog, StoredExperiment
 from banditd_service.store.serving.jobs import ItemsInProgress
@@ -23,7 +32,7 @@ _DECISION_BYTES = 100  # all of a decision's answer but its arm's name and paylo
 _LARGEST_DECISION = limits.MAX_ARM_NAME_BYTES + limits.MAX_PAYLOAD_BYTES + _DECISION_BYTES
 _ANSWER_BUDGET = limits.MAX_MESSAGE_BYTES - 16  # a stream wraps the answer
 
-_ANSWERS = (Decision, Receipt)
+_ANSWERS = (Decision, Receipt, Cancellation)
 _Runs = list[tuple[str, int]]  # of consecutive items: their experiment, and how many
 
 
@@ -38,7 +47,7 @@ class Traffic:
         self._batch_items = 0
         self._backlogs = Backlogs(max_calls)
 
-    async def serve_one(self, name: str, item: Item) -> Decision | Receipt:
+    async def serve_one(self, name: str, item: Item) -> Answer:
         note_traffic()
         ticket, result = self._backlogs.enter(name, 1), None
         try:
@@ -53,8 +62,10 @@ class Traffic:
 
     async def serve_batch(
         self, batch: Batch
-    ) -> tuple[list[Receipt | BanditError], list[Decision | BanditError]]:
-        """A result for each report and for each select. Reports apply first."""
+    ) -> tuple[
+        list[Receipt | BanditError], list[Cancellation | BanditError], list[Decision | BanditError]
+    ]:
+        """A result for each report, each cancel and each select, which apply in that order."""
         if batch.size > limits.MAX_BATCH_ITEMS:
             raise errors.BatchTooLarge(
                 f"the batch has {batch.size:,} items; "
@@ -69,23 +80,22 @@ class Traffic:
         self._batch_items += batch.size
         try:
             items: dict[str, list[Item]] = defaultdict(list)
-            reporting, selecting = (
-                _sort_into(items, batch.reports),
-                _sort_into(items, batch.selects),
-            )
+            runs = [
+                _sort_into(items, each) for each in (batch.reports, batch.cancels, batch.selects)
+            ]
             if len(items) == 1:  # one error costs less than one for each item
                 self._backlogs.check_time(next(iter(items)))
             if batch.size * _LARGEST_DECISION > _ANSWER_BUDGET:
-                await self._check_answer_fits(batch.size, selecting)
+                await self._check_answer_fits(batch.size, runs[-1])
             self._metrics.batch_items.observe(batch.size)
             served = await self._serve_each(items, batch.id)
         finally:
             self._batch_items -= batch.size
 
         results = {name: iter(of_experiment) for name, of_experiment in served.items()}
-        receipts, decisions = _take(results, reporting), _take(results, selecting)
-        self._count(receipts, decisions)
-        return receipts, decisions
+        receipts, cancels, decisions = (_take(results, each) if each else [] for each in runs)
+        self._count(receipts, chain(cancels, decisions))
+        return receipts, cancels, decisions
 
     async def _serve_each(
         self, items: Mapping[str, Sequence[Item]], batch: BatchId | None
@@ -155,11 +165,11 @@ class Traffic:
         except (errors.ExperimentNotFound, InvalidField, errors.FormatTooNew, errors.StateDamaged):
             return 0
 
-    def _count(self, receipts: Sequence[Result], decisions: Sequence[Result]) -> None:
+    def _count(self, receipts: Sequence[Result], others: Iterable[Result]) -> None:
         outcomes = [each.outcome for each in receipts if type(each) is Receipt]
         for outcome in set(outcomes):
             self._metrics.rewards[outcome].inc(outcomes.count(outcome))
-        for kind, count in Counter(map(type, chain(receipts, decisions))).items():
+        for kind, count in Counter(map(type, chain(receipts, others))).items():
             if issubclass(kind, BanditError):
                 self._metrics.batch_item_errors.labels(kind.code).inc(count)
 

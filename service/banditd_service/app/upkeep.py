@@ -14,7 +14,7 @@ from banditd_service.domain.errors import BanditError, ExperimentNotFound
 from banditd_service.domain.experiment import State
 from banditd_service.domain.history import bucket_budget, plan_merges
 from banditd_service.pacing import Worker, give_way
-from banditd_service.stats.audit.periods import Periods
+from banditd_service.stats.audit import periods
 from banditd_service.store import history, upkeep
 from banditd_service.store.catalog import Catalog, StoredExperiment
 from banditd_service.store.registry import Lease, Registry
@@ -83,7 +83,7 @@ class Upkeep:
         if outline.foldable_before > outline.folded_before:
             async with self._folding:
                 snapshot = await history.read_snapshot(stored)
-                rows = await self._worker.run(lambda: Periods(snapshot).fold())
+                rows = await self._worker.run(periods.fold, snapshot)
                 await upkeep.fold(stored, snapshot, rows)
             outline = await history.read_outline(stored)
         for earlier, later in await self._worker.run(list, plan_merges(outline)):

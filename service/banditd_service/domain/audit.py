@@ -63,6 +63,7 @@ class WarningKind(StrEnum):
     ARM_EDITED = "arm_edited"
     NO_REWARDS = "no_rewards"
     UNKNOWN_UNITS = "unknown_units"
+    GUARDRAIL = "guardrail"
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +84,16 @@ class Estimate:
 
 
 @dataclass(frozen=True, slots=True)
+class MetricAudit:
+    name: str
+    mean: float
+    observations: int
+    clipped: int
+    difference: Estimate | None = None
+    lift: Estimate | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class ArmAudit:
     name: str
     pulls: int
@@ -98,6 +109,9 @@ class ArmAudit:
     retired: bool
     difference: Estimate | None = None
     lift: Estimate | None = None
+    metrics: tuple[MetricAudit, ...] = ()
+    cancelled: int = 0
+    clipped: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,12 @@ _NAME = re.compile(rf"[A-Za-z0-9._-]{{1,{limits.MAX_NAME_LENGTH}}}")
 _UNPRINTABLE_CATEGORIES = {"Cc", "Cs", "Zl", "Zp"}
 _BIDI_OVERRIDES = {*range(0x202A, 0x202F), *range(0x2066, 0x206A)}
 
+# Of an export. Each metric adds one of its own name.
+EXPORT_COLUMNS = (
+    *("time", "round", "arm", "reason", "propensity", "reward", "delay", "status"),
+    *("decision_id", "cursor", "exclude_arms"),
+)
+
 
 def check_name(field: str, name: str) -> None:
     if not _NAME.fullmatch(name):
@@ -19,6 +25,12 @@ def check_name(field: str, name: str) -> None:
             f"{field} is {quote(name)}; use 1 to {limits.MAX_NAME_LENGTH} "
             "ASCII letters, digits, '.', '_' or '-'"
         )
+
+
+def check_metric_name(field: str, name: str) -> None:
+    check_name(field, name)
+    if name in EXPORT_COLUMNS:
+        raise InvalidField(f"{field} is {quote(name)}, a column of the export; use another name")
 
 
 def check_size(field: str, text: str, most: int) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from banditd_service.domain import checks, limits
 from banditd_service.domain.errors import InvalidField, quote
-from banditd_service.domain.experiment import AutoConclude, Experiment, WinnerBasis
+from banditd_service.domain.experiment import Aggregation, AutoConclude, Experiment, WinnerBasis
 from banditd_service.domain.settings import check_settings
 
 
@@ -22,6 +22,7 @@ def complete(asked: Experiment) -> Experiment:
     )
     experiment = replace(experiment, **_parameter_defaults(experiment))
     _check_arms(experiment)
+    _check_measures(experiment)
     rewards = experiment.rewards
     checks.check_number("default_reward", rewards.default, rewards.low, rewards.high)
     return replace(experiment, auto_conclude=_with_basis(experiment))
@@ -46,9 +47,13 @@ def _reward_defaults(asked: Experiment) -> dict[str, Any]:
             raise InvalidField("sigma is set, but only UCB1 takes it; remove it or use UCB1")
         if low is not None or high is not None:
             raise InvalidField("sigma is set beside reward_min or reward_max; give only one kind")
-        if default is None:
+        if asked.clip or asked.aggregation is Aggregation.SUM:
+            wanted = "clip" if asked.clip else "a sum"
+            raise InvalidField(f"sigma is set, but {wanted} needs a range; give reward_max instead")
+        if default is None and not asked.ignore_missing:
             raise InvalidField(
-                "default_reward is missing; with sigma, say what an unreported decision is worth"
+                "default_reward is missing; with sigma, say what an unreported decision is worth, "
+                "or set ignore_missing"
             )
         return {}
     low, high = 0.0 if low is None else low, 1.0 if high is None else high
@@ -64,6 +69,27 @@ def _parameter_defaults(experiment: Experiment) -> dict[str, Any]:
         for name, default in experiment.policy.parameters.items()
         if getattr(experiment, name) is None
     }
+
+
+def _check_measures(experiment: Experiment) -> None:
+    arms, metrics = len(experiment.arms), len(experiment.metrics)
+    if arms * metrics > limits.MAX_METRICS_TIMES_ARMS:
+        raise InvalidField(
+            f"{metrics} metrics times {arms:,} arms is over {limits.MAX_METRICS_TIMES_ARMS:,}; "
+            "use fewer of either"
+        )
+    for number, measure in enumerate(experiment.measures):
+        low, high = measure.rewards.low, measure.rewards.high
+        prefix = f"metrics[{number - 1}]." if number else ""
+        if experiment.find_measure(measure.metric) != number:
+            raise InvalidField(f"metrics has {quote(measure.metric)} twice; name each one once")
+        if high - low < limits.MIN_SCALE:
+            raise InvalidField(f"{prefix}max is {high!r}; make it greater than min, {low!r}")
+        if measure.is_sum and not low <= 0 <= high:
+            raise InvalidField(
+                f"{prefix}aggregation is sum and the range is {low:.15g} to {high:.15g}; "
+                "make the range include 0"
+            )
 
 
 def _check_arms(experiment: Experiment) -> None:

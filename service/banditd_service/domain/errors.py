@@ -59,6 +59,14 @@ class WrongState(BanditError):
     code, reason = "FAILED_PRECONDITION", "WRONG_STATE"
 
 
+class NoArmLeft(BanditError):
+    code, reason = "FAILED_PRECONDITION", "NO_ARM_LEFT"
+
+
+class TooManyReports(BanditError):
+    code, reason = "FAILED_PRECONDITION", "TOO_MANY_REPORTS"
+
+
 class FormatTooNew(BanditError):
     code, reason = "FAILED_PRECONDITION", "FORMAT_TOO_NEW"
 

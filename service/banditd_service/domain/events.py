@@ -24,10 +24,37 @@ class Change:
     note: str = ""
 
 
+@dataclass(frozen=True, slots=True)
+class Workings:
+    """How a report that was summed or clipped came to its decision's worth."""
+
+    value: float  # as it was sent
+    earlier: float | None = None  # the sum of the decision's earlier reports, not held
+    event: str = ""  # a keyed hash of its id
+
+
 class Reward(NamedTuple):
+    """What a decision is worth after a report, of its reward or of a metric."""
+
     round: int
     arm: str
     value: float
+    metric: str = ""
+    workings: Workings | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Cancelled:
+    round: int
+    arm: str
+
+
+@dataclass(frozen=True, slots=True)
+class MetricCounts:
+    name: str
+    observations: int = 0
+    sum: float = 0.0
+    clipped: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +64,9 @@ class ArmCounts:
     pulls: int = 0
     observations: int = 0
     reward_sum: float = 0.0
+    cancelled: int = 0
+    clipped: int = 0
+    metrics: tuple[MetricCounts, ...] = ()  # those that have had a report
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +84,7 @@ class Totals(Counts):
     """The counts where an export ends."""
 
 
-Body = Decision | Reward | Change | Counts
+Body = Decision | Reward | Cancelled | Change | Counts
 
 
 class Event(NamedTuple):

@@ -1,13 +1,13 @@
 """An experiment, with the one declaration of each of its settings. Times are in milliseconds."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property, partial
 
 from banditd_service.domain import checks, kinds, limits
 from banditd_service.domain.errors import InvalidField, WrongState, quote
-from banditd_service.domain.rewards import Bounded, Rewards, SubGaussian
+from banditd_service.domain.rewards import Bounded, Measure, Rewards, SubGaussian
 from banditd_service.domain.settings import setting
 
 DEFAULT_CONFIDENCE = 0.95
@@ -15,6 +15,7 @@ DEFAULT_CONFIDENCE = 0.95
 HEADLINE_SETTINGS = {
     *("name", "arms", "control", "policy", "alpha"),
     *("sigma", "reward_min", "reward_max", "default_reward"),
+    *("aggregation", "clip", "ignore_missing", "metrics"),
 }
 
 
@@ -46,6 +47,36 @@ class State(StrEnum):
 class WinnerBasis(StrEnum):
     RANDOMIZED = "randomized"
     ADAPTIVE = "adaptive"
+
+
+class Aggregation(StrEnum):
+    FIRST = "first"
+    SUM = "sum"
+
+
+# These three hold for the reward and for each metric alike.
+_AGGREGATION = (
+    kinds.Choice(Aggregation, unspecified=Aggregation.FIRST),
+    "What a decision with several reports is worth.",
+)
+_CLIP = kinds.Flag(), "Count a report outside the range as the nearest end."
+_IGNORE_MISSING = kinds.Flag(), "A decision with no report is no evidence."
+
+
+@dataclass(frozen=True, slots=True)
+class Metric:
+    name: str = setting(kinds.Text(checks.check_metric_name), "Unique in the experiment.", since=2)
+    min: float = setting(kinds.Number(), "The least value.", default=0.0, since=2)
+    max: float = setting(kinds.Number(), "The greatest value.", default=1.0, since=2)
+    aggregation: Aggregation = setting(*_AGGREGATION, default=Aggregation.FIRST, since=2)
+    clip: bool = setting(*_CLIP, default=False, since=2)
+    ignore_missing: bool = setting(*_IGNORE_MISSING, default=False, since=2)
+    lower_is_better: bool = setting(
+        kinds.Flag(), "Less of it is better.", default=False, may_change=True, since=2
+    )
+    guardrail: bool = setting(
+        kinds.Flag(), "An arm that harms it cannot win.", default=False, may_change=True, since=2
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +130,7 @@ class ArmChange:
 class Experiment:
     """Make one with `definition.define`, which derives the remaining defaults and checks it.
 
-    Arms are only ever appended, so an arm's index names it for the experiment's life.
+    Arms and metrics are only ever appended, so an index names one for the experiment's life.
     """
 
     name: str = setting(kinds.Text(checks.check_name), "The experiment.")
@@ -151,6 +182,16 @@ class Experiment:
         default=None,
         may_change=True,
     )
+    aggregation: Aggregation = setting(*_AGGREGATION, default=Aggregation.FIRST, since=2)
+    clip: bool = setting(*_CLIP, default=False, since=2)
+    ignore_missing: bool = setting(*_IGNORE_MISSING, default=False, since=2)
+    metrics: tuple[Metric, ...] = setting(
+        kinds.GroupList(Metric, 0, limits.MAX_METRICS),
+        "A side outcome to measure, such as 'refund,lower_is_better,guardrail' or 'cost,max=5'.",
+        default=(),
+        may_change=True,
+        since=2,
+    )
 
     state: State = State.RUNNING
     winner: str = ""
@@ -167,6 +208,36 @@ class Experiment:
         return Bounded(self.reward_min or 0.0, self.reward_max or 0.0, default)
 
     @cached_property
+    def measures(self) -> tuple[Measure, ...]:
+        """The reward is measure 0, and the metrics follow it."""
+
+        def measure(of: Experiment | Metric, rewards: Rewards, name: str = "") -> Measure:
+            is_sum = of.aggregation is Aggregation.SUM
+            return Measure(rewards, is_sum, of.clip, of.ignore_missing, name)
+
+        metrics = (
+            measure(each, Bounded(each.min, each.max, min(max(0.0, each.min), each.max)), each.name)
+            for each in self.metrics
+        )
+        return measure(self, self.rewards), *metrics
+
+    @cached_property
+    def remembers_reports(self) -> bool:
+        """Whether a decision needs more than one bit for what was reported of it."""
+        return self.aggregation is Aggregation.SUM or bool(self.metrics)
+
+    def find_measure(self, metric: str) -> int:
+        """The number of the measure that a report names."""
+        names = [each.metric for each in self.measures]
+        if metric not in names:
+            known = f"use one of {', '.join(names[1:])}, or " if self.metrics else ""
+            raise InvalidField(
+                f"metric is {quote(metric)}, which the experiment does not measure; "
+                f"{known}add it to the experiment's metrics"
+            )
+        return names.index(metric)
+
+    @cached_property
     def parameters(self) -> dict[str, float]:
         """The values of the policy's parameters."""
         return {name: getattr(self, name) for name in self.policy.parameters}
@@ -174,6 +245,20 @@ class Experiment:
     @cached_property
     def arm_index(self) -> dict[str, int]:
         return {arm.name: index for index, arm in enumerate(self.arms)}
+
+    @cached_property
+    def active_arms(self) -> tuple[int, ...]:
+        return tuple(index for index, arm in enumerate(self.arms) if not arm.retired)
+
+    def find_excluded(self, names: Sequence[str]) -> set[int]:
+        """The active arms among those that a request names."""
+        if len(names) > limits.MAX_EXCLUDED_ARMS:
+            raise InvalidField(
+                f"exclude_arms has too many; give at most {limits.MAX_EXCLUDED_ARMS:,}"
+            )
+        checks.check_size("exclude_arms", "".join(names), limits.MAX_EXCLUDED_BYTES)
+        known = (self.arm_index[name] for name in names if name in self.arm_index)
+        return {index for index in known if not self.arms[index].retired}
 
     def find_arm(self, field: str, name: str) -> int:
         """The index of the arm that a request's field names."""

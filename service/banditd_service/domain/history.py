@@ -32,7 +32,13 @@ LONGEST_PERIOD_MS = HOUR_MS
 PERIOD_DECISIONS = 1000
 _PERIOD_DECISIONS_PER_ARM = 25
 
-FOLDED_SETS, FOLDED_COLUMNS = 4, 14
+FOLDED_SETS, FOLDED_COLUMNS = 4, 14  # sets for each measure
+
+# Decisions with the same exclusions make a group, and are compared only with each other. Group 0
+# has no exclusions, and this one has those that found no room and are compared with none.
+UNMATCHED = 1
+_MOST_GROUPS = 126
+_FEWEST_GROUPS = 4
 
 _MOST_BUCKETS = 96
 _FEWEST_BUCKETS = 32
@@ -67,13 +73,24 @@ class Tallies:
 
 @dataclass(frozen=True, slots=True)
 class Cells:
-    """Sparse tallies, in no order. Rows with the same bucket, arm and `uniform` add up."""
+    """Sparse tallies of one measure, with a row for each bucket, arm, group and `uniform`."""
 
     bucket: NDArray[np.int64]  # index into Snapshot.buckets
     arm: NDArray[np.int64]
     uniform: NDArray[np.bool_]
     tallies: Tallies
     squares: NDArray[np.float64]  # of the reported rewards, unscaled
+    group: NDArray[np.int64]
+
+
+@dataclass(frozen=True, slots=True)
+class Extras:
+    """Totals beyond the reward's tallies. The last axis runs over arms."""
+
+    cancelled: NDArray[np.int64]
+    clipped: NDArray[np.int64]  # by measure
+    observations: NDArray[np.float64]  # by metric, like the sums
+    sums: NDArray[np.float64]
 
 
 class TimedChange(NamedTuple):
@@ -94,11 +111,14 @@ class Outline:
 
     experiment: Experiment
     now_ms: int
-    buckets: tuple[Bucket, ...]  # oldest first; none is empty
+    buckets: tuple[Bucket, ...]  # oldest first; each had a decision, which may be cancelled
+    last_round: int
     events: int = 0  # of every kind, so far
     folded_before: int = 0  # the periods before this round are folded
     # For each arm whose payload changed after it had traffic, the last round before it last did.
     edits: Mapping[int, int] = field(default_factory=dict)
+    # For each measure that was added later, the last round before that.
+    metric_starts: Mapping[int, int] = field(default_factory=dict)
 
     @cached_property
     def ends_ms(self) -> list[int]:
@@ -141,10 +161,16 @@ class Outline:
     def is_folded(self, bucket: Bucket) -> bool:
         return bucket.first_round < self.folded_before
 
+    def may_be_joined(self, earlier: Bucket, later: Bucket) -> bool:
+        """Whether they had the same arms and the same metrics."""
+        return earlier.stretch == later.stretch and not any(
+            earlier.first_round <= at < later.first_round for at in self.metric_starts.values()
+        )
+
     def are_alike(self, earlier: Bucket, later: Bucket) -> bool:
-        """Whether they had the same arms with the same payloads, and both or neither are folded."""
+        """Whether they may be joined, had the same payloads, and both or neither are folded."""
         return (
-            earlier.stretch == later.stretch
+            self.may_be_joined(earlier, later)
             and self.is_folded(earlier) == self.is_folded(later)
             and self._edits_before(earlier) == self._edits_before(later)
         )
@@ -167,12 +193,21 @@ class Snapshot(Outline):
 
     totals: Tallies
     cells: Cells
+    extras: Extras
+    metric_cells: tuple[Cells, ...] = ()  # each with the rows of `cells`, less the pulls before it
     # What the folded periods showed. stats/audit/periods.py makes these rows, and describes them.
     folded: NDArray[np.float64] = field(default_factory=lambda: np.empty((0, FOLDED_COLUMNS)))
     late_rewards: int = 0
     has_units: bool = False
     unit_reports: UnitReports = field(default_factory=UnitReports)
     changes: tuple[TimedChange, ...] = ()  # the latest, oldest first
+
+    @cached_property
+    def has_exclusions(self) -> bool:
+        return bool(self.cells.group.any())
+
+    def cells_of(self, measure: int) -> Cells:
+        return (self.cells, *self.metric_cells)[measure]
 
 
 def period_decisions(arms: int) -> int:
@@ -194,6 +229,14 @@ def bucket_budget(experiment: Experiment) -> int:
     return min(_MOST_BUCKETS, max(_FEWEST_BUCKETS, affordable))
 
 
+def group_budget(experiment: Experiment) -> int:
+    """How many sets of exclusions are told apart within one period."""
+    unsettled = experiment.reward_window_ms // widest_unsettled_ms(experiment)
+    cells = max(bucket_budget(experiment), unsettled) * len(experiment.arms)
+    affordable = _CELLS_TO_AIM_FOR // (cells * len(experiment.measures))
+    return min(_MOST_GROUPS, max(_FEWEST_GROUPS, affordable))
+
+
 def plan_merges(outline: Outline) -> Iterator[tuple[Bucket, Bucket]]:
     """Pairs of neighbours to merge, in order. Taking the narrowest pair evens out the widths.
 
@@ -213,7 +256,7 @@ def plan_merges(outline: Outline) -> Iterator[tuple[Bucket, Bucket]]:
         if settled <= budget // 2 or not outline.is_settled(later):
             return False
         if outline.is_folded(later):
-            return earlier.stretch == later.stretch
+            return outline.may_be_joined(earlier, later)
         return span <= LONGEST_PERIOD_MS and outline.are_alike(earlier, later)
 
     def span_at(at: int) -> float:

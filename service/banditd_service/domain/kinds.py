@@ -83,6 +83,7 @@ class Choice(Kind):
     """A member of an enum. The proto file and the client have one of the same name."""
 
     of: type[StrEnum]
+    unspecified: StrEnum | None = None  # what a request that names none gets
 
 
 class PolicyChoice(Kind):
@@ -101,7 +102,7 @@ class Group(Kind):
 
 @dataclass(frozen=True)
 class GroupList(Kind):
-    """A tuple of such dataclasses."""
+    """A tuple of such dataclasses, each with a name."""
 
     of: type
     fewest: int
@@ -112,3 +113,6 @@ class GroupList(Kind):
             raise InvalidField(
                 f"{field} has {len(value):,}; give {self.fewest} to {self.most:,} {field}"
             )
+
+    def describe(self, value: Any) -> str:
+        return ", ".join(item.name for item in value)

@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from banditd_service.domain import errors
 from banditd_service.domain.errors import InvalidField, quote
 from banditd_service.domain.events import Change, ChangeKind
-from banditd_service.domain.experiment import Arm, ArmChange, Experiment, State
-from banditd_service.domain.settings import check_settings, settings_of
+from banditd_service.domain.experiment import Arm, ArmChange, Experiment, Metric, State
+from banditd_service.domain.settings import check_settings, first_difference, settings_of
 from banditd_service.pacing import paced
 
 Changed = tuple[Experiment, Change]
 Edit = Callable[[Experiment], Changed]
+Group = TypeVar("Group", Arm, Metric)
 
 _CHANGEABLE = {each.name: each for each in settings_of(Experiment) if each.may_change}
 
@@ -41,18 +42,42 @@ def update(experiment: Experiment, new: Update) -> Changed:
     values = {each.attribute: new.settings.get(each.attribute, each.default) for each in named}
     if "arms" in values:
         values["arms"] = _edited_arms(experiment, values["arms"])
+    if "metrics" in values:
+        values["metrics"] = _with_metrics(experiment, values["metrics"])
     note = ", ".join(each.name for each in named)
     return replace(experiment, **values), Change(ChangeKind.UPDATED, note=note)
 
 
 def _edited_arms(experiment: Experiment, edits: Sequence[Arm]) -> tuple[Arm, ...]:
     """Those listed take the settings of an arm that may change, and nothing else."""
-    attributes = [each.attribute for each in settings_of(Arm) if each.may_change]
     arms = list(experiment.arms)
     for edit in paced(edits):
         index = experiment.find_arm("arms[].name", edit.name)
-        arms[index] = replace(arms[index], **{each: getattr(edit, each) for each in attributes})
+        arms[index] = _edited(arms[index], edit)
     return tuple(arms)
+
+
+def _with_metrics(experiment: Experiment, listed: Sequence[Metric]) -> tuple[Metric, ...]:
+    """New ones are appended, and none is removed."""
+    known = {metric.name: metric for metric in experiment.metrics}
+    new = []
+    for metric in listed:
+        if metric.name not in known:
+            new.append(metric)
+        elif difference := first_difference(_edited(known[metric.name], metric), metric):
+            raise InvalidField(
+                f"metric {quote(metric.name)} exists with another definition ({difference}); "
+                "repeat that, or add a metric of another name"
+            )
+        else:
+            known[metric.name] = metric
+    return *known.values(), *new
+
+
+def _edited(group: Group, edit: Group) -> Group:
+    kind: Any = type(group)
+    attributes = (each.attribute for each in settings_of(kind) if each.may_change)
+    return replace(group, **{each: getattr(edit, each) for each in attributes})
 
 
 def add_arm(experiment: Experiment, arm: Arm) -> Changed:

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
+from banditd_service.domain.checks import check_number
+from banditd_service.domain.errors import InvalidField
 from banditd_service.domain.limits import MAX_MAGNITUDE
 
 
@@ -48,3 +50,24 @@ class SubGaussian:
 
 
 Rewards = Bounded | SubGaussian
+
+
+@dataclass(frozen=True, slots=True)
+class Measure:
+    """How a decision's reports become its one value: for the reward, or for a metric."""
+
+    rewards: Rewards
+    is_sum: bool = False
+    clip: bool = False
+    ignore_missing: bool = False
+    metric: str = ""  # its name; empty for the reward
+
+    def check(self, report: float) -> None:
+        field = f"the value of metric {self.metric}" if self.metric else "reward"
+        if not self.clip:
+            check_number(field, report, self.rewards.low, self.rewards.high)
+        elif not math.isfinite(report):
+            raise InvalidField(f"{field} is {report!r}; use a finite number")
+
+    def held(self, value: float) -> float:
+        return min(max(value, self.rewards.low), self.rewards.high)

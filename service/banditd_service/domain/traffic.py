@@ -4,9 +4,10 @@ These are not frozen because that would treble the cost of making one, and a bat
 every decision.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import ClassVar
 
 from banditd_service.domain.errors import BanditError
 from banditd_service.domain.experiment import Arm
@@ -19,6 +20,7 @@ class Reason(StrEnum):
     FORCED = "forced"
     PAUSED = "paused"
     CONCLUDED = "concluded"
+    EXCLUDED = "excluded"
 
 
 class Outcome(StrEnum):
@@ -33,6 +35,7 @@ class Select:
     unit: str = ""
     request_id: str = ""
     force_arm: str = ""
+    exclude_arms: Sequence[str] = ()
 
 
 ANYONE = Select()
@@ -44,6 +47,18 @@ class Report:
     unit: str = ""
     reward: float | None = None
     request_id: str = ""
+    metric: str = ""
+    event_id: str = ""
+
+
+@dataclass(slots=True)
+class Cancel:
+    decision_id: str = ""
+    unit: str = ""
+    of_request: str = ""  # the id of a selection, or of a batch
+    if_given_once: bool = False
+
+    request_id: ClassVar = ""  # it has none of its own
 
 
 @dataclass(slots=True)
@@ -60,6 +75,7 @@ class Batch:
 
     size: int
     reports: Iterable[tuple[str, Report]]
+    cancels: Iterable[tuple[str, Cancel]]
     selects: Iterable[tuple[str, Select]]
     id: BatchId | None = None
 
@@ -71,6 +87,7 @@ class Decision:
     round: int
     reason: Reason
     propensity: float | None
+    exclude_arms: Sequence[str] = ()  # only in the log
 
 
 @dataclass(slots=True)
@@ -81,5 +98,11 @@ class Receipt:
     mean: float
 
 
-Item = Report | Select
-Result = Decision | Receipt | BanditError
+@dataclass(slots=True)
+class Cancellation:
+    cancelled: bool
+
+
+Item = Report | Cancel | Select
+Answer = Receipt | Cancellation | Decision
+Result = Answer | BanditError

@@ -1,4 +1,4 @@
-"""BanditService: selections and rewards, from their messages and back."""
+"""BanditService: selections, rewards and cancels, from their messages and back."""
 
 from collections.abc import AsyncIterator
 from hashlib import blake2b
@@ -6,7 +6,18 @@ from typing import Any
 
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service.app.service import Service
-from banditd_service.domain.traffic import ANYONE, Batch, BatchId, Decision, Receipt, Report, Select
+from banditd_service.domain.limits import MAX_EXCLUDED_ARMS
+from banditd_service.domain.traffic import (
+    ANYONE,
+    Batch,
+    BatchId,
+    Cancel,
+    Cancellation,
+    Decision,
+    Receipt,
+    Report,
+    Select,
+)
 from banditd_service.rpc.messages.errors import write_item_error
 from banditd_service.rpc.messages.writing import OUTCOMES, REASONS
 
@@ -26,6 +37,10 @@ class BanditService:
         _write_receipt(response := pb.ReportRewardResponse(), receipt)
         return response
 
+    async def cancel_decision(self, request: pb.CancelDecisionRequest) -> pb.CancelDecisionResponse:
+        cancellation: Any = await self._traffic.serve_one(*_cancel(request))
+        return pb.CancelDecisionResponse(cancelled=cancellation.cancelled)
+
     async def batch(self, request: pb.BatchRequest) -> pb.BatchResponse:
         await self._serve_batch(request, response := pb.BatchResponse())
         return response
@@ -40,13 +55,18 @@ class BanditService:
             yield response
 
     async def _serve_batch(self, request: pb.BatchRequest, response: pb.BatchResponse) -> None:
-        receipts, decisions = await self._traffic.serve_batch(_batch(request))
+        receipts, cancels, decisions = await self._traffic.serve_batch(_batch(request))
         add_reward, add_select = response.rewards.add, response.selects.add
         for receipt in receipts:
             if isinstance(receipt, Receipt):
                 _write_receipt(add_reward().response, receipt)
             else:
                 add_reward(error=write_item_error(receipt))
+        for cancel in cancels:
+            if isinstance(cancel, Cancellation):
+                response.cancels.add(response={"cancelled": cancel.cancelled})
+            else:
+                response.cancels.add(error=write_item_error(cancel))
         for decision in decisions:
             if isinstance(decision, Decision):
                 _write_decision(add_select().response, decision)
@@ -55,8 +75,9 @@ class BanditService:
 
 
 def _batch(request: pb.BatchRequest) -> Batch:
-    rewards, selects = request.rewards, request.selects
-    batch = Batch(len(rewards) + len(selects), map(_report, rewards), map(_select, selects))
+    rewards, cancels, selects = request.rewards, request.cancels, request.selects
+    size = len(rewards) + len(cancels) + len(selects)
+    batch = Batch(size, map(_report, rewards), map(_cancel, cancels), map(_select, selects))
     if request.request_id:
         fingerprint = blake2b(request.SerializeToString(deterministic=True), digest_size=8)
         batch.id = BatchId(request.request_id, fingerprint.hexdigest())
@@ -65,13 +86,29 @@ def _batch(request: pb.BatchRequest) -> Batch:
 
 def _select(request: pb.SelectArmRequest) -> tuple[str, Select]:
     unit, request_id, force_arm = request.unit, request.request_id, request.force_arm
+    if excluded := request.exclude_arms:
+        # One more than is allowed will do to refuse it, and a request has room for millions.
+        names = excluded[: MAX_EXCLUDED_ARMS + 1]
+        return request.experiment, Select(unit, request_id, force_arm, names)
     select = Select(unit, request_id, force_arm) if unit or request_id or force_arm else ANYONE
     return request.experiment, select
 
 
 def _report(request: pb.ReportRewardRequest) -> tuple[str, Report]:
     reward = request.reward or (0.0 if request.HasField("reward") else None)
-    return request.experiment, Report(request.decision_id, request.unit, reward, request.request_id)
+    return request.experiment, Report(
+        request.decision_id,
+        request.unit,
+        reward,
+        request.request_id,
+        request.metric,
+        request.event_id,
+    )
+
+
+def _cancel(request: pb.CancelDecisionRequest) -> tuple[str, Cancel]:
+    target = request.decision_id, request.unit, request.request_id
+    return request.experiment, Cancel(*target, request.if_given_once)
 
 
 def _write_decision(response: pb.SelectArmResponse, decision: Decision) -> None:

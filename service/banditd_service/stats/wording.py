@@ -1,8 +1,9 @@
-"""Numbers as they stand in sentences."""
+"""Numbers and settings as they stand in sentences."""
 
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 from banditd_service.domain.limits import DAY_MS, HOUR_MS, SECOND_MS
 
@@ -54,6 +55,14 @@ def signed(show: Format) -> Format:
     return lambda value: "+" * (value > 0) + show(value)
 
 
+def margin(figure: _Estimate, *, is_relative: bool) -> str:
+    """The size of a lift or a difference whose interval is on one side of zero."""
+    values = (figure.lower, figure.estimate, figure.upper)
+    show = lift_format(figure) if is_relative else format_for(values)
+    low, size, high = map(show, sorted(map(abs, values)))
+    return f"{size} ({low} to {high})"
+
+
 def named(arm: str) -> str:
     """In full, unlike text in an error, since long names often differ only at the end."""
     return repr(arm)
@@ -66,6 +75,34 @@ def count(number: int, noun: str) -> str:
 def percent(share: float) -> str:
     """Never rounds a share below 1 up to 100%."""
     return f"{min(share * 100, 99.9999999999) if share < 1 else share * 100:.12g}%"
+
+
+def traits(of: Any) -> list[str]:
+    """How an experiment or a metric, the service's or the client's, departs from the plain case."""
+    words = {
+        "summed": of.aggregation == "sum",
+        "clipped": of.clip,
+        "missing ones ignored": of.ignore_missing,
+    }
+    return [word for word, applies in words.items() if applies]
+
+
+def describe_metric(metric: Any) -> str:
+    better = f"{'lower' if metric.lower_is_better else 'higher'} is better"
+    words = [f"{metric.min:g} to {metric.max:g}", *traits(metric), better]
+    return ", ".join(words + ["a guardrail"] * metric.guardrail)
+
+
+def describe_cuts(arms: Sequence[Any]) -> str:
+    """What an audit's arms, the service's or the client's, had cancelled or clipped."""
+    cancelled, clipped = sum(arm.cancelled for arm in arms), Counter[str]()
+    for arm in arms:
+        clipped["the reward"] += arm.clipped
+        clipped.update({named(metric.name): metric.clipped for metric in arm.metrics})
+    sentences = [f"Cancelled and left out: {count(cancelled, 'decision')}."] if cancelled else []
+    if listed := [f"{count(number, 'report')} of {of}" for of, number in (+clipped).items()]:
+        sentences.append(f"Clipped to the range: {', '.join(listed)}.")
+    return " ".join(sentences)
 
 
 def roughly(number: float) -> int:

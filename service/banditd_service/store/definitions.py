@@ -79,6 +79,7 @@ class Definitions:
         args += changed.etag, encoded.settings, encoded.arms, codec.encode_change(change)
         both = enumerate(zip(old.arms, changed.arms, strict=False), 1)
         args.append(" ".join(str(arm) for arm, (was, now) in both if was.payload != now.payload))
+        args.append(" ".join(map(str, range(len(old.metrics) + 1, len(changed.metrics) + 1))))
         for added in changed.arm_changes[len(old.arm_changes) :]:
             args += added.arm + 1, int(added.active)
         keys = self._keys.used_by(old, changed)

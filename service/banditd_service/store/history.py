@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from banditd_service.domain.errors import ConcurrentChange
-from banditd_service.domain.history import Bucket, Cells, Outline, Snapshot, Tallies, UnitReports
+from banditd_service.domain.history import Cells, Outline, Snapshot, Tallies, UnitReports
 from banditd_service.pacing import Worker, paced
+from banditd_service.store import records
 from banditd_service.store.catalog import StoredExperiment
 from banditd_service.store.damage import damaged
 from banditd_service.store.lua import script
-from banditd_service.store.serving import protocol
-from banditd_service.store.serving.protocol import Table
+from banditd_service.store.records import KINDS, Table
 
 _CELLS_PER_PAGE = 2000
 _MOST_TRIES = 20
@@ -33,11 +33,11 @@ async def read_snapshot(stored: StoredExperiment) -> Snapshot:
 
 
 async def _read_unless_merged(stored: StoredExperiment) -> Snapshot | None:
-    lua = script("read")
-    cursor, page, merges, head = await stored.run(lua, ("history", 0, _CELLS_PER_PAGE))
+    lua, sizes = script("read"), (_CELLS_PER_PAGE, len(stored.experiment.arms))
+    cursor, page, merges, head = await stored.run(lua, ("history", 0, *sizes))
     pages = [page]
     while cursor != "0":
-        cursor, page, merges_now, _ = await stored.run(lua, ("history", cursor, _CELLS_PER_PAGE))
+        cursor, page, merges_now, _ = await stored.run(lua, ("history", cursor, *sizes))
         if merges_now != merges:
             return None
         pages.append(page)
@@ -45,40 +45,42 @@ async def _read_unless_merged(stored: StoredExperiment) -> Snapshot | None:
 
 
 def _snapshot(stored: StoredExperiment, head: Any, pages: list[str]) -> Snapshot:
-    outline, counts, units, (late, known, unknown, changes, folded) = head
+    outline, counts, extras, units, (late, known, unknown, changes, folded) = head
     shape, arms = _outline(stored, outline), len(stored.experiment.arms)
     with stored.reading("cells"):
-        tables = list(map(protocol.read_cells, paced(pages)))
+        tables = list(map(records.read_cells, paced(pages)))
     with stored.reading("counts"):
-        totals = _tallies(protocol.read_counts(counts).reshape(arms, 4)[:, 1:])
-    cells = _cells(tables, shape["buckets"], int(totals.pulls.sum()))
-    if ((cells.arm < 0) | (cells.arm >= arms) | (cells.bucket < 0)).any():
-        raise damaged(stored.experiment.name, "a cell has no arm or no bucket")
+        totals = _tallies(records.read_counts(counts).reshape(arms, 4)[:, 1:])
+    cells, *metric_cells = _cells(np.concatenate(tables), Outline(**shape))
     with stored.reading("meta"):
         return Snapshot(
             **shape,
             totals=totals,
             cells=cells,
-            folded=protocol.read_folded(stored.experiment, folded),
+            metric_cells=tuple(metric_cells),
+            extras=records.read_extras(stored.experiment, extras),
+            folded=records.read_folded(stored.experiment, folded),
             late_rewards=int(late),
             has_units=units > 0,
             unit_reports=UnitReports(int(known or 0), int(unknown or 0)),
-            changes=protocol.read_changes(changes),
+            changes=records.read_changes(changes),
         )
 
 
 def _outline(stored: StoredExperiment, reply: Any) -> dict[str, Any]:
-    now_ms, events, members, (folded_before, edits) = reply
+    now_ms, last_round, other_events, members, (folded_before, edits, metric_starts) = reply
     with stored.reading("buckets"):
-        buckets = protocol.read_buckets(members)
+        buckets = records.read_buckets(members)
     with stored.reading("meta"):
         return {
             "experiment": stored.experiment,
             "now_ms": now_ms,
-            "events": events,
+            "last_round": last_round,
+            "events": last_round + other_events,
             "buckets": buckets,
             "folded_before": int(folded_before or 0),
-            "edits": protocol.read_edits(stored.experiment, edits),
+            "edits": records.read_edits(stored.experiment, edits),
+            "metric_starts": records.read_metric_starts(stored.experiment, metric_starts),
         }
 
 
@@ -86,18 +88,29 @@ def _tallies(table: Table) -> Tallies:
     return Tallies(table[:, 0].astype(np.int64), table[:, 1].astype(np.int64), table[:, 2])
 
 
-def _cells(pages: list[Table], buckets: tuple[Bucket, ...], rounds: int) -> Cells:
-    table = np.concatenate(pages)
+def _cells(table: Table, outline: Outline) -> list[Cells]:
+    """For each measure."""
+    arms, measures = len(outline.experiment.arms), len(outline.experiment.measures)
     # Not the placeholder, nor a bucket opened since the first page.
-    table = table[(table[:, 0] >= 1) & (table[:, 0] <= rounds)]
-    first_round, arm, uniform = table[:, :3].astype(np.int64).T
-    # A scan may return a field twice.
-    _, rows = np.unique((first_round << 15) + (arm << 1) + uniform, return_index=True)
-    starts = np.array([bucket.first_round for bucket in buckets], dtype=np.int64)
-    return Cells(
-        bucket=np.searchsorted(starts, first_round[rows], side="right") - 1,
-        arm=arm[rows] - 1,
-        uniform=uniform[rows] == 1,
-        tallies=_tallies(table[rows, 3:]),
-        squares=table[rows, 6],
-    )
+    table = table[(table[:, 0] >= 1) & (table[:, 0] <= outline.last_round)]
+    first_round, arm, kind = table[:, :3].astype(np.int64).T
+    starts = np.array([bucket.first_round for bucket in outline.buckets], dtype=np.int64)
+    bucket = np.searchsorted(starts, first_round, side="right") - 1
+    if ((arm < 1) | (arm > arms) | (bucket < 0) | (kind < 0) | (kind >= KINDS * measures)).any():
+        raise damaged(outline.experiment.name, "a cell has no arm, no bucket or no metric")
+
+    # A scan may return a field twice. Half-way through a merge, two fields make one cell.
+    names = (np.unique(first_round, return_inverse=True)[1] * arms + arm) * KINDS * measures + kind
+    _, rows = np.unique(names, return_index=True)
+    measure, kind = np.divmod(kind[rows], KINDS)
+    keys, row = np.unique((bucket[rows] * arms + arm[rows] - 1) * KINDS + kind, return_inverse=True)
+    sums = np.zeros((measures, len(keys), 4))
+    np.add.at(sums, (measure, row), table[rows, 3:])
+
+    is_kept = sums[..., :2].any(axis=(0, 2))  # not if all its decisions were cancelled
+    bucket, arm, kind = np.unravel_index(keys[is_kept], (max(len(starts), 1), arms, KINDS))
+    sums = sums[:, is_kept]
+    for number in range(1, measures):
+        is_measured = starts[bucket] > outline.metric_starts.get(number, 0)
+        sums[number, :, 0] = sums[0, :, 0] * is_measured
+    return [Cells(bucket, arm, kind % 2 == 1, _tallies(own), own[:, 3], kind // 2) for own in sums]

@@ -24,7 +24,9 @@ _COMMON_PARTS = (
 )
 # The hashes that only a feature needs, each with the test for whether an experiment uses it. The
 # scripts that create and change an experiment make them, and from then on they must exist.
-_FEATURE_PARTS: dict[str, Callable[[Experiment], bool]] = {}
+_FEATURE_PARTS: dict[str, Callable[[Experiment], bool]] = {
+    "reports": lambda experiment: experiment.remembers_reports
+}
 _REGISTRY_TAG = "@"  # no experiment can have this name
 
 

@@ -10,12 +10,12 @@ from itertools import islice
 from typing import Any
 
 from banditd_service.domain.errors import CursorExpired, InvalidField, quote
-from banditd_service.domain.events import ArmCounts, Checkpoint, Counts, Event, Totals
+from banditd_service.domain.events import ArmCounts, Checkpoint, Counts, Event, MetricCounts, Totals
 from banditd_service.pacing import Worker, paced
+from banditd_service.store import records
 from banditd_service.store.catalog import StoredExperiment
 from banditd_service.store.lua import script
-from banditd_service.store.serving import protocol
-from banditd_service.store.serving.protocol import Position
+from banditd_service.store.records import Position
 
 _ENTRIES_PER_PAGE = 100
 _CURSOR = re.compile("[0-9a-f]{8}-([0-9]{1,18}-[0-9]{1,18})-[0-9]{1,18}")
@@ -38,7 +38,7 @@ async def read_page(stored: StoredExperiment, after: str, last: str) -> Iterator
     args = ("log", str(position), str(_position_of(last)), _ENTRIES_PER_PAGE)
     start, entries = await stored.run(script("read"), args)
     with stored.reading("meta"):
-        start_ms, start_position, _ = protocol.read_mark(start)
+        start_ms, start_position, _ = records.read_mark(start)
     events = _events_from(stored, position, entries)
     if after == _cursor(stored, start_position, start_ms):
         return (event for event in events if event.cursor != after)
@@ -54,7 +54,7 @@ def _events_from(stored: StoredExperiment, first: Position, entries: Any) -> Ite
     with stored.reading("log"):
         for entry_id, (_, text) in entries:
             end = Position.read(entry_id)
-            for at, time_ms, body in protocol.read_entry(
+            for at, time_ms, body in records.read_entry(
                 stored.experiment, stored.signer, end, text
             ):
                 if at >= first:
@@ -72,13 +72,26 @@ def _position_of(cursor: str) -> Position:
 
 
 def _counts(stored: StoredExperiment, kind: type[Counts], checkpoint: str) -> Event:
-    time_ms, position, state = protocol.read_mark(checkpoint)
-    counts, model = protocol.split_model(state)
-    # A checkpoint may be older than the latest arms.
-    arms = tuple(
-        ArmCounts(arm.name, not active, int(pulls), int(observations), reward_sum)
-        for arm, (active, pulls, observations, reward_sum) in zip(
-            paced(stored.experiment.arms), protocol.read_counts(counts).tolist(), strict=False
+    time_ms, position, state = records.read_mark(checkpoint)
+    counts, model, text = records.split_checkpoint(state)
+    experiment, extras = stored.experiment, records.read_extras(stored.experiment, text)
+
+    def arm_counts(
+        arm: int, active: float, pulls: float, reports: float, total: float
+    ) -> ArmCounts:
+        clipped, *of_metrics = extras.clipped[:, arm].tolist()
+        figures = zip(extras.observations[:, arm], extras.sums[:, arm], of_metrics, strict=True)
+        metrics = tuple(
+            MetricCounts(metric.name, int(observations), float(its_sum), its_clipped)
+            for metric, (observations, its_sum, its_clipped) in zip(
+                experiment.metrics, figures, strict=True
+            )
+            if observations
         )
-    )
+        record = experiment.arms[arm].name, not active, int(pulls), int(reports), total
+        return ArmCounts(*record, int(extras.cancelled[arm]), clipped, metrics)
+
+    # A checkpoint may be older than the latest arms.
+    rows = enumerate(paced(records.read_counts(counts).tolist()))
+    arms = tuple(arm_counts(arm, *row) for arm, row in rows)
     return Event(_cursor(stored, position, time_ms), time_ms, kind(position.rounds, arms, model))

@@ -9,8 +9,8 @@ from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.history import Bucket, Outline
 from banditd_service.store.catalog import StoredExperiment
 from banditd_service.store.lua import script
+from banditd_service.store.records import Table, bucket_member, folded_text
 from banditd_service.store.redis.clock import STEP_MS, describe_span
-from banditd_service.store.serving.protocol import Table, bucket_member, folded_text
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +25,8 @@ class Tidied(NamedTuple):
 
 def step_interval_ms(experiment: Experiment) -> int:
     """How often `tidy` must run for nothing to stay much longer than promised."""
+    if experiment.remembers_reports:
+        return experiment.reward_window_ms // _CHECKPOINTS
     return min(_keep_for_ms(experiment), experiment.unit_ttl_ms) // _CHECKPOINTS
 
 
@@ -41,6 +43,7 @@ async def tidy(stored: StoredExperiment) -> Tidied:
         _keep_for_ms(experiment) // _CHECKPOINTS,
         experiment.unit_ttl_ms,
         limits.REQUEST_ID_TTL_MS,
+        experiment.reward_window_ms,
     )
     more_to_do, buckets, gained_ms = await stored.run(script("tidy"), args)
     if gained_ms > STEP_MS:
@@ -62,6 +65,7 @@ async def fold(stored: StoredExperiment, outline: Outline, rows: Table) -> None:
 async def merge(stored: StoredExperiment, earlier: Bucket, later: Bucket) -> None:
     """Merges two neighbours, unless another replica has changed either."""
     buckets = (earlier, later, replace(earlier, end_ms=later.end_ms))
-    args: list[str | int] = [len(stored.experiment.arms), *map(bucket_member, buckets)]
+    sizes = len(stored.experiment.arms), len(stored.experiment.metrics)
+    args: list[str | int] = [*sizes, *map(bucket_member, buckets)]
     while await stored.run(script("merge"), args) != [1]:
         pass

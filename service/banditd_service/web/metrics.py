@@ -46,8 +46,8 @@ class MetricsPage(Collector):
             self._more = len(names) > limits.MAX_EXPERIMENTS_IN_METRICS
             for name in names[: limits.MAX_EXPERIMENTS_IN_METRICS]:
                 with suppress(BanditError):
-                    _, audit = await self._audits.audit(name, AuditOptions())
-                    figures[name] = (audit.rounds, audit.regret)
+                    snapshot, audit = await self._audits.audit(name, AuditOptions())
+                    figures[name] = (snapshot.last_round, audit.regret)  # which never falls
         self._figures = figures
         self._fresh_until = time.monotonic() + _FRESH_SECONDS
 

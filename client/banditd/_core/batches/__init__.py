@@ -1,1 +1,1 @@
-"""Many selections and rewards in one call: sending, merging and buffering."""
+"""Many items in one call: sending, merging, buffering and cancelling."""

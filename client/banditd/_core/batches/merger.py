@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from banditd import _errors
-from banditd._core.batches.sending import MAX_ITEMS, send_batch
+from banditd._core.batches.sending import MAX_ITEMS, Abandon, send_batch
 from banditd._core.calls.retries import Retrier
 from banditd._errors import BanditError
-from banditd._messages.items import Item
+from banditd._messages.items import Item, cancel_unseen
 
 # Enough to keep client, service and Redis busy at once. Past it, calls gather into fuller batches.
 _MAX_IN_FLIGHT = 4
@@ -74,8 +74,9 @@ class _Queue:
 
 
 class Merger:
-    def __init__(self, retrier: Retrier) -> None:
+    def __init__(self, retrier: Retrier, abandon: Abandon) -> None:
         self._retrier = retrier
+        self._abandon = abandon
         self._loop = asyncio.get_running_loop()
         self._queues: dict[Hashable, _Queue] = {}
 
@@ -109,14 +110,16 @@ class Merger:
         calls = batch.waiting()
 
         def settle(index: int, result: object) -> None:
-            future = calls[index][1]
+            item, future, _ = calls[index]
             if not future.done():
                 future.set_result(result)
+            elif cancel := cancel_unseen(item, result):
+                self._abandon(cancel)
 
         try:
             if calls:
                 items, _, deadlines = zip(*calls, strict=True)
-                await send_batch(self._retrier, items, max(deadlines), settle)
+                await send_batch(self._retrier, items, max(deadlines), settle, self._abandon)
         finally:
             batch.end()
             del queue.in_flight[batch]

@@ -1,33 +1,45 @@
 """Sends items as one batch, and again unchanged while some of them meet an outage."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from banditd import _errors
 from banditd._core.calls.retries import Retrier
 from banditd._errors import BanditError, Overloaded, Unavailable
-from banditd._messages.items import Item, decision, is_reward, new_request_id, receipt
+from banditd._messages import items as messages
+from banditd._messages.items import Item, is_cancel, is_reward
 from banditd.v1 import banditd_pb2 as pb
 
 # The most that the service accepts whatever the size of the payloads.
 MAX_ITEMS = 200
 
+# Takes the cancel for selections that may have been made, but whose answers never came.
+Abandon = Callable[[Item], None]
+
 
 async def send_batch(
-    retrier: Retrier, items: Sequence[Item], deadline: float, settle: Callable[[int, Any], None]
+    retrier: Retrier,
+    items: Sequence[Item],
+    deadline: float,
+    settle: Callable[[int, Any], None],
+    abandon: Abandon | None = None,
 ) -> BanditError | None:
     """Calls `settle` once for each item, with its index and its result or error, as soon as known.
 
     Returns the batch's own error if it was never answered.
     """
-    request = pb.BatchRequest(request_id=new_request_id())
+    request = pb.BatchRequest(request_id=messages.new_request_id())
     rewards: list[int] = []
+    cancels: list[int] = []
     selects: list[int] = []
     add_reward, add_select = request.rewards.add, request.selects.add
     for index, item in enumerate(items):
         if is_reward(item):
             add_reward(**item)
             rewards.append(index)
+        elif is_cancel(item):
+            request.cancels.add(**item)
+            cancels.append(index)
         else:
             add_select(**item)
             selects.append(index)
@@ -36,7 +48,8 @@ async def send_batch(
 
     def take(indexes: list[int], results: Any, convert: Callable[[Item, Any], object]) -> None:
         if len(results) != len(indexes):
-            raise BanditError("The answer does not match the batch.", code="INTERNAL")
+            message = "The answer does not match the batch. Is the service older than the client?"
+            raise BanditError(message, code="INTERNAL")
         for index, result in zip(indexes, results, strict=True):
             if index not in unsettled:
                 continue
@@ -51,8 +64,9 @@ async def send_batch(
             settle(index, outcome)
 
     def accept(response: pb.BatchResponse) -> None:
-        take(rewards, response.rewards, receipt)
-        take(selects, response.selects, decision)
+        take(rewards, response.rewards, messages.receipt)
+        take(cancels, response.cancels, messages.is_cancelled)
+        take(selects, response.selects, messages.decision)
         if errors := [error for error in unsettled.values() if error]:
             # Overloaded ends the retries, so it is raised only if nothing else is wrong.
             raise min(errors, key=lambda error: isinstance(error, Overloaded))
@@ -62,14 +76,29 @@ async def send_batch(
     except BanditError as failure:
         for index, error in unsettled.items():
             settle(index, error or _errors.copy_of(failure))
+        if abandon and _errors.is_in_doubt(failure):
+            for experiment in _unanswered(items, selects, unsettled):
+                abandon(messages.cancel_request(experiment, request.request_id))
         if None in unsettled.values():
             return failure
     return None
 
 
+def _unanswered(
+    items: Sequence[Item], selects: list[int], unsettled: Collection[int]
+) -> Iterator[str]:
+    """The experiments for which no selection under the batch's id was answered."""
+    is_answered: dict[str, bool] = {}
+    for index in selects:
+        if "request_id" not in items[index]:
+            experiment = items[index]["experiment"]
+            is_answered[experiment] = is_answered.get(experiment) or index not in unsettled
+    return (experiment for experiment, answered in is_answered.items() if not answered)
+
+
 async def batch_results(
-    retrier: Retrier, items: Sequence[Item], deadline: float
+    retrier: Retrier, items: Sequence[Item], deadline: float, abandon: Abandon | None = None
 ) -> tuple[list[Any], BanditError | None]:
     """The items' results in order, and the batch's own error if it was never answered."""
     results: list[Any] = [None] * len(items)
-    return results, await send_batch(retrier, items, deadline, results.__setitem__)
+    return results, await send_batch(retrier, items, deadline, results.__setitem__, abandon)

@@ -82,6 +82,7 @@ class Retrier:
         last_start = min(deadline - _MIN_RETRY_TIME, began + _MAX_RETRY_AGE)
         pauses = iter(_PAUSES)
         tried: list[Replica] = []
+        is_in_doubt = False
         while True:
             replica, has_spare = self._replicas.pick(tried, now)
             tried.append(replica)
@@ -92,6 +93,8 @@ class Retrier:
                 if blames_replica(error):
                     self._replicas.failed(replica, error)
                 stopping = error.code == "CANCELLED" and replica.may_be_stopping(call_began=now)
+                is_in_doubt = is_in_doubt or stopping or not isinstance(error, Overloaded)
+                error._is_in_doubt = is_in_doubt
                 if len(tried) == len(self._replicas):
                     # Asking an overloaded service again would only add to its load.
                     if isinstance(error, Overloaded | DeadlineExceeded) and not stopping:

@@ -14,7 +14,7 @@ import typer
 from banditd import Client, LogEvent
 from banditd_service.cli.options.values import Name
 from banditd_service.cli.output import plain
-from banditd_service.cli.output.joined_log import COLUMNS, joined_rows
+from banditd_service.cli.output.joined_log import columns, joined_rows
 from banditd_service.domain.errors import InvalidField
 
 # What a spreadsheet would run as a formula; an apostrophe too, so that escaping can be undone.
@@ -34,6 +34,9 @@ def export(
     client: Client,
     name: Name,
     format_: Annotated[Format, typer.Option("--format", help="What to write.")] = Format.JSONL,
+    spreadsheet: Annotated[
+        bool, typer.Option("--spreadsheet", help="CSV with the byte-order mark that Excel needs.")
+    ] = False,
     after: Annotated[
         str | None, typer.Option(metavar="CURSOR", help="Resume after the row with this cursor.")
     ] = None,
@@ -46,15 +49,19 @@ def export(
     as_json: Annotated[bool, typer.Option("--json", help="The same as --format jsonl.")] = False,
 ) -> None:
     """Write each decision with its reward to standard output."""
-    if format_ is Format.CSV and (events or as_json):
-        raise InvalidField("--events and --json write JSON Lines; drop them, or --format csv")
+    is_csv = format_ is Format.CSV or spreadsheet
+    if is_csv and (events or as_json):
+        asked = "--spreadsheet" if spreadsheet else "--format csv"
+        raise InvalidField(f"--events and --json write JSON Lines; drop them, or {asked}")
     if events and settled:
         raise InvalidField("--settled picks rows of decisions, not events; drop it, or --events")
-    window = client.get(name).reward_window
     stream = client.export(name, after=after)
     log = chain([next(stream)], stream)  # a bad cursor fails here, before any output
-    rows = map(_event_row, log) if events else joined_rows(log, window, settled=settled)
-    (_write_csv if format_ is Format.CSV else _write_jsonl)(rows)
+    experiment = client.get(name)  # only now, so that it has every metric that the log has
+    rows = map(_event_row, log) if events else joined_rows(log, experiment, settled=settled)
+    if is_csv:
+        return _write_csv(rows, columns(experiment), "utf-8-sig" if spreadsheet else "utf-8")
+    return _write_jsonl(rows)
 
 
 def _event_row(event: LogEvent) -> dict[str, Any]:
@@ -65,13 +72,18 @@ def _write_jsonl(rows: Iterable[dict[str, Any]]) -> None:
     sys.stdout.writelines(f"{json.dumps(row)}\n" for row in rows)
 
 
-def _write_csv(rows: Iterable[dict[str, Any]]) -> None:
-    sys.stdout.reconfigure(encoding="utf-8", newline="")  # type: ignore[union-attr]
-    writer = csv.DictWriter(sys.stdout, COLUMNS, lineterminator="\n")
-    writer.writeheader()
+def _write_csv(rows: Iterable[dict[str, Any]], names: list[str], encoding: str) -> None:
+    sys.stdout.reconfigure(encoding=encoding, newline="")  # type: ignore[union-attr]
+    writer = csv.DictWriter(sys.stdout, names, lineterminator="\n")
+    writer.writerow({name: _as_text(name) for name in names})
     for row in rows:
-        if _FORMULA.match(row["arm"]) or _REWRITTEN.fullmatch(row["arm"]):
-            row["arm"] = f"'{row['arm']}"
+        row["arm"] = _as_text(row["arm"])
         if _FORMULA.match(row["decision_id"]):  # it starts with the experiment's name
             row["decision_id"] = f"'{row['decision_id']}"
+        if row["exclude_arms"]:
+            row["exclude_arms"] = json.dumps(row["exclude_arms"], ensure_ascii=False)
         writer.writerow(row)
+
+
+def _as_text(name: str) -> str:
+    return f"'{name}" if _FORMULA.match(name) or _REWRITTEN.fullmatch(name) else name

@@ -21,13 +21,17 @@ def reward(
     value: Annotated[float, typer.Argument(help="The reward.", show_default=False)],
     decision_id: Annotated[str | None, typer.Option(help="The decision that earned it.")] = None,
     unit: Annotated[str | None, typer.Option(help="Or the unit whose decision did.")] = None,
+    metric: Annotated[str | None, typer.Option(help="Report this metric instead.")] = None,
+    event_id: Annotated[str | None, typer.Option(help="Counts once towards a sum.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Report a reward."""
+    """Report a reward, or a metric."""
     if decision_id is not None and unit is None:
-        receipt = client.report(decision_id, value, experiment=name)
+        receipt = client.report(
+            decision_id, value, experiment=name, metric=metric, event_id=event_id
+        )
     elif unit is not None and decision_id is None:
-        receipt = client.report_unit(name, unit, value)
+        receipt = client.report_unit(name, unit, value, metric=metric, event_id=event_id)
     else:
         raise InvalidField("a reward goes to one decision; pass either --decision-id or --unit")
     if as_json:

@@ -20,10 +20,15 @@ def select(
     unit: Annotated[str | None, typer.Option(help="Who it is for; they keep the arm.")] = None,
     force_arm: Annotated[str | None, typer.Option(help="Preview this arm; no pull.")] = None,
     request_id: Annotated[str | None, typer.Option(help="Makes a repeat harmless.")] = None,
+    exclude_arms: Annotated[
+        list[str] | None, typer.Option(metavar="ARM", help="Not this arm. Repeatable.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Ask for an arm."""
-    decision = client.select(name, unit=unit, force_arm=force_arm, request_id=request_id)
+    decision = client.select(
+        name, unit=unit, force_arm=force_arm, request_id=request_id, exclude_arms=exclude_arms
+    )
     facts: dict[str, object] = {
         "arm": decision.arm,
         "payload": decision.payload,

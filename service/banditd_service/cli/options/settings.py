@@ -1,4 +1,7 @@
-"""A flag for each of an experiment's settings. A group has a switch, and a flag for each part."""
+"""A flag for each of an experiment's settings. A group has a switch, and a flag for each part.
+
+A list of groups has one flag, repeated for each group, as in NAME,PART=VALUE,SWITCH.
+"""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
@@ -9,7 +12,7 @@ import typer
 
 from banditd_service.cli.options.values import POLICY_HELP, client_type, duration
 from banditd_service.domain import kinds
-from banditd_service.domain.errors import InvalidField
+from banditd_service.domain.errors import InvalidField, quote
 from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.settings import Setting, settings_of
 
@@ -20,11 +23,7 @@ Payloads = Annotated[
 ]
 
 # The name and the arms are a command's own arguments.
-AT_CREATION = [
-    each
-    for each in settings_of(Experiment)
-    if each.name != "name" and not isinstance(each.kind, kinds.GroupList)
-]
+AT_CREATION = [each for each in settings_of(Experiment) if each.name not in ("name", "arms")]
 CHANGEABLE = [each for each in AT_CREATION if each.may_change]
 
 
@@ -53,6 +52,8 @@ def read_flags(
         value = flags[each.name]
         if isinstance(each.kind, kinds.Duration) and value is not None:
             value = duration(_flag(each), value)
+        elif isinstance(each.kind, kinds.GroupList):
+            value = [_group(each, each.kind.of, text) for text in value] if value else None
         elif isinstance(each.kind, kinds.Group):
             parts = read_flags(_parts(each), flags)
             if parts and value is False:
@@ -65,6 +66,28 @@ def read_flags(
         if value is not None:
             arguments[each.name] = value
     return arguments
+
+
+def _group(each: Setting, of: type, text: str) -> Any:
+    name, *parts = (part.strip() for part in text.split(","))
+    declared = {part.name: part.kind for part in settings_of(of) if part.name != "name"}
+    values = {}
+    for part in parts:
+        key, equals, value = (word.strip() for word in part.partition("="))
+        if (key := key.replace("-", "_")) not in declared:
+            raise InvalidField(f"{_flag(each)} has {quote(part)}; use {', '.join(declared)}")
+        try:
+            values[key] = _part(declared[key], value if equals else "true")
+        except (KeyError, ValueError):
+            wanted = key if isinstance(declared[key], kinds.Flag) else f"{key}=NUMBER"
+            raise InvalidField(f"{_flag(each)} has {quote(part)}; write {wanted}") from None
+    return client_type(of)(name, **values)
+
+
+def _part(kind: kinds.Kind, text: str) -> Any:
+    if isinstance(kind, kinds.Flag):
+        return {"true": True, "false": False}[text.lower()]
+    return float(text) if isinstance(kind, kinds.Number) else text
 
 
 def _parts(each: Setting) -> tuple[Setting, ...]:
@@ -85,6 +108,9 @@ def _option(each: Setting, show_default: bool) -> Any:
                 help_ += f" Implied by {', '.join(map(_flag, parts))}."
             switch = f"{_flag(each)}/--no-{_flag(each)[2:]}"
             return Annotated[bool | None, typer.Option(switch, help=help_, show_default=False)]
+        case kinds.GroupList():
+            option = typer.Option(help=help_ + " Repeatable.", metavar="NAME,SETTING,…")
+            return Annotated[list[str] | None, option]
         case kinds.Number():
             return Annotated[float | None, typer.Option(help=help_, metavar="NUMBER")]
         case kinds.Duration():

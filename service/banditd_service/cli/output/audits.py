@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from banditd import ArmAudit, Audit, Estimate
+from banditd import ArmAudit, Audit, Estimate, MetricAudit
 from banditd_service.cli.output import figure, print_table, say
-from banditd_service.stats.wording import Format, format_for, lift_format, signed
+from banditd_service.stats.wording import Format, describe_cuts, format_for, lift_format, signed
 
 _ARMS_SHOWN = 20
 _DIGITS = 4
@@ -20,7 +20,10 @@ def print_audit(result: Audit, *, is_early_look: bool = False) -> None:
     if len(arms) > _ARMS_SHOWN:
         arms.sort(key=lambda arm: (arm.name != result.leader, -arm.pulls))
     _print_lifts(arms[:_ARMS_SHOWN], interval, is_early_look)
+    _print_metrics(arms[:_ARMS_SHOWN], interval)
     _print_arms(arms[:_ARMS_SHOWN], interval)
+    if cuts := describe_cuts(result.arms):
+        say(cuts, "dim")
     if len(arms) > _ARMS_SHOWN:
         say(
             f"{len(arms) - _ARMS_SHOWN:,} arms with fewer pulls are left out; --json has all.",
@@ -52,20 +55,29 @@ def print_audit(result: Audit, *, is_early_look: bool = False) -> None:
 
 
 def _print_lifts(arms: Sequence[ArmAudit], interval: str, is_early_look: bool) -> None:
-    rows = [
-        (
-            _name(arm),
-            *(_with_interval(arm.lift, signed(lift_format(arm.lift))) if arm.lift else ("-", "-")),
-            *_with_interval(arm.difference),
-        )
-        for arm in arms
-        if arm.difference
-    ]
+    rows = [(_name(arm), *_margins(arm)) for arm in arms if arm.difference]
     if rows:
         print_table(("against the control", "lift", interval, "difference", interval), rows)
         if is_early_look:
             say("An early look: rewards that are still to come are at their default.", "dim")
         say()
+
+
+def _print_metrics(arms: Sequence[ArmAudit], interval: str) -> None:
+    for by_arm in zip(*(arm.metrics for arm in arms), strict=True):
+        show = format_for([each.mean for each in by_arm], digits=_DIGITS)
+        rows = [
+            (_name(arm), f"{each.observations:,}", show(each.mean), *_margins(each))
+            for arm, each in zip(arms, by_arm, strict=True)
+        ]
+        headers = ("reports", "mean", "lift", interval, "difference", interval)
+        print_table((f"metric {by_arm[0].name}", *headers), rows)
+        say()
+
+
+def _margins(of: ArmAudit | MetricAudit) -> tuple[str, ...]:
+    lift = _with_interval(of.lift, signed(lift_format(of.lift))) if of.lift else ("-", "-")
+    return *lift, *(_with_interval(of.difference) if of.difference else ("-", "-"))
 
 
 def _print_arms(arms: Sequence[ArmAudit], interval: str) -> None:

@@ -8,6 +8,7 @@ from banditd_service.cli.output import print_facts, print_json, print_table, say
 from banditd_service.domain import experiment as declared
 from banditd_service.domain import kinds
 from banditd_service.domain.settings import settings_of
+from banditd_service.stats.wording import describe_metric, traits
 
 _PAYLOAD_SHOWN = 60
 
@@ -28,15 +29,18 @@ def state_of(experiment: Experiment) -> str:
 def print_experiment(experiment: Experiment) -> None:
     alpha = "" if experiment.alpha is None else f" (alpha {experiment.alpha:g})"
     if experiment.sigma is None:
-        rewards = f"{experiment.reward_min:g} to {experiment.reward_max:g}"
+        rewards = [f"{experiment.reward_min:g} to {experiment.reward_max:g}"]
     else:
-        rewards = f"unbounded with sigma {experiment.sigma:g}"
+        rewards = [f"unbounded with sigma {experiment.sigma:g}"]
+    if not experiment.ignore_missing:
+        rewards.append(f"by default {experiment.default_reward:g}")
     facts: dict[str, object] = {
         "experiment": experiment.name,
         "state": state_of(experiment),
         "policy": f"{experiment.policy}{alpha}",
-        "rewards": f"{rewards}, by default {experiment.default_reward:g}",
+        "rewards": ", ".join([*rewards, *traits(experiment)]),
     }
+    facts |= {f"metric {metric.name}": describe_metric(metric) for metric in experiment.metrics}
     for each in settings_of(declared.Experiment):
         if each.name not in declared.HEADLINE_SETTINGS:
             facts[each.label] = _shown(each.kind, getattr(experiment, each.name))

@@ -70,8 +70,8 @@ def _converter(kind: kinds.Kind, field: Any) -> Callable[[Any], Any] | None:
     match kind:
         case kinds.Duration():
             return lambda duration: duration.seconds * 1000 + duration.nanos // 1_000_000
-        case kinds.Choice(members):
-            return lambda number: members[name] if (name := _enum_name(field, number)) else None
+        case kinds.Choice(members, unspecified):
+            return lambda number: members.__members__.get(_enum_name(field, number), unspecified)
         case kinds.PolicyChoice():
             return lambda number: POLICIES[_enum_name(field, number).lower() or DEFAULT_POLICY.name]
         case kinds.Group(of):

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from google.protobuf.message import Message
 
 from banditd.v1 import banditd_pb2 as pb
-from banditd_service.domain.events import Change, Checkpoint, Event, Reward
+from banditd_service.domain.events import Cancelled, Change, Checkpoint, Event, Reward
 from banditd_service.domain.traffic import Decision, Outcome, Reason
 from banditd_service.pacing import paced
 
@@ -74,11 +74,28 @@ def write_events(events: Iterable[Event]) -> pb.ExportLogResponse:
             decision.reason = REASONS[body.reason]
             if body.propensity is not None:
                 decision.propensity = body.propensity
+            if body.exclude_arms:
+                decision.exclude_arms.extend(body.exclude_arms)
         elif isinstance(body, Reward):
-            event.reward.round, event.reward.arm, event.reward.reward = body
+            _write_report(event, body)
+        elif isinstance(body, Cancelled):
+            event.cancel.round, event.cancel.arm = body.round, body.arm
         elif isinstance(body, Change):
             event.change.CopyFrom(write(pb.LoggedChange, body))
         else:
             counts = event.checkpoint if isinstance(body, Checkpoint) else event.totals
             counts.CopyFrom(write(pb.Counts, body))
     return response
+
+
+def _write_report(event: pb.LogEvent, report: Reward) -> None:
+    round_, arm, value, metric, workings = report
+    if metric:
+        event.metric.round, event.metric.arm, event.metric.value = round_, arm, value
+        event.metric.metric = metric
+    else:
+        event.reward.round, event.reward.arm, event.reward.reward = round_, arm, value
+    if workings:
+        logged = event.metric if metric else event.reward
+        logged.report.SetInParent()
+        logged.report.MergeFrom(write(pb.LoggedReport, workings))

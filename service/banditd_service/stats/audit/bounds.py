@@ -12,6 +12,8 @@ from banditd_service.stats.arrays import Floats, finite
 from banditd_service.stats.divergence import kl
 from banditd_service.stats.policies import ucb1
 
+NOT_COSTED = "Regret and gain cover only the decisions that excluded no arm."
+
 _C = 1 + math.pi**2 / 3
 _LEAST_ALPHA = {Bounded: 1.5, SubGaussian: 6.0}
 
@@ -22,6 +24,7 @@ class Theory:
 
     alpha: float | None  # None where UCB1's bounds do not hold
     obstacle: str  # why they do not
+    had_exclusions: bool
     scale: float
     arms: int
     max_gap: float  # scaled, like the sums below
@@ -80,15 +83,22 @@ class Theory:
             notes.append("Lai–Robbins needs a reward range.")
         else:
             notes.append("A gap is too small for a finite Lai–Robbins rate.")
+        if self.had_exclusions:
+            notes.append(NOT_COSTED)
         return " ".join(notes)
 
 
 def theory(
-    experiment: Experiment, means: Floats, *, arms_changed: bool = False, had_uniform: bool = False
+    experiment: Experiment,
+    means: Floats,
+    *,
+    arms_changed: bool = False,
+    had_uniform: bool = False,
+    had_exclusions: bool = False,
 ) -> Theory:
     """The bounds for the experiment's settings, on arms with these scaled means."""
     bounded = isinstance(experiment.rewards, Bounded)
-    obstacle = _obstacle(experiment, arms_changed, had_uniform)
+    obstacle = _obstacle(experiment, arms_changed, had_uniform, had_exclusions)
     best = float(means.max())
     worse = means[means < best]
     gaps = best - worse
@@ -98,6 +108,7 @@ def theory(
     return Theory(
         alpha=None if obstacle else experiment.alpha,
         obstacle=obstacle,
+        had_exclusions=had_exclusions,
         scale=experiment.rewards.scale,
         arms=len(means),
         max_gap=max_gap,
@@ -108,7 +119,9 @@ def theory(
     )
 
 
-def _obstacle(experiment: Experiment, arms_changed: bool, had_uniform: bool) -> str:
+def _obstacle(
+    experiment: Experiment, arms_changed: bool, had_uniform: bool, had_exclusions: bool
+) -> str:
     if experiment.policy is not ucb1.POLICY or experiment.alpha is None:
         return "the policy is not UCB1"
     least = _LEAST_ALPHA[type(experiment.rewards)]
@@ -118,6 +131,10 @@ def _obstacle(experiment: Experiment, arms_changed: bool, had_uniform: bool) -> 
         return "they do not hold with a uniform share"
     if arms_changed:
         return "they are for a fixed set of arms, and arms were added or retired between decisions"
+    if had_exclusions:
+        return "they are for a fixed set of arms, and some selections excluded arms"
+    if experiment.ignore_missing:
+        return "they need every decision to count, and ignore_missing is set"
     return ""
 
 

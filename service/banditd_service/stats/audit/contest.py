@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -12,15 +12,11 @@ from banditd_service.domain.experiment import WinnerBasis
 from banditd_service.domain.history import Snapshot
 from banditd_service.stats.arrays import Ints, Mask
 from banditd_service.stats.audit import evidence, intervals
-from banditd_service.stats.audit.comparisons import (
-    Comparisons,
-    Moments,
-    pair_error,
-    pair_sums,
-    pair_weight,
-)
+from banditd_service.stats.audit.comparer import Comparer
+from banditd_service.stats.audit.comparisons import Comparisons, pair_weight
+from banditd_service.stats.audit.guardrails import Harm, harms
 from banditd_service.stats.audit.intervals import NOBODY, Intervals
-from banditd_service.stats.audit.periods import Pending, Periods
+from banditd_service.stats.audit.periods import Periods
 from banditd_service.stats.audit.reversal import Reversal, fallen_alone, lately_beaten
 
 # Two bases are two chances of a false winner. So where all decisions together show none, the
@@ -48,36 +44,29 @@ class Contest:
     steady: bool
 
     @cached_property
+    def comparers(self) -> list[Comparer]:
+        """For each measure."""
+        measures = range(len(self.snapshot.experiment.measures))
+        return [Comparer(self.snapshot, n, self.standard.confidence, self.steady) for n in measures]
+
+    @property
+    def reward(self) -> Comparer:
+        return self.comparers[0]
+
+    @property
     def periods(self) -> Periods:
-        return Periods(self.snapshot)
+        return self.reward.periods
 
     @cached_property
-    def adaptive(self) -> Comparisons:
-        return self._compare(WinnerBasis.ADAPTIVE)
-
-    @cached_property
-    def is_even_split(self) -> bool:
-        """Whether every decision was uniform."""
-        return bool(self.snapshot.cells.uniform.all())
+    def harms(self) -> list[Harm]:
+        return list(harms(self.comparers[1:]))
 
     @property
     def can_win_by_own_interval(self) -> bool:
-        """An arm's own interval is of no use once it mixes two payloads."""
-        return self.by_arm is not None and not self._active[list(self.snapshot.edits)].any()
-
-    @cached_property
-    def overall(self) -> Comparisons | None:
-        """All periods as one, where that is fair and may differ from `adaptive`."""
-        if self.is_even_split or not self.steady:
-            return None
-        pairs, moments = self.periods.pairs, Moments(*np.sum(self.periods.moments, axis=1))
-        error = self.adaptive.error
-        return Comparisons.both_ways(pairs, pair_sums(moments, pairs), error, is_randomized=False)
-
-    def early_look(self) -> Comparisons:
-        return self._compare_on(
-            Periods(self.snapshot, Pending.ALL_AT_DEFAULT), WinnerBasis.ADAPTIVE
-        )
+        """An arm's own interval is of no use once it mixes two payloads, or not all arms were
+        offered to the same visitors."""
+        is_edited = evidence.active_arms(self.snapshot)[list(self.snapshot.edits)].any()
+        return self.by_arm is not None and not is_edited and not self.snapshot.has_exclusions
 
     @property
     def winner(self) -> tuple[int, WinnerBasis | None]:
@@ -91,16 +80,16 @@ class Contest:
             return best
         if self.by_arm is None or not self.can_win_by_own_interval:
             return self._front_runner
-        among = self._unbeaten if self._unbeaten.any() else self._active
+        among = self._unbeaten if self._unbeaten.any() else self._contenders()
         return int(intervals.leader(self.by_arm, among))
 
     @cached_property
     def reversal(self) -> Reversal | None:
-        rivals = np.setdiff1d(np.flatnonzero(self._active), [self.leader])
+        rivals = np.setdiff1d(np.flatnonzero(self._contenders()), [self.leader])
         if self.leader == NOBODY or len(rivals) == 0:
             return None
         case = self.periods, self.leader, rivals, self.standard.tolerance
-        beaten = lately_beaten(*case, is_randomized=self.is_even_split)
+        beaten = lately_beaten(*case, is_randomized=self.reward.is_even_split)
         return beaten or fallen_alone(*case, is_winner=self._proven[0] != NOBODY)
 
     def decisions_needed(self, basis: WinnerBasis) -> int | None:
@@ -108,14 +97,15 @@ class Contest:
         best, recent = self._front_runner, self.periods.recent_pulls
         if best == NOBODY or self.reversal or not recent.any():
             return None
-        direct = self.adaptive if basis is WinnerBasis.ADAPTIVE else self._compare(basis)
-        direct = direct.only((direct.arm == best) & self._active[direct.rival])
+        direct = self.reward.adaptive if basis is WinnerBasis.ADAPTIVE else self.reward.on(basis)
+        direct = direct.only((direct.arm == best) & self._contenders(basis)[direct.rival])
         missing = direct.weight_missing(self.standard.tolerance)
         if basis is WinnerBasis.ADAPTIVE:
             weights = pair_weight(recent[:, direct.arm], recent[:, direct.rival])
             growth = weights.sum(axis=0) / recent.sum()
         else:
-            growth = self.snapshot.experiment.uniform_share / self._active.sum() / 2
+            experiment = self.snapshot.experiment
+            growth = experiment.uniform_share / len(experiment.active_arms) / 2
         with np.errstate(all="ignore"):
             needed = np.where(missing == 0, 0, missing / growth).max() - self.periods.uncounted
         return max(math.ceil(needed), 0) if needed < _LONGEST_FORECAST else None
@@ -124,62 +114,50 @@ class Contest:
     def _proven(self) -> tuple[int, WinnerBasis | None]:
         tolerance, scale = self.standard.tolerance, self.snapshot.experiment.rewards.scale
         for basis, direct, by_arm in self._bases():
-            best = int(winner_on_one_basis(direct, by_arm, self._active, tolerance, scale))
-            if best != NOBODY and self._unbeaten[best]:  # a tolerance may admit worse arms too
+            contenders = self._contenders(basis)
+            best = int(winner_on_one_basis(direct, by_arm, contenders, tolerance, scale))
+            if self.harms and contenders.sum() == 1:  # the control
+                best = int(contenders.argmax())
+            is_harmless = all(harm.arm != best for harm in self.harms)
+            # A tolerance may admit worse arms too.
+            if best != NOBODY and is_harmless and self._unbeaten[best]:
                 return best, basis
         return NOBODY, None
 
     def _bases(self) -> Iterator[tuple[WinnerBasis, Comparisons, Intervals | None]]:
         """The stronger first."""
-        snapshot, arms = self.snapshot, len(self._active)
-        is_usable = self.can_win_by_own_interval
+        snapshot, arms = self.snapshot, len(self.snapshot.experiment.arms)
+        is_usable, adaptive = self.can_win_by_own_interval, self.reward.adaptive
         if snapshot.cells.uniform.any():
             uniform = evidence.randomized_decisions(snapshot)
             error = intervals.error_rate(self.standard.confidence, arms)
             by_arm, _ = intervals.arm_intervals(uniform, error, snapshot.experiment.rewards)
             is_given = is_usable and bool(uniform.pulls.any())
-            is_confirmed = self.adaptive.winner(self._active, self.standard.tolerance) != NOBODY
-            direct = self._compare(WinnerBasis.RANDOMIZED, 1 if is_confirmed else UNCONFIRMED_ERROR)
+            is_confirmed = adaptive.winner(self._contenders(), self.standard.tolerance) != NOBODY
+            direct = self.reward.on(
+                WinnerBasis.RANDOMIZED, 1 if is_confirmed else UNCONFIRMED_ERROR
+            )
             yield WinnerBasis.RANDOMIZED, direct, by_arm if is_given else None
         if snapshot.buckets:
             is_given = is_usable and self.steady
-            yield WinnerBasis.ADAPTIVE, self.adaptive, self.by_arm if is_given else None
+            yield WinnerBasis.ADAPTIVE, adaptive, self.by_arm if is_given else None
 
     @cached_property
     def _unbeaten(self) -> Mask:
-        """The active arms that no active rival clearly beats."""
-        direct, unbeaten = self.adaptive, self._active.copy()
-        unbeaten[direct.arm[(direct.intervals.upper < 0) & self._active[direct.rival]]] = False
+        """The contenders that no other clearly beats."""
+        direct, unbeaten = self.reward.adaptive, self._contenders()
+        unbeaten[direct.arm[(direct.intervals.upper < 0) & unbeaten[direct.rival]]] = False
         return unbeaten
 
     @cached_property
     def _front_runner(self) -> int:
         """The arm whose worst comparison looks best, once all of them have evidence."""
-        direct = self.adaptive
-        worst = direct.worst(np.where(direct.is_known, direct.difference, -np.inf), self._active)
+        direct, contenders = self.reward.adaptive, self._contenders()
+        worst = direct.worst(np.where(direct.is_known, direct.difference, -np.inf), contenders)
         return int(worst.argmax()) if worst.max() > -np.inf else NOBODY
 
-    def _compare(self, basis: WinnerBasis, error_share: float = 1) -> Comparisons:
-        comparisons = self._compare_on(self.periods, basis, error_share)
-        if not self.periods.counts_pending:
-            return comparisons
-        other = self._compare_on(self._at_default, basis, error_share)
-        return replace(comparisons, if_unreported=other)
-
-    @cached_property
-    def _at_default(self) -> Periods:
-        return Periods(self.snapshot, Pending.AT_DEFAULT)
-
-    def _compare_on(
-        self, periods: Periods, basis: WinnerBasis, error_share: float = 1
-    ) -> Comparisons:
-        is_adaptive = basis is WinnerBasis.ADAPTIVE
-        sums = periods.adaptive(steady=self.steady) if is_adaptive else periods.randomized()
-        error = error_share * pair_error(self.standard.confidence, len(self._active))
-        return Comparisons.both_ways(
-            periods.pairs, sums, error, is_randomized=self.is_even_split or not is_adaptive
-        )
-
-    @cached_property
-    def _active(self) -> Mask:
-        return evidence.active_arms(self.snapshot)
+    def _contenders(self, basis: WinnerBasis = WinnerBasis.ADAPTIVE) -> Mask:
+        """The active arms, less those that this basis shows to harm a guardrail."""
+        contenders, bases = evidence.active_arms(self.snapshot), (basis, WinnerBasis.RANDOMIZED)
+        contenders[[harm.arm for harm in self.harms if harm.basis in bases]] = False
+        return contenders

@@ -4,12 +4,13 @@ import math
 
 import numpy as np
 
-from banditd_service.domain.history import Snapshot
+from banditd_service.domain.history import UNMATCHED, Snapshot
 from banditd_service.domain.rewards import SubGaussian
 from banditd_service.stats.arrays import Floats, Mask, Numbers, sum_by
 from banditd_service.stats.audit.evidence import (
     NEARLY_COMPLETE,
     active_arms,
+    final_cells,
     scaled_total,
 )
 
@@ -19,7 +20,7 @@ _SIGNIFICANCE = 1e-4
 
 
 def rates_drift(snapshot: Snapshot) -> bool:
-    cells, rewards = snapshot.cells, snapshot.experiment.rewards
+    cells, rewards = final_cells(snapshot), snapshot.experiment.rewards
     tallies, buckets = cells.tallies, len(snapshot.buckets)
     settled = snapshot.settled
     usable = settled | (
@@ -31,11 +32,13 @@ def rates_drift(snapshot: Snapshot) -> bool:
         return False
     period = (np.cumsum(usable) - 1) * periods // usable.sum()
     active = active_arms(snapshot)
-    rows = usable[cells.bucket] & active[cells.arm]
-    place = period[cells.bucket[rows]] * len(active) + cells.arm[rows]
+    rows = usable[cells.bucket] & active[cells.arm] & (cells.group != UNMATCHED)
+    # An arm's rate may differ with the exclusions, so it has a column for each group.
+    columns, column = np.unique((cells.group * len(active) + cells.arm)[rows], return_inverse=True)
+    place = period[cells.bucket[rows]] * len(columns) + column
 
     def table(values: Numbers) -> Floats:
-        return sum_by(place, values[rows], periods * len(active)).reshape(periods, -1)
+        return sum_by(place, values[rows], periods * len(columns)).reshape(periods, len(columns))
 
     reported = table(tallies.observations)
     if isinstance(rewards, SubGaussian):

@@ -1,11 +1,11 @@
 """A snapshot's tallies, added up: over all decisions, the randomised ones, or each stretch."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from banditd_service.domain.history import Snapshot, Tallies
+from banditd_service.domain.history import Cells, Snapshot, Tallies
 from banditd_service.domain.rewards import Rewards
 from banditd_service.stats.arrays import Floats, Ints, Mask, Numbers, sum_by
 from banditd_service.stats.audit.intervals import Evidence
@@ -13,6 +13,8 @@ from banditd_service.stats.audit.intervals import Evidence
 # Unsettled decisions are compared, and tested for drift, once this share of them has a reward.
 # Otherwise prompt rewards would wait for a whole window.
 NEARLY_COMPLETE = 0.99
+
+_ALL = slice(None)
 
 
 def active_arms(snapshot: Snapshot) -> Mask:
@@ -27,32 +29,63 @@ def scaled_total(
     return total / rewards.scale
 
 
-def any_expired(snapshot: Snapshot) -> bool:
-    """Whether some decision's window has closed without a reward."""
-    settled = snapshot.settled[snapshot.cells.bucket]
-    tallies = snapshot.cells.tallies
-    return bool(tallies.pulls[settled].sum() > tallies.observations[settled].sum())
+def final_cells(snapshot: Snapshot, number: int = 0) -> Cells:
+    """A measure's cells, rewritten so that each decision is final, pending or worth the default.
+
+    A sum is pending until it settles. A missing report that is to be ignored is no pull by then.
+    """
+    cells, measure = snapshot.cells_of(number), snapshot.experiment.measures[number]
+    settled, tallies = snapshot.settled[cells.bucket], cells.tallies
+    if measure.is_sum:
+        tallies = Tallies(
+            tallies.pulls, tallies.observations * settled, tallies.reward_sum * settled
+        )
+        cells = replace(cells, squares=cells.squares * settled)
+    if measure.ignore_missing:
+        tallies = replace(tallies, pulls=np.where(settled, tallies.observations, tallies.pulls))
+    return replace(cells, tallies=tallies)
+
+
+def without_exclusions(snapshot: Snapshot) -> Snapshot:
+    """As if the decisions that excluded arms had not been made."""
+    cells, tallies = snapshot.cells, snapshot.cells.tallies
+    is_kept = cells.group == 0
+    kept = Tallies(
+        tallies.pulls * is_kept, tallies.observations * is_kept, tallies.reward_sum * is_kept
+    )
+    cells = replace(cells, tallies=kept, squares=cells.squares * is_kept)
+    return replace(snapshot, cells=cells, totals=by_arm(snapshot, cells))
+
+
+def expired(snapshot: Snapshot) -> Ints:
+    """How many of each arm's decisions have settled without a reward."""
+    settled = by_arm(snapshot, snapshot.cells, snapshot.settled[snapshot.cells.bucket])
+    missing: Ints = settled.pulls - settled.observations
+    return missing
 
 
 def all_decisions(snapshot: Snapshot) -> Evidence:
-    settled = snapshot.settled[snapshot.cells.bucket]
-    return _evidence(snapshot.experiment.rewards, snapshot.totals, _by_arm(snapshot, settled))
+    cells, measure = final_cells(snapshot), snapshot.experiment.measures[0]
+    every = by_arm(snapshot, cells) if measure.is_sum or measure.ignore_missing else snapshot.totals
+    return _evidence(
+        measure.rewards, every, by_arm(snapshot, cells, snapshot.settled[cells.bucket])
+    )
 
 
 def randomized_decisions(snapshot: Snapshot) -> Evidence:
     """The uniform decisions since an arm was last added: time has treated all arms alike there."""
-    changes, cells = snapshot.experiment.arm_changes, snapshot.cells
+    changes, cells = snapshot.experiment.arm_changes, final_cells(snapshot)
     since = max((place + 1 for place, change in enumerate(changes) if change.active), default=0)
     recent = np.array([bucket.stretch >= since for bucket in snapshot.buckets], dtype=bool)
     rows = cells.uniform & recent[cells.bucket]
     settled = rows & snapshot.settled[cells.bucket]
     return _evidence(
-        snapshot.experiment.rewards, _by_arm(snapshot, rows), _by_arm(snapshot, settled)
+        snapshot.experiment.rewards, by_arm(snapshot, cells, rows), by_arm(snapshot, cells, settled)
     )
 
 
-def _by_arm(snapshot: Snapshot, rows: Mask) -> Tallies:
-    arm, tallies = snapshot.cells.arm[rows], snapshot.cells.tallies
+def by_arm(snapshot: Snapshot, cells: Cells, rows: Mask | slice = _ALL) -> Tallies:
+    arm, tallies = cells.arm[rows], cells.tallies
     arms = len(snapshot.experiment.arms)
     return Tallies(
         sum_by(arm, tallies.pulls[rows], arms).astype(np.int64),
@@ -62,15 +95,15 @@ def _by_arm(snapshot: Snapshot, rows: Mask) -> Tallies:
 
 
 def _evidence(rewards: Rewards, every: Tallies, settled: Tallies) -> Evidence:
-    expired = settled.pulls - settled.observations
+    missing = settled.pulls - settled.observations
     # Cells are read a moment apart, so a reward may be seen before its pull is.
-    pulls = np.maximum(every.pulls, every.observations + expired).astype(np.float64)
+    pulls = np.maximum(every.pulls, every.observations + missing).astype(np.float64)
     return Evidence(
         pulls=pulls,
-        pending=pulls - every.observations - expired,
-        total=scaled_total(rewards, every.reward_sum, every.observations, expired),
+        pending=pulls - every.observations - missing,
+        total=scaled_total(rewards, every.reward_sum, every.observations, missing),
         settled_pulls=settled.pulls.astype(np.float64),
-        settled_total=scaled_total(rewards, settled.reward_sum, settled.observations, expired),
+        settled_total=scaled_total(rewards, settled.reward_sum, settled.observations, missing),
     )
 
 

@@ -9,16 +9,22 @@ from banditd_service.domain.experiment import WinnerBasis
 from banditd_service.domain.history import Snapshot
 from banditd_service.domain.rewards import SubGaussian
 from banditd_service.pacing import paced
-from banditd_service.stats import policies
-from banditd_service.stats.arrays import Floats, Ints, finite
+from banditd_service.stats import model, policies
+from banditd_service.stats.arrays import Floats, Ints, Mask, finite
 from banditd_service.stats.audit import bounds, evidence, regret, warnings
 from banditd_service.stats.audit.contest import Contest
-from banditd_service.stats.audit.intervals import NOBODY, Intervals, arm_intervals, error_rate
-from banditd_service.stats.audit.lifts import against_control
+from banditd_service.stats.audit.intervals import (
+    NOBODY,
+    Evidence,
+    Intervals,
+    arm_intervals,
+    error_rate,
+)
+from banditd_service.stats.audit.lifts import compared
 from banditd_service.stats.audit.regret import Means
 from banditd_service.stats.audit.timeline import timeline
 from banditd_service.stats.audit.verdict import verdict
-from banditd_service.stats.model import load_model, plain
+from banditd_service.stats.model.plain import scaled
 
 
 def audit(snapshot: Snapshot, options: AuditOptions) -> Audit:
@@ -26,36 +32,36 @@ def audit(snapshot: Snapshot, options: AuditOptions) -> Audit:
     experiment, totals = snapshot.experiment, snapshot.totals
     options.check_against(experiment)
     standard = options.standard_for(experiment)
-    rewards, rounds = experiment.rewards, int(totals.pulls.sum())
-    active = evidence.active_arms(snapshot)
+    rounds, active = int(totals.pulls.sum()), evidence.active_arms(snapshot)
 
     seen = evidence.all_decisions(snapshot)
-    intervals, apart = arm_intervals(seen, error_rate(standard.confidence, len(active)), rewards)
-    # With sigma, a default in place of a reward is not sub-Gaussian noise around the mean.
-    is_boundless = isinstance(rewards, SubGaussian) and evidence.any_expired(snapshot)
-    if is_boundless:
-        intervals = Intervals(np.full(len(active), -np.inf), np.full(len(active), np.inf))
-        apart = np.zeros_like(apart)
-    scaled = plain.scaled_means(rewards, totals)
-    estimates = np.clip(scaled, intervals.lower, intervals.upper)
-    means = Means(estimates, intervals.lower, intervals.upper)
+    means, apart, is_boundless = _means(snapshot, seen, standard.confidence)
+    estimates, intervals = means.estimate, Intervals(means.lower, means.upper)
 
+    # An excluded arm was no alternative, and its mean is that of other visitors.
+    costed, cost_means = snapshot, means
+    if snapshot.has_exclusions:
+        costed = evidence.without_exclusions(snapshot)
+        cost_means, *_ = _means(costed, evidence.all_decisions(costed), standard.confidence)
     truth = _scaled_true_means(snapshot, options)
-    costs = _add_up_stretches(snapshot, means, truth)
+    costs = _add_up_stretches(costed, cost_means, truth)
     for_gaps = estimates if truth is None else truth
     theory = bounds.theory(
         experiment,
         for_gaps[costs.last_arms],
         arms_changed=costs.arms_changed,
         had_uniform=bool(snapshot.cells.uniform.any()),
+        had_exclusions=snapshot.has_exclusions,
     )
     promised = replace(theory.at(rounds), note=theory.note(rounds, true_gaps=truth is not None))
 
     drift = tuple(warnings.drift(snapshot, apart))
     contest = Contest(snapshot, standard, None if is_boundless else intervals, steady=not drift)
     best, basis = contest.winner
-    alone = _arms(snapshot, means, seen.pending, for_gaps, theory, costs.last_arms)
-    arms = against_control(alone, contest.adaptive, contest)
+    expired = evidence.expired(snapshot)
+    pending = np.maximum(totals.pulls - totals.observations - expired, 0)
+    alone = _arms(snapshot, means, pending, for_gaps, theory, costs.last_arms)
+    arms = compared(alone, contest.comparers)
 
     result = Audit(
         rounds=rounds,
@@ -68,7 +74,8 @@ def audit(snapshot: Snapshot, options: AuditOptions) -> Audit:
         bounds=promised,
         warnings=(
             *warnings.unknown_units(snapshot),
-            *warnings.no_rewards(snapshot, seen),
+            *warnings.no_rewards(snapshot, expired),
+            *warnings.guardrails(contest),
             *warnings.reversal(contest),
             *warnings.harmful_arms(contest, arms),
             *warnings.edited_arms(snapshot),
@@ -76,17 +83,33 @@ def audit(snapshot: Snapshot, options: AuditOptions) -> Audit:
             *warnings.late_rewards(snapshot),
             *warnings.silent_arms(snapshot),
             *warnings.regret_above_bound(costs.regret, promised),
-            *warnings.policy_advice(experiment, estimates[active], rounds - seen.pending.sum()),
+            *warnings.policy_advice(experiment, estimates[active], sum(seen.pulls - seen.pending)),
         ),
-        timeline=timeline(snapshot, means, theory) if options.include_timeline else (),
+        timeline=timeline(snapshot, costed, cost_means, theory) if options.include_timeline else (),
         verdict="",
         leader="" if contest.leader == NOBODY else arms[contest.leader].name,
         confidence=standard.confidence,
         decisions_needed=None if basis else contest.decisions_needed(WinnerBasis.ADAPTIVE),
     )
     if options.include_pending:
-        arms = against_control(alone, contest.early_look(), contest)
+        arms = compared(alone, contest.comparers, is_early_look=True)
     return replace(result, arms=arms, verdict=verdict(result, contest))
+
+
+def _means(snapshot: Snapshot, seen: Evidence, confidence: float) -> tuple[Means, Mask, bool]:
+    """Also the arms whose two intervals do not meet, and whether no arm can have an interval."""
+    measure, arms = snapshot.experiment.measures[0], len(snapshot.experiment.arms)
+    ends, apart = arm_intervals(seen, error_rate(confidence, arms), measure.rewards)
+    # With sigma, a default in place of a reward is not sub-Gaussian noise around the mean.
+    has_defaults = not measure.ignore_missing and bool(evidence.expired(snapshot).any())
+    if is_boundless := has_defaults and isinstance(measure.rewards, SubGaussian):
+        ends, apart = Intervals(np.full(arms, -np.inf), np.full(arms, np.inf)), np.zeros_like(apart)
+    as_seen = scaled(measure.rewards, model.means(measure, snapshot.totals))
+    return (
+        Means(np.clip(as_seen, ends.lower, ends.upper), ends.lower, ends.upper),
+        apart,
+        is_boundless,
+    )
 
 
 def _scaled_true_means(snapshot: Snapshot, options: AuditOptions) -> Floats | None:
@@ -123,7 +146,7 @@ def _add_up_stretches(snapshot: Snapshot, means: Means, truth: Floats | None) ->
 def _arms(
     snapshot: Snapshot,
     means: Means,
-    pending: Floats,
+    pending: Ints,
     for_gaps: Floats,
     theory: bounds.Theory,
     theory_arms: Ints,
@@ -132,11 +155,11 @@ def _arms(
     rewards, rounds = experiment.rewards, int(totals.pulls.sum())
     active = evidence.active_arms(snapshot)
 
-    mean = plain.means(rewards, totals)
+    mean = model.means(experiment.measures[0], totals)
     ends = rewards.offset + rewards.scale * np.array([means.lower, means.upper])
     lower, upper = np.clip(ends, *rewards.support)
     estimate = np.clip(mean, lower, upper)
-    view = load_model(experiment, totals).view(rounds + 1, active)
+    view = model.load_model(experiment, totals).view(rounds + 1, active)
     index = policies.indexes(experiment.policy, view, experiment.parameters, rewards)
     gap = rewards.scale * np.maximum(for_gaps[active].max() - for_gaps, 0)
     pull_bound = np.full(len(active), np.inf)
@@ -157,6 +180,8 @@ def _arms(
             gap=float(gap[i]),
             pull_bound=finite(pull_bound[i]),
             retired=arm.retired,
+            cancelled=int(snapshot.extras.cancelled[i]),
+            clipped=int(snapshot.extras.clipped[0, i]),
         )
         for i, arm in enumerate(paced(experiment.arms))
     )

@@ -2,7 +2,10 @@
 
 Sums are kept in four sets: over all decisions or the uniform ones, in short or in long periods. A
 long period is a bucket of over an hour, as a huge experiment has, or one from an earlier release.
-A folded row holds its set's number, the pair's two arms, and their sums.
+A folded row holds its set's number, counting on through the measures, the pair's two arms, and
+their sums.
+
+Decisions are compared only within a *stratum*: those of one period that have the same exclusions.
 """
 
 from collections.abc import Iterator
@@ -14,6 +17,7 @@ import numpy as np
 from banditd_service.domain.history import (
     FOLDED_SETS,
     LONGEST_PERIOD_MS,
+    UNMATCHED,
     Snapshot,
     period_decisions,
 )
@@ -26,7 +30,7 @@ from banditd_service.stats.audit.comparisons import (
     pairs_to_compare,
     pairs_with,
 )
-from banditd_service.stats.audit.evidence import NEARLY_COMPLETE, active_arms
+from banditd_service.stats.audit.evidence import NEARLY_COMPLETE, active_arms, final_cells
 
 _SHORT, _SHORT_UNIFORM, _LONG, _LONG_UNIFORM = range(FOLDED_SETS)
 
@@ -35,7 +39,7 @@ _SHORT, _SHORT_UNIFORM, _LONG, _LONG_UNIFORM = range(FOLDED_SETS)
 _FEW_DECISIONS = 100
 _USUALLY_REPORTED = 0.9
 _RECENT_SHARE = 0.1
-_VALUES_AT_ONCE = 10_000  # periods × pairs
+_VALUES_AT_ONCE = 10_000  # strata × pairs
 
 
 class Pending(Enum):
@@ -46,9 +50,23 @@ class Pending(Enum):
     ALL_AT_DEFAULT = auto()  # and every period counts
 
 
+def fold(snapshot: Snapshot) -> Floats:
+    """The rows of every measure, for all periods before the snapshot's `foldable_before`."""
+    measures = range(len(snapshot.experiment.measures))
+    return np.concatenate([Periods(snapshot, measure=number).fold() for number in measures])
+
+
 class Periods:
-    def __init__(self, snapshot: Snapshot, pending: Pending = Pending.LEFT_OUT) -> None:
+    def __init__(
+        self, snapshot: Snapshot, pending: Pending = Pending.LEFT_OUT, measure: int = 0
+    ) -> None:
         self._snapshot, self._pending = snapshot, pending
+        self._first_set, self._measure = (
+            FOLDED_SETS * measure,
+            snapshot.experiment.measures[measure],
+        )
+        is_early = pending is Pending.ALL_AT_DEFAULT
+        self._cells = snapshot.cells_of(measure) if is_early else final_cells(snapshot, measure)
         experiment, periods = snapshot.experiment, snapshot.periods
         self._arms = len(experiment.arms)
         control = experiment.arm_index[experiment.control]
@@ -58,7 +76,13 @@ class Periods:
         ends = np.array([snapshot.ends_ms[period[-1]] for period in periods])
         self._first_rounds = np.array([bucket.first_round for bucket in firsts])
         self._is_long = ends - [bucket.start_ms for bucket in firsts] > LONGEST_PERIOD_MS
-        self._period_of = np.repeat(np.arange(len(periods)), [len(each) for each in periods])
+        # Strata are in the order of their periods, and each period's first has no exclusions.
+        period_of = np.repeat(np.arange(len(periods)), [len(each) for each in periods])
+        groups = int(self._cells.group.max(initial=0)) + 1
+        of_cell = period_of[self._cells.bucket] * groups + self._cells.group
+        strata = np.union1d(np.arange(len(periods)) * groups, of_cell)
+        self._stratum_of = strata.searchsorted(of_cell)
+        self._period, self._group = np.divmod(strata, groups)
         self._edits = np.zeros(self._arms, dtype=np.int64)
         self._edits[list(snapshot.edits)] = list(snapshot.edits.values())
 
@@ -71,34 +95,46 @@ class Periods:
         sums: Floats = self._sets[_SHORT_UNIFORM] + self._sets[_LONG_UNIFORM]
         return sums
 
+    def as_one(self) -> Floats:
+        """The sums if all periods were one."""
+        merged = np.zeros((self._group.max(initial=0) + 1, 3, self._arms))
+        np.add.at(merged, self._group, np.stack(self.moments, axis=1))
+        return self._add_up(Moments(*merged.transpose(1, 0, 2)), merged[:, 0].sum(axis=1) > 0)
+
     def fold(self) -> Floats:
-        """The rows for all periods before the snapshot's `foldable_before`."""
         sets = self._sets_before(self._snapshot.foldable_before)
         which, pair = np.nonzero(sets[:, 0])
-        return np.column_stack([which, *self.pairs[:, pair], sets[which, :, pair]])
+        return np.column_stack(
+            [self._first_set + which, *self.pairs[:, pair], sets[which, :, pair]]
+        )
 
     def latest_sums(self, arm: int, rivals: Ints) -> Iterator[tuple[Ints, Floats]]:
         """For some rivals at a time, their sums against the arm over the last 1, 2, … periods."""
-        step = max(1, _VALUES_AT_ONCE // len(self._first_rounds))
+        step, ends_period = max(1, _VALUES_AT_ONCE // len(self._group)), self._group[::-1] == 0
         for start in paced(range(0, len(rivals), step)):
             some = rivals[start : start + step]
             moments = Moments(*(each[::-1, np.append(some, arm)] for each in self.moments))
             pairs = pairs_with(len(some), np.arange(len(some)))[::-1]
-            yield some, pair_sums(moments, pairs).cumsum(axis=1)
+            yield some, pair_sums(moments, pairs).cumsum(axis=1)[:, ends_period]
 
     def decisions_since(self, periods_ago: int) -> int:
-        return int(self._snapshot.totals.pulls.sum() + 1 - self._first_rounds[-1 - periods_ago])
+        return int(self._snapshot.last_round + 1 - self._first_rounds[-1 - periods_ago])
 
     @cached_property
     def moments(self) -> Moments:
-        """Of all decisions that count, by period and arm."""
-        return self._moments(np.full(len(self._snapshot.cells.arm), True))
+        """Of all decisions that count, by stratum and arm."""
+        return self._moments(np.full(len(self._cells.arm), True))
+
+    @property
+    def unrestricted_moments(self) -> Moments:
+        """Of those that had no exclusions, by period and arm."""
+        return Moments(*(each[self._group == 0] for each in self.moments))
 
     @cached_property
     def counts_pending(self) -> bool:
-        """Whether a period that counts still lacks a reward."""
-        cells = self._snapshot.cells
-        rows = (self._counted & ~self._snapshot.settled)[cells.bucket]
+        """Whether a period that counts still lacks a reward that would have a default."""
+        cells = self._cells
+        rows = (self._counted & ~self._snapshot.settled)[cells.bucket] & self._has_default
         return bool((cells.tallies.pulls > cells.tallies.observations)[rows].any())
 
     @property
@@ -113,14 +149,18 @@ class Periods:
 
     @cached_property
     def recent_pulls(self) -> Floats:
-        """By period and arm, for the latest tenth or so of the decisions with the present arms."""
+        """By stratum and arm, for the latest tenth or so of the decisions with the present arms."""
         snapshot = self._snapshot
-        rounds, stretch = snapshot.totals.pulls.sum(), len(snapshot.experiment.arm_changes)
+        rounds, stretch = snapshot.last_round, len(snapshot.experiment.arm_changes)
         since = rounds - max(period_decisions(self._arms), _RECENT_SHARE * rounds)
         stretches = np.array([snapshot.buckets[each.start].stretch for each in snapshot.periods])
         is_recent = (np.append(self._first_rounds, np.inf)[1:] > since + 1) & (stretches == stretch)
-        pulls: Floats = self._table(snapshot.cells.tallies.pulls)[is_recent]
+        pulls: Floats = self._table(snapshot.cells.tallies.pulls)[is_recent[self._period]]
         return pulls
+
+    @property
+    def _has_default(self) -> bool:
+        return not self._measure.ignore_missing
 
     @cached_property
     def _sets(self) -> Floats:
@@ -129,10 +169,13 @@ class Periods:
     def _sets_before(self, round_: float) -> Floats:
         sets, first = self._folded(), self._first_rounds
         wanted = (first >= self._snapshot.folded_before) & (first < round_)
-        short, long = wanted & ~self._is_long, wanted & self._is_long
+        short, long = (
+            (wanted & ~self._is_long)[self._period],
+            (wanted & self._is_long)[self._period],
+        )
         sets[_SHORT] += self._add_up(self.moments, short)
         sets[_LONG] += self._add_up(self.moments, long)
-        if (is_uniform := self._snapshot.cells.uniform).any():
+        if (is_uniform := self._cells.uniform).any():
             uniform = self._moments(is_uniform)
             sets[_SHORT_UNIFORM] += self._add_up(uniform, short)
             sets[_LONG_UNIFORM] += self._add_up(uniform, long)
@@ -140,7 +183,8 @@ class Periods:
 
     def _folded(self) -> Floats:
         """Without pairs that are no longer compared, or have an arm that was edited since."""
-        rows = self._snapshot.folded
+        rows = self._snapshot.folded - np.eye(1, 3 + SUMS) * self._first_set
+        rows = rows[(rows[:, 0] >= 0) & (rows[:, 0] < FOLDED_SETS)]
         which, first, second = rows[:, :3].astype(np.int64).T
         keys, compared = first * self._arms + second, self.pairs[0] * self._arms + self.pairs[1]
         last_edit = np.maximum(self._edits[first], self._edits[second])
@@ -150,21 +194,26 @@ class Periods:
         return sets
 
     def _add_up(self, moments: Moments, wanted: Mask) -> Floats:
-        periods, sums = np.flatnonzero(wanted), np.zeros((SUMS, self.pairs.shape[1]))
+        strata, sums = np.flatnonzero(wanted), np.zeros((SUMS, self.pairs.shape[1]))
         step = max(1, _VALUES_AT_ONCE // self.pairs.shape[1])
-        for start in paced(range(0, len(periods), step)):
-            some = Moments(*(each[periods[start : start + step]] for each in moments))
+        for start in paced(range(0, len(strata), step)):
+            some = Moments(*(each[strata[start : start + step]] for each in moments))
             sums += pair_sums(some, self.pairs).sum(axis=1)
         return sums
 
     def _moments(self, rows: Mask) -> Moments:
-        snapshot, default = self._snapshot, self._snapshot.experiment.rewards.default
-        cells, tallies = snapshot.cells, snapshot.cells.tallies
-        first_rounds = np.array([bucket.first_round for bucket in snapshot.buckets])
-        is_current = first_rounds[cells.bucket] > self._edits[cells.arm]
-        rows = rows & is_current & self._counted[cells.bucket]
+        snapshot, default = self._snapshot, self._measure.rewards.default
+        cells, tallies = self._cells, self._cells.tallies
+        first_round = np.array([bucket.first_round for bucket in snapshot.buckets])[cells.bucket]
+        is_current = first_round > self._edits[cells.arm]
+        # Folded buckets merge over hours, in which a group may have passed to other exclusions.
+        is_unfolded = first_round >= snapshot.folded_before
+        is_matched = (cells.group == 0) | ((cells.group != UNMATCHED) & is_unfolded)
+        rows = rows & is_current & is_matched & self._counted[cells.bucket]
         is_final = snapshot.settled[cells.bucket] | (self._pending is not Pending.LEFT_OUT)
-        defaults = np.maximum(tallies.pulls - tallies.observations, 0) * is_final
+        defaults = (
+            np.maximum(tallies.pulls - tallies.observations, 0) * is_final * self._has_default
+        )
         return Moments(
             self._table(rows * (tallies.observations + defaults)),
             self._table(rows * (tallies.reward_sum + defaults * default)),
@@ -174,7 +223,7 @@ class Periods:
     @cached_property
     def _counted(self) -> Mask:
         """Of each period, the longest run of first buckets that is settled or nearly complete."""
-        snapshot, cells = self._snapshot, self._snapshot.cells
+        snapshot, cells = self._snapshot, self._cells
         counted = snapshot.settled | (self._pending is Pending.ALL_AT_DEFAULT)
         pulls, reported = (
             sum_by(cells.bucket, each, len(counted)) * ~counted
@@ -190,7 +239,9 @@ class Periods:
         return counted
 
     def _table(self, by_cell: Numbers) -> Floats:
-        """By period and arm."""
-        cells, shape = self._snapshot.cells, (len(self._first_rounds), self._arms)
-        place = self._period_of[cells.bucket] * self._arms + cells.arm
+        """By stratum and arm."""
+        place, shape = (
+            self._stratum_of * self._arms + self._cells.arm,
+            (len(self._group), self._arms),
+        )
         return sum_by(place, by_cell, shape[0] * shape[1]).reshape(shape)

@@ -13,8 +13,13 @@ MAX_POINTS = 100
 MAX_ARMS_SHOWN = 10
 
 
-def timeline(snapshot: Snapshot, means: Means, theory: Theory) -> tuple[TimelinePoint, ...]:
-    """A point at the end of each bucket, or of evenly spaced ones, the last among them."""
+def timeline(
+    snapshot: Snapshot, costed: Snapshot, means: Means, theory: Theory
+) -> tuple[TimelinePoint, ...]:
+    """A point at the end of each bucket, or of evenly spaced ones, the last among them.
+
+    Regret is of the decisions in `costed`, whose `means` these are.
+    """
     buckets, arms = snapshot.buckets, snapshot.experiment.arms
     scale = snapshot.experiment.rewards.scale
     points = min(len(buckets), MAX_POINTS)
@@ -23,12 +28,13 @@ def timeline(snapshot: Snapshot, means: Means, theory: Theory) -> tuple[Timeline
 
     result = []
     past_pulls, past_regret, past_even = np.zeros(len(arms)), Estimate(), Estimate()
-    for stretch in paced(stretches(snapshot, also_after=stops)):
+    both = zip(stretches(snapshot, stops), stretches(costed, stops), strict=True)
+    for stretch, its_costed in paced(both):
         active = means.of(stretch.arms)
         pulls = past_pulls.copy()
         pulls[stretch.arms] += stretch.pulls
-        lost = past_regret + regret(stretch.pulls, active)
-        even = past_even + even_split_regret(stretch.pulls, active)
+        lost = past_regret + regret(its_costed.pulls, active)
+        even = past_even + even_split_regret(its_costed.pulls, active)
         if stretch.bucket in stops:
             rounds = int(pulls.sum())
             result.append(

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from banditd_service.domain.audit import ArmAudit, Audit, Standard, WarningKind
 from banditd_service.domain.checks import describe_duration
 from banditd_service.domain.experiment import AutoConclude, State, WinnerBasis
+from banditd_service.domain.history import UNMATCHED
 from banditd_service.domain.limits import DAY_MS
 from banditd_service.stats import wording
 from banditd_service.stats.audit.comparisons import MOST_ARMS_FOR_ALL_PAIRS
@@ -26,6 +27,7 @@ class _Verdict:
         self._audit, self._contest = audit, contest
         self._snapshot, self._experiment = contest.snapshot, contest.snapshot.experiment
         self._active = [arm for arm in audit.arms if not arm.retired]
+        self._harming = {audit.arms[harm.arm].name for harm in contest.harms}
 
     def sentences(self) -> list[str]:
         if self._audit.rounds == 0:
@@ -38,7 +40,7 @@ class _Verdict:
                 self._state() or "Add an arm, or conclude the experiment.",
             ]
         step = self._state() or self._repair() or self._with_retirement(self._next_step())
-        return [self._finding(), self._doubt_of_ids(), step, self._earnings()]
+        return [self._finding(), self._guardrails(), self._doubt_of_ids(), step, self._earnings()]
 
     def _finding(self) -> str:
         audit, decisions = self._audit, count(self._audit.rounds, "decision")
@@ -52,7 +54,8 @@ class _Verdict:
         featured = self._featured()
         if audit.winner:
             return self._victory(featured)
-        if featured and featured.difference and featured.difference.lower > 0:
+        is_ahead = featured and featured.difference and featured.difference.lower > 0
+        if featured and is_ahead and featured.name not in self._harming:
             return f"{_against_control(featured)}. Another arm may still be better."
         if featured:
             return f"{_against_control(featured)}."
@@ -69,12 +72,22 @@ class _Verdict:
             "compare the arms with the control."
         )
 
+    def _guardrails(self) -> str:
+        if not self._contest.harms:
+            return ""
+        first, others = self._contest.harms[0], len(self._harming) - 1
+        harms = f"harms the guardrail {named(first.metric.name)}"
+        harms += "" if first.basis else ", on the reports so far,"
+        likewise = f" Nor can {count(others, 'other arm')}, for the same kind of reason."
+        arm = named(self._audit.arms[first.arm].name)
+        return f"{arm} {harms} and cannot win.{likewise if others else ''}"
+
     def _featured(self) -> ArmAudit | None:
         """The leader if it was compared with the control, else the control's strongest rival."""
         audit = self._audit
         is_open = audit.winner in ("", self._experiment.control)
         compared = [
-            (arm.name == audit.leader, arm.difference.lower, place)
+            (arm.name == audit.leader, arm.name not in self._harming, arm.difference.lower, place)
             for place, arm in enumerate(self._active)
             if arm.difference and (is_open or arm.name == audit.winner)
         ]
@@ -83,15 +96,17 @@ class _Verdict:
     def _victory(self, featured: ArmAudit | None) -> str:
         audit, tolerance = self._audit, self._contest.standard.tolerance
         rank = f"within {wording.amount(tolerance)} of the best" if tolerance else "the best arm"
+        rank += " that harms no guardrail" if self._harming else ""
         is_checked = (
-            audit.winner_basis is WinnerBasis.RANDOMIZED and not self._contest.is_even_split
+            audit.winner_basis is WinnerBasis.RANDOMIZED and not self._contest.reward.is_even_split
         )
         basis = ", on the randomized decisions alone" if is_checked else ""
         wins = f"wins: it is {rank} with {percent(audit.confidence)} confidence{basis}."
         winner, gap = named(audit.winner), featured and featured.difference
         if not (featured and gap):
             return f"{winner} {wins}"
-        if gap.lower <= 0 <= gap.upper and not tolerance:  # other evidence has named the winner
+        # Other evidence may have named the winner.
+        if gap.lower <= 0 <= gap.upper and not tolerance and featured.name not in self._harming:
             return f"{winner} {wins} The margin is less certain: {_against_control(featured)}."
         subject = "It" if featured.name == audit.winner else f"The control, {winner},"
         return f"{_against_control(featured)}. {subject} {wins}"
@@ -160,16 +175,24 @@ class _Verdict:
         contest, needed = self._contest, self._audit.decisions_needed
         if self._waits_for_window or (needed is not None and needed <= _LONG * self._audit.rounds):
             return ""
+        cells = self._snapshot.cells
+        if 2 * cells.tallies.pulls[cells.group == UNMATCHED].sum() > self._audit.rounds:
+            return "Most decisions cannot be compared: selections exclude too many different sets."
         if len(self._active) > MOST_ARMS_FOR_ALL_PAIRS and not contest.can_win_by_own_interval:
+            is_for_edits = contest.by_arm and not self._snapshot.has_exclusions
             return (
                 f"For any arm but the control to win, retire all but {MOST_ARMS_FOR_ALL_PAIRS} arms"
-                f"{', or those that were edited' if contest.by_arm else ''}."
+                f"{', or those that were edited' if is_for_edits else ''}."
             )
         recent = contest.periods.recent_pulls.sum(axis=0)
         others = recent.sum() - recent.max(initial=0)
         is_starved = recent.sum() >= _ENOUGH_TO_TELL and others < _STARVED * recent.sum()
         if is_starved and not self._experiment.uniform_share:
             return "The policy rarely tries other arms now: for a winner, set a uniform share."
+        if self._snapshot.has_exclusions and not self._experiment.uniform_share:
+            return (
+                "With exclusions the policy may misjudge arms: for a winner, set a uniform share."
+            )
         compared = sum(arm.difference is not None for arm in self._active)
         if compared == len(self._active) - 1 and not contest.standard.tolerance:
             return "Give a tolerance if a nearly best arm will do."
@@ -198,8 +221,9 @@ class _Verdict:
 
     def _earnings(self) -> str:
         """Only what is beyond doubt: otherwise the estimate is mostly the favoured arms' luck."""
-        gain = self._audit.gain
-        if self._contest.is_even_split or not self._contest.steady or gain.lower <= 0 <= gain.upper:
+        gain, contest = self._audit.gain, self._contest
+        is_fair = contest.steady and not self._snapshot.has_exclusions
+        if contest.reward.is_even_split or not is_fair or gain.lower <= 0 <= gain.upper:
             return ""
         low, size, high = sorted(map(abs, (gain.lower, gain.estimate, gain.upper)))
         amount = wording.format_for((low, size, high))
@@ -218,19 +242,24 @@ class _Verdict:
         snapshot = self._snapshot
         for bucket, end_ms in zip(snapshot.buckets, snapshot.ends_ms, strict=True):
             if end_ms > snapshot.now_ms - DAY_MS:
-                made = self._audit.rounds + 1 - bucket.first_round
+                made = snapshot.last_round + 1 - bucket.first_round
                 return decisions * (snapshot.now_ms - bucket.start_ms) / made
         return None
 
     @property
     def _waits_for_window(self) -> bool:
-        return 2 * self._contest.periods.uncounted > self._audit.rounds and any(
-            arm.pending for arm in self._audit.arms
-        )
+        is_open = self._is_sum or any(arm.pending for arm in self._audit.arms)
+        return is_open and 2 * self._contest.periods.uncounted > self._audit.rounds
+
+    @property
+    def _is_sum(self) -> bool:
+        return self._experiment.measures[0].is_sum
 
     @property
     def _settling(self) -> str:
         window = describe_duration(self._experiment.reward_window_ms)
+        if self._is_sum:
+            return f"a decision's sum counts once its {window} window has closed"
         return f"decisions count once nearly all have a reward, or after the {window} window"
 
     def _warned(self, kind: WarningKind) -> list[str]:
@@ -241,12 +270,12 @@ class _Verdict:
 def _against_control(arm: ArmAudit) -> str:
     figure = arm.lift or arm.difference
     assert figure
-    values = (figure.lower, figure.estimate, figure.upper)
-    show = wording.lift_format(figure) if arm.lift else wording.format_for(values)
     unit = "" if arm.lift else " in mean reward"
     if figure.lower <= 0 <= figure.upper:
+        values = (figure.lower, figure.estimate, figure.upper)
+        show = wording.lift_format(figure) if arm.lift else wording.format_for(values)
         low, size, high = map(wording.signed(show), values)
         return f"{named(arm.name)} is at {size} ({low} to {high}){unit} against the control"
-    low, size, high = map(show, sorted(map(abs, values)))
     verb = "beats" if figure.lower > 0 else "trails"
-    return f"{named(arm.name)} {verb} the control by {size} ({low} to {high}){unit}"
+    size = wording.margin(figure, is_relative=bool(arm.lift))
+    return f"{named(arm.name)} {verb} the control by {size}{unit}"

@@ -10,13 +10,13 @@ from banditd_service.domain.checks import describe_duration
 from banditd_service.domain.experiment import Experiment, State
 from banditd_service.domain.history import Snapshot
 from banditd_service.domain.rewards import Bounded
-from banditd_service.stats.arrays import Floats, Mask, sum_by
+from banditd_service.stats.arrays import Floats, Ints, Mask, sum_by
 from banditd_service.stats.audit.contest import Contest
 from banditd_service.stats.audit.drift import rates_drift
 from banditd_service.stats.audit.evidence import active_arms
-from banditd_service.stats.audit.intervals import Evidence
+from banditd_service.stats.audit.lifts import against_control
 from banditd_service.stats.policies import ucb1
-from banditd_service.stats.wording import amount, count, format_for, named
+from banditd_service.stats.wording import amount, count, format_for, margin, named
 
 MAX_ARMS_WARNED = 10  # for each kind
 
@@ -40,13 +40,29 @@ def unknown_units(snapshot: Snapshot) -> Iterator[AuditWarning]:
         )
 
 
-def no_rewards(snapshot: Snapshot, seen: Evidence) -> Iterator[AuditWarning]:
-    settled = int(seen.settled_pulls.sum())
+def no_rewards(snapshot: Snapshot, expired: Ints) -> Iterator[AuditWarning]:
+    settled = int(expired.sum())
     if settled >= _SETTLED_WITHOUT_REWARDS and not snapshot.totals.observations.any():
         yield AuditWarning(
             WarningKind.NO_REWARDS,
             f"{settled:,} decisions have settled and no reward has counted. Check that your "
             "application reports them, to this experiment and within its window.",
+        )
+
+
+def guardrails(contest: Contest) -> Iterator[AuditWarning]:
+    for harm in contest.harms[:MAX_ARMS_WARNED]:
+        name, is_early = contest.snapshot.experiment.arms[harm.arm].name, harm.basis is None
+        difference, lift = against_control(harm.shown_by, is_early_look=is_early)[harm.arm]
+        assert difference
+        figure = lift if lift and lift.lower * lift.upper > 0 else difference
+        yield AuditWarning(
+            WarningKind.GUARDRAIL,
+            f"{'On the reports so far, ' * is_early}{named(name)} is clearly worse than the "
+            f"control on the guardrail {named(harm.metric.name)}: "
+            f"{'higher' if harm.metric.lower_is_better else 'lower'} by "
+            f"{margin(figure, is_relative=figure is lift)}. It cannot win while that is so.",
+            name,
         )
 
 
@@ -124,7 +140,7 @@ def drift(snapshot: Snapshot, apart: Mask) -> Iterator[AuditWarning]:
 
 def late_rewards(snapshot: Snapshot) -> Iterator[AuditWarning]:
     experiment, late = snapshot.experiment, snapshot.late_rewards
-    reports = late + int(snapshot.totals.observations.sum())
+    reports = late + int(snapshot.totals.observations.sum() + snapshot.extras.observations.sum())
     if late <= _LATE_SHARE * reports:
         return
     advice = "Report sooner, or use a longer window."

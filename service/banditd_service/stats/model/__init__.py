@@ -10,12 +10,15 @@ import numpy as np
 
 from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.history import Tallies
+from banditd_service.domain.rewards import Measure
 from banditd_service.stats.arrays import Floats, Ints, Mask
+from banditd_service.stats.model import missing, plain
+from banditd_service.stats.model.missing import MissingModel
 from banditd_service.stats.model.plain import PlainModel
 from banditd_service.stats.model.spread import Spread, SpreadModel
 from banditd_service.stats.model.view import View
 
-__all__ = ["Model", "View", "load_model"]
+__all__ = ["Model", "View", "ledger_model", "load_model", "means"]
 
 
 class Model(Protocol):
@@ -36,7 +39,19 @@ class Model(Protocol):
 
 def load_model(experiment: Experiment, ledger: Tallies) -> Model:
     """The model that the settings ask for. It follows `ledger`; its own state starts empty."""
-    plain = PlainModel(experiment.rewards, ledger)
+    measure = experiment.measures[0]
+    model = ledger_model(measure, ledger)
     if not experiment.policy.needs_variance:
-        return plain
-    return SpreadModel(plain, Spread(experiment.rewards, *np.zeros((2, *ledger.pulls.shape[:-1]))))
+        return model
+    return SpreadModel(model, Spread(measure, *np.zeros((2, *ledger.pulls.shape[:-1]))))
+
+
+def ledger_model(measure: Measure, ledger: Tallies) -> PlainModel:
+    """The part of a model that follows from the ledger alone."""
+    return (MissingModel if measure.ignore_missing else PlainModel)(measure.rewards, ledger)
+
+
+def means(measure: Measure, ledger: Tallies) -> Floats:
+    """Those of that model, unscaled."""
+    of = missing.means if measure.ignore_missing else plain.means
+    return of(measure.rewards, ledger)

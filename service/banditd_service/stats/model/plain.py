@@ -15,6 +15,10 @@ class PlainModel:
     def view(self, t: int | Ints, eligible: Mask) -> View:
         return View(self._ledger.pulls, scaled_means(self._rewards, self._ledger), t, eligible)
 
+    def evidence(self, t: int | Ints) -> int | Ints:
+        """How many decisions the means rest on."""
+        return t - 1
+
     def on_pull(self, arms: Ints) -> None:
         """The ledger has it already."""
 
@@ -24,7 +28,7 @@ class PlainModel:
     def of_first(self, bandits: int) -> "PlainModel":
         ledger = self._ledger
         columns = ledger.pulls, ledger.observations, ledger.reward_sum
-        return PlainModel(self._rewards, Tallies(*(column[:bandits] for column in columns)))
+        return type(self)(self._rewards, Tallies(*(column[:bandits] for column in columns)))
 
 
 def means(rewards: Rewards, ledger: Tallies) -> Floats:
@@ -34,5 +38,9 @@ def means(rewards: Rewards, ledger: Tallies) -> Floats:
 
 
 def scaled_means(rewards: Rewards, ledger: Tallies) -> Floats:
-    scaled = (means(rewards, ledger) - rewards.offset) / rewards.scale
-    return np.clip(scaled, 0, 1) if isinstance(rewards, Bounded) else scaled
+    return scaled(rewards, means(rewards, ledger))
+
+
+def scaled(rewards: Rewards, values: Floats) -> Floats:
+    values = (values - rewards.offset) / rewards.scale
+    return np.clip(values, 0, 1) if isinstance(rewards, Bounded) else values

@@ -1,7 +1,7 @@
 """The variance of all scaled rewards, for the policies that need it.
 
 Its twin is store/lua/modules/spread.lua, which adds in the same order and so gets the same bits. As
-in the means, a pull is worth the default until its reward arrives.
+in the means, a pull is worth the default until its reward arrives, or is left out.
 """
 
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from banditd_service.domain.rewards import Rewards
+from banditd_service.domain.rewards import Measure
 from banditd_service.stats.arrays import Floats, Ints, Mask
 from banditd_service.stats.model.plain import PlainModel
 from banditd_service.stats.model.view import View
@@ -19,32 +19,40 @@ from banditd_service.stats.model.view import View
 class Spread:
     """Of one bandit, in floats, or of many, in arrays."""
 
-    rewards: Rewards
+    measure: Measure
     total: Any = 0.0
     squares: Any = 0.0
 
     @classmethod
-    def read(cls, rewards: Rewards, stored: str) -> "Spread":
-        return cls(rewards, *map(float, stored.split()))
+    def read(cls, measure: Measure, stored: str) -> "Spread":
+        return cls(measure, *map(float, stored.split()))
 
     def on_pull(self) -> None:
-        default = self._scaled(self.rewards.default)
-        self.total += default
-        self.squares += default * default
+        self._replace(0.0, self._default)
 
-    def on_reward(self, reward: float | Floats) -> None:
-        scaled, default = self._scaled(reward), self._scaled(self.rewards.default)
-        self.total += scaled - default
-        self.squares += scaled * scaled - default * default
+    def on_cancel(self) -> None:
+        self._replace(self._default, 0.0)
 
-    def variance(self, t: int | Ints) -> Any:
-        """As round t sees it."""
-        pulls = np.maximum(t - 1, 1)
-        mean = self.total / pulls
-        return self.squares / pulls - mean * mean
+    def on_reward(self, reward: float | Floats, earlier: float | None = None) -> None:
+        """Under a sum it replaces the decision's `earlier` worth."""
+        was = self._default if earlier is None else self._scaled(earlier)
+        self._replace(was, self._scaled(reward))
+
+    def variance(self, decisions: int | Ints) -> Any:
+        n = np.maximum(decisions, 1)
+        mean = self.total / n
+        return self.squares / n - mean * mean
+
+    def _replace(self, old: float, new: Any) -> None:
+        self.total += new - old
+        self.squares += new * new - old * old
+
+    @property
+    def _default(self) -> Any:
+        return 0.0 if self.measure.ignore_missing else self._scaled(self.measure.rewards.default)
 
     def _scaled(self, reward: Any) -> Any:
-        return (reward - self.rewards.offset) / self.rewards.scale
+        return (reward - self.measure.rewards.offset) / self.measure.rewards.scale
 
 
 class SpreadModel:
@@ -52,7 +60,8 @@ class SpreadModel:
         self._plain, self._spread = plain, spread
 
     def view(self, t: int | Ints, eligible: Mask) -> View:
-        return replace(self._plain.view(t, eligible), variance=self._spread.variance(t))
+        variance = self._spread.variance(self._plain.evidence(t))
+        return replace(self._plain.view(t, eligible), variance=variance)
 
     def on_pull(self, arms: Ints) -> None:
         self._spread.on_pull()
@@ -62,5 +71,5 @@ class SpreadModel:
 
     def of_first(self, bandits: int) -> "SpreadModel":
         spread = self._spread
-        first = Spread(spread.rewards, spread.total[:bandits], spread.squares[:bandits])
+        first = Spread(spread.measure, spread.total[:bandits], spread.squares[:bandits])
         return SpreadModel(self._plain.of_first(bandits), first)

@@ -13,7 +13,7 @@ class View:
 
     n: Numbers  # the weight of each arm's evidence, in pulls; 0 for an untried arm
     mean: Floats  # in scaled rewards
-    t: int | Ints  # the round being decided, from 1; one for all, or one for each bandit
+    t: int | Ints  # all pulls, with the one being decided; one for all, or one for each bandit
     eligible: Mask  # broadcasts against `mean`
     variance: float | Floats = 0.0  # of all scaled rewards, if the policy needs it; shaped as `t`
 

@@ -15,7 +15,7 @@ POLICY = Policy(
 )
 
 _LEAST_VARIANCE = 1e-12
-_LAST = -1e300
+_FIRST, _LAST = 1e300, -1e300
 
 
 def score(view: View, heads: Mask) -> Floats:
@@ -27,4 +27,4 @@ def score(view: View, heads: Mask) -> Floats:
 
     noise = 2 * np.maximum(view.variance, _LEAST_VARIANCE)[..., np.newaxis]
     cost = (top - mean) ** 2 / (noise * (1 / tied_n.min(axis=-1, keepdims=True) + 1 / n))
-    return np.where(is_leader, np.where(heads, 1, _LAST), -(cost + np.log(n)))
+    return np.where(is_leader, np.where(heads, _FIRST, _LAST), -(cost + np.log(n)))

@@ -1,7 +1,9 @@
 """Keeps a bandit's counts event by event, and checks its choices a chunk of rounds at a time."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,8 +11,7 @@ from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.history import Tallies
 from banditd_service.stats import policies
 from banditd_service.stats.arrays import Floats, Ints
-from banditd_service.stats.model import View
-from banditd_service.stats.model.plain import PlainModel
+from banditd_service.stats.model import View, ledger_model
 from banditd_service.stats.model.spread import Spread
 
 SCORE_TOLERANCE = 1e-9
@@ -28,23 +29,32 @@ class WrongChoice:
     why: str
 
 
+class _Request(NamedTuple):
+    """What a decision saw besides the counts."""
+
+    t: int
+    variance: float
+    excluded: Sequence[int]
+
+
 class ChoiceChecker:
     """Call `check` whenever `is_full`, and before changing the arms."""
 
     def __init__(self, experiment: Experiment, model: str) -> None:
         self._experiment, policy = experiment, experiment.policy
         self._is_checkable = policy.tosses_coin or not policy.is_random
-        self._spread = Spread.read(experiment.rewards, model) if policy.needs_variance else None
+        self._measure = experiment.measures[0]
+        self._spread = Spread.read(self._measure, model) if policy.needs_variance else None
         self.active: list[bool] = []
         self.counts: list[tuple[int, int, float]] = []  # each arm's pulls, observations and sum
         self.confirmed = 0
-        self._untried = 0
+        self._untried = self._pulls = self._observations = 0
         # The waiting chunk: the counts at its start, its decisions as (round, arm, *the arm's
         # counts before), and its updates as (decisions before it, arm, *the arm's new counts).
         self._base: Floats = np.empty((0, 3))
         self._decisions: list[tuple[int, int, int, int, float]] = []
         self._updates: list[tuple[int, int, int, int, float]] = []
-        self._variances: list[float] = []  # as each of the decisions saw it, if the policy does
+        self._requests: list[_Request] = []  # one for each decision
 
     @property
     def is_full(self) -> bool:
@@ -54,28 +64,44 @@ class ChoiceChecker:
         )
 
     def has_model(self, stored: str) -> bool:
-        return self._spread in (None, Spread.read(self._experiment.rewards, stored))
+        return self._spread in (None, Spread.read(self._measure, stored))
 
     def append_arm(self, active: bool, pulls: int, observations: int, reward_sum: float) -> None:
         self.active.append(active)
         self.counts.append((pulls, observations, reward_sum))
         self._untried += pulls == 0
+        self._pulls += pulls
+        self._observations += observations
 
-    def pull(self, round: int, arm: int, *, by_policy: bool) -> None:
+    def pull(self, round: int, arm: int, excluded: Sequence[int], *, by_policy: bool) -> None:
         if by_policy and (self._is_checkable or self._untried):
             self._decisions.append((round, arm, *self.counts[arm]))
-            self._variances.append(self._spread.variance(round) if self._spread else 0.0)
+            evidence = self._observations if self._measure.ignore_missing else self._pulls
+            variance = self._spread.variance(evidence) if self._spread else 0.0
+            self._requests.append(_Request(self._pulls + 1, variance, excluded))
         if self._spread:
             self._spread.on_pull()
         pulls, observations, reward_sum = self.counts[arm]
         self._untried -= pulls == 0
+        self._pulls += 1
         self._update(arm, (pulls + 1, observations, reward_sum))
 
-    def reward(self, arm: int, value: float) -> None:
+    def cancel(self, arm: int) -> None:
         if self._spread:
-            self._spread.on_reward(value)
+            self._spread.on_cancel()
         pulls, observations, reward_sum = self.counts[arm]
-        self._update(arm, (pulls, observations + 1, reward_sum + value))
+        self._untried += pulls == 1
+        self._pulls -= 1
+        self._update(arm, (pulls - 1, observations, reward_sum))
+
+    def reward(self, arm: int, value: float, earlier: float | None) -> None:
+        """Under a sum it replaces the decision's `earlier` worth."""
+        if self._spread:
+            self._spread.on_reward(value, earlier)
+        pulls, observations, reward_sum = self.counts[arm]
+        is_first = earlier is None
+        self._observations += is_first
+        self._update(arm, (pulls, observations + is_first, reward_sum + (value - (earlier or 0.0))))
 
     def _update(self, arm: int, counts: tuple[int, int, float]) -> None:
         if len(self._base) < len(self.counts):
@@ -85,9 +111,12 @@ class ChoiceChecker:
 
     def check(self) -> WrongChoice | None:
         """The first of the waiting decisions that was not the policy's choice."""
-        decisions, updates = _table(self._decisions), _table(self._updates)
-        variances = np.array(self._variances)
-        self._decisions, self._updates, self._variances = [], [], []
+        decisions, updates, requests = (
+            _table(self._decisions),
+            _table(self._updates),
+            self._requests,
+        )
+        self._decisions, self._updates, self._requests = [], [], []
         if len(updates) == 0:
             return None
         row, arm = updates[:, :2].astype(np.int64).T
@@ -99,16 +128,20 @@ class ChoiceChecker:
 
         # states[seen[d, c]] is the counts of arms[c] as decision d saw them. Looking the sums up,
         # rather than adding them again, keeps every bit.
-        arms = np.union1d(touched, self._idle_rivals(decisions, states, touched))
+        arms = np.arange(len(self.counts))
+        if not (self._measure.ignore_missing or any(each.excluded for each in requests)):
+            arms = np.union1d(touched, self._idle_rivals(decisions, requests, states, touched))
         seen = np.tile(arms, (len(decisions) + 1, 1))
         np.maximum.at(seen, (row, arms.searchsorted(arm)), np.arange(len(self._base), len(states)))
         np.maximum.accumulate(seen, axis=0, out=seen)
-        return self._first_wrong(decisions, variances, arms, states, seen[:-1])
+        return self._first_wrong(decisions, requests, arms, states, seen[:-1])
 
-    def _idle_rivals(self, decisions: Floats, states: Floats, touched: Ints) -> Ints:
+    def _idle_rivals(
+        self, decisions: Floats, requests: list[_Request], states: Floats, touched: Ints
+    ) -> Ints:
         """Those arms that the chunk left alone and that might have deserved one of its decisions.
 
-        Among thousands of arms, few can. No score without chance falls as rounds pass or rises with
+        Among thousands of arms, few can. No score without chance falls as t grows or rises with
         another arm's mean, which gives a ceiling for the idle arms and a floor for the chosen.
         """
         idle = np.setdiff1d(np.flatnonzero(self.active), touched, assume_unique=True)
@@ -116,33 +149,37 @@ class ChoiceChecker:
             return idle
         means = self._view(states, 1).mean
         chosen = np.vstack([decisions[:, 2:], states[means.argmax()]])
-        floor = self._scores(chosen, int(decisions[0, 0]))[:-1].min()
-        ceilings = self._scores(states[idle], int(decisions[-1, 0]))
+        floor = self._scores(chosen, min(each.t for each in requests))[:-1].min()
+        ceilings = self._scores(states[idle], max(each.t for each in requests))
         rivals = idle[ceilings >= floor - SCORE_TOLERANCE]
         _, earliest_twins = np.unique(states[rivals], axis=0, return_index=True)
         # The best mean stays in view, because IMED scores every arm against it.
         return np.append(rivals[earliest_twins], idle[means[idle].argmax()])
 
-    def _view(self, states: Floats, round: int) -> View:
-        """Each state as an eligible arm: its (n, mean) follow from its own counts alone."""
-        return PlainModel(self._experiment.rewards, Tallies(*states.T)).view(
-            round, np.full(1, True)
-        )
+    def _view(self, states: Floats, t: int | Ints) -> View:
+        """Each state, along the last axis but one, as an eligible arm."""
+        model = ledger_model(self._measure, Tallies(*np.moveaxis(states, -1, 0)))
+        return model.view(t, np.full(1, True))
 
-    def _scores(self, states: Floats, round: int) -> Floats:
-        (scores,) = self._rankings(self._view(states, round))
+    def _scores(self, states: Floats, t: int) -> Floats:
+        (scores,) = self._rankings(self._view(states, t))
         return scores
 
     def _rankings(self, view: View) -> list[Floats]:
         return policies.rankings(self._experiment.policy, view, self._experiment.parameters)
 
     def _first_wrong(
-        self, decisions: Floats, variances: Floats, arms: Ints, states: Floats, seen: Ints
+        self, decisions: Floats, requests: list[_Request], arms: Ints, states: Floats, seen: Ints
     ) -> WrongChoice | None:
         rounds, given = decisions[:, :2].astype(np.int64).T
-        active, every = np.array(self.active)[arms], self._view(states, 1)
+        ts, variances, exclusions = zip(*requests, strict=True)
+        active = np.tile(np.array(self.active)[arms], (len(given), 1))
+        for place, excluded in enumerate(exclusions):
+            if excluded:  # and then `arms` is all of them
+                active[place, excluded] = False
+        view = self._view(states[seen], np.array(ts))
         scores = np.array(
-            self._rankings(View(every.n[seen], every.mean[seen], rounds, active, variances))
+            self._rankings(replace(view, eligible=active, variance=np.array(variances)))
         )
         best, own = scores.max(axis=2), scores[:, np.arange(len(given)), arms.searchsorted(given)]
         certain = np.isinf(best[0]) | self._is_checkable

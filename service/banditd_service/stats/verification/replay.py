@@ -7,16 +7,18 @@ names the first round that differs, though that round may have been fed some cal
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, fields
+from dataclasses import dataclass, field, fields
 from itertools import zip_longest
 from typing import NoReturn
 
 from banditd_service.domain.errors import quote
-from banditd_service.domain.events import ArmCounts
+from banditd_service.domain.events import ArmCounts, MetricCounts, Reward
 from banditd_service.domain.experiment import Experiment
 from banditd_service.stats.verification.choices import ChoiceChecker
+from banditd_service.stats.verification.reports import Effect, ReportChecker, WrongReport
 
-_REWARDED = 0x8000  # beside an arm's index, which is below limits.MAX_ARMS
+# What is known of a round: these two flags, and its arm's index, which is below limits.MAX_ARMS.
+_REWARDED, _CANCELLED, _ARM = 0x8000, 0x4000, 0x3FFF
 _PAGE_ROUNDS = 4096
 
 
@@ -28,7 +30,8 @@ class Verified:
     last_round: int
     decisions: int
     recomputed: int  # decisions with no chance in them but a coin's, each confirmed
-    rewards: int
+    rewards: int  # reports of any kind
+    cancelled: int = 0
 
 
 class Mismatch(Exception):
@@ -40,29 +43,55 @@ class Mismatch(Exception):
         self.problem = problem
 
 
+@dataclass(slots=True)
+class _Extras:
+    cancelled: int = 0
+    clipped: int = 0
+    metrics: dict[str, MetricCounts] = field(default_factory=dict)
+
+    def add(self, report: Reward, effect: Effect) -> None:
+        if not report.metric:
+            self.clipped += effect.is_clipped
+            return
+        was = self.metrics.get(report.metric) or MetricCounts(report.metric)
+        self.metrics[report.metric] = MetricCounts(
+            report.metric,
+            was.observations + (effect.earlier is None),
+            was.sum + (report.value - (effect.earlier or 0.0)),
+            was.clipped + effect.is_clipped,
+        )
+
+
 class Replay:
     """Starts from what a checkpoint holds, and keeps two bytes for each later round."""
 
     def __init__(
         self, experiment: Experiment, rounds: int, arms: Sequence[ArmCounts], model: str = ""
     ) -> None:
-        self._rewards = experiment.rewards
+        self._metrics = [metric.name for metric in experiment.metrics]
+        self._reports = ReportChecker(experiment, rounds)
         self._start = self._rounds = rounds
         self._names = [arm.name for arm in arms]
         self._index = {name: index for index, name in enumerate(self._names)}
         self._checker = ChoiceChecker(experiment, model)
         for arm in arms:
             self._checker.append_arm(not arm.retired, arm.pulls, arm.observations, arm.reward_sum)
+        self._extras: dict[str, _Extras] = defaultdict(_Extras)
+        for arm in arms:
+            metrics = {each.name: each for each in arm.metrics}
+            self._extras[arm.name] = _Extras(arm.cancelled, arm.clipped, metrics)
         self._stopped = ""
-        self._reward_count = 0
+        self._reward_count = self._cancel_count = 0
         self._decided = array("H")
-        # Of the decisions before the checkpoint: how many may still be rewarded, and which were.
+        # Of the decisions before the checkpoint: how many may still be rewarded, and their flags.
         self._unrewarded = {arm.name: arm.pulls - arm.observations for arm in arms}
-        self._early: dict[int, bytearray] = defaultdict(lambda: bytearray(_PAGE_ROUNDS))
-        if (pulls := sum(arm.pulls for arm in arms)) != rounds:
+        self._early: dict[int, array[int]] = defaultdict(lambda: array("H", [0]) * _PAGE_ROUNDS)
+        if (pulls := sum(arm.pulls + arm.cancelled for arm in arms)) != rounds:
             raise Mismatch(rounds, f"the checkpoint's pulls add up to {pulls}")
 
-    def decision(self, round: int, arm: str, *, uniform: bool) -> None:
+    def decision(
+        self, round: int, arm: str, *, uniform: bool, excluded: Sequence[str] = ()
+    ) -> None:
         due = self._rounds + 1
         if round != due:
             self._fail(due, f"it is missing, and the log has round {round} in its place")
@@ -71,24 +100,42 @@ class Replay:
         index = self._index.get(arm)
         if index is None or not self._checker.active[index]:
             self._fail(round, f"it gave {quote(arm)}, which was not an active arm")
+        if arm in excluded:
+            self._fail(round, f"it gave {quote(arm)}, which was excluded")
         self._rounds = round
         self._decided.append(index)
-        self._checker.pull(round, index, by_policy=not uniform)
+        left_out = [self._index[name] for name in excluded if name in self._index]
+        self._checker.pull(round, index, left_out, by_policy=not uniform)
         if self._checker.is_full:
             self._check_choices()
 
-    def reward(self, round: int, arm: str, value: float) -> None:
-        """`round` is that of the reward's decision, which may lie before the checkpoint."""
-        if not 1 <= round <= self._rounds:
-            self._fail(round, "it has a reward but no decision before that")
-        if not self._rewards.low <= value <= self._rewards.high:
-            self._fail(round, f"its reward of {value!r} is outside the range")
-        if round > self._start:
-            self._claim(round, arm)
-        else:
-            self._claim_early(round, arm)
+    def reward(self, report: Reward, time_ms: int) -> None:
+        """Of the reward or a metric. Its decision, like a cancel's, may precede the checkpoint."""
+        round, arm = report.round, report.arm
+        flags = self._flags(round, arm, "reward")
+        try:
+            effect = self._reports.check(report, time_ms)
+        except WrongReport as wrong:
+            self._fail(round, str(wrong))
         self._reward_count += 1
-        self._checker.reward(self._index[arm], value)
+        self._extras[arm].add(report, effect)
+        if report.metric:
+            return
+        if effect.earlier is None and flags & _REWARDED:
+            self._fail(round, "it was rewarded twice")
+        if effect.earlier is None:
+            self._claim(round, arm, "reward", _REWARDED)
+        self._checker.reward(self._index[arm], report.value, effect.earlier)
+        if self._checker.is_full:
+            self._check_choices()
+
+    def cancel(self, round: int, arm: str) -> None:
+        if self._flags(round, arm, "cancel") & _REWARDED or self._reports.has_any(round):
+            self._fail(round, "it was cancelled though it had a report")
+        self._claim(round, arm, "cancel", _CANCELLED)
+        self._cancel_count += 1
+        self._extras[arm].cancelled += 1
+        self._checker.cancel(self._index[arm])
         if self._checker.is_full:
             self._check_choices()
 
@@ -136,35 +183,49 @@ class Replay:
             decisions=last - self._start,
             recomputed=self._checker.confirmed,
             rewards=self._reward_count,
+            cancelled=self._cancel_count,
         )
 
     def _arms(self) -> list[ArmCounts]:
-        checker = self._checker
-        return [
-            ArmCounts(name, not active, *counts)
-            for name, active, counts in zip(
-                self._names, checker.active, checker.counts, strict=True
+        arms, checker = [], self._checker
+        for name, active, counts in zip(self._names, checker.active, checker.counts, strict=True):
+            extras = self._extras[name]
+            metrics = tuple(
+                extras.metrics[each] for each in self._metrics if each in extras.metrics
             )
-        ]
+            arms.append(
+                ArmCounts(name, not active, *counts, extras.cancelled, extras.clipped, metrics)
+            )
+        return arms
 
-    def _claim(self, round: int, arm: str) -> None:
-        place = round - self._start - 1
-        decided = self._decided[place]
-        if decided & _REWARDED:
-            self._fail(round, "it was rewarded twice")
-        if self._names[decided] != arm:
-            given = quote(self._names[decided])
-            self._fail(round, f"it gave {given}, but its reward went to {quote(arm)}")
-        self._decided[place] = decided | _REWARDED
+    def _record(self, round: int) -> tuple["array[int]", int]:
+        """Where what is known of a round is kept."""
+        if round > self._start:
+            return self._decided, round - self._start - 1
+        return self._early[round // _PAGE_ROUNDS], round % _PAGE_ROUNDS
 
-    def _claim_early(self, round: int, arm: str) -> None:
-        page, place = divmod(round, _PAGE_ROUNDS)
-        if self._early[page][place]:
-            self._fail(round, "it was rewarded twice")
-        if self._unrewarded.get(arm, 0) <= 0:
-            self._fail(round, f"its reward went to {quote(arm)}, which had no pull awaiting one")
-        self._early[page][place] = True
-        self._unrewarded[arm] -= 1
+    def _flags(self, round: int, arm: str, event: str) -> int:
+        """Of the decision that an event names, which must be a pull of that arm."""
+        if not 1 <= round <= self._rounds:
+            self._fail(round, f"it has a {event} but no decision before that")
+        records, place = self._record(round)
+        if records[place] & _CANCELLED:
+            self._fail(round, f"it has a {event} after it was cancelled")
+        if round > self._start and (given := self._names[records[place] & _ARM]) != arm:
+            self._fail(round, f"it gave {quote(given)}, but its {event} went to {quote(arm)}")
+        if arm not in self._index:
+            self._fail(round, f"its {event} went to {quote(arm)}, which had no pull awaiting one")
+        return records[place]
+
+    def _claim(self, round: int, arm: str, event: str, flag: int) -> None:
+        if round <= self._start:
+            if self._unrewarded.get(arm, 0) <= 0:
+                self._fail(
+                    round, f"its {event} went to {quote(arm)}, which had no pull awaiting one"
+                )
+            self._unrewarded[arm] -= 1
+        records, place = self._record(round)
+        records[place] |= flag
 
     def _check_choices(self) -> None:
         if wrong := self._checker.check():
@@ -179,7 +240,7 @@ class Replay:
 
 def _difference(ours: ArmCounts, stored: ArmCounts) -> str:
     return next(
-        f"by then the log gives {quote(ours.name)} {field.name} = {logged!r}, the totals {total!r}"
-        for field, logged, total in zip(fields(ours), astuple(ours), astuple(stored), strict=True)
-        if logged != total
+        f"by then the log gives {quote(ours.name)} {each.name} = {logged!r}, the totals {total!r}"
+        for each in fields(ours)
+        if (logged := getattr(ours, each.name)) != (total := getattr(stored, each.name))
     )

@@ -2,8 +2,9 @@
 --
 -- KEYS   the experiment's, then those that the change gives it
 -- ARGV   its etag, and how many keys and arms it has; the format that the new definition needs, the
---        new etag, settings and arms; the change for the log; the arms whose payloads change; if
---        an arm is added or retired, its number and a 1 or a 0 for whether it is now active
+--        new etag, settings and arms; the change for the log; the arms whose payloads change; the
+--        metrics that are added; if an arm is added or retired, its number and a 1 or a 0 for
+--        whether it is now active
 -- reply  empty
 local experiment = require('experiment')
 local protocol = require('protocol')
@@ -12,8 +13,8 @@ local format = string.format
 
 local CHANGES_KEPT = 100
 local key_count, arm_count, needed = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
-local etag, settings, arms, change, edited = unpack(ARGV, 5, 9)
-local arm, active = tonumber(ARGV[10]), ARGV[11]
+local etag, settings, arms, change, edited, new_metrics = unpack(ARGV, 5, 10)
+local arm, active = tonumber(ARGV[11]), ARGV[12]
 
 local context, refusal = experiment.open(ARGV[1], key_count)
 if not context then return refusal end
@@ -32,6 +33,12 @@ local function edits_after()
   return next(edits) and cjson.encode(edits)
 end
 
+local function metric_starts_after()
+  local starts = protocol.read_object('meta', redis.call('HGET', key.meta, 'metric_starts') or '{}')
+  for each in string.gmatch(new_metrics, '%d+') do starts[each] = head.rounds end
+  return cjson.encode(starts)
+end
+
 -- Unlike the log, these are kept for as long as the buckets are.
 local function latest_changes_with(entry)
   local lines = {}
@@ -44,6 +51,7 @@ end
 
 local entry = format(protocol.CHANGE_ENTRY, context.now, change)
 local edits, changes = edited ~= '' and edits_after(), latest_changes_with(entry)
+local starts = new_metrics ~= '' and metric_starts_after()
 
 server.write_even_when_full()
 head.events = head.events + 1
@@ -58,6 +66,7 @@ if arm then
   redis.call('SETRANGE', key.counts, (arm - 1) * protocol.RECORD_BYTES, record)
 end
 if edits then redis.call('HSET', key.meta, 'edits', edits) end
--- No bucket spans two sets of arms, or two payloads.
-if arm or edits then redis.call('HSET', key.meta, 'bucket_end', 0) end
+if starts then redis.call('HSET', key.meta, 'metric_starts', starts) end
+-- No bucket spans two sets of arms or of metrics, or two payloads.
+if arm or edits or starts then redis.call('HSET', key.meta, 'bucket_end', 0) end
 return {}

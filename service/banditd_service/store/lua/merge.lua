@@ -1,7 +1,8 @@
 -- One step of merging a bucket into the one before it.
 --
 -- KEYS   the experiment's
--- ARGV   its etag; its number of arms; the earlier bucket, the later one, and the two as one
+-- ARGV   its etag; its numbers of arms and of metrics; the earlier bucket, the later one, and the
+--        two as one
 -- reply  1 once nothing is left to do, else 0
 --
 -- The later bucket leaves the list at once and its cells follow in steps. Readers place a cell
@@ -11,8 +12,9 @@ local protocol = require('protocol')
 local server = require('server')
 local format = string.format
 
-local ARMS_PER_STEP = 250
-local arms, earlier, later, merged = tonumber(ARGV[2]), unpack(ARGV, 3, 5)
+local CELLS_PER_STEP = 500
+local arms, metrics = tonumber(ARGV[2]), tonumber(ARGV[3])
+local earlier, later, merged = unpack(ARGV, 4, 6)
 
 local context, refusal = require('experiment').open(ARGV[1])
 if not context then return refusal end
@@ -30,12 +32,34 @@ else
   if not (into and from) or from == tonumber(folded_before) then return {1} end
 end
 
-local last = math.min(first + ARMS_PER_STEP - 1, arms)
+-- Every kind of cell that the experiment may have.
+local function kinds_in_use()
+  local groups, kinds = {0}, {}
+  if context.head.format >= protocol.SECOND_FORMAT then
+    groups[2] = protocol.UNMATCHED
+    local fields = {}
+    for group = protocol.FIRST_GROUP, protocol.LAST_GROUP do
+      fields[#fields + 1] = format(protocol.GROUP_FIELD, group)
+    end
+    for i, lease in ipairs(redis.call('HMGET', key.meta, unpack(fields))) do
+      if lease then groups[#groups + 1] = protocol.FIRST_GROUP + i - 1 end
+    end
+  end
+  for measure = 0, metrics do
+    for _, group in ipairs(groups) do
+      for uniform = 0, 1 do kinds[#kinds + 1] = uniform + 2 * group + protocol.KINDS * measure end
+    end
+  end
+  return kinds
+end
+
+local kinds = kinds_in_use()
+local last = math.min(first + math.ceil(CELLS_PER_STEP / #kinds) - 1, arms)
 local sources, places, targets, additions = {}, {}, {}, {}
 for arm = first, last do
-  for uniform = 0, 1 do
-    sources[#sources + 1] = format(protocol.CELL_NAME, from, arm, uniform)
-    places[#sources] = format(protocol.CELL_NAME, into, arm, uniform)
+  for _, kind in ipairs(kinds) do
+    sources[#sources + 1] = format(protocol.CELL_NAME, from, arm, kind)
+    places[#sources] = format(protocol.CELL_NAME, into, arm, kind)
   end
 end
 for i, cell in ipairs(redis.call('HMGET', key.cells, unpack(sources))) do

@@ -27,18 +27,21 @@ function read.log(first, last, count)
   return {redis.call('HGET', key.meta, 'log_start'), entries}
 end
 
--- The time, how many events the log has had, the buckets, and what else parts them into periods.
+-- The time, where the log ends, the buckets, and what else parts them into periods.
 function read.outline()
   local buckets = redis.call('ZRANGE', key.buckets, 1, -1)
-  return {now, head.rounds + head.events, buckets, read.meta('folded_before', 'edits')}
+  local parting = read.meta('folded_before', 'edits', 'metric_starts')
+  return {now, head.rounds, head.events, buckets, parting}
 end
 
 -- The scan's next cursor, one page of cells as one text, and the number of merge steps so far.
--- The first page also brings the outline, the counts, the number of units and more of key.meta.
-function read.history(cursor, count)
+-- The first page also brings the outline, the counts and extras of so many arms, the number of
+-- units and more of key.meta.
+function read.history(cursor, count, arms)
   local page = redis.call('HSCAN', key.cells, cursor, 'COUNT', count)
   local first = cursor == '0' and {
-    read.outline(), redis.call('GET', key.counts), redis.call('HLEN', key.units) - 1,
+    read.outline(), redis.call('GET', key.counts),
+    require('extras').of_all(context, tonumber(arms)), redis.call('HLEN', key.units) - 1,
     read.meta('late', 'known_units', 'unknown_units', 'changes', 'folded'),
   }
   return {page[1], table.concat(page[2], ' '), read.meta('merges')[1], first}

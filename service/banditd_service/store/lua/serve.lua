@@ -1,9 +1,9 @@
--- Runs jobs of selections and of rewards, in order, as one atomic step.
+-- Runs jobs of selections, rewards and cancels, in order, as one atomic step.
 --
 -- KEYS   the experiment's
--- ARGV   its etag, its settings as JSON, a nonce, a seed, and then four for each job: 'select' or
---        'reward', the field under which its answer is remembered (or ''), a fingerprint of the
---        request, and its items with spaces between them
+-- ARGV   its etag, its settings as JSON, a nonce, a seed, and then four for each job: 'select',
+--        'reward' or 'cancel', the field under which its answer is remembered (or ''), a
+--        fingerprint of the request, and its items with spaces between them
 -- reply  an answer for each job that was reached. The last may be cut short, once the call has
 --        done its share of work
 --
@@ -11,6 +11,7 @@
 -- read-only Redis refuses, so a call takes effect whole or not at all.
 local experiment = require('experiment')
 local protocol = require('protocol')
+local requests = require('requests')
 local format = string.format
 
 local FIRST_JOB = 5
@@ -27,12 +28,18 @@ local model, policy = require('model').load(context), require('policy')
 math.randomseed(tonumber(ARGV[4]))
 
 -- A job's module is opened when it is first needed.
-local modules, opened = {select = require('selections'), reward = require('rewards')}, {}
+local opened, openers = {}, {
+  select = require('selections').open, reward = require('rewards'), cancel = require('cancels'),
+}
+
+local function server_of(kind)
+  opened[kind] = opened[kind] or openers[kind](context, model, policy)
+  return opened[kind]
+end
 
 -- The answer to a job, whether it covers every item, and whether any item was valid.
 local function run(kind, items)
-  opened[kind] = opened[kind] or modules[kind].open(context, model, policy)
-  local serve_item, tokens, count, any_valid = opened[kind], {protocol.RECEIPTS}, 1, false
+  local serve_item, tokens, count, any_valid = server_of(kind), {protocol.RECEIPTS}, 1, false
   if kind == 'select' then
     tokens[1] =
       format(protocol.DECISIONS_HEADER, context.stamp, context.head.rounds, context.settings.odds)
@@ -54,19 +61,14 @@ end
 -- As `run`, but a request that comes again gets its first answer.
 local function run_once(kind, request, fingerprint, items)
   if request == '' then return run(kind, items) end
-  local memo = experiment.get(context, 'requests', request)
-  if memo then
-    local time, first_fingerprint, was_whole, answer =
-      protocol.read('requests', protocol.READ_MEMO, memo)
-    if context.now < time + context.settings.request_ttl then
-      if first_fingerprint ~= fingerprint then return protocol.REUSED, false end
-      return answer, was_whole == '1'
-    end
-  end
+  local first_fingerprint, was_whole, first_answer = requests.recall(context, request)
+  if first_fingerprint == fingerprint then return first_answer, was_whole end
+  if first_fingerprint then return protocol.REUSED, false end
+  context.has_requests = true
   local answer, is_whole, any_valid = run(kind, items)
-  if any_valid then
-    local header = format(protocol.MEMO_HEADER, context.now, fingerprint, is_whole and 1 or 0)
-    experiment.set(context, 'requests', request, header .. answer)
+  if any_valid then requests.remember(context, request, fingerprint, is_whole, answer) end
+  if kind == 'select' and requests.is_withdrawn(context, request) then
+    server_of('cancel')(request, answer)
   end
   return answer, is_whole
 end
@@ -78,9 +80,13 @@ for job = FIRST_JOB, #ARGV, 4 do
   if not is_whole or context.work >= WORK_PER_CALL then break end
 end
 
-context.ledger.save()
+local has_counted = context.ledger.save()
 model.save()
-experiment.save_fields(context)
+if has_counted or opened.reward or opened.cancel then
+  experiment.save_fields(context)
+else
+  requests.save_what_fits(context)
+end
 -- A demoted primary may lack a decision only because it lags, so it must fail rather than say so.
 if context.found_lost then require('server').write_even_when_full() end
 return answers

@@ -2,7 +2,7 @@
 --
 -- KEYS   the experiment's
 -- ARGV   its etag; its number of arms; in milliseconds, how long the log is kept, the time between
---        checkpoints, and the lifetimes of a unit and of a request id
+--        checkpoints, and the lifetimes of a unit, of a request id and of a decision's reports
 -- reply  1 if there is more to do, else 0; the number of buckets; how many milliseconds the
 --        experiment's time has gained on Redis's since the last step
 local experiment = require('experiment')
@@ -14,7 +14,7 @@ local format = string.format
 local ENTRIES_PER_STEP, WORDS_PER_STEP, FIELDS_PER_STEP = 5000, 1000, 1000
 local PASSES_PER_LIFETIME, UNITS_PER_SPARED_WORD = 8, 8
 local arms, keep_for, spacing = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
-local unit_ttl, request_ttl = tonumber(ARGV[5]), tonumber(ARGV[6])
+local unit_ttl, request_ttl, window = tonumber(ARGV[5]), tonumber(ARGV[6]), tonumber(ARGV[7])
 
 local context, refusal = experiment.open(ARGV[1])
 if not context then return refusal end
@@ -86,15 +86,15 @@ local function trim_log()
   return free_rewarded_words(rounds, protocol.read_number('meta', from)) or more_entries or advanced
 end
 
--- Removes expired fields from one page of a hash. Readers check the time themselves, so this only
--- frees memory.
-local function sweep(part, lifetime)
+-- Removes the expired fields that match a pattern from one page of a hash. Readers check the time
+-- themselves, so this only frees memory.
+local function sweep(part, pattern, lifetime)
   if redis.call('HLEN', key[part]) == 1 then return false end
   local state = redis.call('HMGET', key.meta, part .. '_cursor', part .. '_due')
   local cursor = protocol.read('meta', protocol.READ_LEADING_NUMBER, state[1] or '0')
   if cursor == '0' and now < protocol.read_number('meta', state[2] or 0) then return false end
 
-  local page = redis.call('HSCAN', key[part], cursor, 'COUNT', FIELDS_PER_STEP)
+  local page = redis.call('HSCAN', key[part], cursor, 'MATCH', pattern, 'COUNT', FIELDS_PER_STEP)
   local fields, expired = page[2], {}
   for i = 1, #fields, 2 do
     local time = string.match(fields[i + 1], protocol.READ_LEADING_NUMBER)
@@ -112,6 +112,11 @@ server.write_even_when_full()
 local gained = mark_time()
 take_checkpoint()
 local more = trim_log()
-more = sweep('units', unit_ttl) or more
-more = sweep('requests', request_ttl) or more
+more = sweep('units', '*', unit_ttl) or more
+more = sweep('requests', '*', request_ttl) or more
+if key.reports then more = sweep('reports', '*', window) or more end
+if context.head.cancelled > 0 then -- no unit may outlive the mark that cancels its decision
+  local has_units = redis.call('HLEN', key.units) > 1
+  more = sweep('rewarded', 'c*', math.max(keep_for, has_units and unit_ttl or 0)) or more
+end
 return {more and 1 or 0, redis.call('ZCARD', key.buckets) - 1, gained}

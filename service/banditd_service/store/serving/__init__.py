@@ -1,1 +1,1 @@
-"""Selections and rewards on their way through lua/serve.lua."""
+"""Selections, rewards and cancels on their way through lua/serve.lua."""

@@ -17,7 +17,7 @@ _LONGEST_ID = 256
 _TO_URL = bytes.maketrans(b"+/", b"-_")
 _FROM_URL = bytes.maketrans(b"-_+/", b"+/!!")
 
-# Time, nonce, round (0 for an answer that was no pull), arm number, and 1 if drawn uniformly.
+# Time, nonce, round (0 for an answer that was no pull), arm number, and the decision's kind.
 IdFields = tuple[int, int, int, int, int]
 
 

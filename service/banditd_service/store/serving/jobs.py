@@ -1,13 +1,13 @@
 """Takes one caller's items for one experiment through lua/serve.lua, in as many calls as needed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import Any
 
 from banditd_service.domain import checks, limits
 from banditd_service.domain.errors import BanditError, InvalidField, RequestIdReused, quote
-from banditd_service.domain.traffic import ANYONE, BatchId, Item, Result, Select
+from banditd_service.domain.traffic import ANYONE, BatchId, Cancel, Item, Report, Result, Select
 from banditd_service.store.catalog import StoredExperiment
 from banditd_service.store.lua import script
 from banditd_service.store.serving import protocol
@@ -19,6 +19,13 @@ _PIECE = 250
 # A nonce need only differ from other calls': it is the signature that makes ids unguessable.
 _NONCES = Random()
 
+# For each type of item, its kind of job and what writes it.
+_KINDS: dict[type, tuple[str, Callable[..., str]]] = {
+    Select: (protocol.SELECT, protocol.select_item),
+    Report: (protocol.REWARD, protocol.reward_item),
+    Cancel: (protocol.CANCEL, protocol.cancel_item),
+}
+
 
 @dataclass(slots=True)
 class _Job:
@@ -29,7 +36,7 @@ class _Job:
     fingerprint: str
     items: list[str]
 
-    def read(self, stored: StoredExperiment, answer: str) -> list[Any]:
+    def read(self, stored: StoredExperiment, answer: str) -> Sequence[Any]:
         """A result for each item that was reached; None for one that was refused."""
         results = (
             protocol.read_decisions(stored.experiment, stored.signer, answer)
@@ -81,21 +88,18 @@ class ItemsInProgress:
             if item is ANYONE and run_kind == protocol.SELECT:
                 run.append(protocol.ANYONE)
                 continue
-            kind = protocol.SELECT if isinstance(item, Select) else protocol.REWARD
-            if item.request_id:
+            kind, write = _KINDS[type(item)]
+            if item.request_id and not isinstance(item, Cancel):
                 run_kind, run = "", []
                 memo = signer.digest(item.request_id)
-                jobs.append(_Job(kind, memo, protocol.fingerprint(signer, item), run))
+                jobs.append(_Job(kind, memo, protocol.fingerprint(experiment, signer, item), run))
             elif kind != run_kind:
                 run_kind, run = kind, []
                 jobs.append(_Job(kind, *self._batch_memo(stored, position), run))
             try:
                 if item.request_id:
                     checks.check_size("request_id", item.request_id, limits.MAX_REQUEST_ID_BYTES)
-                if isinstance(item, Select):
-                    run.append(protocol.select_item(experiment, signer, item))
-                else:
-                    run.append(protocol.reward_item(experiment, signer, item))
+                run.append(write(experiment, signer, item))
             except BanditError as refusal:
                 self._refusals[position] = refusal.detached()
                 run.append(protocol.REFUSED)

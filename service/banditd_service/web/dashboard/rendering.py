@@ -16,6 +16,7 @@ from banditd_service.web.dashboard.listing import MILD_WARNINGS
 # Any other warning goes by its name.
 _WARNING_TITLES = {
     WarningKind.DRIFT: "Rates are changing",
+    WarningKind.GUARDRAIL: "Guardrail harmed",
     WarningKind.REGRET_ABOVE_BOUND: "High regret",
     WarningKind.POLICY_ADVICE: "Another policy may earn more",
 }
@@ -41,11 +42,13 @@ def environment(assets: Assets) -> Environment:
         amount=numbers.amount,
         arm_colour=colour,
         counted=wording.count,
+        describe_metric=wording.describe_metric,
         duration=describe_duration,
         interval=numbers.interval,
         percent=wording.percent,
         roughly=wording.roughly,
         share=numbers.share,
+        traits=wording.traits,
         utc=lambda time_ms: datetime.fromtimestamp(time_ms // 1000, UTC),
         warning_title=lambda kind: _WARNING_TITLES.get(kind, kind.replace("_", " ").capitalize()),
         whole="{:,}".format,

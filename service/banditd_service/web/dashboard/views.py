@@ -1,14 +1,15 @@
 """An audit, arranged as an experiment's page shows it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from banditd_service.domain.audit import ArmAudit, Audit
+from banditd_service.domain.audit import ArmAudit, Audit, WarningKind
 from banditd_service.domain.experiment import HEADLINE_SETTINGS, Experiment
 from banditd_service.domain.history import Snapshot
 from banditd_service.domain.settings import settings_of
-from banditd_service.stats.wording import Format
+from banditd_service.stats.audit.bounds import NOT_COSTED
+from banditd_service.stats.wording import Format, describe_cuts
 from banditd_service.web.dashboard.charts.lift import LiftPlot, lift_plot
 from banditd_service.web.dashboard.charts.regret import RegretChart, regret_chart
 from banditd_service.web.dashboard.charts.share import ShareChart, share_chart
@@ -32,6 +33,8 @@ class Details:
     share: ShareChart | None
     regret: RegretChart | None
     other_settings: Mapping[str, str]
+    harming: Collection[str]  # the arms that harm a guardrail
+    caveats: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +69,8 @@ def details(snapshot: Snapshot, audit: Audit) -> Details:
         share=share_chart(snapshot, audit.leader),
         regret=regret_chart(audit.timeline, is_even=is_even) if pending < audit.rounds else None,
         other_settings=_other_settings(experiment),
+        harming={each.arm for each in audit.warnings if each.kind is WarningKind.GUARDRAIL},
+        caveats=f"{describe_cuts(audit.arms)} {NOT_COSTED * snapshot.has_exclusions}".strip(),
     )
 
 

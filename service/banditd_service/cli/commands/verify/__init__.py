@@ -1,5 +1,6 @@
 """`banditd verify`."""
 
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import typer
@@ -19,8 +20,7 @@ def verify(client: banditd.Client, name: Name, as_json: AsJson = False) -> None:
     from banditd_service.stats.verification.replay import Mismatch
 
     try:
-        experiment = client.get(name)
-        result = _replay_ahead_of_trimming(client, experiment)
+        experiment, result = _replay_ahead_of_trimming(client, name)
     except Mismatch as mismatch:
         if as_json:
             print_json({"ok": False, "round": mismatch.round, "problem": mismatch.problem})
@@ -34,20 +34,28 @@ def verify(client: banditd.Client, name: Name, as_json: AsJson = False) -> None:
     checked = "decisions made without chance was the policy's choice"
     if experiment.policy is banditd.Policy.TOP_TWO:
         checked = "decisions of the policy gave the leader or the challenger"
+    cancels = f", {result.cancelled:,} cancels" if result.cancelled else ""
     return say(
-        f"{name} is sound: rounds {result.first_round:,} to {result.last_round:,} and "
+        f"{name} is sound: rounds {result.first_round:,} to {result.last_round:,}{cancels} and "
         f"{result.rewards:,} rewards add up to the totals, and each of the "
         f"{result.recomputed:,} {checked}."
     )
 
 
-def _replay_ahead_of_trimming(client: banditd.Client, experiment: banditd.Experiment) -> "Verified":
+def _replay_ahead_of_trimming(
+    client: banditd.Client, name: str
+) -> tuple[banditd.Experiment, "Verified"]:
     from banditd_service.cli.commands.verify.replaying import replay_log
+
+    def replay() -> tuple[banditd.Experiment, "Verified"]:
+        start = next(events := client.export(name))
+        experiment = client.get(name)  # only now, so that it has every metric that the log has
+        return experiment, replay_log(experiment, chain([start], events))
 
     for _ in range(_MOST_TRIES - 1):
         try:
-            return replay_log(experiment, client.export(experiment.name))
+            return replay()
         except banditd.BanditError as error:
             if error.reason != "CURSOR_EXPIRED":
                 raise
-    return replay_log(experiment, client.export(experiment.name))
+    return replay()

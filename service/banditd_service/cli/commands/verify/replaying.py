@@ -1,7 +1,7 @@
 """Feeds the client's log events to a replay."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from datetime import timedelta
 from typing import Any
 
@@ -9,7 +9,7 @@ import banditd
 from banditd import ChangeKind
 from banditd_service.domain import kinds
 from banditd_service.domain.errors import FormatTooNew
-from banditd_service.domain.events import ArmCounts
+from banditd_service.domain.events import ArmCounts, MetricCounts, Reward, Workings
 from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.settings import settings_of
 from banditd_service.stats.policies import POLICIES
@@ -27,9 +27,15 @@ def replay_log(experiment: banditd.Experiment, events: Iterator[banditd.LogEvent
         match event:
             case banditd.LoggedDecision():
                 uniform = event.reason is banditd.Reason.UNIFORM
-                replay.decision(event.round, event.arm, uniform=uniform)
+                replay.decision(
+                    event.round, event.arm, uniform=uniform, excluded=event.exclude_arms
+                )
             case banditd.LoggedReward():
-                replay.reward(event.round, event.arm, event.reward)
+                replay.reward(*_report(event, event.reward, ""))
+            case banditd.LoggedMetric():
+                replay.reward(*_report(event, event.value, event.metric))
+            case banditd.LoggedCancel():
+                replay.cancel(event.round, event.arm)
             case banditd.LoggedChange(kind=ChangeKind.ARM_ADDED):
                 replay.add_arm(event.arm)
             case banditd.LoggedChange(kind=ChangeKind.ARM_RETIRED):
@@ -63,6 +69,8 @@ def _value(kind: kinds.Kind, value: Any) -> Any:
     match kind:
         case kinds.Duration():
             return None if value is None else value // timedelta(milliseconds=1)
+        case kinds.Choice(members):
+            return value and members(value)
         case kinds.PolicyChoice():
             return POLICIES[value.name.lower()]
         case kinds.Group(of):
@@ -73,7 +81,19 @@ def _value(kind: kinds.Kind, value: Any) -> Any:
 
 
 def _arms(arms: Iterable[banditd.ArmCounts]) -> list[ArmCounts]:
-    return [ArmCounts(*astuple(arm)) for arm in arms]
+    return [
+        replace(
+            ArmCounts(*astuple(arm)), metrics=tuple(MetricCounts(*astuple(m)) for m in arm.metrics)
+        )
+        for arm in arms
+    ]
+
+
+def _report(
+    event: banditd.LoggedReward | banditd.LoggedMetric, value: float, metric: str
+) -> tuple[Reward, int]:
+    how = Workings(*astuple(event.report)) if event.report else None
+    return Reward(event.round, event.arm, value, metric, how), round(event.time.timestamp() * 1000)
 
 
 def _too_new() -> FormatTooNew:

@@ -3,7 +3,8 @@
 --   key     its keys by part, such as key.counts
 --   now     the experiment's time, in milliseconds
 --   head    its `format`; where its log ends, after `rounds` decisions and `events` other events,
---           at time `clock`; its latest `bucket` and `bucket_end`; when its decisions `began`
+--           at time `clock`; its latest `bucket` and `bucket_end`; when its decisions `began`;
+--           how many were `cancelled`; when a request was last `withdrawn`
 --
 -- KEYS are the nine that every experiment has, in the order of keys.py, then those of its features.
 local protocol = require('protocol')
@@ -38,9 +39,10 @@ end
 -- The first `key_count` KEYS, by default all, must exist: none is ever empty, so one that is absent
 -- was lost. If key.meta was overwritten it has no fields, so it too counts as lost.
 local function open(etag, key_count)
-  local format, current, rounds, events, clock, bucket, bucket_end, began, tidied, tidied_at =
-    unpack(redis.pcall('HMGET', KEYS[1], 'format', 'etag', 'rounds', 'events', 'clock', 'bucket',
-      'bucket_end', 'first_decision', 'tidied', 'tidied_at'))
+  local format, current, rounds, events, clock, bucket, bucket_end, began, tidied, tidied_at,
+    cancelled, withdrawn = unpack(redis.pcall('HMGET', KEYS[1], 'format', 'etag', 'rounds',
+      'events', 'clock', 'bucket', 'bucket_end', 'first_decision', 'tidied', 'tidied_at',
+      'cancelled', 'withdrawn'))
   format = tonumber(format)
   if format and format > NEWEST_FORMAT then return nil, 'newer' end
   local present = redis.call('EXISTS', unpack(KEYS, 1, key_count))
@@ -54,6 +56,8 @@ local function open(etag, key_count)
     format = format, rounds = number('meta', rounds), events = number('meta', events),
     clock = number('meta', clock), bucket = number('meta', bucket),
     bucket_end = number('meta', bucket_end), began = began and number('meta', began),
+    cancelled = cancelled and number('meta', cancelled) or 0,
+    withdrawn = withdrawn and number('meta', withdrawn),
   }
   local now = time_of(head.clock, tonumber(tidied), tonumber(tidied_at))
   return {key = keys(), now = now, head = head, unsaved = {}}
@@ -78,6 +82,11 @@ local function set(context, part, field, value)
   context.unsaved[part], unsaved[field] = unsaved, value
 end
 
+-- For what no setting announces, but an earlier release would mishandle.
+local function raise_format(context, needed)
+  if context.head.format < needed then set(context, 'meta', 'format', needed) end
+end
+
 local function save_fields(context)
   for part, unsaved in pairs(context.unsaved) do
     local fields = {}
@@ -91,5 +100,5 @@ end
 
 return {
   COMMON_KEYS = COMMON_KEYS, keys = keys, open = open, save_head = save_head,
-  get = get, set = set, save_fields = save_fields,
+  get = get, set = set, raise_format = raise_format, save_fields = save_fields,
 }

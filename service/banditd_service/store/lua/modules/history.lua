@@ -1,6 +1,7 @@
--- The ledger split by time. A bucket is named by its first round, and has a cell for each arm,
--- with the uniform decisions apart. An addition to a cell is {pulls, observations, sum, squares}.
+-- The ledger split by time. A bucket is named by its first round, and has a cell for each arm and
+-- kind (see protocol.KINDS). An addition to a cell is {pulls, observations, sum, squares}.
 -- Each function takes the context of experiment.lua.
+local extras = require('extras')
 local protocol = require('protocol')
 local format = string.format
 
@@ -45,12 +46,13 @@ function history.cells_after(context, names, additions)
   return fields
 end
 
--- The counts and the model's state as of the last event, after the mark of that event.
+-- The counts, the model's state and the extras as of the last event, after the mark of that event.
 function history.checkpoint(context, arms)
   local head, counts = context.head, redis.call('GET', context.key.counts)
   protocol.read_records(counts, arms)
   local model = redis.call('HGET', context.key.meta, 'model') or ''
-  return format(protocol.MARK, head.clock, head.rounds, head.events) .. ' ' .. counts .. model
+  return format(protocol.MARK, head.clock, head.rounds, head.events)
+    .. ' ' .. counts .. model .. extras.of_all(context, arms)
 end
 
 return history

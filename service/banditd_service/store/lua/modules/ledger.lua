@@ -8,7 +8,7 @@ local format = string.format
 -- Takes the context of experiment.lua, with `settings` and `stamp`.
 local function open(context)
   local key, head, settings = context.key, context.head, context.settings
-  local default = settings.default
+  local default, ignore_missing = settings.default, settings.ignore_missing
   local is_active, pulls, observations, sums = {}, {}, {}, {} -- by arm, for those loaded so far
   local changed = {}
 
@@ -52,14 +52,14 @@ local function open(context)
     return count > 0 and active or protocol.damaged('counts') -- the control is always active
   end
 
-  -- In reward units. A pull is worth the default reward until its own arrives.
+  -- In reward units. A pull is worth the default reward until its own arrives, or is left out.
   local function mean(arm)
-    local n = pulls[arm]
+    local n = ignore_missing and observations[arm] or pulls[arm]
     if n == 0 then return default end
     return (sums[arm] + (n - observations[arm]) * default) / n
   end
 
-  -- A run of decisions, or of rewards, shares one entry, whose id is its last event's position.
+  -- A run of events of one kind shares one entry, whose id is its last event's position.
   local entries, entry, length = {}, nil, 0
 
   local function log(opening, token)
@@ -74,17 +74,17 @@ local function open(context)
   local cell_names, additions, by_bucket = {}, {}, {}
 
   -- This call's addition to one cell, for the caller to add to.
-  local function addition_to(bucket, arm, uniform)
-    local cells = by_bucket[bucket]
+  local function addition_to(bucket, arm, kind)
+    local cells, place = by_bucket[bucket], kind * settings.arms + arm
     if not cells then
       cells = {}
       by_bucket[bucket] = cells
     end
-    local addition = cells[2 * arm + uniform]
+    local addition = cells[place]
     if not addition then
       addition = {0, 0, 0, 0}
-      cells[2 * arm + uniform] = addition
-      cell_names[#cell_names + 1] = format(protocol.CELL_NAME, bucket, arm, uniform)
+      cells[place] = addition
+      cell_names[#cell_names + 1] = format(protocol.CELL_NAME, bucket, arm, kind)
       additions[#cell_names] = addition
     end
     return addition
@@ -93,14 +93,14 @@ local function open(context)
   local opening, bucket, new_bucket -- the same for all the pulls of one call
 
   -- Counts and logs the next round as a pull of a loaded arm, and returns the round.
-  local function pull(arm, uniform, token)
+  local function pull(arm, kind, token)
     local round = head.rounds + 1
     if not opening then
       opening = format(protocol.DECISIONS_ENTRY, context.stamp, settings.odds)
       bucket, new_bucket = history.bucket_for_new(context, round)
     end
     head.rounds, pulls[arm], changed[arm] = round, pulls[arm] + 1, true
-    local addition = addition_to(bucket, arm, uniform)
+    local addition = addition_to(bucket, arm, kind)
     addition[1] = addition[1] + 1
     log(opening, token)
     return round
@@ -108,18 +108,35 @@ local function open(context)
 
   local rewards_opening
 
-  -- Counts and logs the reward for a pull of a loaded arm.
-  local function reward(its_bucket, arm, uniform, value, token)
-    observations[arm], sums[arm], changed[arm] = observations[arm] + 1, sums[arm] + value, true
-    local add = addition_to(its_bucket, arm, uniform)
-    add[2], add[3], add[4] = add[2] + 1, add[3] + value, add[4] + value * value
+  -- Counts and logs a report for a pull of a loaded arm, which is now worth `value` and no longer
+  -- the earlier one, if it had any. A metric's totals are among the extras, and left to the caller.
+  local function report(its_bucket, arm, kind, token, value, earlier)
+    local new, was = earlier and 0 or 1, earlier or 0
+    if kind < protocol.KINDS then
+      observations[arm], sums[arm] = observations[arm] + new, sums[arm] + (value - was)
+      changed[arm] = true
+    end
+    local add = addition_to(its_bucket, arm, kind)
+    add[2], add[3] = add[2] + new, add[3] + (value - was)
+    add[4] = add[4] + (value * value - was * was)
     head.events = head.events + 1
     rewards_opening = rewards_opening or format(protocol.REWARDS_ENTRY, context.now)
     log(rewards_opening, token)
   end
 
+  -- Takes back and logs a pull of a loaded arm.
+  local function cancel(its_bucket, arm, kind, token)
+    pulls[arm], changed[arm] = pulls[arm] - 1, true
+    local addition = addition_to(its_bucket, arm, kind)
+    addition[1] = addition[1] - 1
+    head.events, head.cancelled = head.events + 1, head.cancelled + 1
+    experiment.set(context, 'meta', 'cancelled', head.cancelled)
+    log(format(protocol.CANCELS_ENTRY, context.now), token)
+  end
+
+  -- Says whether there was anything to save.
   local function save()
-    if #entries == 0 then return end
+    if #entries == 0 then return false end
     local cells = history.cells_after(context, cell_names, additions) -- the last read
     for _, each in ipairs(entries) do
       local id = format(protocol.POSITION, each.rounds, each.events)
@@ -133,12 +150,13 @@ local function open(context)
     end
     redis.call('HSET', key.cells, unpack(cells))
     if new_bucket then history.save_bucket(context, new_bucket) end
+    return true
   end
 
   return {
-    pulls = pulls, observations = observations, mean = mean,
+    pulls = pulls, observations = observations, sums = sums, mean = mean,
     load_arm = load_arm, load_active_arms = load_active_arms,
-    pull = pull, reward = reward, save = save,
+    pull = pull, report = report, cancel = cancel, save = save,
   }
 end
 

@@ -3,10 +3,12 @@
 --   eligible   the arms to choose among, in order
 --   untried    the first of them with no evidence, if there is one
 --   n, mean    by arm: the weight of its evidence in pulls, and its mean in scaled rewards
---   t          the round being decided
+--   t          all pulls, with the one being decided
+--   reports    how many decisions have a reward, where the others are no evidence
 --   variance   of all scaled rewards, if the policy needs it
 --
 -- This is the model of a plain experiment, which is its ledger, so it has no state to save.
+local ignoring_missing = require('missing')
 local with_spread = require('spread')
 
 local model = {}
@@ -28,9 +30,22 @@ function model.load(context)
     means[arm] = mean
   end
 
+  local function narrow_view(excluded)
+    local eligible, count, untried = {}, 0, nil
+    for i = 1, #active do
+      local arm = active[i]
+      if not excluded[arm] then
+        count = count + 1
+        eligible[count], untried = arm, untried or pulls[arm] == 0 and arm
+      end
+    end
+    context.work = context.work + #active
+    view.eligible, view.untried = eligible, untried
+  end
+
   -- Called for each item, and good until the model is next called. Only what is true of every
   -- request is kept between items: which arms are active, and how many of those have pulls.
-  local function view_for_request()
+  local function view_for_request(excluded)
     if not active then
       active = ledger.load_active_arms()
       for arm = 1, #pulls do rescale(arm) end
@@ -40,15 +55,25 @@ function model.load(context)
       tried = tried + 1
       untried = active[tried + 1]
     end
-    view.eligible, view.untried, view.t = active, untried, head.rounds + 1
+    view.eligible, view.untried, view.t = active, untried, head.rounds - head.cancelled + 1
+    if excluded then narrow_view(excluded) end
     return view
   end
 
-  -- The ledger has counted an event before the model hears of it, by on_pull(arm) or by
-  -- on_reward(arm, reward, its decision's time).
-  local plain =
-    {view = view_for_request, on_pull = rescale, on_reward = rescale, save = function() end}
-  return settings.needs_variance and with_spread(plain, context) or plain
+  local function on_cancel(arm)
+    if pulls[arm] == 0 then tried = 0 end
+    rescale(arm)
+  end
+
+  -- view(excluded) takes a set of arms, or nil. The ledger has counted an event before the model
+  -- hears of it, by on_pull(arm), on_cancel(arm), or on_reward(arm, reward, its decision's time,
+  -- the reward that it replaces under a sum).
+  local loaded = {
+    view = view_for_request, on_pull = rescale, on_reward = rescale, on_cancel = on_cancel,
+    save = function() end,
+  }
+  if settings.ignore_missing then loaded = ignoring_missing(loaded, context) end
+  return settings.needs_variance and with_spread(loaded, context) or loaded
 end
 
 return model

@@ -4,48 +4,69 @@
 -- is a plain literal with a comma after it, for the linker to put in place of its uses.
 local protocol = {
   -- What starts an item.
-  ANYONE = '-', UNIT = '@', ARM = '!', REFUSED = 'x',
+  ANYONE = '-', UNIT = '@', ARM = '!', REFUSED = 'x', EXCLUDING = '~', REQUEST = '?',
   -- What starts an answer's token.
   BY_POLICY = 'p', BY_BOTH = 'b', BY_CHANCE = 'u',
   BY_COIN = 't', BESIDE_COIN = 'T',
-  BY_RANDOM_POLICY = 'P', BESIDE_RANDOM_POLICY = 'U', STICKY = 's', FORCED = 'f',
-  RECORDED = 'R', DUPLICATE = 'D', LATE = 'L', IGNORED = 'I', LOST = 'n',
-  -- What starts an answer to rewards, and the whole answer to a request id that was used before.
+  BY_RANDOM_POLICY = 'P', BESIDE_RANDOM_POLICY = 'U', STICKY = 's', FORCED = 'f', STAND_IN = 'e',
+  RECORDED = 'R', DUPLICATE = 'D', LATE = 'L', IGNORED = 'I', LOST = 'n', TOO_MANY = 'm',
+  CANCELLED = 'C', KEPT = 'K',
+  -- What starts an answer to rewards or cancels, and the whole answer to a reused request id.
   RECEIPTS = 'r', REUSED = 'reused',
 
   -- For string.format.
   STAMP = '%d,%s', -- time, nonce
-  DECISION = '%s,%d,%d,%d', -- stamp, round, arm, uniform
+  DECISION = '%s,%d,%d,%d', -- stamp, round, arm, kind
+  EXCLUSIONS = ':%d:%s', -- group and arms, after a pull's letter and arm
   DECISIONS_HEADER = '%s,%d %s', -- stamp, rounds before, odds
   RECEIPT = ',%d,%.17g', -- observations and mean, after the outcome and the arm
   MEMO_HEADER = '%d %s %d ', -- time, fingerprint, is whole
+  TIMED = '%d %d', -- a time, and a number that lasts for a while from then
   RECORD = '%d,%15d,%15d,%24.17g,', -- is active, pulls, observations, sum
   POSITION = '%d-%d', -- rounds, events
   MARK = '%d %d-%d', -- time, rounds, events
   DECISIONS_ENTRY = 'd %s %s', -- stamp, odds
   REWARDS_ENTRY = 'r %d', -- time
+  WORKINGS = '%.17g,%d,%s,%s,%s', -- worth, measure, the value sent, the earlier sum, event
+  CANCELS_ENTRY = 'x %d', -- time
   CHANGE_ENTRY = 'c %d %s', -- time, change
   BUCKET = '%d %d %d %d', -- first round, start, end, stretch
-  CELL_NAME = '%d %d %d', -- first round, arm, uniform
+  CELL_NAME = '%d %d %d', -- first round, arm, kind
   CELL = '%d %d %.17g %.17g', -- pulls, observations, sum, squares
   SPREAD = '%.17g %.17g', -- the sum of all scaled rewards, and of their squares
   MERGE = '%d %d %d', -- the two buckets' first rounds, the next arm to move
+  REPORTS = '%d %d %s %s', -- the decision's time, how many reports, their sums, their events
+  REPORTS_SUM = '%d=%.17g;', -- measure, sum
+  -- The names of fields, each by an arm, a group, a word or a round.
+  EXTRAS_FIELD = 'extras:%d', GROUP_FIELD = 'group:%d',
+  CANCELLED_FIELD = 'c%d', HOLDERS_FIELD = '#%d',
 
   -- For `read`, with what they capture where that differs from the above.
-  READ_REWARD_ITEM = '^(.)([^=]*)=(.*)$', -- kind, target, reward
-  -- Stamp, time, the start of a logged reward, round, arm, uniform.
-  READ_DECISION = '^((%d+),%d+),((%d+),(%d+),)([01])$',
+  READ_REWARD_ITEM = '^(.)([^=]*)=([^=]*)=?(%d*)=?(.*)$', -- sign, target, reward, measure, event
+  READ_CANCEL_ITEM = '^(.)([^=]*)(=?)$', -- sign, target, whether only if it was given once
+  READ_EXCLUDING_ITEM = '^.([^:]*):(%d+):(%d+):(.*)$', -- unit, set, stand-in, arms
+  -- Stamp, time, the start of a logged reward, round, arm, kind.
+  READ_DECISION = '^((%d+),%d+),((%d+),(%d+),)(%d+)$',
+  READ_DECISIONS_HEADER = '^(%d+,%d+),(%d+) %S+(.*)$', -- stamp, rounds before, the tokens
+  READ_PULL = '^([pbutTPU])(%d+):?(%d*)', -- letter, arm, group
+  READ_TIMED = '^(%d+) (%d+)$',
+  READ_REPORTS = '^%d+ (%d+) (%S+) (%S*)$', -- all but the time
+  READ_REPORTS_SUM = '(%d)=([^;]+);',
   READ_MEMO = '^(%d+) (%S+) ([01]) (.*)$', -- its header, then the answer
   READ_MARK = '^((%d+) (%d+)%-(%d+))', -- the whole mark, then its parts
   READ_BUCKET = '^(%d+) %d+ %d+ %d+$', -- first round
-  READ_CELL = '^(%d+) (%d+) (%-?%d[%d.e+-]*) (%d[%d.e+-]*)$',
+  -- Half-way through a merge a cell may hold only a cancel, or a sum's fall, and so be negative.
+  READ_CELL = '^(%-?%d+) (%d+) (%-?%d[%d.e+-]*) (%-?%d[%d.e+-]*)$',
   READ_SPREAD = '^(%-?%d[%d.e+-]*) (%-?%d[%d.e+-]*)$',
   READ_MERGE = '^(%d+) (%d+) (%d+)$',
-  READ_LEADING_NUMBER = '^%d+', -- the time of a decision or a memo; a scan's cursor
+  READ_LEADING_NUMBER = '^%d+', -- the time that starts a field's value; a scan's cursor
 
   -- With counts of one width a script can reach one arm directly, and parse thousands in one call.
   RECORD_BYTES = 59,
   ROUNDS_PER_WORD = 48, -- a bit each, in a number that Lua holds exactly
+  -- A cell's kind is 1 if its decisions were uniform, + 2 × their group, + KINDS × its measure.
+  KINDS = 256, UNMATCHED = 1, FIRST_GROUP = 2, LAST_GROUP = 127,
+  SECOND_FORMAT = 2, -- the first that has exclusions and cancels
 }
 
 -- Each arm's number as text, since formatting is slow.

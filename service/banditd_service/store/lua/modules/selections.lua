@@ -1,16 +1,22 @@
 -- Serves selections.
+local decisions_of = require('decisions')
 local experiment = require('experiment')
+local open_exclusions = require('exclusions')
 local protocol = require('protocol')
+local requests = require('requests')
 local format, numerals = string.format, protocol.numerals
 
 local selections = {}
 
--- A unit's latest decision and its arm, unless the unit is forgotten.
+-- A unit's latest decision, cancelled or not, with its arm, round and time, unless it is too old.
 function selections.latest_of(context, unit)
   local decision = experiment.get(context, 'units', unit)
   if not decision then return nil end
-  local _, time, _, _, arm = protocol.read('units', protocol.READ_DECISION, decision)
-  if context.now < time + context.settings.unit_ttl then return decision, tonumber(arm) end
+  local _, time, _, round, arm = protocol.read('units', protocol.READ_DECISION, decision)
+  time = tonumber(time)
+  if context.now < time + context.settings.unit_ttl then
+    return decision, tonumber(arm), tonumber(round), time
+  end
 end
 
 -- Takes the context of serve.lua. Returns a function from an item to its answer's token.
@@ -41,27 +47,51 @@ function selections.open(context, model, policy)
     return arm, second and protocol.BESIDE_COIN or protocol.BY_BOTH
   end
 
-  local function pull(unit)
-    local uniform = share > 0 and math.random() < share and 1 or 0
-    local arm, letter = (uniform == 1 and draw_uniformly or ask_policy)(model.view())
+  local function pull(unit, excluded)
+    local kind = share > 0 and math.random() < share and 1 or 0
+    local view = model.view(excluded and excluded.arms)
+    local arm, letter = (kind == 1 and draw_uniformly or ask_policy)(view)
     local token = letter .. numerals[arm]
-    local round = ledger.pull(arm, uniform, token)
+    if excluded then
+      local group = excluded.group()
+      kind, token = kind + 2 * group, token .. format(protocol.EXCLUSIONS, group, excluded.listed)
+    end
+    local round = ledger.pull(arm, kind, token)
     model.on_pull(arm)
     if unit then
-      local decision = format(protocol.DECISION, context.stamp, round, arm, uniform)
+      local decision = format(protocol.DECISION, context.stamp, round, arm, kind)
       experiment.set(context, 'units', unit, decision)
     end
     return token
   end
 
+  local function for_unit(unit, excluded)
+    local decision, arm, round, time = selections.latest_of(context, unit)
+    if not (decision and ledger.load_arm(arm))
+        or context.head.cancelled > 0 and decisions_of(context).cancelled(round) then
+      return pull(unit, excluded)
+    end
+    if excluded and excluded.arms[arm] then return protocol.STAND_IN .. excluded.stand_in end
+    requests.note_repeat(context, round, time)
+    return protocol.STICKY .. decision
+  end
+
+  local read_exclusions
+
+  local function with_exclusions(item)
+    read_exclusions = read_exclusions or open_exclusions(context)
+    local unit, excluded = read_exclusions(item)
+    local halted = settings.halted
+    if not halted then return (unit and for_unit or pull)(unit, excluded) end
+    local is_excluded = excluded.arms[tonumber(string.sub(halted, 2))]
+    return is_excluded and protocol.STAND_IN .. excluded.stand_in or halted
+  end
+
   return function(item)
     if item == protocol.ANYONE then return settings.halted or pull() end
-    local kind, target = string.sub(item, 1, 1), string.sub(item, 2)
-    if kind == protocol.ARM then return protocol.FORCED .. target end
-    if settings.halted then return settings.halted end
-    local decision, arm = selections.latest_of(context, target)
-    local is_active = decision and ledger.load_arm(arm)
-    return is_active and protocol.STICKY .. decision or pull(target)
+    local sign = string.sub(item, 1, 1)
+    if sign == protocol.UNIT then return settings.halted or for_unit(string.sub(item, 2)) end
+    return sign == protocol.ARM and protocol.FORCED .. string.sub(item, 2) or with_exclusions(item)
   end
 end
 

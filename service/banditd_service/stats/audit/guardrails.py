@@ -1,0 +1,44 @@
+"""Which arms are clearly worse than the control on a guardrail metric."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from banditd_service.domain.experiment import Metric, WinnerBasis
+from banditd_service.stats.audit.comparer import Comparer
+from banditd_service.stats.audit.comparisons import Comparisons
+from banditd_service.stats.audit.evidence import active_arms
+
+
+@dataclass(frozen=True, slots=True)
+class Harm:
+    """With no basis, only the reports so far show it.
+
+    A reward may be final long before a refund is. So that is enough to keep the arm from winning,
+    but as it favours whichever arm's reports come later, not to make another arm win.
+    """
+
+    arm: int
+    metric: Metric
+    basis: WinnerBasis | None  # the strongest that shows it
+    shown_by: Comparer
+
+
+def harms(comparers: Iterable[Comparer]) -> Iterator[Harm]:
+    """Those of each metric in turn, by arm."""
+    for comparer in comparers:
+        metric = comparer.snapshot.experiment.metrics[comparer.measure - 1]
+        if not metric.guardrail:
+            continue
+        counted = _harming(comparer, comparer.adaptive, metric)
+        randomized = _harming(comparer, comparer.on(WinnerBasis.RANDOMIZED), metric)
+        for arm in sorted(counted | _harming(comparer, comparer.early_look, metric)):
+            basis = WinnerBasis.RANDOMIZED if arm in randomized else WinnerBasis.ADAPTIVE
+            yield Harm(arm, metric, basis if arm in counted else None, comparer)
+
+
+def _harming(comparer: Comparer, comparisons: Comparisons, metric: Metric) -> set[int]:
+    experiment, ends = comparer.snapshot.experiment, comparisons.intervals
+    is_worse = ends.lower > 0 if metric.lower_is_better else ends.upper < 0
+    is_worse &= comparisons.rival == experiment.arm_index[experiment.control]
+    is_worse &= active_arms(comparer.snapshot)[comparisons.arm]
+    return set(comparisons.arm[is_worse].tolist())

@@ -1,0 +1,114 @@
+-- Serves cancels: a pull is taken back if it is still there, is in its window, and has no report.
+local decisions_of = require('decisions')
+local experiment = require('experiment')
+local extras = require('extras')
+local protocol = require('protocol')
+local requests = require('requests')
+local selections = require('selections')
+local format, match = string.format, string.match
+
+local WORK_PER_CANCEL, WORK_PER_SEARCH = 60, 200
+local LARGEST_BATCH = 200
+
+-- Takes the context of serve.lua. Returns a function from an item to its answer's token.
+return function(context, model)
+  local ledger, decisions = context.ledger, decisions_of(context)
+
+  -- `is_free` says, from its round and time, whether nobody else holds the decision.
+  local function cancel(decision, is_stored, is_free)
+    context.work = context.work + WORK_PER_CANCEL
+    local stamp, time, _, round_text, arm, kind =
+      protocol.read('requests', protocol.READ_DECISION, decision)
+    local round, bucket = tonumber(round_text), decisions.buckets[stamp]
+    arm, time = tonumber(arm), tonumber(time)
+    if ledger.load_arm(arm) == nil then return decisions.lost() end
+    if not bucket and context.now < time + context.settings.window then
+      bucket = decisions.find_bucket(stamp, round_text, is_stored)
+      if not bucket then return decisions.lost() end
+    end
+    if decisions.cancelled(round) then return protocol.CANCELLED end
+    local has_report = decisions.rewarded(round)
+      or context.key.reports and experiment.get(context, 'reports', round)
+    if not bucket or has_report or not is_free(round, time) then return protocol.KEPT end
+
+    decisions.cancelled(round, true)
+    ledger.cancel(bucket, arm, tonumber(kind), format('%d,%d', round, arm))
+    local totals = extras.read(context, arm, 2)
+    totals[1] = totals[1] + 1
+    extras.write(context, arm, totals)
+    experiment.raise_format(context, protocol.SECOND_FORMAT)
+    model.on_cancel(arm)
+    return protocol.CANCELLED
+  end
+
+  local function always() return true end
+
+  local function never() return false end
+
+  local function was_given_once(round, time)
+    return requests.is_recent(context, time) and requests.holders(context, round, time, 0) == 1
+  end
+
+  local function was_last_holder(round, time)
+    return requests.is_recent(context, time) and requests.holders(context, round, time, -1) == 0
+  end
+
+  -- Adds the decisions in an answer to selections to a list.
+  local function add_decisions(list, answer)
+    local stamp, round, tokens = match(answer, protocol.READ_DECISIONS_HEADER)
+    for token in string.gmatch(tokens or '', '%S+') do
+      local letter, arm, group = match(token, protocol.READ_PULL)
+      if letter then
+        local kind = (string.find('buTU', letter) and 1 or 0) + 2 * (tonumber(group) or 0)
+        round = round + 1
+        list[#list + 1] = format(protocol.DECISION, stamp, round, tonumber(arm), kind)
+      elseif string.sub(token, 1, 1) == protocol.STICKY then
+        list[#list + 1] = string.sub(token, 2)
+      end
+    end
+    return list
+  end
+
+  -- The decisions that a request got. A batch's answers are under the positions of its jobs, which
+  -- only a search can find.
+  local function decisions_for(request)
+    local _, _, answer = requests.recall(context, request)
+    if answer then return add_decisions({}, answer) end
+    context.work = context.work + WORK_PER_SEARCH
+    local jobs, list, unsaved = {}, {}, context.unsaved.requests or {}
+    for i = 1, LARGEST_BATCH do jobs[i] = request .. ':' .. protocol.numerals[i - 1] end
+    for i, memo in ipairs(redis.call('HMGET', context.key.requests, unpack(jobs))) do
+      if memo or unsaved[jobs[i]] then
+        add_decisions(list, select(3, requests.recall(context, jobs[i])) or '')
+      end
+    end
+    return list
+  end
+
+  -- A request lets go of its decisions only once, however often it is withdrawn. A unit may be in
+  -- it twice, so what became of each is known only after all are let go.
+  local function withdraw(request, held, is_first)
+    requests.withdraw(context, request)
+    if is_first then
+      for _, decision in ipairs(held) do cancel(decision, true, was_last_holder) end
+    end
+    for _, decision in ipairs(held) do
+      if cancel(decision, true, never) ~= protocol.CANCELLED then return protocol.KEPT end
+    end
+    return #held > 0 and protocol.CANCELLED or protocol.KEPT
+  end
+
+  -- With an `answer`, the item is a request that was withdrawn before it came, and just got that.
+  return function(item, answer)
+    if answer then return withdraw(item, add_decisions({}, answer), true) end
+    local sign, target, only_once = match(item, protocol.READ_CANCEL_ITEM)
+    if sign == protocol.ARM then return protocol.KEPT end
+    if sign == protocol.REQUEST then
+      return withdraw(target, decisions_for(target), not requests.is_withdrawn(context, target))
+    end
+    local is_free = only_once == '' and always or was_given_once
+    if sign ~= protocol.UNIT then return cancel(target, false, is_free) end
+    local decision = selections.latest_of(context, target)
+    return decision and cancel(decision, true, is_free) or protocol.KEPT
+  end
+end

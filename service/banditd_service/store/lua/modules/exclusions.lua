@@ -1,0 +1,54 @@
+-- Reads a selection's exclusions, and gives its decision a group.
+--
+-- Arms are compared only among decisions with the same exclusions, so each set of excluded arms
+-- has cells of its own, under a small number: its group. A set keeps its group for as long as it is
+-- in use, and for a period's length after that, so no period has two sets in one group. A set that
+-- finds no group free is UNMATCHED, and is no evidence in comparisons.
+local experiment = require('experiment')
+local protocol = require('protocol')
+local format = string.format
+
+local GROUPS_TRIED, WORK_PER_SET = 8, 30
+
+-- Takes the context of serve.lua. Returns a function from an item to its unit, if it has one, and
+-- {arms, a set of them; listed, as text; stand_in, the arm to give without a pull; group()}.
+return function(context)
+  local settings, known = context.settings, {}
+
+  local function group_for(set)
+    local free
+    for i = 0, math.min(GROUPS_TRIED, settings.groups) - 1 do
+      local group = protocol.FIRST_GROUP + (set + i) % settings.groups
+      local lease = experiment.get(context, 'meta', format(protocol.GROUP_FIELD, group))
+      local used, its_set = protocol.read('meta', protocol.READ_TIMED, lease or '0 0')
+      if tonumber(its_set) == set then return group end
+      free = free or context.now > used + settings.group_lease and group
+    end
+    return free or protocol.UNMATCHED
+  end
+
+  local function read(set, stand_in, listed)
+    local arms, group = {}, nil
+    for arm in string.gmatch(listed, '%d+') do arms[tonumber(arm)] = true end
+    context.work = context.work + WORK_PER_SET + #listed
+
+    local function take_group()
+      if group then return group end
+      group = group_for(set)
+      if group ~= protocol.UNMATCHED then
+        experiment.set(context, 'meta',
+          format(protocol.GROUP_FIELD, group), format(protocol.TIMED, context.now, set))
+      end
+      experiment.raise_format(context, protocol.SECOND_FORMAT)
+      return group
+    end
+
+    return {arms = arms, listed = listed, stand_in = stand_in, group = take_group}
+  end
+
+  return function(item)
+    local unit, set, stand_in, listed = string.match(item, protocol.READ_EXCLUDING_ITEM)
+    known[listed] = known[listed] or read(tonumber(set), stand_in, listed)
+    return unit ~= '' and unit, known[listed]
+  end
+end

@@ -1,0 +1,30 @@
+-- Makes a decision with no report no evidence. Its twin is stats/model/missing.py, which adds in
+-- the same order.
+--
+-- The ledger's means are then those of the reports. An arm that has none takes the mean of all, and
+-- n is the pulls times the share of all pulls that have a report, so a burst still spreads out.
+
+-- Takes the plain model, and the context of serve.lua.
+return function(model, context)
+  local ledger, settings, n = context.ledger, context.settings, {}
+  local pulls, observations, sums = ledger.pulls, ledger.observations, ledger.sums
+  local view_of_ledger = model.view
+
+  function model.view(excluded)
+    local view, reports, total = view_of_ledger(excluded), 0, 0
+    for arm = 1, #pulls do reports, total = reports + observations[arm], total + sums[arm] end
+    local pooled = ((reports > 0 and total / reports or settings.default) - settings.offset)
+      / settings.scale
+    if settings.is_bounded then pooled = math.min(math.max(pooled, 0), 1) end
+    local reported_share, mean = (reports + 1) / view.t, view.mean
+    for arm = 1, #pulls do
+      n[arm] = pulls[arm] * reported_share
+      if observations[arm] == 0 then mean[arm] = pooled end
+    end
+    context.work = context.work + 2 * #pulls
+    view.n, view.reports = n, reports
+    return view
+  end
+
+  return model
+end

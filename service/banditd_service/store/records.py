@@ -1,0 +1,186 @@
+"""What each of an experiment's keys holds, in the terms of serving/protocol.py.
+
+    counts        ACTIVE,PULLS,OBSERVATIONS,SUM, for each arm, padded to 59 bytes
+    log           entries, each under the POSITION of its last event:
+                      d STAMP ODDS PULL…
+                      r TIME REPORT…      ROUND,ARM,WORTH and, unless that is simply the reward that
+                                          was sent, ,MEASURE,SENT,EARLIER_SUM,EVENT
+                      x TIME ROUND,ARM…   cancels
+                      c TIME CHANGE_AS_JSON
+    checkpoints   TIME POSITION COUNTS, straight after them the model's state, then ;ARM EXTRAS…
+    buckets       FIRST_ROUND START END STRETCH
+    cells         FIRST_ROUND ARM KIND → PULLS OBSERVATIONS SUM SQUARES
+                  KIND has 256 × MEASURE added, and a metric's cell has no pulls
+    rewarded      ROUND ÷ 48 → one bit a round; after a c, TIME and such bits for cancelled rounds
+    units         keyed hash → DECISION
+    requests      keyed hash, for a batch with :POSITION_OF_A_JOB → TIME FINGERPRINT IS_WHOLE ANSWER
+                  keyed hash! → TIME, when its caller withdrew it
+                  #ROUND → TIME and how many selections hold the decision, unless only its first
+    reports       ROUND → TIME REPORTS MEASURE=SUM;… EVENT,…    only with a sum or a metric
+
+Fields of `meta` that an experiment has only once it needs them:
+
+    model                   the state of a model that has one; no commas or semicolons
+    edits                   {"ARM":ROUND,…}, the last round before each arm's payload last changed
+    metric_starts           {"MEASURE":ROUND,…}, the last round before each metric was added
+    changes                 the latest of the log's `c` entries, each ending in a newline
+    folded, folded_before   rows of little-endian doubles in base64, for the periods before a round
+    known_units, unknown_units    reports by unit that found a decision, and that found none
+    cancelled, withdrawn    how many decisions were cancelled; when a request was last withdrawn
+    extras:ARM              CANCELLED CLIPPED, then OBSERVATIONS SUM CLIPPED for each metric
+    group:GROUP             TIME SET, the exclusions that have the group, and when they last came
+
+A reader of malformed text raises what `damage.reading` expects.
+"""
+
+import base64
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from banditd_service.domain import history
+from banditd_service.domain.events import Body, Cancelled, Reward, Workings
+from banditd_service.domain.experiment import Experiment
+from banditd_service.domain.history import Bucket, Extras, TimedChange
+from banditd_service.domain.traffic import Decision
+from banditd_service.store.codec import decode_change
+from banditd_service.store.serving.ids import Signer
+from banditd_service.store.serving.protocol import read_pull
+
+KINDS = 256  # of cell, for each measure
+
+Table = NDArray[np.float64]
+
+
+class Position(NamedTuple):
+    rounds: int
+    events: int
+
+    @classmethod
+    def read(cls, text: str) -> "Position":
+        return cls(*map(int, text.split("-")))
+
+    def __str__(self) -> str:
+        return f"{self.rounds}-{self.events}"
+
+
+def read_entry(
+    experiment: Experiment, signer: Signer, end: Position, entry: str
+) -> Iterator[tuple[Position, int, Body]]:
+    """The events of one entry of the log, each with its position and time."""
+    kind, stamp, rest = entry.split(" ", 2)
+    arms = experiment.arms
+    if kind == "d":
+        (time_ms, nonce), (odds, *tokens) = map(int, stamp.split(",")), rest.split(" ")
+        pulls = list(enumerate((read_pull(t, odds) for t in tokens), end.rounds - len(tokens) + 1))
+        ids = signer.issue((time_ms, nonce, round_, *pull[:2]) for round_, pull in pulls)
+        for id_, token, (round_, pull) in zip(ids, tokens, pulls, strict=True):
+            decision = Decision(arms[pull[0] - 1], id_, round_, *pull[2:])
+            if ":" in token:
+                excluded = token.rpartition(":")[2].split(".")
+                decision.exclude_arms = [arms[int(arm) - 1].name for arm in excluded]
+            yield Position(round_, end.events), time_ms, decision
+    elif kind in ("r", "x"):
+        time_ms, tokens = int(stamp), rest.split(" ")
+        for events, token in enumerate(tokens, end.events - len(tokens) + 1):
+            its_round, its_arm, *more = token.split(",")
+            of = int(its_round), arms[int(its_arm) - 1].name
+            body = _report(experiment, *of, *more) if kind == "r" else Cancelled(*of)
+            yield Position(end.rounds, events), time_ms, body
+    elif kind == "c":
+        yield end, int(stamp), decode_change(rest)
+    else:
+        raise ValueError(kind)
+
+
+def _report(experiment: Experiment, round_: int, arm: str, worth: str, *more: str) -> Reward:
+    if not more:
+        return Reward(round_, arm, float(worth))
+    number, sent, earlier, event = more
+    measure = experiment.measures[int(number)]
+    workings = Workings(float(sent), float(earlier) if earlier else None, event)
+    is_as_sent = not measure.is_sum and workings.value == float(worth)
+    return Reward(round_, arm, float(worth), measure.metric, None if is_as_sent else workings)
+
+
+def read_mark(text: str) -> tuple[int, Position, str]:
+    """The time and position that start a checkpoint, and the counts if they follow."""
+    time_ms, position, *counts = text.split(" ", 2)
+    return int(time_ms), Position.read(position), "".join(counts)
+
+
+def split_checkpoint(text: str) -> tuple[str, str, str]:
+    """What follows its mark: the counts, the model's state and the extras."""
+    counts, comma, rest = text.rpartition(",")
+    model, semicolon, extras = rest.partition(";")
+    return counts + comma, model, semicolon + extras
+
+
+def read_extras(experiment: Experiment, text: str) -> Extras:
+    # With one more in front, each measure has three numbers.
+    table = np.zeros((len(experiment.arms), 3 * len(experiment.measures)))
+    for record in text.split(";")[1:]:
+        arm, *numbers = record.split()
+        table[int(arm) - 1, 1 : 1 + len(numbers)] = list(map(float, numbers))
+    observations, sums, clipped = table.reshape(len(table), -1, 3).T
+    if not (np.isfinite(table).all() and min(*map(np.min, (observations, sums[0], clipped))) >= 0):
+        raise ValueError(text)
+    return Extras(sums[0].astype(np.int64), clipped.astype(np.int64), observations[1:], sums[1:])
+
+
+def read_counts(text: str) -> Table:
+    """A row for each arm: active, pulls, observations, sum."""
+    table = _table(text.replace(",", " "), 4)
+    if not ((table[:, 2] >= 0) & (table[:, 2] <= table[:, 1]) & np.isfinite(table[:, 3])).all():
+        raise ValueError(text)
+    return table
+
+
+def read_cells(text: str) -> Table:
+    """A row for each cell: first round, arm, kind; pulls, observations, sum, squares."""
+    return _table(text, 7)
+
+
+def _table(text: str, columns: int) -> Table:
+    return np.array(text.split(), dtype=np.float64).reshape(-1, columns)
+
+
+def read_buckets(members: Sequence[str]) -> tuple[Bucket, ...]:
+    return tuple(Bucket(*map(int, member.split(" "))) for member in members)
+
+
+def bucket_member(bucket: Bucket) -> str:
+    return " ".join(map(str, astuple(bucket)))
+
+
+def read_edits(experiment: Experiment, text: str | None) -> dict[int, int]:
+    arms = range(1, len(experiment.arms) + 1)
+    return {arms.index(int(arm)): int(at) for arm, at in json.loads(text or "{}").items()}
+
+
+def read_metric_starts(experiment: Experiment, text: str | None) -> dict[int, int]:
+    """By measure."""
+    measures = range(len(experiment.measures))
+    return {measures.index(int(each)): int(at) for each, at in json.loads(text or "{}").items()}
+
+
+def read_changes(text: str | None) -> tuple[TimedChange, ...]:
+    entries = (line.split(" ", 2) for line in (text or "").split("\n")[:-1])
+    return tuple(TimedChange(int(time_ms), decode_change(change)) for _, time_ms, change in entries)
+
+
+def read_folded(experiment: Experiment, text: str | None) -> Table:
+    rows = np.frombuffer(base64.b64decode(text or "", validate=True), "<f8")
+    rows = rows.reshape(-1, history.FOLDED_COLUMNS)
+    ends = history.FOLDED_SETS * len(experiment.measures), *[len(experiment.arms)] * 2
+    if not (np.isfinite(rows).all() and (rows[:, :3] >= 0).all() and (rows[:, :3] < ends).all()):
+        raise ValueError(text)
+    return rows
+
+
+def folded_text(rows: Table) -> str:
+    return base64.b64encode(rows.astype("<f8").tobytes()).decode()
