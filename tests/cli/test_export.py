@@ -56,3 +56,34 @@ def test_arm_names_stay_text_in_a_spreadsheet(server, name):
     text = banditd("export", name, "--format", "csv", "--server", server.address).stdout
     arms = [row["arm"] for row in csv.DictReader(io.StringIO(text))]
     assert arms == plain + [f"'{arm}" for arm in risky]
+
+
+def test_a_row_has_its_sum_its_metrics_its_exclusions_and_its_cancel(run, api, name):
+    api.create(
+        name, "abc", reward_max=99, aggregation="AGGREGATION_SUM", metrics=[{"name": "refund"}]
+    )
+    bought, unseen = api.select(name, exclude_arms=["c", "a"]), api.select(name)
+    api.report_many(name, [(bought, 20), (bought, 2.5)])
+    api.report(name, bought, 1, metric="refund")
+    api.cancel(name, unseen)
+    columns = "reward", "refund", "exclude_arms", "status"
+    assert [tuple(map(row.get, columns)) for row in rows_of(run("export", name))] == [
+        (22.5, 1, ["a", "c"], "rewarded"),
+        (None, None, None, "cancelled"),
+    ]
+    events = rows_of(run("export", name, "--events"))
+    assert [event["event"] for event in events[-3:]] == ["metric", "cancel", "totals"]
+
+
+def test_for_a_spreadsheet_it_starts_with_a_byte_order_mark(server, name):
+    server.api.create(name, ["Größe", "购买"], metrics=[{"name": "-1"}])
+    server.api.select(name, exclude_arms=["购买"])
+    server.api.select(name)
+    marked, plain = (
+        banditd("export", name, *flags, "--server", server.address).stdout
+        for flags in (["--spreadsheet"], ["--format", "csv"])
+    )
+    assert marked == "\ufeff" + plain
+    first, second = csv.DictReader(io.StringIO(plain))
+    assert (first["arm"], first["exclude_arms"], second["arm"]) == ("Größe", '["购买"]', "购买")
+    assert list(first)[-1] == "'-1"

@@ -102,7 +102,7 @@ def test_each_rewards_the_others_decisions_and_together_they_are_textbook_ucb1(o
 def test_concurrent_traffic_through_both_adds_up_and_the_release_verifies_it(
     release, old, server, name
 ):
-    with Ledger([server, old], name) as ledger:
+    with Ledger([server, old], name, is_plain=True) as ledger:
         ledger.wait_for_traffic(2000)
     assert ledger.losses() == (0, 0)
     done = banditd("verify", name, "--server", server.address, "--json", env=code_from(release))
@@ -143,8 +143,55 @@ def test_what_the_release_served_has_a_lift_and_an_edit_leaves_it_the_releases(o
     assert not api.audit(name).arms[1].HasField("lift")
 
 
-@pytest.mark.parametrize("later", [{"policy": pb.POLICY_TOP_TWO}, {"auto_conclude": {}}])
+@pytest.mark.parametrize(
+    "later",
+    [
+        {"policy": pb.POLICY_TOP_TWO},
+        {"auto_conclude": {}},
+        {"aggregation": pb.AGGREGATION_SUM},
+        {"clip": True},
+        {"ignore_missing": True},
+        {"metrics": [{"name": "refund"}]},
+    ],
+    ids=lambda later: next(iter(later)),
+)
 def test_the_release_refuses_what_it_would_mishandle(old, api, name, later):
     api.create(name, **later)
     with refused("FAILED_PRECONDITION", reason="FORMAT_TOO_NEW"):
         old.api.select(name)
+
+
+@pytest.mark.parametrize("use", ["an exclusion", "a cancel"])
+def test_an_experiment_is_the_releases_until_a_decision_excludes_or_is_cancelled(
+    old, api, name, use
+):
+    old.api.create(name)
+    decision = old.api.select(name, unit="ann")
+    api.select(name, exclude_arms=["unknown"])
+    assert not api.cancel(name, request_id="never sent")
+    assert old.api.select(name).round == 3
+
+    if use == "a cancel":
+        assert api.cancel(name, decision)
+    else:
+        api.select(name, exclude_arms=["a"])
+    with refused("FAILED_PRECONDITION", reason="FORMAT_TOO_NEW"):
+        old.api.select(name, unit="ann")
+
+
+def test_a_plain_experiment_stores_as_many_fields_as_in_the_release(old, api, shared_redis, name):
+    def fields(api, name):
+        api.create(name)
+        selects = [{"experiment": name, "unit": str(n % 50)} for n in range(100)]
+        decisions = responses(api.call("Batch", selects=selects).selects)
+        api.report_many(name, [(each, 1) for each in decisions], event_id="order")
+        keys = dump(shared_redis.client, f"banditd:{{{name}}}:*")
+        stored = {key.rpartition(":")[2]: each for key, each in keys.items()}
+        assert stored.pop("meta")["hash"]["format"] == "1"
+        log = [
+            entry["e"].split()[3:]
+            for _, entry in shared_redis.client.xrange(f"banditd:{{{name}}}:log")
+        ]
+        return {part: len(each.get("hash", ())) for part, each in stored.items()}, log[1:]
+
+    assert fields(api, f"{name}-new") == fields(old.api, f"{name}-old")

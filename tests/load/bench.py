@@ -3,17 +3,17 @@
 A shared machine's speed drifts by a third within a minute. So a run is several short turns, in
 each of which banditd and the baselines follow one another, and ratios are taken within a run.
 
-With the argument `strain` or `release`, it prints only that table.
+With the argument `memory`, `strain` or `release`, it prints only that table.
 """
 
 import sys
 import tempfile
-import time
 from collections import defaultdict
 from pathlib import Path
 from statistics import harmonic_mean, mean, median
 
 from banditd.v1 import banditd_pb2 as pb
+from tests.load.memory import memory
 from tests.load.stand import Stand
 from tests.load.strain import under_strain
 from tests.load.tables import RUNS, print_header, print_row, show
@@ -140,46 +140,6 @@ def print_comparison(label, ours, theirs, target, runs, beside=None):
     return met
 
 
-def redis_bytes(stand, action):
-    def used():
-        time.sleep(0.3)  # for Redis to finish rehashing and to free its buffers
-        return stand.redis.client.info("memory")["used_memory"]
-
-    before = used()
-    action()
-    return used() - before
-
-
-def footprint(stand):
-    """Prints what Redis holds, and says whether that meets its target."""
-    api, (paired, lone, plain, sticky) = stand.api, (stand.fresh() for _ in range(4))
-
-    def select_for_units(name, with_units):
-        for start in range(0, 100_000, 1000):
-            units = (str(start + i) if with_units else "" for i in range(1000))
-            api.call("Batch", selects=[{"experiment": name, "unit": unit} for unit in units])
-
-    def one_at_a_time(request_ids):
-        for index in range(5000):
-            api.report(lone, api.select(lone, request_id=str(index) * request_ids), index % 2)
-
-    pair = redis_bytes(stand, lambda: stand.pairs(paired, 2000)) / 200_000
-    remembered = stand.redis.client.memory_usage(f"banditd:{{{paired}}}:requests", 0) / 200_000
-    single = redis_bytes(stand, lambda: one_at_a_time(False)) / 5000
-    request_id = redis_bytes(stand, lambda: one_at_a_time(True)) / 5000 - single
-    unit = redis_bytes(stand, lambda: select_for_units(sticky, True))
-    unit = (unit - redis_bytes(stand, lambda: select_for_units(plain, False))) / 100_000
-    print_header("in Redis", "bytes")
-    print_row(
-        "a decision and its 0/1 reward, in batches with request ids (target ≤ 80)", show(pair)
-    )
-    print_row("of which remembered answers, which go after about a minute", show(remembered))
-    print_row("a decision and its reward, one call at a time", show(single))
-    print_row("a unary call's request id, for about a minute", show(request_id))
-    print_row("a unit", show(unit))
-    return pair <= 80
-
-
 def age(stand, name):
     """Gives an experiment 10 million decisions, and says whether the service stayed small."""
     megabytes = []
@@ -225,8 +185,7 @@ def cpu_of_runs(stand, run):
 def main(scratch):
     with Stand(scratch / "always", "always") as stand:
         always = measure(lambda: speed_turn(stand))
-    with Stand(scratch / "memory", "everysec") as stand:
-        met = [footprint(stand)]
+    met = [memory(scratch)]
     with Stand(scratch / "everysec", "everysec") as stand:
         met.append(compare(SPEED, measure(lambda: speed_turn(stand)), always))
         costs(stand)
@@ -241,5 +200,5 @@ def main(scratch):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        parts = {"": main, "strain": under_strain, "release": against_the_release}
+        parts = {"": main, "memory": memory, "strain": under_strain, "release": against_the_release}
         sys.exit(not parts[" ".join(sys.argv[1:])](Path(folder)))

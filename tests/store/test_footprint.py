@@ -5,7 +5,9 @@ import random
 import pytest
 
 from banditd.v1 import banditd_pb2 as pb
+from banditd_service.domain.history import UNMATCHED
 from tests.support.api import responses
+from tests.support.server import verified
 from tests.support.waiting import wait_for
 
 
@@ -125,6 +127,86 @@ def test_settled_periods_are_folded_and_merged_without_changing_the_lift(
 
     api.update(name, arms=[{"name": "b", "payload": "new"}])
     assert [arm.HasField("lift") for arm in api.audit(name).arms] == [False, False, True]
+
+
+def test_exclusions_metrics_and_cancels_outlast_folding_and_merging(
+    redis_server, api, shared_redis, name, key
+):
+    chance, client = random.Random(1), shared_redis.client
+    api.create(
+        name, "abc", uniform_share=0.5, reward_window={"seconds": 3600}, metrics=[{"name": "m"}]
+    )
+    for bucket in range(130):
+        if bucket == 5:
+            api.update(name, metrics=[{"name": "later"}])
+        decisions = api.select_many(name, 30) + api.select_many(
+            name, 30, exclude_arms=["abc"[bucket % 3]]
+        )
+        assert api.cancel(name, decisions.pop())
+        for metric in ["", "m", "later"][: 2 + (bucket >= 5)]:
+            api.report_many(name, [(d, chance.random()) for d in decisions], metric=metric)
+        client.hset(key("meta"), "bucket_end", 0)
+    spread_over_hours(client, key("buckets"))
+
+    def figures():
+        arms = api.audit(name).arms
+        measures = [each for arm in arms for each in (arm, *arm.metrics)]
+        return [(m.observations, m.mean, m.lift.estimate, m.lift.lower) for m in measures]
+
+    before = figures()
+    api.update(name, log_retention={"seconds": 600})  # any change makes upkeep due
+    wait_for(lambda: client.zcard(key("buckets")) == 97, "merging")
+    wait_for(lambda: not client.hexists(key("meta"), "merging"), "the last merge")
+    assert figures() == [pytest.approx(each, rel=1e-9) for each in before]
+    assert len({field.split()[0] for field in client.hkeys(key("cells"))}) == 97
+    assert verified(redis_server, name)["cancelled"] == 130
+
+
+def test_reports_are_freed_with_their_window_and_a_trimmed_log_still_verifies(
+    redis_server, api, shared_redis, name, key
+):
+    client, second = shared_redis.client, {"seconds": 1}
+    summed = {"aggregation": pb.AGGREGATION_SUM, "clip": True}
+    metrics = [{"name": "m", **summed}]
+    api.create(name, reward_window=second, log_retention={}, metrics=metrics, **summed)
+
+    def all_in_time():
+        decisions = api.select_many(name, 100)
+        for metric in ("", "m"):
+            api.report_many(name, [(each, 0.75) for each in decisions[1:]] * 2, metric=metric)
+        return api.cancel(name, decisions[0]) and client.hlen(key("reports")) >= 100
+
+    wait_for(all_in_time)
+    wait_for(lambda: client.hlen(key("reports")) == 1, "the reports to go")
+    wait_for(
+        lambda: not any("c" in field for field in client.hkeys(key("rewarded"))), "marks to go"
+    )
+    wait_for(lambda: client.xlen(key("log")) == 0, "the log to go")
+    checkpoint = api.export(name)[0].checkpoint
+    assert all(arm.clipped == arm.metrics[0].clipped > 0 for arm in checkpoint.arms)
+    api.select_many(name, 10)
+    assert verified(redis_server, name)["recomputed"] == 10
+
+
+def test_a_cancelled_unit_stays_forgotten_after_its_log_has_gone(api, shared_redis, name, key):
+    api.create(name, reward_window={"seconds": 1}, log_retention={})
+    wait_for(lambda: api.cancel(name, api.select(name, unit="ann")))
+    api.select_many(name, 100)
+    wait_for(lambda: shared_redis.client.xlen(key("log")) == 0, "the log to go")
+    assert api.select(name, unit="ann").reason == pb.REASON_POLICY
+
+
+def test_a_group_passes_to_other_exclusions_only_after_an_hour(api, shared_redis, name, key):
+    def kinds():
+        return {int(field.split()[2]) for field in shared_redis.client.hkeys(key("cells"))}
+
+    api.create(name, "abc")
+    now_ms = shared_redis.client.time()[0] * 1000
+    for excluded, minutes_ago in ("a", 59), ("b", 61):
+        leases = {f"group:{group}": f"{now_ms - minutes_ago * 60_000} 7" for group in range(2, 128)}
+        shared_redis.client.hset(key("meta"), mapping=leases)
+        api.select(name, exclude_arms=[excluded])
+        assert (max(kinds()) // 2 == UNMATCHED) == (minutes_ago < 60)
 
 
 def spread_over_hours(client, key):

@@ -66,7 +66,11 @@ def test_a_trimmed_log_is_verified_from_its_checkpoint(redis_server, name):
     short = {"reward_window": {"seconds": 1}, "log_retention": {}}
     api.create(name, "abcde", policy=pb.POLICY_TOP_TWO, default_reward=0.1, **short)
     play()
-    wait_for(lambda: api.export(name)[0].checkpoint.rounds == 200, "trimming")
+
+    def start():
+        return next(api.call("ExportLog", name=name)).events[0].checkpoint
+
+    wait_for(lambda: start().rounds == 200, "trimming")
     api.update(name, log_retention={"seconds": 3600})
     play()
     printed = banditd("verify", name, "--server", redis_server.address).stdout

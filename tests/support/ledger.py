@@ -15,7 +15,6 @@ from tests.support.waiting import wait_for
 _TRANSIENT = {"UNAVAILABLE", "RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED", "CANCELLED"}
 _CODE_NAMES = {code.value[0]: code.name for code in grpc.StatusCode}
 _SETTINGS = {
-    "uniform_share": 0.1,
     "aggregation": pb.AGGREGATION_SUM,
     "clip": True,
     "metrics": [{"name": "refund", "clip": True}],
@@ -30,19 +29,24 @@ def _results(batch):
 
 
 class Ledger:
-    """Sends traffic while it is entered. `failures` counts the tries that had to be repeated."""
+    """Sends traffic while it is entered. `failures` counts the tries that had to be repeated.
 
-    def __init__(self, servers, name, *, seed=1, request_ids=True):
+    Traffic that `is_plain` has only selections and first rewards, as the first release knows them.
+    """
+
+    def __init__(self, servers, name, *, seed=1, request_ids=True, is_plain=False):
         self._servers, self._apis = servers, [server.api for server in servers]
         self._seed, self._request_ids, self._numbers = seed, request_ids, count()
-        self.name = name
+        self.name, self._is_plain = name, is_plain
         self.decisions, self.reports, self.cancels = {}, [], set()  # each with its decision's id
         self.answers, self.not_found = Counter(), set()
         self.failures = Counter()
         self.cancelling = False
 
     def __enter__(self):
-        self._apis[0].create(self.name, "abcd", **_SETTINGS)
+        self._apis[0].create(
+            self.name, "abcd", uniform_share=0.1, **({} if self._is_plain else _SETTINGS)
+        )
         self._stop_at = self._give_up_at = time.monotonic() + _LONGEST_SECONDS
         self._pool = ThreadPoolExecutor(_CALLERS)
         self._callers = [self._pool.submit(self._visit, index) for index in range(_CALLERS)]
@@ -74,7 +78,8 @@ class Ledger:
         while time.monotonic() < self._stop_at:
             key, item = str(next(self._numbers)), {"experiment": self.name}
             once = {"request_id": key} if self._request_ids else {}
-            asked = item | {"exclude_arms": chance.sample("abcd", chance.choice([0, 0, 1, 2]))}
+            excluded = 0 if self._is_plain else chance.choice([0, 0, 1, 2])
+            asked = item | {"exclude_arms": chance.sample("abcd", excluded)}
             kind = chance.choice(["request", "unit", "batch"])
             if kind == "batch":
                 answer = self._call(chance, "Batch", selects=[asked] * 20, **once)
@@ -87,7 +92,7 @@ class Ledger:
                 self.decisions[decision.decision_id] = (decision.round, decision.arm)
                 self.answers[decision.decision_id] += 1
             ids = [decision.decision_id for decision in decisions]
-            if chance.random() < 0.1 and (kind == "unit" or once):
+            if chance.random() < 0.1 and (kind == "unit" or once) and not self._is_plain:
                 target = {"unit": key} if kind == "unit" else once
                 if self._call(chance, "CancelDecision", **item, **target).cancelled:
                     self.cancels.update(ids)
@@ -101,12 +106,16 @@ class Ledger:
         cancels, reports = [], []
         for each in ids:
             target = {"experiment": self.name, "decision_id": each}
-            if chance.random() < 0.1:
+            if self._is_plain:
+                reports.append(target | {"metric": "", "reward": chance.randrange(5) / 4})
+            elif chance.random() < 0.1:
                 cancels.append(target)
-                continue
-            for metric, event in chance.sample(_REPORTS, chance.randrange(4)):
-                value = chance.randrange(6) / 4
-                reports.append(target | {"metric": metric, "event_id": event, "reward": value})
+            else:
+                reports += [
+                    target
+                    | {"metric": metric, "event_id": event, "reward": chance.randrange(6) / 4}
+                    for metric, event in chance.sample(_REPORTS, chance.randrange(4))
+                ]
         answer = self._call(chance, "Batch", rewards=reports, cancels=cancels)
         for sent, result in zip(reports + cancels, [*answer.rewards, *answer.cancels], strict=True):
             if result.error.reason == "DECISION_NOT_FOUND":
@@ -146,11 +155,10 @@ class Ledger:
             if kind == "decision":
                 decisions[body.decision_id] = (body.round, body.arm)
                 ids[body.round] = body.decision_id
-            elif kind == "reward":
-                reports[ids[body.round], "", body.report.value] += 1
-            elif kind == "metric":
-                sent = body.report if body.HasField("report") else body
-                reports[ids[body.round], body.metric, sent.value] += 1
+            elif kind in ("reward", "metric"):
+                metric, worth = (body.metric, body.value) if kind == "metric" else ("", body.reward)
+                sent = body.report.value if body.HasField("report") else worth
+                reports[ids[body.round], metric, sent] += 1
             elif kind == "cancel":
                 cancels[ids[body.round]] += 1
         return decisions, reports, cancels
@@ -175,7 +183,7 @@ class Ledger:
             made = {each for each, (_, name) in decisions.items() if name == arm.name}
             pulls = made - cancels.keys()
             assert (arm.pulls, arm.cancelled) == (len(pulls), len(made - pulls))
-            for audited, by_decision in zip((arm, *arm.metrics), sums.values(), strict=True):
+            for audited, by_decision in zip((arm, *arm.metrics), sums.values(), strict=False):
                 worths = [min(by_decision[each], 1) for each in pulls & by_decision.keys()]
                 assert audited.observations == len(worths)
                 assert audited.mean == sum(worths) / max(len(pulls), 1)

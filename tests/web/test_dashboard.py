@@ -157,3 +157,23 @@ def test_an_endless_interval_is_put_in_words(tab, server, api, name):
     expect(tab.locator("#arms")).to_contain_text("could be anything")
     expect(tab.locator("#regret")).to_contain_text("interval has no end")
     assert not {"inf", "−inf", "nan"} & set(tab.inner_text("main").split())
+
+
+def test_the_page_shows_each_metrics_lift_and_who_harms_a_guardrail(tab, server, api, name):
+    refund = {"name": "refund", "lower_is_better": True, "guardrail": True}
+    others = [{"name": f"{'a-long-name-' * 5}{number}"} for number in range(7)]
+    api.create(name, ["plain", HOSTILE[0]], uniform_share=1, clip=True, metrics=[refund, *others])
+    unseen, *decisions = api.select_many(name, 2000)
+    api.cancel(name, unseen)
+    api.report_many(name, [(each, 2 * (each.round == 2)) for each in decisions])
+    refunds = [(each, each.round % 10 < (2 if each.arm == "plain" else 6)) for each in decisions]
+    api.report_many(name, refunds, metric="refund")
+    lift = api.audit(name).arms[1].metrics[0].lift
+    visit(tab, server, name)
+
+    expect(tab.locator("#metrics tbody th")).to_have_text(["plain", HOSTILE[0]])
+    expect(tab.locator("#metrics .worse strong")).to_have_text(f"{lift.estimate:+,.0%}")
+    expect(tab.locator("#arm-1")).to_contain_text("Harms a guardrail")
+    expect(tab.locator("#warnings")).to_contain_text("Guardrail harmed.")
+    expect(tab.locator("#caveats")).to_contain_text("1 decision. Clipped to the range: 1 report")
+    assert_fits_every_screen(tab)

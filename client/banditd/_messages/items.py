@@ -4,7 +4,7 @@ An item is the fields of its request message. Once made it is sure to encode, an
 that it cannot spoil a batch.
 """
 
-import secrets
+import os
 from typing import Any, TypeAlias
 
 from banditd._decisions import Decision, Outcome, Reason, Receipt
@@ -179,4 +179,4 @@ def _split(decision_id: str, experiment: str | None) -> tuple[str, str]:
 
 def new_request_id() -> str:
     """From the system's randomness, so that forked workers never repeat one another's."""
-    return secrets.token_hex(12)
+    return os.urandom(12).hex()

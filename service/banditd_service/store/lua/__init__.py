@@ -1,7 +1,8 @@
 """The Lua scripts. Redis has no `require`, so each is linked here with the modules that it uses.
 
 An entry script opens with its KEYS, ARGV and reply. A file in modules/ or policies/ returns a
-value, and is run once however many files require it.
+value. In each call it is run once, when it is first required, so a module that few calls need is
+required where it is used.
 """
 
 import hashlib
@@ -14,6 +15,10 @@ from banditd_service.store.codec import NEWEST_FORMAT
 from banditd_service.store.redis.router import Script
 
 _REQUIRE = re.compile(r"require\('(\w+)'\)")
+_LOADER = (
+    "local _{name} local function load_{name}() "
+    "_{name} = _{name} or (function() {body} end)() return _{name} end "
+)
 # Redis would build the table of protocol.lua's constants anew for every call, at a tenth of the
 # call's cost. So they are taken out of the table and put where they are used.
 _CONSTANT = re.compile(r"\b([A-Z_]+) = ('[^']*'|\d+),")
@@ -37,8 +42,8 @@ def link(entry: str, source: str, policy: Policy | None = None) -> Script:
             path = f"policies/{policy.name}" if policy and name == "policy" else f"modules/{name}"
             if (file := f"{path}.lua") not in chunks:
                 body = resolve(ready.get(name) or _read(file))
-                chunks[file] = f"local _{name} = (function() {body} end)() "
-        return _USE_OF_CONSTANT.sub(lambda use: constants[use[1]], _REQUIRE.sub(r"_\1", text))
+                chunks[file] = _LOADER.format(name=name, body=body)
+        return _USE_OF_CONSTANT.sub(lambda use: constants[use[1]], _REQUIRE.sub(r"load_\1()", text))
 
     chunks[entry] = resolve(source)
     linked = "".join(chunks.values())

@@ -11,7 +11,6 @@
 -- read-only Redis refuses, so a call takes effect whole or not at all.
 local experiment = require('experiment')
 local protocol = require('protocol')
-local requests = require('requests')
 local format = string.format
 
 local FIRST_JOB = 5
@@ -24,16 +23,17 @@ context.settings = cjson.decode(ARGV[2])
 context.stamp = format(protocol.STAMP, context.now, ARGV[3])
 context.work = 0
 context.ledger = require('ledger').open(context)
-local model, policy = require('model').load(context), require('policy')
+local model = require('model').load(context)
 math.randomseed(tonumber(ARGV[4]))
 
 -- A job's module is opened when it is first needed.
-local opened, openers = {}, {
-  select = require('selections').open, reward = require('rewards'), cancel = require('cancels'),
-}
+local opened = {}
 
 local function server_of(kind)
-  opened[kind] = opened[kind] or openers[kind](context, model, policy)
+  opened[kind] = opened[kind]
+    or kind == 'select' and require('selections').open(context, model, require('policy'))
+    or kind == 'reward' and require('rewards')(context, model)
+    or require('cancels')(context, model)
   return opened[kind]
 end
 
@@ -61,6 +61,7 @@ end
 -- As `run`, but a request that comes again gets its first answer.
 local function run_once(kind, request, fingerprint, items)
   if request == '' then return run(kind, items) end
+  local requests = require('requests')
   local first_fingerprint, was_whole, first_answer = requests.recall(context, request)
   if first_fingerprint == fingerprint then return first_answer, was_whole end
   if first_fingerprint then return protocol.REUSED, false end
@@ -84,8 +85,8 @@ local has_counted = context.ledger.save()
 model.save()
 if has_counted or opened.reward or opened.cancel then
   experiment.save_fields(context)
-else
-  requests.save_what_fits(context)
+elseif context.unsaved.requests then
+  require('requests').save_what_fits(context)
 end
 -- A demoted primary may lack a decision only because it lags, so it must fail rather than say so.
 if context.found_lost then require('server').write_even_when_full() end

@@ -8,6 +8,7 @@ import typer
 import banditd
 from banditd_service.cli.options.values import Name
 from banditd_service.cli.output import AsJson, plain, print_json, say
+from banditd_service.stats.wording import count
 
 if TYPE_CHECKING:
     from banditd_service.stats.verification.replay import Verified
@@ -34,10 +35,10 @@ def verify(client: banditd.Client, name: Name, as_json: AsJson = False) -> None:
     checked = "decisions made without chance was the policy's choice"
     if experiment.policy is banditd.Policy.TOP_TWO:
         checked = "decisions of the policy gave the leader or the challenger"
-    cancels = f", {result.cancelled:,} cancels" if result.cancelled else ""
+    cancels = f", {count(result.cancelled, 'cancel')}" if result.cancelled else ""
     return say(
         f"{name} is sound: rounds {result.first_round:,} to {result.last_round:,}{cancels} and "
-        f"{result.rewards:,} rewards add up to the totals, and each of the "
+        f"{count(result.rewards, 'reward')} add up to the totals, and each of the "
         f"{result.recomputed:,} {checked}."
     )
 

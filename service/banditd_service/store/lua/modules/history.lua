@@ -1,7 +1,6 @@
 -- The ledger split by time. A bucket is named by its first round, and has a cell for each arm and
 -- kind (see protocol.KINDS). An addition to a cell is {pulls, observations, sum, squares}.
 -- Each function takes the context of experiment.lua.
-local extras = require('extras')
 local protocol = require('protocol')
 local format = string.format
 
@@ -52,7 +51,7 @@ function history.checkpoint(context, arms)
   protocol.read_records(counts, arms)
   local model = redis.call('HGET', context.key.meta, 'model') or ''
   return format(protocol.MARK, head.clock, head.rounds, head.events)
-    .. ' ' .. counts .. model .. extras.of_all(context, arms)
+    .. ' ' .. counts .. model .. require('extras').of_all(context, arms)
 end
 
 return history

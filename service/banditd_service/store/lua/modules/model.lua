@@ -8,9 +8,6 @@
 --   variance   of all scaled rewards, if the policy needs it
 --
 -- This is the model of a plain experiment, which is its ledger, so it has no state to save.
-local ignoring_missing = require('missing')
-local with_spread = require('spread')
-
 local model = {}
 
 -- Takes the context of serve.lua.
@@ -72,8 +69,8 @@ function model.load(context)
     view = view_for_request, on_pull = rescale, on_reward = rescale, on_cancel = on_cancel,
     save = function() end,
   }
-  if settings.ignore_missing then loaded = ignoring_missing(loaded, context) end
-  return settings.needs_variance and with_spread(loaded, context) or loaded
+  if settings.ignore_missing then loaded = require('missing')(loaded, context) end
+  return settings.needs_variance and require('spread')(loaded, context) or loaded
 end
 
 return model

@@ -56,18 +56,19 @@ function requests.holders(context, round, time, change)
   return holders
 end
 
--- A unit was given its decision again, which a caller who withdraws an earlier request must not
--- cancel. Where no request is remembered, none can be withdrawn.
+-- A unit was given its recent decision again, which a caller who withdraws an earlier request must
+-- not cancel. Where no request is remembered, none can be withdrawn.
 function requests.note_repeat(context, round, time)
-  if not is_recent(context, time) then return end
-  context.has_requests = context.has_requests or redis.call('HLEN', context.key.requests) > 1
+  if context.has_requests == nil then
+    context.has_requests = redis.call('HLEN', context.key.requests) > 1
+  end
   if context.has_requests then requests.holders(context, round, time, 1) end
 end
 
 -- For a call that only selected and counted nothing, so that units keep their arms while Redis is
 -- full. Its answers are then not remembered, which is harmless, but its holders are.
 function requests.save_what_fits(context)
-  if not context.unsaved.requests or pcall(experiment.save_fields, context) then return end
+  if pcall(experiment.save_fields, context) then return end
   local holders = {}
   for field, value in pairs(context.unsaved.requests) do
     if string.find(value, protocol.READ_TIMED) then holders[field] = value end

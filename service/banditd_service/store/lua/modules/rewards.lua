@@ -1,18 +1,15 @@
 -- Serves reports: each counts if its decision is still there, is in its window, and has none yet.
 -- What takes more than a bit to remember, or must be cut to the range, is passed to reports.lua.
-local decisions_of = require('decisions')
 local experiment = require('experiment')
-local open_reports = require('reports')
 local protocol = require('protocol')
-local selections = require('selections')
 local format, match, tonumber = string.format, string.match, tonumber
 
 -- Takes the context of serve.lua. Returns a function from an item to its answer's token.
 return function(context, model)
   local ledger, head, window = context.ledger, context.head, context.settings.window
-  local decisions = decisions_of(context)
+  local decisions = require('decisions')(context)
   local buckets, rewarded = decisions.buckets, decisions.rewarded
-  local reports = context.settings.measures and open_reports(context, model)
+  local reports = context.settings.measures and require('reports')(context, model)
 
   local function count(field)
     local so_far = protocol.read_number('meta', experiment.get(context, 'meta', field) or 0)
@@ -67,7 +64,7 @@ return function(context, model)
       return receipt(protocol.IGNORED, arm, measure)
     end
     if sign ~= protocol.UNIT then return credit(target, false, text, measure, event) end
-    local decision = selections.latest_of(context, target)
+    local decision = require('selections').latest_of(context, target)
     -- A halted experiment gives units no decisions, so their reports say nothing about the ids.
     if not context.settings.halted then count(decision and 'known_units' or 'unknown_units') end
     return decision and credit(decision, true, text, measure, event) or protocol.IGNORED

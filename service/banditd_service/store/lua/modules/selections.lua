@@ -1,9 +1,6 @@
 -- Serves selections.
-local decisions_of = require('decisions')
 local experiment = require('experiment')
-local open_exclusions = require('exclusions')
 local protocol = require('protocol')
-local requests = require('requests')
 local format, numerals = string.format, protocol.numerals
 
 local selections = {}
@@ -68,18 +65,20 @@ function selections.open(context, model, policy)
   local function for_unit(unit, excluded)
     local decision, arm, round, time = selections.latest_of(context, unit)
     if not (decision and ledger.load_arm(arm))
-        or context.head.cancelled > 0 and decisions_of(context).cancelled(round) then
+        or context.head.cancelled > 0 and require('decisions')(context).cancelled(round) then
       return pull(unit, excluded)
     end
     if excluded and excluded.arms[arm] then return protocol.STAND_IN .. excluded.stand_in end
-    requests.note_repeat(context, round, time)
+    if context.now < time + settings.request_ttl then
+      require('requests').note_repeat(context, round, time)
+    end
     return protocol.STICKY .. decision
   end
 
   local read_exclusions
 
   local function with_exclusions(item)
-    read_exclusions = read_exclusions or open_exclusions(context)
+    read_exclusions = read_exclusions or require('exclusions')(context)
     local unit, excluded = read_exclusions(item)
     local halted = settings.halted
     if not halted then return (unit and for_unit or pull)(unit, excluded) end

@@ -1,0 +1,74 @@
+"""Exclusions, cancels, sums and metrics from the command line."""
+
+import re
+
+import pytest
+
+from banditd_service.domain.errors import InvalidField
+
+FILE = """\
+name = "{name}"
+arms = ["a", "b"]
+reward_max = 499
+aggregation = "sum"
+clip = true
+
+[[metrics]]
+name = "refund"
+lower_is_better = true
+guardrail = true
+
+[[metrics]]
+name = "cost"
+max = 5
+aggregation = "sum"
+"""
+FLAGS = [
+    *("--reward-max", 499, "--aggregation", "sum", "--clip"),
+    *("--metrics", "refund, lower-is-better,guardrail", "--metrics", "cost,max=5,aggregation=sum"),
+]
+
+
+def test_flags_and_a_file_give_the_same_experiment(run, name, tmp_path):
+    (file := tmp_path / "experiment.toml").write_text(FILE.format(name=name))
+    assert run("create", name, "a", "b", *FLAGS, "--json") == run(
+        "create", "--file", file, "--json"
+    )
+    shown = run("update", name, "--metrics", "speed,ignore_missing")
+    assert "0 to 499, by default 0, summed, clipped" in shown
+    assert re.search(r"metric refund +0 to 1, lower is better, a guardrail", shown)
+    assert re.search(r"metric speed +0 to 1, missing ones ignored", shown)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [("m,gaurdrail", "use min, max"), ("m,max", "write max=NUMBER"), ("m,clip=2", "write clip")],
+)
+def test_a_mistake_in_a_metric_is_named(run, name, text, words):
+    with pytest.raises(InvalidField, match=words):
+        run("create", name, "a", "b", "--metrics", text)
+
+
+def test_one_visit_from_selection_to_audit(run, name):
+    run("create", name, "a", "b", *FLAGS)
+    assert run("select", name, "--unit", "ann", "--exclude-arms", "a", "--json")["arm"] == "b"
+    orders = [
+        run("reward", name, 620, "--unit", "ann", "--event-id", 1, "--json") for _ in range(2)
+    ]
+    assert [(each["outcome"], each["mean"]) for each in orders] == [
+        ("recorded", 499),
+        ("duplicate", 499),
+    ]
+    run("reward", name, 2.5, "--unit", "ann", "--metric", "cost")
+    bot = run("select", name, "--json")["decision_id"]
+    assert run("cancel", name, "--decision-id", bot, "--json") == {"cancelled": True}
+    assert "Nothing is cancelled" in run("cancel", name, "--unit", "ann")
+    with pytest.raises(InvalidField, match="one of --decision-id"):
+        run("cancel", name)
+
+    audit = run("audit", name)
+    assert re.search(r"metric cost.*\n.*\na .*\nb +1 +2.5 ", audit)
+    assert (
+        "Cancelled and left out: 1 decision. Clipped to the range: 1 report of the reward." in audit
+    )
+    assert "1 cancel and 2 rewards add up" in run("verify", name)
