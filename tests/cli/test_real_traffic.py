@@ -34,7 +34,7 @@ def test_flags_and_a_file_give_the_same_experiment(run, name, tmp_path):
     assert run("create", name, "a", "b", *FLAGS, "--json") == run(
         "create", "--file", file, "--json"
     )
-    shown = run("update", name, "--metrics", "speed,ignore_missing")
+    shown = run("update", name, "--metrics", "speed,ignore_missing", "--metrics", "refund")
     assert "0 to 499, by default 0, summed, clipped" in shown
     assert re.search(r"metric refund +0 to 1, lower is better, a guardrail", shown)
     assert re.search(r"metric speed +0 to 1, missing ones ignored", shown)
@@ -47,6 +47,15 @@ def test_flags_and_a_file_give_the_same_experiment(run, name, tmp_path):
 def test_a_mistake_in_a_metric_is_named(run, name, text, words):
     with pytest.raises(InvalidField, match=words):
         run("create", name, "a", "b", "--metrics", text)
+
+
+def test_excluded_arms_may_have_commas_between_them_or_in_them(run, name):
+    run("create", name, "1,000", "1", "000", "2")
+    assert run("select", name, "--exclude-arms", "1,000", "--json")["arm"] == "1"
+    assert (
+        run("select", name, "--exclude-arms", "1,000", "--exclude-arms", "2, 000", "--json")["arm"]
+        == "1"
+    )
 
 
 def test_one_visit_from_selection_to_audit(run, name):

@@ -1,6 +1,6 @@
 """A stand-in for the service, for what the real one cannot be made to do or show.
 
-It keeps every request, and a test replaces its `select`, `reward` or `before` to script it.
+It keeps every request. A test scripts it by replacing `select`, `reward`, `cancel` or `before`.
 """
 
 import itertools
@@ -59,6 +59,9 @@ class Scripted(pb_grpc.BanditServiceServicer, pb_grpc.ExperimentServiceServicer)
     def reward(self, request):
         return pb.ReportRewardResponse(outcome="OUTCOME_RECORDED", mean=request.reward)
 
+    def cancel(self, request):
+        return pb.CancelDecisionResponse()
+
     def SelectArm(self, request, context):  # noqa: N802
         return self._answer(self.select, request, context)
 
@@ -66,7 +69,7 @@ class Scripted(pb_grpc.BanditServiceServicer, pb_grpc.ExperimentServiceServicer)
         return self._answer(self.reward, request, context)
 
     def Batch(self, request, context):  # noqa: N802
-        if not (request.rewards or request.selects):
+        if not (request.rewards or request.selects or request.cancels):
             return pb.BatchResponse()
         return self._answer(self._batch, request, context)
 
@@ -80,6 +83,7 @@ class Scripted(pb_grpc.BanditServiceServicer, pb_grpc.ExperimentServiceServicer)
     def _batch(self, request):
         return pb.BatchResponse(
             rewards=[_result(self.reward, one) for one in request.rewards],
+            cancels=[_result(self.cancel, one) for one in request.cancels],
             selects=[_result(self.select, one) for one in request.selects],
         )
 

@@ -1,11 +1,14 @@
 """Decisions whose answers the client gave up on."""
 
 import asyncio
+from functools import partial
 
 import pytest
 
-from banditd import AsyncClient, DeadlineExceeded, Overloaded, Reason, Selection
+from banditd import AsyncClient, Client, DeadlineExceeded, Overloaded, Reason, Selection
+from banditd.v1 import banditd_pb2 as pb
 from tests.client.conftest import PATIENT, frozen
+from tests.client.scripted import refuse
 from tests.faults.slow_redis import slow_spell
 from tests.support.proxy import Proxy
 from tests.support.server import Server
@@ -65,10 +68,17 @@ def test_a_decision_that_is_made_after_it_gave_up_is_cancelled(connect, redis, o
     own_server.api.create(name)
     bandit = connect(own_server.address)
     bandit.select(name)
-    with frozen(redis.process):
-        results = bandit.select_many([name, Selection(name, unit="ann")], timeout=0.5)
-    assert {type(each) for each in results} == {DeadlineExceeded}
-    wait_for(lambda: cancelled_rounds(own_server.api, name) == [2, 3], "the cancels")
+
+    def made_late():
+        """On a busy machine, the service may drop the batch instead."""
+        with frozen(redis.process):
+            results = bandit.select_many([name, Selection(name, unit="ann")], timeout=0.3)
+        assert {type(each) for each in results} == {DeadlineExceeded}
+        return own_server.api.export(name)[-1].totals.rounds > 1
+
+    wait_for(made_late)
+    wait_for(lambda: own_server.api.audit(name).rounds == 1, "the cancels")
+    assert cancelled_rounds(own_server.api, name)[:2] == [2, 3]
 
 
 async def test_of_merged_calls_only_those_that_gave_up_are_cancelled(slow, name):
@@ -85,6 +95,58 @@ async def test_of_merged_calls_only_those_that_gave_up_are_cancelled(slow, name)
         assert [(await each).round for each in (same_unit, patient)] == [3, 4]
         assert {type(each.exception()) for each in gave_up} == {DeadlineExceeded}
     assert cancelled_rounds(server.api, name) == [1, 2, 5]
+
+
+@pytest.mark.parametrize("closes_first", [False, True])
+async def test_the_selections_of_cancelled_tasks_are_cancelled(
+    slow, shared_redis, name, closes_first
+):
+    server, hold = slow
+    async with AsyncClient(server.address, timeout=PATIENT) as bandit:
+        await bandit.get(name)
+        hold(True)
+        calls = [bandit.select(name, unit="ann"), bandit.select(name, unit="ann")]
+        tasks = list(map(asyncio.create_task, [*calls, bandit.select_many([name] * 3)]))
+        rounds = partial(shared_redis.client.hget, f"banditd:{{{name}}}:meta", "rounds")
+        await asyncio.to_thread(wait_for, lambda: rounds() == "4")
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        hold(False)
+        if not closes_first:
+            await asyncio.to_thread(wait_for, lambda: server.api.audit(name).rounds == 0)
+    assert cancelled_rounds(server.api, name) == [1, 2, 3, 4]
+
+
+def test_cancels_go_one_full_batch_at_a_time_and_outlast_an_outage(scripted):
+    def sent():
+        return [
+            len(each.cancels) for each in scripted.requests if isinstance(each, pb.BatchRequest)
+        ]
+
+    def give_up(_):
+        with pytest.raises(DeadlineExceeded):
+            bandit.select("e")
+
+    scripted.select = refuse("DEADLINE_EXCEEDED", "")
+    scripted.cancel = scripted.hang
+    with Client(scripted.address, timeout=PATIENT) as bandit:
+        give_up(0)
+        wait_for(sent, "the first cancel")
+        list(map(give_up, range(450)))
+        assert len(sent()) < 5  # one, unless it timed out and was sent again
+        cancelled, answers = set(), iter([refuse("RESOURCE_EXHAUSTED", "OVERLOADED")] * 10)
+        scripted.cancel = lambda one: (
+            next(answers, lambda _: cancelled.add(one.request_id))(one) or {}
+        )
+        scripted.released.set()
+        asked = {
+            each.request_id for each in scripted.requests if isinstance(each, pb.SelectArmRequest)
+        }
+        wait_for(lambda: len(cancelled) >= 450, "the cancels")
+        assert cancelled <= asked
+    assert max(sent()) == 200
+    assert len(sent()) < 10
 
 
 def test_a_call_that_was_plainly_refused_is_not_cancelled(connect, redis, own_server, name):

@@ -61,6 +61,14 @@ class _Visitors:
         await asyncio.gather(*(visit() for _ in range(_CALLERS["asyncio"])))
 
 
+def _cancelled(redis):
+    """The rounds, read from Redis so as not to load the service."""
+    time.sleep(0.1)
+    marks = redis.client.hscan_iter("banditd:{shop}:rewarded", "c*", 1000)
+    words = ((int(field[1:]), int(value.split()[1])) for field, value in marks)
+    return {48 * word + bit for word, bits in words for bit in range(48) if bits >> bit & 1}
+
+
 def slow_spell(folder, kind, seconds):
     """Fails if a decision that somebody saw is cancelled, or the log does not verify."""
     with ExitStack() as stack:
@@ -84,8 +92,8 @@ def slow_spell(folder, kind, seconds):
         last_round = int(redis.client.hget("banditd:{shop}:meta", "rounds"))
 
         def mostly_cancelled():
-            unseen = last_round - sum(each <= last_round for each in visitors.seen.copy())
-            return int(redis.client.hget("banditd:{shop}:meta", "cancelled") or 0) >= 0.95 * unseen
+            unseen = set(range(1, last_round + 1)) - visitors.seen.copy()
+            return len(unseen & _cancelled(redis)) >= 0.95 * len(unseen)
 
         wait_for(mostly_cancelled, "the client to cancel")
         took, visitors.is_over = time.monotonic() - recovered, True

@@ -1,6 +1,7 @@
 """What the audit makes of arms that are out of stock, sums, sampled scores and guardrails."""
 
 import random
+import re
 from itertools import combinations
 
 import pytest
@@ -145,10 +146,13 @@ def test_an_arm_that_harms_a_guardrail_cannot_win_and_need_not_be_beaten(api, na
     api.create(name, "abc", uniform_share=1, metrics=[REFUND])
     audit = sell(api, name, chance, {"a": 0.2, "b": 0.6, "c": 0.4}, {"a": 0.1, "b": 0.3, "c": 0.1})
     assert (audit.winner, audit.leader) == ("c", "c")
-    assert "'b' harms the guardrail 'refund' and cannot win." in audit.verdict
-    assert "the best arm that harms no guardrail" in audit.verdict
+    assert audit.verdict.startswith("'b' harms the guardrail 'refund' and cannot win. 'c' beats")
+    assert "the best arm of those left" in audit.verdict
     (warning,) = warnings_of(audit, pb.WARNING_KIND_GUARDRAIL)
-    assert (warning.arm, "higher by" in warning.message) == ("b", True)
+    assert warning.arm == "b"
+    assert re.search(
+        r"higher by \d+% .* still gets \d+% of the traffic: retire it", warning.message
+    )
 
     api.update(name, metrics=[REFUND | {"guardrail": False}])
     assert api.audit(name).winner == "b"
@@ -168,6 +172,26 @@ def test_harm_that_has_not_settled_holds_an_arm_back_but_lets_no_other_win(api, 
     assert audit.winner == ""
     assert "on the reports so far" in audit.verdict
     assert [each.arm for each in warnings_of(audit, pb.WARNING_KIND_GUARDRAIL)] == ["b"]
+
+
+def test_a_guardrail_whose_reports_come_late_is_named(api, name):
+    api.create(name, reward_window={"seconds": 1}, metrics=[REFUND])
+    decisions = visit(api, name, [[]] * 100, lambda *_: 1)
+    wait_for(lambda: api.report(name, decisions[0], 1).outcome == pb.OUTCOME_LATE)
+    api.report(name, decisions[0], 1, metric="refund")
+    audit = api.audit(name)
+    late = warnings_of(audit, pb.WARNING_KIND_LATE_REWARDS)[-1]
+    assert late.message.startswith("1 of 1 report of the metric 'refund' came after")
+    assert "The guardrail 'refund' misses its late reports" in audit.verdict
+
+
+def test_the_verdict_names_an_arm_that_is_never_shown_and_a_range_that_is_too_small(api, name):
+    api.create(name, "abc", clip=True, uniform_share=1)
+    visit(api, name, [["c"]] * 1100, lambda arm, _: {"a": 0, "b": 120}[arm])
+    audit = api.audit(name)
+    assert "No arm can win while 'c' is always excluded" in audit.verdict
+    assert f"Check the reward range: {audit.arms[1].pulls} reports were cut" in audit.verdict
+    assert "Regret and gain are not measured" in audit.bounds.note
 
 
 def test_an_experiment_whose_every_decision_is_cancelled_can_be_audited(api, name):

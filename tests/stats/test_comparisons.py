@@ -9,7 +9,7 @@ from banditd_service.domain.audit import AuditOptions, WarningKind
 from banditd_service.domain.experiment import Arm, WinnerBasis
 from banditd_service.domain.history import Bucket, bucket_budget, plan_merges
 from banditd_service.stats.audit.findings import audit
-from banditd_service.stats.audit.periods import Periods
+from banditd_service.stats.audit.periods import Periods, fold
 from tests.stats.snapshots import HOUR_MS, Hour, experiment, snapshot
 
 WORKED = [
@@ -278,3 +278,28 @@ def test_a_leader_that_has_not_won_gets_a_reversal_only_if_its_mean_halves(succe
     hours = [*[Hour([20, 3000], [9, 1500])] * 5, Hour([0, 3000], [0, successes])]
     result = run(experiment(2), hours)
     assert (WarningKind.REVERSAL in [each.kind for each in result.warnings]) == warns
+
+
+FIRST_WELL_THEN_BADLY = [
+    Hour(pulls, np.multiply(pulls, [0.3, rate, 0.3]), uniform=True)
+    for rate in [0.5] * 22 + [0.24] * 15
+    for pulls in ([0, 500, 500], [500, 0, 500], [500, 500, 0])
+]
+BROKEN_WHILE_RIVALS_STARVE = [
+    *[Hour([500] * 3, [150, 250, 150])] * 5,
+    *(Hour([0, 1000, 0], [0, sales, 0]) for sales in [500] * 30 + [20] * 5),
+]
+
+
+@pytest.mark.parametrize(
+    ("hours", "sets"),
+    [(FIRST_WELL_THEN_BADLY, 3), (BROKEN_WHILE_RIVALS_STARVE, 1)],
+    ids=["beaten", "fallen"],
+)
+def test_a_reversal_shows_though_every_decision_has_exclusions_and_is_folded(hours, sets):
+    plain = snapshot(experiment(3, reward_window_ms=HOUR_MS), hours)
+    excluding = replace(plain, cells=replace(plain.cells, group=2 + plain.cells.bucket % sets))
+    folded = replace(excluding, folded=fold(excluding), folded_before=excluding.foldable_before)
+    for each in (excluding, folded):
+        result = audit(each, AuditOptions())
+        assert (result.winner, result.warnings[0].kind) == ("", WarningKind.REVERSAL)

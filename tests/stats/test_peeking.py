@@ -7,7 +7,7 @@ of every policy to the promised 5%.
 import os
 from collections import Counter
 from dataclasses import replace
-from itertools import cycle
+from itertools import cycle, product
 
 import pytest
 from scipy import stats
@@ -16,6 +16,7 @@ from banditd_service.domain.audit import AuditOptions
 from banditd_service.stats.audit.findings import audit
 from banditd_service.stats.policies import POLICIES
 from banditd_service.stats.simulation.outcomes import Revenue
+from tests.stats import stock
 from tests.stats.snapshots import HOUR_MS
 from tests.stats.traffic import Site, Traffic
 
@@ -117,3 +118,26 @@ def test_thin_traffic_keeps_its_lift_and_while_steady_its_difference(site, polic
     found = shares(site, policies)
     assert found["lift missed" if site.swing else "comparison missed"] <= at_most(0.05)
     assert found["other winner"] <= at_most(0.01)
+
+
+@with_policies({"no uniform share": 0.0, "a share of 0.2": 0.2})
+def test_equal_arms_rarely_get_a_winner_though_exclusions_follow_the_buyers(site, policies):
+    found = Counter()
+    for policy, seed in product(policies, range(RUNS)):
+        looks = stock.looks(policy, site, seed, every=1 if IS_THOROUGH else 8)
+        results = (audit(look, AuditOptions()) for look in looks)
+        found.update({event for each in results for event in stock_events(each)})
+    found = Counter({event: count / (RUNS * len(policies)) for event, count in found.items()})
+    print(f"\nexclusions, uniform share {site}: {dict(sorted(found.items()))}")
+    for event in ("winner", "comparison missed", "guardrail", "drift"):
+        assert found[event] <= at_most(0.05), event
+    assert found["reversal"] <= at_most(0.01)
+
+
+def stock_events(result):
+    figures = [figure for arm in result.arms for figure in (arm.difference, arm.lift) if figure]
+    if not all(figure.lower <= 0 <= figure.upper for figure in figures):
+        yield "comparison missed"
+    if result.winner:
+        yield "winner"
+    yield from (warning.kind.value for warning in result.warnings)

@@ -142,4 +142,13 @@ def test_if_given_once_spares_a_decision_that_its_unit_got_again(api, name):
     once, twice = (api.select(name, unit=unit, request_id=unit) for unit in ("ann", "bob"))
     api.select(name, unit="bob")
     assert [api.cancel(name, each, if_given_once=True) for each in (once, twice)] == [True, False]
+    assert not api.cancel(name, request_id="bob")
+    assert not api.cancel(name, twice, if_given_once=True)
     assert api.cancel(name, twice)
+
+
+def test_a_batch_that_is_too_large_to_cancel_whole_says_so(api, name):
+    api.create(name)
+    api.call("Batch", selects=[{"experiment": name}] * 300, request_id="batch")
+    assert not api.cancel(name, request_id="batch")
+    assert api.audit(name).rounds == 50

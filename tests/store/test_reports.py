@@ -34,6 +34,10 @@ def test_a_sum_is_held_inside_the_range_whatever_the_order_of_its_reports(api, n
         api.report(name, decision, 101)
 
 
+def test_the_sum_of_no_reports_is_zero(api, name):
+    assert api.create(name, reward_min=-100, reward_max=499, aggregation=SUM).default_reward == 0
+
+
 def test_an_event_counts_once_for_each_decision_and_metric(api, name):
     api.create(name, aggregation=SUM, metrics=[{"name": "refund", "aggregation": SUM}])
     reports = [
@@ -95,13 +99,14 @@ def test_a_metric_is_measured_but_steers_nothing(api, name):
 
 def test_a_metric_that_is_added_is_measured_on_the_decisions_from_then_on(api, name):
     api.create(name, metrics=[{"name": "cost"}])
-    before, _ = api.select_many(name, 2)
+    before, _, unseen, _ = api.select_many(name, 4)
     updated = api.update(name, metrics=[{"name": "refund"}, {"name": "cost", "guardrail": True}])
     assert [(m.name, m.guardrail) for m in updated.metrics] == [("cost", True), ("refund", False)]
     after, _ = api.select_many(name, 2)
-    outcomes = [api.report(name, each, 1, metric="refund").outcome for each in (before, after)]
-    assert outcomes == [pb.OUTCOME_IGNORED, RECORDED]
-    assert api.audit(name).arms[0].metrics[1].mean == 1
+    assert api.cancel(name, unseen)
+    receipts = [api.report(name, each, 1, metric="refund") for each in (before, after)]
+    assert [each.outcome for each in receipts] == [pb.OUTCOME_IGNORED, RECORDED]
+    assert api.audit(name).arms[0].metrics[1].mean == receipts[1].mean == 1
     assert api.update(name, metrics=[]).metrics == updated.metrics
     with refused("INVALID_ARGUMENT", "'cost'", "max was 1"):
         api.update(name, metrics=[{"name": "cost", "max": 2}])

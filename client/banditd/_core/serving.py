@@ -1,5 +1,6 @@
 """The request path. Client has each call's documentation."""
 
+import asyncio
 import math
 import time
 from collections.abc import Awaitable
@@ -91,7 +92,13 @@ class Serving:
                 slot = _known_outage(state, experiment, began) or slot
             slots.append(slot)
             asked.append((experiment, fallback))
-        sent = await self._send_slots(state, slots, timeout)
+        items_sent = slots.copy()
+        try:
+            sent = await self._send_slots(state, slots, timeout)
+        except asyncio.CancelledError:  # the answers of earlier batches are lost with it
+            for cancel in filter(None, map(items.cancel_unseen, items_sent, slots)):
+                state.canceller.add(cancel)
+            raise
         seconds = self._timeout if timeout is None else timeout
         for index in sent:
             if type(slots[index]) is not Decision or state.breaker.troubled:
@@ -116,6 +123,8 @@ class Serving:
 
     async def close(self, timeout: float) -> None:
         state, seconds = self._state(), checks.timeout("timeout", timeout)
+        if self._send is _send_merged:
+            await state.merger().drop_unwanted()
         await state.retrier.transport.run(lambda: state.close(seconds))
 
     async def _send_slots(

@@ -84,7 +84,9 @@ def cancel(
 ) -> Item | None:
     """None for a fallback, which was no pull."""
     if sum(target is not None for target in (decision, unit, request_id)) != 1:
-        raise invalid("Give one of a decision, a unit and a request_id to cancel.")
+        raise invalid(
+            "Give one of a decision, unit= and request_id=; the last two with experiment=."
+        )
     if decision is not None:
         target = _target(decision, experiment)
         return target and target | {"if_given_once": False}

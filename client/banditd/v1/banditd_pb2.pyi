@@ -134,7 +134,7 @@ class _AggregationEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Aggregati
     AGGREGATION_FIRST: _Aggregation.ValueType  # 1
     """The first report. Later ones are DUPLICATE."""
     AGGREGATION_SUM: _Aggregation.ValueType  # 2
-    """Their sum, held inside the range, which must include 0."""
+    """Their sum, held inside the range, which must include 0. Each report must be in it too."""
 
 class Aggregation(_Aggregation, metaclass=_AggregationEnumTypeWrapper):
     """What a decision with several reports is worth."""
@@ -144,7 +144,7 @@ AGGREGATION_UNSPECIFIED: Aggregation.ValueType  # 0
 AGGREGATION_FIRST: Aggregation.ValueType  # 1
 """The first report. Later ones are DUPLICATE."""
 AGGREGATION_SUM: Aggregation.ValueType  # 2
-"""Their sum, held inside the range, which must include 0."""
+"""Their sum, held inside the range, which must include 0. Each report must be in it too."""
 Global___Aggregation: _TypeAlias = Aggregation  # noqa: Y015
 
 class _Reason:
@@ -522,8 +522,8 @@ class Experiment(_message.Message):
     sigma: _builtins.float
     """Instead of a range: rewards are unbounded, with sigma-sub-Gaussian noise. UCB1 only."""
     default_reward: _builtins.float
-    """What a decision is worth until, and unless, its reward is reported. Default `reward_min`;
-    required with `sigma`, unless `ignore_missing` is set.
+    """What a decision is worth until, and unless, its reward is reported. Default `reward_min`, or
+    0 under a sum; required with `sigma`, unless `ignore_missing` is set.
     """
     uniform_share: _builtins.float
     """The share of decisions drawn uniformly from the active arms, 0 to 1. 1 is a plain A/B test."""
@@ -826,6 +826,7 @@ class CancelDecisionRequest(_message.Message):
     selection arrives within the next minute, its decision is cancelled as it is made.
 
     The id of a batch of up to 200 items stands for its selections that have no id of their own.
+    Of a larger one some may be left, and `cancelled` is then false.
     """
     if_given_once: _builtins.bool
     """For a decision that was made under a request id, and is named here by its own id or its unit:
@@ -1256,7 +1257,8 @@ class UpdateExperimentRequest(_message.Message):
         """At least one of "arms" (sets the payloads of the arms listed, and nothing else), "control",
         "uniform_share", "auto_conclude", "log_retention" and "metrics". A listed field that is unset
         returns to its default, but no metric is ever removed. A new one is measured on the decisions
-        from then on; of a known one only `lower_is_better` and `guardrail` may differ.
+        from then on; a known one must be given in full, and only its `lower_is_better` and
+        `guardrail` may differ.
         """
 
     def __init__(

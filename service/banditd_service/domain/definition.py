@@ -59,7 +59,8 @@ def _reward_defaults(asked: Experiment) -> dict[str, Any]:
     low, high = 0.0 if low is None else low, 1.0 if high is None else high
     if high - low < limits.MIN_SCALE:
         raise InvalidField(f"reward_max is {high!r}; make it greater than reward_min, {low!r}")
-    default = low if default is None else default
+    if default is None:
+        default = 0.0 if asked.aggregation is Aggregation.SUM else low
     return {"reward_min": low, "reward_max": high, "default_reward": default}
 
 

@@ -187,7 +187,8 @@ class Experiment:
     ignore_missing: bool = setting(*_IGNORE_MISSING, default=False, since=2)
     metrics: tuple[Metric, ...] = setting(
         kinds.GroupList(Metric, 0, limits.MAX_METRICS),
-        "A side outcome to measure, such as 'refund,lower_is_better,guardrail' or 'cost,max=5'.",
+        "A side outcome: its name and, after commas, any of min=N, max=N, aggregation=sum, clip, "
+        "ignore_missing, lower_is_better and guardrail.",
         default=(),
         may_change=True,
         since=2,

@@ -198,6 +198,7 @@ class Snapshot(Outline):
     # What the folded periods showed. stats/audit/periods.py makes these rows, and describes them.
     folded: NDArray[np.float64] = field(default_factory=lambda: np.empty((0, FOLDED_COLUMNS)))
     late_rewards: int = 0
+    late_metrics: tuple[int, ...] = ()
     has_units: bool = False
     unit_reports: UnitReports = field(default_factory=UnitReports)
     changes: tuple[TimedChange, ...] = ()  # the latest, oldest first
@@ -205,6 +206,10 @@ class Snapshot(Outline):
     @cached_property
     def has_exclusions(self) -> bool:
         return bool(self.cells.group.any())
+
+    @cached_property
+    def unrestricted_pulls(self) -> int:
+        return int(self.cells.tallies.pulls[self.cells.group == 0].sum())
 
     def cells_of(self, measure: int) -> Cells:
         return (self.cells, *self.metric_cells)[measure]

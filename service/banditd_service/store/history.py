@@ -34,7 +34,9 @@ async def read_snapshot(stored: StoredExperiment) -> Snapshot:
 
 async def _read_unless_merged(stored: StoredExperiment) -> Snapshot | None:
     lua, sizes = script("read"), (_CELLS_PER_PAGE, len(stored.experiment.arms))
-    cursor, page, merges, head = await stored.run(lua, ("history", 0, *sizes))
+    late = (f"late:{number}" for number in range(1, len(stored.experiment.measures)))
+    fields = "known_units", "unknown_units", "changes", "folded", "late", *late
+    cursor, page, merges, head = await stored.run(lua, ("history", 0, *sizes, *fields))
     pages = [page]
     while cursor != "0":
         cursor, page, merges_now, _ = await stored.run(lua, ("history", cursor, *sizes))
@@ -45,7 +47,7 @@ async def _read_unless_merged(stored: StoredExperiment) -> Snapshot | None:
 
 
 def _snapshot(stored: StoredExperiment, head: Any, pages: list[str]) -> Snapshot:
-    outline, counts, extras, units, (late, known, unknown, changes, folded) = head
+    outline, counts, extras, units, (known, unknown, changes, folded, late, *of_metrics) = head
     shape, arms = _outline(stored, outline), len(stored.experiment.arms)
     with stored.reading("cells"):
         tables = list(map(records.read_cells, paced(pages)))
@@ -61,6 +63,7 @@ def _snapshot(stored: StoredExperiment, head: Any, pages: list[str]) -> Snapshot
             extras=records.read_extras(stored.experiment, extras),
             folded=records.read_folded(stored.experiment, folded),
             late_rewards=int(late),
+            late_metrics=tuple(int(each or 0) for each in of_metrics),
             has_units=units > 0,
             unit_reports=UnitReports(int(known or 0), int(unknown or 0)),
             changes=records.read_changes(changes),

@@ -14,6 +14,7 @@
     rewarded      ROUND ÷ 48 → one bit a round; after a c, TIME and such bits for cancelled rounds
     units         keyed hash → DECISION
     requests      keyed hash, for a batch with :POSITION_OF_A_JOB → TIME FINGERPRINT IS_WHOLE ANSWER
+                  keyed hash: → TIME, for a batch with selections whose first job is not at 0
                   keyed hash! → TIME, when its caller withdrew it
                   #ROUND → TIME and how many selections hold the decision, unless only its first
     reports       ROUND → TIME REPORTS MEASURE=SUM;… EVENT,…    only with a sum or a metric
@@ -23,10 +24,12 @@ Fields of `meta` that an experiment has only once it needs them:
     model                   the state of a model that has one; no commas or semicolons
     edits                   {"ARM":ROUND,…}, the last round before each arm's payload last changed
     metric_starts           {"MEASURE":ROUND,…}, the last round before each metric was added
+    unmeasured:MEASURE      [PULLS,…], each arm's pulls from before that
     changes                 the latest of the log's `c` entries, each ending in a newline
     folded, folded_before   rows of little-endian doubles in base64, for the periods before a round
     known_units, unknown_units    reports by unit that found a decision, and that found none
     cancelled, withdrawn    how many decisions were cancelled; when a request was last withdrawn
+    late:MEASURE            how many reports of a metric came after the window
     extras:ARM              CANCELLED CLIPPED, then OBSERVATIONS SUM CLIPPED for each metric
     group:GROUP             TIME SET, the exclusions that have the group, and when they last came
 

@@ -15,7 +15,7 @@ from banditd import _errors
 from banditd._core.batches.sending import MAX_ITEMS, Abandon, send_batch
 from banditd._core.calls.retries import Retrier
 from banditd._errors import BanditError
-from banditd._messages.items import Item, cancel_unseen
+from banditd._messages.items import Item
 
 # Enough to keep client, service and Redis busy at once. Past it, calls gather into fuller batches.
 _MAX_IN_FLIGHT = 4
@@ -96,6 +96,12 @@ class Merger:
             batch.set_alarm(deadline)
         return future
 
+    async def drop_unwanted(self) -> None:
+        """Ends the batches in flight whose callers have all gone, so that they can be cancelled."""
+        flights = (each for queue in self._queues.values() for each in queue.in_flight.items())
+        if tasks := [task for batch, task in flights if not batch.waiting() and task.cancel()]:
+            await asyncio.wait(tasks)
+
     def _dispatch(self, key: Hashable) -> None:
         queue = self._queues.get(key)
         if queue is None:
@@ -109,12 +115,11 @@ class Merger:
     async def _send(self, batch: _PendingBatch, queue: _Queue, key: Hashable) -> None:
         calls = batch.waiting()
 
-        def settle(index: int, result: object) -> None:
-            item, future, _ = calls[index]
-            if not future.done():
+        def settle(index: int, result: object) -> bool:
+            future = calls[index][1]
+            if not (has_gone := future.done()):
                 future.set_result(result)
-            elif cancel := cancel_unseen(item, result):
-                self._abandon(cancel)
+            return has_gone
 
         try:
             if calls:

@@ -1,6 +1,8 @@
 """Sends items as one batch, and again unchanged while some of them meet an outage."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from banditd import _errors
@@ -21,12 +23,13 @@ async def send_batch(
     retrier: Retrier,
     items: Sequence[Item],
     deadline: float,
-    settle: Callable[[int, Any], None],
+    settle: Callable[[int, Any], bool | None],
     abandon: Abandon | None = None,
 ) -> BanditError | None:
     """Calls `settle` once for each item, with its index and its result or error, as soon as known.
 
-    Returns the batch's own error if it was never answered.
+    `settle` returns True if the item's caller has gone. This returns the batch's own error, if it
+    was never answered.
     """
     request = pb.BatchRequest(request_id=messages.new_request_id())
     rewards: list[int] = []
@@ -45,6 +48,7 @@ async def send_batch(
             selects.append(index)
     # The items without a result, each with its latest error.
     unsettled: dict[int, BanditError | None] = dict.fromkeys(range(len(items)))
+    unwanted: dict[int, object] = {}
 
     def take(indexes: list[int], results: Any, convert: Callable[[Item, Any], object]) -> None:
         if len(results) != len(indexes):
@@ -61,7 +65,8 @@ async def send_batch(
                     unsettled[index] = outcome
                     continue
             del unsettled[index]
-            settle(index, outcome)
+            if settle(index, outcome) and not isinstance(outcome, BanditError):
+                unwanted[index] = outcome
 
     def accept(response: pb.BatchResponse) -> None:
         take(rewards, response.rewards, messages.receipt)
@@ -71,29 +76,45 @@ async def send_batch(
             # Overloaded ends the retries, so it is raised only if nothing else is wrong.
             raise min(errors, key=lambda error: isinstance(error, Overloaded))
 
+    is_in_doubt = False
     try:
         await retrier.call("Batch", request, deadline, accept)
     except BanditError as failure:
+        is_in_doubt = _errors.is_in_doubt(failure)
         for index, error in unsettled.items():
             settle(index, error or _errors.copy_of(failure))
-        if abandon and _errors.is_in_doubt(failure):
-            for experiment in _unanswered(items, selects, unsettled):
-                abandon(messages.cancel_request(experiment, request.request_id))
         if None in unsettled.values():
             return failure
+    except asyncio.CancelledError:
+        is_in_doubt = True
+        raise
+    finally:
+        if abandon and (unwanted or is_in_doubt):
+            lost = unwanted | dict.fromkeys(unsettled if is_in_doubt else ())
+            for cancel in _cancels(request.request_id, items, selects, lost):
+                abandon(cancel)
     return None
 
 
-def _unanswered(
-    items: Sequence[Item], selects: list[int], unsettled: Collection[int]
-) -> Iterator[str]:
-    """The experiments for which no selection under the batch's id was answered."""
-    is_answered: dict[str, bool] = {}
+def _cancels(
+    batch_id: str, items: Sequence[Item], selects: list[int], lost: Mapping[int, object]
+) -> Iterator[Item]:
+    """For the selections whose results, if they came, nobody took.
+
+    One cancel for the batch's id does for all of an experiment's, and is exact. If some of those
+    were taken, the others go one by one, which spares any decision that a unit got twice.
+    """
+    by_experiment = defaultdict(list)
     for index in selects:
         if "request_id" not in items[index]:
-            experiment = items[index]["experiment"]
-            is_answered[experiment] = is_answered.get(experiment) or index not in unsettled
-    return (experiment for experiment, answered in is_answered.items() if not answered)
+            by_experiment[items[index]["experiment"]].append(index)
+    for experiment, indexes in by_experiment.items():
+        if all(index in lost for index in indexes):
+            yield messages.cancel_request(experiment, batch_id)
+        else:
+            yield from filter(
+                None, (messages.cancel_unseen(items[i], lost.get(i)) for i in indexes)
+            )
 
 
 async def batch_results(

@@ -28,4 +28,6 @@ def cancel(
         return print_json({"cancelled": is_cancelled})
     if is_cancelled:
         return say("The decision is cancelled.")
-    return say("Nothing is cancelled: it has a report, its window has closed, or it was no pull.")
+    return say(
+        "Nothing is cancelled: no such pull is known, it has a report, or its window closed."
+    )

@@ -1,10 +1,11 @@
 """`banditd select`."""
 
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 
-from banditd import Client
+from banditd import AccessDenied, Client
 from banditd_service.cli.options.values import Name
 from banditd_service.cli.output import (
     AsJson,
@@ -21,11 +22,13 @@ def select(
     force_arm: Annotated[str | None, typer.Option(help="Preview this arm; no pull.")] = None,
     request_id: Annotated[str | None, typer.Option(help="Makes a repeat harmless.")] = None,
     exclude_arms: Annotated[
-        list[str] | None, typer.Option(metavar="ARM", help="Not this arm. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="ARM", help="Not these arms. Repeat it, or use commas."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Ask for an arm."""
+    exclude_arms = exclude_arms and _split_unless_arms(client, name, exclude_arms)
     decision = client.select(
         name, unit=unit, force_arm=force_arm, request_id=request_id, exclude_arms=exclude_arms
     )
@@ -40,3 +43,13 @@ def select(
     if as_json:
         return print_json(facts)
     return print_facts(facts | {"propensity": decision.propensity and figure(decision.propensity)})
+
+
+def _split_unless_arms(client: Client, name: str, texts: list[str]) -> list[str]:
+    """An arm's name may hold a comma. A token that may not read the names takes each text whole."""
+    if any("," in text for text in texts):
+        with suppress(AccessDenied):
+            arms = {arm.name for arm in client.get(name).arms}
+            parts = ([text] if text in arms else text.split(",") for text in texts)
+            return [part if part in arms else part.strip() for each in parts for part in each]
+    return texts

@@ -53,7 +53,8 @@ def read_flags(
         if isinstance(each.kind, kinds.Duration) and value is not None:
             value = duration(_flag(each), value)
         elif isinstance(each.kind, kinds.GroupList):
-            value = [_group(each, each.kind.of, text) for text in value] if value else None
+            known = {group.name: group for group in getattr(current, each.name, ())}
+            value = [_group(each, each.kind.of, text, known) for text in value] if value else None
         elif isinstance(each.kind, kinds.Group):
             parts = read_flags(_parts(each), flags)
             if parts and value is False:
@@ -68,20 +69,23 @@ def read_flags(
     return arguments
 
 
-def _group(each: Setting, of: type, text: str) -> Any:
+def _group(each: Setting, of: type, text: str, known: Mapping[str, Any]) -> Any:
     name, *parts = (part.strip() for part in text.split(","))
     declared = {part.name: part.kind for part in settings_of(of) if part.name != "name"}
     values = {}
     for part in parts:
         key, equals, value = (word.strip() for word in part.partition("="))
         if (key := key.replace("-", "_")) not in declared:
-            raise InvalidField(f"{_flag(each)} has {quote(part)}; use {', '.join(declared)}")
+            raise InvalidField(
+                f"{_flag(each)} has {quote(part)}; use {', '.join(declared)}, "
+                "or repeat the flag for another name"
+            )
         try:
             values[key] = _part(declared[key], value if equals else "true")
         except (KeyError, ValueError):
             wanted = key if isinstance(declared[key], kinds.Flag) else f"{key}=NUMBER"
             raise InvalidField(f"{_flag(each)} has {quote(part)}; write {wanted}") from None
-    return client_type(of)(name, **values)
+    return replace(known.get(name) or client_type(of)(name), **values)
 
 
 def _part(kind: kinds.Kind, text: str) -> Any:
@@ -109,7 +113,7 @@ def _option(each: Setting, show_default: bool) -> Any:
             switch = f"{_flag(each)}/--no-{_flag(each)[2:]}"
             return Annotated[bool | None, typer.Option(switch, help=help_, show_default=False)]
         case kinds.GroupList():
-            option = typer.Option(help=help_ + " Repeatable.", metavar="NAME,SETTING,…")
+            option = typer.Option(help=help_ + " Repeatable.", metavar="NAME,…")
             return Annotated[list[str] | None, option]
         case kinds.Number():
             return Annotated[float | None, typer.Option(help=help_, metavar="NUMBER")]

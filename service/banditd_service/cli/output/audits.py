@@ -4,7 +4,14 @@ from collections.abc import Sequence
 
 from banditd import ArmAudit, Audit, Estimate, MetricAudit
 from banditd_service.cli.output import figure, print_table, say
-from banditd_service.stats.wording import Format, describe_cuts, format_for, lift_format, signed
+from banditd_service.stats.wording import (
+    Format,
+    count,
+    describe_cuts,
+    format_for,
+    lift_format,
+    signed,
+)
 
 _ARMS_SHOWN = 20
 _DIGITS = 4
@@ -42,7 +49,7 @@ def print_audit(result: Audit, *, is_early_look: bool = False) -> None:
         ("gain over an even split", *_with_interval(result.gain)),
         *((label, figure(value)) for label, value in exact.items() if value is not None),
     ]
-    print_table((f"after {result.rounds:,} rounds", "reward", interval), rows)
+    print_table((f"after {count(result.rounds, 'round')}", "reward", interval), rows)
     if bounds.note:
         say(bounds.note, "dim")
     if result.timeline:
@@ -83,10 +90,12 @@ def _margins(of: ArmAudit | MetricAudit) -> tuple[str, ...]:
 def _print_arms(arms: Sequence[ArmAudit], interval: str) -> None:
     means = [arm.estimate for arm in arms]
     show = format_for(means, *((arm.lower, arm.upper) for arm in arms), digits=_DIGITS)
+    has_cancels = any(arm.cancelled for arm in arms)
     rows = [
         (
             _name(arm),
             f"{arm.pulls:,}",
+            *[f"{arm.cancelled:,}"] * has_cancels,
             f"{arm.observations:,}",
             f"{arm.pending:,}",
             *_with_interval(arm, show),
@@ -94,7 +103,8 @@ def _print_arms(arms: Sequence[ArmAudit], interval: str) -> None:
         )
         for arm in arms
     ]
-    print_table(("arm", "pulls", "rewards", "pending", "mean", interval, "index"), rows)
+    counts = "pulls", *["cancelled"] * has_cancels, "rewards", "pending"
+    print_table(("arm", *counts, "mean", interval, "index"), rows)
 
 
 def _name(arm: ArmAudit) -> str:

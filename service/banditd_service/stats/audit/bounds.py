@@ -12,8 +12,6 @@ from banditd_service.stats.arrays import Floats, finite
 from banditd_service.stats.divergence import kl
 from banditd_service.stats.policies import ucb1
 
-NOT_COSTED = "Regret and gain cover only the decisions that excluded no arm."
-
 _C = 1 + math.pi**2 / 3
 _LEAST_ALPHA = {Bounded: 1.5, SubGaussian: 6.0}
 
@@ -24,7 +22,6 @@ class Theory:
 
     alpha: float | None  # None where UCB1's bounds do not hold
     obstacle: str  # why they do not
-    had_exclusions: bool
     scale: float
     arms: int
     max_gap: float  # scaled, like the sums below
@@ -83,8 +80,6 @@ class Theory:
             notes.append("Lai–Robbins needs a reward range.")
         else:
             notes.append("A gap is too small for a finite Lai–Robbins rate.")
-        if self.had_exclusions:
-            notes.append(NOT_COSTED)
         return " ".join(notes)
 
 
@@ -108,7 +103,6 @@ def theory(
     return Theory(
         alpha=None if obstacle else experiment.alpha,
         obstacle=obstacle,
-        had_exclusions=had_exclusions,
         scale=experiment.rewards.scale,
         arms=len(means),
         max_gap=max_gap,

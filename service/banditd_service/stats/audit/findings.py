@@ -53,9 +53,11 @@ def audit(snapshot: Snapshot, options: AuditOptions) -> Audit:
         had_uniform=bool(snapshot.cells.uniform.any()),
         had_exclusions=snapshot.has_exclusions,
     )
-    promised = replace(theory.at(rounds), note=theory.note(rounds, true_gaps=truth is not None))
+    notes = theory.note(rounds, true_gaps=truth is not None), regret.coverage(snapshot)
+    promised = replace(theory.at(rounds), note=" ".join(notes).strip())
 
-    drift = tuple(warnings.drift(snapshot, apart))
+    # Exclusions change who gets an arm, and so may part its two intervals under steady rates.
+    drift = tuple(warnings.drift(snapshot, apart & (not snapshot.has_exclusions)))
     contest = Contest(snapshot, standard, None if is_boundless else intervals, steady=not drift)
     best, basis = contest.winner
     expired = evidence.expired(snapshot)
@@ -81,6 +83,7 @@ def audit(snapshot: Snapshot, options: AuditOptions) -> Audit:
             *warnings.edited_arms(snapshot),
             *drift,
             *warnings.late_rewards(snapshot),
+            *warnings.late_metrics(snapshot),
             *warnings.silent_arms(snapshot),
             *warnings.regret_above_bound(costs.regret, promised),
             *warnings.policy_advice(experiment, estimates[active], sum(seen.pulls - seen.pending)),

@@ -6,6 +6,7 @@ A folded row holds its set's number, counting on through the measures, the pair'
 their sums.
 
 Decisions are compared only within a *stratum*: those of one period that have the same exclusions.
+In folded buckets that have merged, a group may hold two sets, but no winner rests on those.
 """
 
 from collections.abc import Iterator
@@ -125,10 +126,14 @@ class Periods:
         """Of all decisions that count, by stratum and arm."""
         return self._moments(np.full(len(self._cells.arm), True))
 
-    @property
-    def unrestricted_moments(self) -> Moments:
-        """Of those that had no exclusions, by period and arm."""
-        return Moments(*(each[self._group == 0] for each in self.moments))
+    def moments_in_usual_group(self, arm: int) -> Moments:
+        """By period and arm, for the exclusions under which this arm was mostly given of late."""
+        own = self.moments.n[:, arm]
+        is_recent = own[::-1].cumsum()[::-1] - own <= _RECENT_SHARE * own.sum()
+        is_usual = self._group == np.bincount(self._group, own * is_recent).argmax()
+        table = np.zeros((3, len(self._first_rounds), self._arms))
+        table[:, self._period[is_usual]] = np.array(self.moments)[:, is_usual]
+        return Moments(*table)
 
     @cached_property
     def counts_pending(self) -> bool:
@@ -204,12 +209,9 @@ class Periods:
     def _moments(self, rows: Mask) -> Moments:
         snapshot, default = self._snapshot, self._measure.rewards.default
         cells, tallies = self._cells, self._cells.tallies
-        first_round = np.array([bucket.first_round for bucket in snapshot.buckets])[cells.bucket]
-        is_current = first_round > self._edits[cells.arm]
-        # Folded buckets merge over hours, in which a group may have passed to other exclusions.
-        is_unfolded = first_round >= snapshot.folded_before
-        is_matched = (cells.group == 0) | ((cells.group != UNMATCHED) & is_unfolded)
-        rows = rows & is_current & is_matched & self._counted[cells.bucket]
+        first_rounds = np.array([bucket.first_round for bucket in snapshot.buckets])
+        is_current = first_rounds[cells.bucket] > self._edits[cells.arm]
+        rows = rows & is_current & (cells.group != UNMATCHED) & self._counted[cells.bucket]
         is_final = snapshot.settled[cells.bucket] | (self._pending is not Pending.LEFT_OUT)
         defaults = (
             np.maximum(tallies.pulls - tallies.observations, 0) * is_final * self._has_default

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from banditd_service.domain.audit import Estimate
+from banditd_service.domain.history import Snapshot
 from banditd_service.stats.arrays import Floats, Ints
+from banditd_service.stats.wording import count
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +21,15 @@ class Means:
 
     def of(self, arms: Ints) -> "Means":
         return Means(self.estimate[arms], self.lower[arms], self.upper[arms])
+
+
+def coverage(snapshot: Snapshot) -> str:
+    """Which decisions regret and gain are of, unless that is all of them."""
+    if not snapshot.has_exclusions:
+        return ""
+    if not (covered := snapshot.unrestricted_pulls):
+        return "Regret and gain are not measured, since every decision excluded an arm."
+    return f"Regret and gain cover only the {count(covered, 'decision')} that excluded no arm."
 
 
 def pseudo_regret(pulls: Floats, means: Floats) -> float:

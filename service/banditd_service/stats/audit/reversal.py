@@ -49,7 +49,7 @@ def fallen_alone(
     A policy may long have stopped giving the rivals, and then no comparison shows that it broke.
     Where no winner is at stake its mean must have halved, or every night would warn.
     """
-    table = np.array(periods.unrestricted_moments)[:, ::-1]
+    table = np.array(periods.moments_in_usual_group(leader))[:, ::-1]
     if table.shape[1] < 2:
         return None
     own = table[..., leader].cumsum(axis=1)

@@ -1,5 +1,6 @@
 """An audit in a few plain sentences: the lift, who has won, and what to do and when."""
 
+from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from banditd_service.domain.audit import ArmAudit, Audit, Standard, WarningKind
@@ -10,11 +11,13 @@ from banditd_service.domain.limits import DAY_MS
 from banditd_service.stats import wording
 from banditd_service.stats.audit.comparisons import MOST_ARMS_FOR_ALL_PAIRS
 from banditd_service.stats.audit.contest import Contest
+from banditd_service.stats.audit.warnings import often_late
 from banditd_service.stats.wording import count, named, percent
 
 _LONG = 10  # times the decisions so far
 _STARVED = 0.05  # of the recent traffic, for all arms but the favourite
 _ENOUGH_TO_TELL = 1000  # recent decisions
+_OFTEN_CLIPPED, _FEW_CLIPPED = 0.1, 20
 
 
 def verdict(audit: Audit, contest: Contest) -> str:
@@ -40,7 +43,7 @@ class _Verdict:
                 self._state() or "Add an arm, or conclude the experiment.",
             ]
         step = self._state() or self._repair() or self._with_retirement(self._next_step())
-        return [self._finding(), self._guardrails(), self._doubt_of_ids(), step, self._earnings()]
+        return [self._guardrails(), self._finding(), *self._doubts(), step, self._earnings()]
 
     def _finding(self) -> str:
         audit, decisions = self._audit, count(self._audit.rounds, "decision")
@@ -96,7 +99,7 @@ class _Verdict:
     def _victory(self, featured: ArmAudit | None) -> str:
         audit, tolerance = self._audit, self._contest.standard.tolerance
         rank = f"within {wording.amount(tolerance)} of the best" if tolerance else "the best arm"
-        rank += " that harms no guardrail" if self._harming else ""
+        rank += " of those left" if self._harming else ""
         is_checked = (
             audit.winner_basis is WinnerBasis.RANDOMIZED and not self._contest.reward.is_even_split
         )
@@ -125,11 +128,19 @@ class _Verdict:
             return f"{status}: reopen it only if you need to learn more."
         return ""
 
-    def _doubt_of_ids(self) -> str:
-        is_doubtful = self._warned(WarningKind.UNKNOWN_UNITS)
-        return (
-            "Check that selections and reports use the same ids for units." if is_doubtful else ""
-        )
+    def _doubts(self) -> Iterator[str]:
+        if self._warned(WarningKind.UNKNOWN_UNITS):
+            yield "Check that selections and reports use the same ids for units."
+        for metric, _, _ in often_late(self._snapshot):
+            if metric.guardrail:
+                yield f"The guardrail {named(metric.name)} misses its late reports."
+        clipped = int(self._snapshot.extras.clipped[0].sum())
+        rewarded = int(self._snapshot.totals.observations.sum())
+        if clipped > max(_OFTEN_CLIPPED * rewarded, _FEW_CLIPPED):
+            yield (
+                f"Check the reward range: {clipped:,} reports were cut to it, "
+                f"for {count(rewarded, 'rewarded decision')}."
+            )
 
     def _repair(self) -> str:
         """What casts doubt on everything else."""
@@ -173,6 +184,15 @@ class _Verdict:
     def _shortcut(self) -> str:
         """What would bring a winner, if none is in sight."""
         contest, needed = self._contest, self._audit.decisions_needed
+        untried = [arm.name for arm in self._active if not arm.pulls]
+        if (
+            untried
+            and self._snapshot.has_exclusions
+            and self._audit.rounds >= _ENOUGH_TO_TELL + len(self._active)
+        ):
+            return (
+                f"No arm can win while {named(untried[0])} is always excluded: retire it for now."
+            )
         if self._waits_for_window or (needed is not None and needed <= _LONG * self._audit.rounds):
             return ""
         cells = self._snapshot.cells
@@ -222,7 +242,7 @@ class _Verdict:
     def _earnings(self) -> str:
         """Only what is beyond doubt: otherwise the estimate is mostly the favoured arms' luck."""
         gain, contest = self._audit.gain, self._contest
-        is_fair = contest.steady and not self._snapshot.has_exclusions
+        is_fair = contest.steady and not (self._snapshot.has_exclusions or self._harming)
         if contest.reward.is_even_split or not is_fair or gain.lower <= 0 <= gain.upper:
             return ""
         low, size, high = sorted(map(abs, (gain.lower, gain.estimate, gain.upper)))

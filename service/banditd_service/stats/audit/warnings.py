@@ -7,7 +7,7 @@ import numpy as np
 
 from banditd_service.domain.audit import ArmAudit, AuditWarning, Bounds, Estimate, WarningKind
 from banditd_service.domain.checks import describe_duration
-from banditd_service.domain.experiment import Experiment, State
+from banditd_service.domain.experiment import Experiment, Metric, State
 from banditd_service.domain.history import Snapshot
 from banditd_service.domain.rewards import Bounded
 from banditd_service.stats.arrays import Floats, Ints, Mask, sum_by
@@ -26,6 +26,7 @@ _SETTLED_WITHOUT_REWARDS = 1000
 _FEWEST_UNKNOWN_UNITS = 20
 _UNKNOWN_SHARE = 0.9
 _SILENCE_SIGNIFICANCE = 1e-3  # over all arms together
+_WILD_LIFT = 10  # where the control has next to none, a difference says more
 _LOW_RATE = 0.1
 _MIN_OUTCOMES_FOR_ADVICE = 100
 
@@ -51,17 +52,25 @@ def no_rewards(snapshot: Snapshot, expired: Ints) -> Iterator[AuditWarning]:
 
 
 def guardrails(contest: Contest) -> Iterator[AuditWarning]:
+    recent = contest.periods.recent_pulls.sum(axis=0)
+    is_running = contest.snapshot.experiment.state is State.RUNNING
     for harm in contest.harms[:MAX_ARMS_WARNED]:
         name, is_early = contest.snapshot.experiment.arms[harm.arm].name, harm.basis is None
         difference, lift = against_control(harm.shown_by, is_early_look=is_early)[harm.arm]
         assert difference
-        figure = lift if lift and lift.lower * lift.upper > 0 else difference
+        is_telling = lift and lift.lower * lift.upper > 0 and lift.upper < _WILD_LIFT
+        figure = lift if lift and is_telling else difference
+        advice = ""
+        if is_running and recent[harm.arm]:
+            share = amount(100 * recent[harm.arm] / recent.sum(), 2)
+            advice = f" It still gets {share}% of the traffic{'' if is_early else ': retire it'}."
         yield AuditWarning(
             WarningKind.GUARDRAIL,
             f"{'On the reports so far, ' * is_early}{named(name)} is clearly worse than the "
             f"control on the guardrail {named(harm.metric.name)}: "
             f"{'higher' if harm.metric.lower_is_better else 'lower'} by "
-            f"{margin(figure, is_relative=figure is lift)}. It cannot win while that is so.",
+            f"{margin(figure, is_relative=figure is lift)}. "
+            f"It cannot win while that is so.{advice}",
             name,
         )
 
@@ -140,7 +149,7 @@ def drift(snapshot: Snapshot, apart: Mask) -> Iterator[AuditWarning]:
 
 def late_rewards(snapshot: Snapshot) -> Iterator[AuditWarning]:
     experiment, late = snapshot.experiment, snapshot.late_rewards
-    reports = late + int(snapshot.totals.observations.sum() + snapshot.extras.observations.sum())
+    reports = late + int(snapshot.totals.observations.sum())
     if late <= _LATE_SHARE * reports:
         return
     advice = "Report sooner, or use a longer window."
@@ -155,6 +164,26 @@ def late_rewards(snapshot: Snapshot) -> Iterator[AuditWarning]:
         f"{late:,} of {count(reports, 'report')} ({late / reports:.1%}) came after the reward "
         f"window of {describe_duration(experiment.reward_window_ms)} and did not count. {advice}",
     )
+
+
+def late_metrics(snapshot: Snapshot) -> Iterator[AuditWarning]:
+    window = describe_duration(snapshot.experiment.reward_window_ms)
+    for metric, late, reports in often_late(snapshot):
+        yield AuditWarning(
+            WarningKind.LATE_REWARDS,
+            f"{late:,} of {count(reports, 'report')} of the metric {named(metric.name)} came after "
+            f"the reward window of {window} and did not count. Metrics share that window.",
+        )
+
+
+def often_late(snapshot: Snapshot) -> Iterator[tuple[Metric, int, int]]:
+    """Each metric with too many late reports: how many, and of how many."""
+    in_time = snapshot.extras.observations.sum(axis=1).tolist()
+    for metric, late, counted in zip(
+        snapshot.experiment.metrics, snapshot.late_metrics, in_time, strict=False
+    ):
+        if late > _LATE_SHARE * (late + counted):
+            yield metric, late, late + int(counted)
 
 
 def silent_arms(snapshot: Snapshot) -> Iterator[AuditWarning]:

@@ -33,10 +33,18 @@ local function edits_after()
   return next(edits) and cjson.encode(edits)
 end
 
+-- Fields and values that say where the new metrics start, and each arm's pulls until then.
 local function metric_starts_after()
   local starts = protocol.read_object('meta', redis.call('HGET', key.meta, 'metric_starts') or '{}')
-  for each in string.gmatch(new_metrics, '%d+') do starts[each] = head.rounds end
-  return cjson.encode(starts)
+  local counts, pulls = protocol.read_records(redis.call('GET', key.counts), arm_count), {}
+  for each = 1, arm_count do pulls[each] = counts[4 * each - 2] end
+  local fields = {}
+  for each in string.gmatch(new_metrics, '%d+') do
+    starts[each] = head.rounds
+    fields[#fields + 1] = format(protocol.UNMEASURED_FIELD, tonumber(each))
+    fields[#fields + 1] = cjson.encode(pulls)
+  end
+  return {'metric_starts', cjson.encode(starts), unpack(fields)}
 end
 
 -- Unlike the log, these are kept for as long as the buckets are.
@@ -66,7 +74,7 @@ if arm then
   redis.call('SETRANGE', key.counts, (arm - 1) * protocol.RECORD_BYTES, record)
 end
 if edits then redis.call('HSET', key.meta, 'edits', edits) end
-if starts then redis.call('HSET', key.meta, 'metric_starts', starts) end
+if starts then redis.call('HSET', key.meta, unpack(starts)) end
 -- No bucket spans two sets of arms or of metrics, or two payloads.
 if arm or edits or starts then redis.call('HSET', key.meta, 'bucket_end', 0) end
 return {}

@@ -68,8 +68,9 @@ local function run_once(kind, request, fingerprint, items)
   context.has_requests = true
   local answer, is_whole, any_valid = run(kind, items)
   if any_valid then requests.remember(context, request, fingerprint, is_whole, answer) end
-  if kind == 'select' and requests.is_withdrawn(context, request) then
-    server_of('cancel')(request, answer)
+  if kind == 'select' and any_valid then
+    requests.note_selections(context, request)
+    if requests.is_withdrawn(context, request) then server_of('cancel')(request, answer) end
   end
   return answer, is_whole
 end

@@ -8,7 +8,7 @@ from banditd_service.domain.audit import ArmAudit, Audit, WarningKind
 from banditd_service.domain.experiment import HEADLINE_SETTINGS, Experiment
 from banditd_service.domain.history import Snapshot
 from banditd_service.domain.settings import settings_of
-from banditd_service.stats.audit.bounds import NOT_COSTED
+from banditd_service.stats.audit.regret import coverage
 from banditd_service.stats.wording import Format, describe_cuts
 from banditd_service.web.dashboard.charts.lift import LiftPlot, lift_plot
 from banditd_service.web.dashboard.charts.regret import RegretChart, regret_chart
@@ -29,6 +29,7 @@ class Details:
     pending: int
     is_even: bool  # a plain A/B test, in which no bandit has a say
     has_comparison: bool
+    has_costs: bool  # some decision excluded no arm
     ranking: Sequence[ArmAudit]
     share: ShareChart | None
     regret: RegretChart | None
@@ -57,6 +58,8 @@ def details(snapshot: Snapshot, audit: Audit) -> Details:
 
     pending = sum(arm.pending for arm in audit.arms)
     is_even = experiment.uniform_share == 1 and bool(snapshot.cells.uniform.all())
+    has_costs = not snapshot.has_exclusions or snapshot.unrestricted_pulls > 0
+    has_regret = has_costs and pending < audit.rounds
     return Details(
         experiment=experiment,
         audit=audit,
@@ -65,12 +68,13 @@ def details(snapshot: Snapshot, audit: Audit) -> Details:
         pending=pending,
         is_even=is_even,
         has_comparison=any(arm.difference for arm in audit.arms),
+        has_costs=has_costs,
         ranking=sorted(audit.arms, key=rank),
         share=share_chart(snapshot, audit.leader),
-        regret=regret_chart(audit.timeline, is_even=is_even) if pending < audit.rounds else None,
+        regret=regret_chart(audit.timeline, is_even=is_even) if has_regret else None,
         other_settings=_other_settings(experiment),
         harming={each.arm for each in audit.warnings if each.kind is WarningKind.GUARDRAIL},
-        caveats=f"{describe_cuts(audit.arms)} {NOT_COSTED * snapshot.has_exclusions}".strip(),
+        caveats=f"{describe_cuts(audit.arms)} {coverage(snapshot)}".strip(),
     )
 
 

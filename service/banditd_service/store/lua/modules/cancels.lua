@@ -8,11 +8,12 @@ local selections = require('selections')
 local format, match = string.format, string.match
 
 local WORK_PER_CANCEL, WORK_PER_SEARCH = 60, 200
-local LARGEST_BATCH = 200
+local PIECE = 250 -- as in serving/jobs.py: a longer batch starts a job here
 
 -- Takes the context of serve.lua. Returns a function from an item to its answer's token.
 return function(context, model)
   local ledger, decisions = context.ledger, decisions_of(context)
+  local reports = context.key.reports and require('reports')(context, model)
 
   -- `is_free` says, from its round and time, whether nobody else holds the decision.
   local function cancel(decision, is_stored, is_free)
@@ -28,7 +29,7 @@ return function(context, model)
     end
     if decisions.cancelled(round) then return protocol.CANCELLED end
     local has_report = decisions.rewarded(round)
-      or context.key.reports and experiment.get(context, 'reports', round)
+      or reports and experiment.get(context, 'reports', round)
     if not bucket or has_report or not is_free(round, time) then return protocol.KEPT end
 
     decisions.cancelled(round, true)
@@ -37,6 +38,7 @@ return function(context, model)
     totals[1] = totals[1] + 1
     extras.write(context, arm, totals)
     experiment.raise_format(context, protocol.SECOND_FORMAT)
+    if reports then reports.on_cancel(round, arm) end
     model.on_cancel(arm)
     return protocol.CANCELLED
   end
@@ -46,7 +48,7 @@ return function(context, model)
   local function never() return false end
 
   local function was_given_once(round, time)
-    return requests.is_recent(context, time) and requests.holders(context, round, time, 0) == 1
+    return requests.is_recent(context, time) and not requests.was_repeated(context, round)
   end
 
   local function was_last_holder(round, time)
@@ -69,20 +71,21 @@ return function(context, model)
     return list
   end
 
-  -- The decisions that a request got. A batch's answers are under the positions of its jobs, which
-  -- only a search can find.
+  -- The decisions that a request got, and whether it had more. A batch's answers are under the
+  -- positions of its jobs, which only a search can find.
   local function decisions_for(request)
     local _, _, answer = requests.recall(context, request)
     if answer then return add_decisions({}, answer) end
+    if not requests.is_batch(context, request) then return {} end
     context.work = context.work + WORK_PER_SEARCH
     local jobs, list, unsaved = {}, {}, context.unsaved.requests or {}
-    for i = 1, LARGEST_BATCH do jobs[i] = request .. ':' .. protocol.numerals[i - 1] end
+    for i = 1, PIECE do jobs[i] = request .. ':' .. protocol.numerals[i - 1] end
     for i, memo in ipairs(redis.call('HMGET', context.key.requests, unpack(jobs))) do
       if memo or unsaved[jobs[i]] then
         add_decisions(list, select(3, requests.recall(context, jobs[i])) or '')
       end
     end
-    return list
+    return list, requests.recall(context, request .. ':' .. PIECE)
   end
 
   -- A request lets go of its decisions only once, however often it is withdrawn. A unit may be in
@@ -104,7 +107,9 @@ return function(context, model)
     local sign, target, only_once = match(item, protocol.READ_CANCEL_ITEM)
     if sign == protocol.ARM then return protocol.KEPT end
     if sign == protocol.REQUEST then
-      return withdraw(target, decisions_for(target), not requests.is_withdrawn(context, target))
+      local held, has_more = decisions_for(target)
+      local outcome = withdraw(target, held, not requests.is_withdrawn(context, target))
+      return has_more and protocol.KEPT or outcome
     end
     local is_free = only_once == '' and always or was_given_once
     if sign ~= protocol.UNIT then return cancel(target, false, is_free) end

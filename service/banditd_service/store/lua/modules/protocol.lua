@@ -37,9 +37,9 @@ local protocol = {
   MERGE = '%d %d %d', -- the two buckets' first rounds, the next arm to move
   REPORTS = '%d %d %s %s', -- the decision's time, how many reports, their sums, their events
   REPORTS_SUM = '%d=%.17g;', -- measure, sum
-  -- The names of fields, each by an arm, a group, a word or a round.
-  EXTRAS_FIELD = 'extras:%d', GROUP_FIELD = 'group:%d',
-  CANCELLED_FIELD = 'c%d', HOLDERS_FIELD = '#%d',
+  -- The names of fields, each by an arm, a group, a measure, a word or a round.
+  EXTRAS_FIELD = 'extras:%d', GROUP_FIELD = 'group:%d', LATE_FIELD = 'late:%d',
+  UNMEASURED_FIELD = 'unmeasured:%d', CANCELLED_FIELD = 'c%d', HOLDERS_FIELD = '#%d',
 
   -- For `read`, with what they capture where that differs from the above.
   READ_REWARD_ITEM = '^(.)([^=]*)=([^=]*)=?(%d*)=?(.*)$', -- sign, target, reward, measure, event

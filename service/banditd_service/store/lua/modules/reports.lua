@@ -24,11 +24,30 @@ return function(context, model)
     return round > protocol.read_number('meta', starts[protocol.numerals[measure]] or 0)
   end
 
+  -- Each arm's pulls from before a metric was added, and the field that holds them.
+  local function unmeasured(measure)
+    local field = format(protocol.UNMEASURED_FIELD, measure)
+    local text = experiment.get(context, 'meta', field) or '{}'
+    context.work = context.work + #text / BYTES_PER_WORK
+    return protocol.read_object('meta', text), field
+  end
+
+  local function on_cancel(round, arm)
+    for measure = 1, #settings.measures - 1 do
+      if not is_measured(round, measure) then
+        local pulls, field = unmeasured(measure)
+        pulls[arm] = protocol.read_number('meta', pulls[arm]) - 1
+        experiment.set(context, 'meta', field, cjson.encode(pulls))
+      end
+    end
+  end
+
   -- An arm's observations and mean for a metric.
   local function figures(arm, measure)
     local rule, totals = settings.measures[measure + 1], extras.read(context, arm, 3 * measure + 2)
     local observations, sum = totals[3 * measure], totals[3 * measure + 1]
-    local n = rule.ignore_missing and observations or ledger.pulls[arm]
+    local n = rule.ignore_missing and observations
+      or ledger.pulls[arm] - protocol.read_number('meta', unmeasured(measure)[arm] or 0)
     return observations, n > 0 and (sum + (n - observations) * rule.default) / n or rule.default
   end
 
@@ -97,5 +116,5 @@ return function(context, model)
     return protocol.RECORDED
   end
 
-  return {is_measured = is_measured, figures = figures, record = record}
+  return {is_measured = is_measured, on_cancel = on_cancel, figures = figures, record = record}
 end

@@ -26,6 +26,19 @@ function requests.remember(context, request, fingerprint, is_whole, answer)
   experiment.set(context, 'requests', request, header .. answer)
 end
 
+-- Whether a batch of this id has selections here. Mostly its first job shows that, and a mark else.
+function requests.is_batch(context, id)
+  return experiment.get(context, 'requests', id .. ':0')
+    or experiment.get(context, 'requests', id .. ':')
+end
+
+function requests.note_selections(context, request)
+  local id = string.match(request, '^(.*):[1-9]')
+  if id and not requests.is_batch(context, id) then
+    experiment.set(context, 'requests', id .. ':', format('%d', context.now))
+  end
+end
+
 -- All the jobs of a batch are withdrawn together, so this leaves out a job's position.
 local function withdrawal(request)
   return string.match(request, '^[^:]*') .. '!'
@@ -50,10 +63,14 @@ function requests.holders(context, round, time, change)
   local text = experiment.get(context, 'requests', field)
   local _, holders = protocol.read('requests', protocol.READ_TIMED, text or '0 1')
   holders = holders + change
-  if change > 0 or change < 0 and text then
+  if change > 0 or text then
     experiment.set(context, 'requests', field, format(protocol.TIMED, time, holders))
   end
   return holders
+end
+
+function requests.was_repeated(context, round)
+  return experiment.get(context, 'requests', format(protocol.HOLDERS_FIELD, round))
 end
 
 -- A unit was given its recent decision again, which a caller who withdraws an earlier request must

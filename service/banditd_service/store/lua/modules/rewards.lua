@@ -38,7 +38,11 @@ return function(context, model)
       return receipt(protocol.IGNORED, arm, measure)
     end
     if not bucket then
-      if measure and measure > 0 or not rewarded(round) then count('late') end
+      if measure and measure > 0 then
+        count(format(protocol.LATE_FIELD, measure))
+      elseif not rewarded(round) then
+        count('late')
+      end
       return receipt(protocol.LATE, arm, measure)
     end
 
