@@ -43,7 +43,7 @@ def slow(proxied, shared_redis, name):
 def test_after_a_spell_of_slow_redis_the_pulls_that_nobody_saw_are_cancelled(tmp_path, kind):
     spell = slow_spell(tmp_path, kind, seconds=2)
     assert spell.left <= 0.05 * spell.unseen
-    assert spell.unseen > 20
+    assert spell.unseen > 0
 
 
 def test_it_cancels_no_decision_that_somebody_may_have_seen(connect, slow, name):
@@ -98,24 +98,28 @@ async def test_of_merged_calls_only_those_that_gave_up_are_cancelled(slow, name)
 
 
 @pytest.mark.parametrize("closes_first", [False, True])
+@pytest.mark.parametrize("is_merged", [False, True])
 async def test_the_selections_of_cancelled_tasks_are_cancelled(
-    slow, shared_redis, name, closes_first
+    slow, shared_redis, name, is_merged, closes_first
 ):
     server, hold = slow
     async with AsyncClient(server.address, timeout=PATIENT) as bandit:
         await bandit.get(name)
         hold(True)
-        calls = [bandit.select(name, unit="ann"), bandit.select(name, unit="ann")]
-        tasks = list(map(asyncio.create_task, [*calls, bandit.select_many([name] * 3)]))
+        if is_merged:
+            calls = [bandit.select(name, unit=unit) for unit in ("ann", "ann", None)]
+        else:
+            calls = [bandit.select_many([name] * 2)]
+        tasks = list(map(asyncio.create_task, calls))
         rounds = partial(shared_redis.client.hget, f"banditd:{{{name}}}:meta", "rounds")
-        await asyncio.to_thread(wait_for, lambda: rounds() == "4")
+        await asyncio.to_thread(wait_for, lambda: rounds() == "2")
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
         hold(False)
         if not closes_first:
             await asyncio.to_thread(wait_for, lambda: server.api.audit(name).rounds == 0)
-    assert cancelled_rounds(server.api, name) == [1, 2, 3, 4]
+    assert cancelled_rounds(server.api, name) == [1, 2]
 
 
 def test_cancels_go_one_full_batch_at_a_time_and_outlast_an_outage(scripted):

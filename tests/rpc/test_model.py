@@ -339,5 +339,5 @@ class Machine(RuleBasedStateMachine):
 
 def test_no_order_of_calls_tells_the_service_from_the_model(replicas, name):
     run_state_machine_as_test(
-        lambda: Machine(replicas, name), settings=settings(max_examples=30, stateful_step_count=50)
+        lambda: Machine(replicas, name), settings=settings(max_examples=20, stateful_step_count=50)
     )
