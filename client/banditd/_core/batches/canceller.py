@@ -1,7 +1,7 @@
 """Cancels, in the background, the decisions whose answers the client gave up on.
 
 They come when the service is slow, so they must not add to its trouble: one batch is in flight at a
-time, at most half of the time, and only once a second unless there are more than it holds.
+time, and a second's rest follows it. While whole batches wait, a quick one gets as short a rest.
 """
 
 import threading
@@ -47,7 +47,7 @@ class Canceller:
             time.sleep(rest)
             began = time.monotonic()
             is_behind = self._send_some(began + _SEND_TIMEOUT) and len(self._waiting) >= MAX_ITEMS
-            rest = max(time.monotonic() - began, 0 if is_behind else _LINGER)
+            rest = min(time.monotonic() - began, _LINGER) if is_behind else _LINGER
 
     def _has_work(self) -> bool:
         with self._lock:
