@@ -136,6 +136,7 @@ class Client(BaseClient):
         """Waits for the rewards buffered so far. Returns False if some are still unsent.
 
         Call it at the end of a forked job or a serverless invocation, after which no thread runs.
+        It also tries once to send the cancels that the client has waiting.
         """
         return finish(self._serving.flush(timeout))
 

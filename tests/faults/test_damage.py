@@ -108,7 +108,7 @@ DAMAGE = (
     }
     | {
         f"meta's {field}": (lambda v, field=field: v.spoil_meta(field), ("audit",))
-        for field in ("folded", "folded_before", "edits", "known_units")
+        for field in ("folded", "folded_before", "edits", "known_units", "metric_starts")
     }
 )
 
@@ -123,6 +123,37 @@ def test_rubbish_is_data_loss_changes_nothing_and_can_be_deleted(rig, name, spoi
             victim.call(call)
     assert victim.stored() == before
     victim.api.call("DeleteExperiment", name=name)
+
+
+@pytest.mark.parametrize(
+    ("part", "fields", "call"),
+    [
+        ("reports", "[0-9]*", "report"),
+        ("rewarded", "c*", "report"),
+        ("meta", "extras:*", "report"),
+        ("meta", "extras:*", "audit"),
+        ("meta", "unmeasured:*", "report"),
+        ("meta", "group:*", "select"),
+    ],
+)
+def test_rubbish_in_what_real_traffic_stores_is_data_loss_too(rig, name, part, fields, call):
+    victim = Victim(rig, name)
+    api = victim.api
+    api.update(name, metrics=[{"name": "m", "aggregation": pb.AGGREGATION_SUM}])
+    measured, unseen = api.select_many(name, 2, exclude_arms=["a"])
+    api.report(name, measured, 0.5, metric="m")
+    api.cancel(name, unseen)
+    found = dict(victim.redis.hscan_iter(victim.key(part), fields))
+    victim.redis.hset(victim.key(part), mapping=dict.fromkeys(found, " rubbish"))
+    before = victim.stored()
+    calls = {
+        "report": lambda: api.report(name, measured, 0.5, metric="m"),
+        "select": lambda: api.select(name, exclude_arms=["a"]),
+        "audit": lambda: api.audit(name),
+    }
+    with refused("DATA_LOSS", f"rubbish in {part}"):
+        calls[call]()
+    assert victim.stored() == before
 
 
 def test_an_entry_of_rubbish_in_the_log_is_data_loss(rig, name):

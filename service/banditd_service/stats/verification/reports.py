@@ -20,6 +20,9 @@ class Effect(NamedTuple):
     is_clipped: bool
 
 
+_AS_SENT = Effect(None, is_clipped=False)
+
+
 @dataclass(slots=True)
 class _Reported:
     first_ms: int
@@ -33,6 +36,7 @@ class ReportChecker:
 
     def __init__(self, experiment: Experiment, checkpoint_round: int) -> None:
         self._measures = {each.metric: each for each in experiment.measures}
+        self._reward = experiment.measures[0]
         self._window_ms, self._start = experiment.reward_window_ms, checkpoint_round
         self._open: OrderedDict[int, _Reported] = OrderedDict()
 
@@ -40,6 +44,9 @@ class ReportChecker:
         return round in self._open
 
     def check(self, report: Reward, time_ms: int) -> Effect:
+        is_plain = not (report.metric or report.workings or self._reward.is_sum)
+        if is_plain and self._reward.rewards.low <= report.value <= self._reward.rewards.high:
+            return _AS_SENT
         what = f"metric {quote(report.metric)}" if report.metric else "reward"
         if (measure := self._measures.get(report.metric)) is None:
             raise WrongReport(f"it has the {what}, which the experiment does not measure")
