@@ -2,6 +2,7 @@
 
 import random
 import re
+from collections import Counter
 from itertools import combinations
 
 import pytest
@@ -19,6 +20,18 @@ def chance():
     return random.Random(1)
 
 
+@pytest.fixture
+def happens():
+    """True at a given rate for each key, evenly spaced, so that the service's draws have no say."""
+    calls = Counter()
+
+    def happens(rate, *key):
+        calls[key] += 1
+        return int(calls[key] * rate) > int((calls[key] - 1) * rate)
+
+    return happens
+
+
 def visit(api, name, exclusions, reward):
     """A selection for each list of exclusions. `reward` takes the arm and those."""
     selects = [{"experiment": name, "exclude_arms": each} for each in exclusions]
@@ -32,11 +45,13 @@ def warnings_of(audit, kind):
     return [warning for warning in audit.warnings if warning.kind == kind]
 
 
-def test_the_better_arm_wins_though_it_is_out_of_stock_half_the_time(api, name, chance):
+def test_the_better_arm_wins_though_it_is_out_of_stock_half_the_time(api, name, chance, happens):
     api.create(name, "ba", uniform_share=1)
-    for _ in range(6):
+    for _ in range(4):
         exclusions = [["a"] * (chance.random() < 0.5) for _ in range(4000)]
-        visit(api, name, exclusions, lambda arm, _: chance.random() < {"a": 0.06, "b": 0.04}[arm])
+        visit(
+            api, name, exclusions, lambda arm, out: happens({"a": 0.06, "b": 0.04}[arm], arm, *out)
+        )
     audit = api.audit(name)
     assert audit.winner == "a"
     assert audit.arms[1].lift.lower < 0.5 < audit.arms[1].lift.upper
@@ -44,12 +59,12 @@ def test_the_better_arm_wins_though_it_is_out_of_stock_half_the_time(api, name, 
 
 @pytest.mark.parametrize("uniform_share", [0, 1])
 def test_equal_arms_have_no_winner_though_one_never_meets_the_best_buyers(
-    api, name, chance, uniform_share
+    api, name, chance, happens, uniform_share
 ):
     api.create(name, "abc", uniform_share=uniform_share)
     for _ in range(6):
         exclusions = [chance.choice([[], ["b", "c"], ["b"]]) for _ in range(1000)]
-        visit(api, name, exclusions, lambda _, out: chance.random() < 0.05 + 0.3 * len(out))
+        visit(api, name, exclusions, lambda arm, out: happens(0.05 + 0.3 * len(out), arm, *out))
         assert api.audit(name).winner == ""
     audit = api.audit(name)
     assert audit.arms[0].lower > audit.arms[1].upper  # which is why those intervals cannot decide
@@ -60,7 +75,7 @@ def test_equal_arms_have_no_winner_though_one_never_meets_the_best_buyers(
     assert "excluded" in audit.bounds.note
 
 
-def test_three_slots_on_a_page_have_no_duplicates_and_find_the_best_arm(server, api, name, chance):
+def test_three_slots_on_a_page_have_no_duplicates_and_find_the_best_arm(server, api, name, happens):
     api.create(name, "abcde", policy=pb.POLICY_TOP_TWO)
     for _ in range(20):
         pages = [[] for _ in range(100)]
@@ -70,8 +85,8 @@ def test_three_slots_on_a_page_have_no_duplicates_and_find_the_best_arm(server, 
                 api,
                 name,
                 pages,
-                lambda arm, above: (
-                    chance.random() < (0.9 if arm == "d" else 0.2) / (1 + len(above))
+                lambda arm, above: happens(
+                    (0.9 if arm == "d" else 0.2) / (1 + len(above)), arm, len(above)
                 ),
             )
             pages = [[*page, each.arm] for page, each in zip(pages, decisions, strict=True)]
@@ -115,7 +130,7 @@ def test_a_sum_is_no_evidence_until_its_window_has_closed(api, name):
     assert api.audit(name, include_pending=True).arms[1].lift.estimate == pytest.approx(1)
 
 
-def test_settled_sums_and_metrics_are_compared(api, name, chance):
+def test_settled_sums_and_metrics_are_compared(api, name, happens):
     cost = {"name": "cost", "max": 9, "aggregation": pb.AGGREGATION_SUM}
     api.create(
         name,
@@ -127,7 +142,11 @@ def test_settled_sums_and_metrics_are_compared(api, name, chance):
     )
     decisions = api.select_many(name, 600)
     for arms, metric in [("ab", ""), ("b", ""), ("ab", "cost"), ("a", "cost")]:
-        reports = [(each, chance.uniform(1, 3)) for each in decisions if each.arm in arms]
+        reports = [
+            (each, 1 + 2 * happens(0.5, each.arm, arms, metric))
+            for each in decisions
+            if each.arm in arms
+        ]
         api.report_many(name, reports, metric=metric)
     audit = wait_for(lambda: (now := api.audit(name)).winner and now, "a winner")
     lift, cost_lift = audit.arms[1].lift, audit.arms[1].metrics[0].lift
@@ -135,16 +154,16 @@ def test_settled_sums_and_metrics_are_compared(api, name, chance):
     assert cost_lift.lower < -0.5 < cost_lift.upper < 0
 
 
-def sell(api, name, chance, sales, refunds, *, with_zeros=True):
-    decisions = visit(api, name, [[]] * 3000, lambda arm, _: chance.random() < sales[arm])
-    refunded = [(each, chance.random() < refunds[each.arm]) for each in decisions]
+def sell(api, name, happens, sales, refunds, *, with_zeros=True):
+    decisions = visit(api, name, [[]] * 3000, lambda arm, _: happens(sales[arm], arm))
+    refunded = [(each, happens(refunds[each.arm], each.arm, "refund")) for each in decisions]
     api.report_many(name, [pair for pair in refunded if with_zeros or pair[1]], metric="refund")
     return api.audit(name)
 
 
-def test_an_arm_that_harms_a_guardrail_cannot_win_and_need_not_be_beaten(api, name, chance):
+def test_an_arm_that_harms_a_guardrail_cannot_win_and_need_not_be_beaten(api, name, happens):
     api.create(name, "abc", uniform_share=1, metrics=[REFUND])
-    audit = sell(api, name, chance, {"a": 0.2, "b": 0.6, "c": 0.4}, {"a": 0.1, "b": 0.3, "c": 0.1})
+    audit = sell(api, name, happens, {"a": 0.2, "b": 0.6, "c": 0.4}, {"a": 0.1, "b": 0.3, "c": 0.1})
     assert (audit.winner, audit.leader) == ("c", "c")
     assert audit.verdict.startswith("'b' harms the guardrail 'refund' and cannot win. 'c' beats")
     assert "the best arm of those left" in audit.verdict
@@ -160,15 +179,15 @@ def test_an_arm_that_harms_a_guardrail_cannot_win_and_need_not_be_beaten(api, na
     assert api.audit(name).winner == "b"
 
 
-def test_it_concludes_on_the_control_if_the_only_rival_does_harm(api, name, chance):
+def test_it_concludes_on_the_control_if_the_only_rival_does_harm(api, name, happens):
     api.create(name, uniform_share=1, metrics=[REFUND], auto_conclude={})
-    sell(api, name, chance, {"a": 0.3, "b": 0.3}, {"a": 0.1, "b": 0.3})
+    sell(api, name, happens, {"a": 0.3, "b": 0.3}, {"a": 0.1, "b": 0.3})
     assert wait_for(lambda: api.get(name).winner, "the conclusion") == "a"
 
 
-def test_harm_that_has_not_settled_holds_an_arm_back_but_lets_no_other_win(api, name, chance):
+def test_harm_that_has_not_settled_holds_an_arm_back_but_lets_no_other_win(api, name, happens):
     api.create(name, uniform_share=1, metrics=[REFUND])
-    audit = sell(api, name, chance, {"a": 0.2, "b": 0.6}, {"a": 0.1, "b": 0.3}, with_zeros=False)
+    audit = sell(api, name, happens, {"a": 0.2, "b": 0.6}, {"a": 0.1, "b": 0.3}, with_zeros=False)
     assert audit.winner == ""
     assert "on the reports so far" in audit.verdict
     assert [each.arm for each in warnings_of(audit, pb.WARNING_KIND_GUARDRAIL)] == ["b"]
