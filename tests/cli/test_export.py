@@ -3,6 +3,8 @@ import io
 import json
 from datetime import datetime
 
+import pytest
+
 from tests.support.server import banditd
 from tests.support.waiting import wait_for
 
@@ -87,3 +89,13 @@ def test_for_a_spreadsheet_it_starts_with_a_byte_order_mark(server, name):
     first, second = csv.DictReader(io.StringIO(plain))
     assert (first["arm"], first["exclude_arms"], second["arm"]) == ("Größe", '["购买"]', "购买")
     assert list(first)[-1] == "'-1"
+
+
+@pytest.mark.parametrize(
+    "flags", ["--spreadsheet --format jsonl", "--format csv --json", "--events --settled"]
+)
+def test_options_that_contradict_each_other_are_refused(server, name, flags):
+    server.api.create(name)
+    result = banditd("export", name, *flags.split(), "--server", server.address, check=False)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert flags.split()[0] in result.stderr

@@ -28,6 +28,16 @@ def test_settings_come_back_as_they_were_given(bandit, name):
     assert bandit.update(name, metrics=["speed"]).metrics == (*created.metrics, Metric("speed"))
 
 
+def test_naming_a_metric_again_keeps_its_settings(bandit, name):
+    refund = Metric("refund", lower_is_better=True, guardrail=True)
+    cost = Metric("cost", max=5)
+    bandit.create(name, ["a", "b"], metrics=[refund, cost])
+    updated = bandit.update(name, metrics=["refund", "cost", "speed"])
+    assert updated.metrics == (refund, cost, Metric("speed"))
+    assert bandit.update(name, metrics=["refund"]).metrics == updated.metrics
+    assert not bandit.update(name, metrics=[Metric("refund")]).metrics[0].guardrail
+
+
 def test_with_no_arm_left_it_gives_the_fallback(bandit, name):
     bandit.create(name, ["a", "b"])
     assert bandit.select(name, unit=1, exclude_arms={"a"}).arm == "b"

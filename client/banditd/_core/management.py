@@ -60,7 +60,10 @@ class Management:
         _refuse_unknown("update", settings, ChangeableSettings)
         if not isinstance(payloads, Mapping | None):
             raise checks.wrong_type("payloads", "a mapping from arm to payload", payloads)
+        deadline = time.monotonic() + self._seconds(timeout)
         changes = {"arms": payloads, **settings}
+        if changes.get("metrics") is not None:
+            changes["metrics"] = await self._without_known_names(name, changes["metrics"], timeout)
         mask = FieldMask(paths=[field for field, value in changes.items() if value is not None])
         if not mask.paths:
             raise invalid("There is nothing to update. Give at least one setting to change.")
@@ -68,7 +71,15 @@ class Management:
         if etag is not None:
             experiment.etag = checks.name("etag", etag)
         request = pb.UpdateExperimentRequest(experiment=experiment, update_mask=mask)
-        return await self._experiment(request, timeout)
+        return await self._experiment(request, deadline - time.monotonic())
+
+    async def _without_known_names(self, name: str, metrics: object, timeout: Timeout) -> object:
+        """A bare name is sent as the default settings, which would switch a guardrail off."""
+        listed = list(checks.listed("metrics", metrics))
+        if not any(isinstance(metric, str) for metric in listed):
+            return listed
+        known = [metric.name for metric in (await self.get(name, timeout)).metrics]
+        return [metric for metric in listed if metric not in known]
 
     async def add_arm(self, name: str, arm: object, timeout: Timeout) -> Experiment:
         request = pb.AddArmRequest(name=_name(name), arm=encode.arm(arm))
