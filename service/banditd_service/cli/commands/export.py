@@ -32,10 +32,9 @@ class Format(StrEnum):
 
 def export(
     client: Client,
+    context: typer.Context,
     name: Name,
-    format_: Annotated[
-        Format | None, typer.Option("--format", help="What to write.", show_default="jsonl")
-    ] = None,
+    format_: Annotated[Format, typer.Option("--format", help="What to write.")] = Format.JSONL,
     spreadsheet: Annotated[
         bool, typer.Option("--spreadsheet", help="CSV with the byte-order mark that Excel needs.")
     ] = False,
@@ -55,7 +54,8 @@ def export(
     if is_csv and (events or as_json):
         asked = "--spreadsheet" if spreadsheet else "--format csv"
         raise InvalidField(f"--events and --json write JSON Lines; drop them, or {asked}")
-    if spreadsheet and format_ is Format.JSONL:
+    source = context.get_parameter_source("format_")
+    if spreadsheet and format_ is Format.JSONL and source and source.name != "DEFAULT":
         raise InvalidField("--spreadsheet writes CSV; drop it, or --format jsonl")
     if events and settled:
         raise InvalidField("--settled picks rows of decisions, not events; drop it, or --events")
