@@ -4,24 +4,11 @@ import subprocess
 import sys
 
 import pytest
-from typer.testing import CliRunner
 
-from banditd_service.cli.main import app
 from banditd_service.domain.errors import InvalidField
+from tests.cli.simulating import policies, run
 
 SMALL = "--horizon 200 --runs 5"
-
-
-def run(flags, *more):
-    result = CliRunner().invoke(
-        app, ["simulate", *flags.split(), *map(str, more)], catch_exceptions=False
-    )
-    assert result.exit_code == 0, result.output
-    return result.stdout
-
-
-def policies(flags, *more):
-    return {one["policy"]: one for one in json.loads(run(f"{flags} --json", *more))["policies"]}
 
 
 @pytest.fixture
@@ -159,6 +146,10 @@ def test_a_tests_name_stays_text_in_the_table_and_the_plot(counts, tmp_path):
         ("--means .5,nan --sigma 1", "is nan"),
         ("--means .5,.6 --counts x.csv", "only one"),
         ("--means .5,.6 --test 1", "without --counts"),
+        ("--means .5,.6 --segment-column device", "--segment-column is set without --counts"),
+        ("--counts x.csv --arm-column Clicks", "--arm-column and --reward-column are both"),
+        ("--counts x.csv --arm-column=", "--arm-column is empty"),
+        ("--counts x.csv" + " --segment-column a" * 9, "give at most 8"),
         ("--counts x.csv --sigma 1", "clicks are Bernoulli"),
         ("--means .5,.6 --policy greedy", "use one of ucb1, kl-ucb"),
         ("--means .5,.6 --policy imed --sigma 1", "only UCB1"),

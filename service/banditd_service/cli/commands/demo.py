@@ -1,20 +1,24 @@
 """`banditd demo`."""
 
 import asyncio
-import random
 import sys
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.progress import Progress
 
-from banditd import AsyncClient, Audit, BanditError, NotFound, Selection
+from banditd import AsyncClient, Audit, NotFound
 from banditd_service.cli import loop
-from banditd_service.cli.files.counts import read_counts
+from banditd_service.cli.files.columns import (
+    ArmColumn,
+    PullsColumn,
+    RewardColumn,
+    SegmentColumns,
+    name_columns,
+)
 from banditd_service.cli.options.values import POLICY_HELP
 from banditd_service.cli.output import (
     AsJson,
@@ -23,10 +27,14 @@ from banditd_service.cli.output import (
     plain,
     print_json,
     print_table,
+    printable,
     say,
 )
 from banditd_service.cli.output.audits import print_audit
 from banditd_service.domain.errors import InvalidField
+
+if TYPE_CHECKING:
+    from banditd_service.cli.commands.simulate.visitors import Visitors
 
 _NAME = "demo"
 _RATES = {"plain": 0.32, "free-shipping": 0.42, "countdown": 0.15, "reviews": 0.28}
@@ -38,7 +46,17 @@ _KEEP_PAUSE_SECONDS = 0.25
 
 def demo(
     counts: Annotated[
-        Path | None, typer.Option(help="Take arms and rates from a CSV: arm,impressions,clicks.")
+        Path | None, typer.Option(help="Take arms and rewards from a CSV of past results.")
+    ] = None,
+    arm_column: ArmColumn = None,
+    reward_column: RewardColumn = None,
+    pulls_column: PullsColumn = None,
+    segment_column: SegmentColumns = None,
+    reward_min: Annotated[
+        float | None, typer.Option(help="The least reward, for a column of amounts.")
+    ] = None,
+    reward_max: Annotated[
+        float | None, typer.Option(help="The greatest reward, for a column of amounts.")
     ] = None,
     test: Annotated[str | None, typer.Option(help="Which test, if the CSV has several.")] = None,
     policy: Annotated[str, typer.Option(help=POLICY_HELP)] = "ucb1",
@@ -49,55 +67,58 @@ def demo(
     as_json: AsJson = False,
 ) -> None:
     """Watch a throwaway service learn from simulated visitors."""
-    rates, visitors = _scenario(counts, test)
-    loop.run(loop.interruptible(_run(rates, visitors, policy, seed, keep, as_json)))
+    from banditd_service.cli.commands.simulate import sources
+    from banditd_service.cli.commands.simulate.rewards import RewardFlags
+    from banditd_service.cli.commands.simulate.visitors import Visitors
 
-
-def _scenario(counts: Path | None, test: str | None) -> tuple[Mapping[str, float], int]:
+    columns = name_columns(counts, test, arm_column, reward_column, pulls_column, segment_column)
+    rewards = RewardFlags(reward_min, reward_max, None, None)
     if counts is None:
-        if test is not None:
-            raise InvalidField("--test picks a test from a file; pass --counts too")
-        return _RATES, _VISITORS
-    first, *others = read_counts(counts, test)
-    if others:
-        raise InvalidField(
-            f"{counts} has {len(others) + 1:,} tests; pick one, such as --test {first.name}"
-        )
-    return dict(zip(first.arms, first.means, strict=True)), first.traffic
+        if rewards.gives_amounts:
+            raise InvalidField("a range is set without --counts; give the file, or remove it")
+        source = sources.from_means(",".join(map(str, _RATES.values())), (), rewards, _VISITORS)
+        visitors = Visitors(source, tuple(_RATES), ((),), seed)
+    else:
+        source = sources.from_file(counts, columns, test, rewards)
+        first, *others = source.tests
+        if others:
+            raise InvalidField(
+                f"{counts} has {len(others) + 1:,} tests; pick one, such as --test {first.name}"
+            )
+        visitors = Visitors(source, first.arms, first.contexts, seed)
+    for note in source.notes:
+        console(stderr=True).print(printable(note), soft_wrap=True)
+    loop.run(loop.interruptible(_run(visitors, policy, seed, keep, as_json)))
 
 
-async def _run(
-    rates: Mapping[str, float], visitors: int, policy: str, seed: int, keep: bool, as_json: bool
-) -> None:
+async def _run(visitors: "Visitors", policy: str, seed: int, keep: bool, as_json: bool) -> None:
     from banditd_service.cli.hosting import throwaway_service
 
-    chance, notes = random.Random(seed), console(stderr=True)
+    notes, total = console(stderr=True), visitors.scenario.horizon
     async with (
         throwaway_service(seed) as (service, store),
         AsyncClient(service.address, timeout=20) as client,
     ):
-
-        async def visit(count: int) -> None:
-            decisions = await client.select_many([Selection(_NAME)] * count)
-            rewards = []
-            for decision in decisions:
-                if isinstance(decision, BanditError):
-                    raise decision
-                rewards.append((decision, float(chance.random() < rates.get(decision.arm, 0))))
-            await client.report_many(rewards)
-
-        await client.create(_NAME, list(rates), policy=policy, reward_window=60, log_retention=3600)
+        await client.create(
+            _NAME,
+            visitors.arms,
+            policy=policy,
+            reward_window=60,
+            log_retention=3600,
+            **visitors.settings,
+        )
         notes.print(f"Serving gRPC on {service.address}, with state in {store}.\n")
-        deadline, sent = time.monotonic() + _MOST_SECONDS, 0
+        deadline = time.monotonic() + _MOST_SECONDS
         with Progress(console=notes, transient=notes.is_terminal) as progress:
-            bar = progress.add_task(f"{visitors:,} visitors", total=visitors)
-            while sent < visitors and time.monotonic() < deadline:
-                await visit(count := min(_VISITORS_AT_ONCE, visitors - sent))
-                sent += count
-                progress.update(bar, completed=sent)
-        if sent < visitors:
-            notes.print(f"Stopped after {sent:,} visitors, to keep the demo short.")
-        _print_result(await client.audit(_NAME, true_means=rates), rates, as_json)
+            bar = progress.add_task(f"{total:,} visitors", total=total)
+            while visitors.sent < total and time.monotonic() < deadline:
+                await visitors.visit(client, _NAME, min(_VISITORS_AT_ONCE, total - visitors.sent))
+                progress.update(bar, completed=visitors.sent)
+        if visitors.sent < total:
+            notes.print(f"Stopped after {visitors.sent:,} visitors, to keep the demo short.")
+        # With contexts, an arm's overall mean does not say what a pull of it lost.
+        true_means = None if visitors.scenario.contexts else visitors.means
+        _print_result(await client.audit(_NAME, true_means=true_means), visitors, as_json)
 
         if keep:
             sys.stdout.flush()
@@ -106,24 +127,36 @@ async def _run(
             notes.print("Visitors keep coming until Ctrl-C.")
         while keep:
             with suppress(NotFound):  # the user may try `banditd delete`
-                await visit(_VISITORS_AT_ONCE)
+                await visitors.visit(client, _NAME, _VISITORS_AT_ONCE)
             await asyncio.sleep(_KEEP_PAUSE_SECONDS)
 
 
-def _print_result(audit: Audit, rates: Mapping[str, float], as_json: bool) -> None:
-    best = audit.rounds * max(rates.values())
-    even = audit.rounds * sum(rates.values()) / len(rates)
+def _print_result(audit: Audit, visitors: "Visitors", as_json: bool) -> None:
+    means, best, even = visitors.means, visitors.best_reward, visitors.even_split_reward
     if as_json:
-        return print_json({**plain(audit), "true_means": rates, "even_split_regret": best - even})
+        truth = {
+            "true_regret": best - visitors.expected_reward,
+            "true_means": means,
+            "even_split_regret": best - even,
+        }
+        return print_json({**plain(audit), **truth})
     print_audit(audit)
     say()
+    best_arm = max(means, key=means.__getitem__)
     expected = {
         "an even split": even,
-        "the bandit": best - (audit.true_regret or 0),
-        f"always {max(rates, key=rates.__getitem__)}, the best arm": best,
+        "the bandit": visitors.expected_reward,
+        f"always {best_arm}, the best arm": visitors.single_arm_reward(best_arm),
     }
+    if visitors.scenario.contexts:
+        expected["the best arm for each context"] = best
     rows = [
-        (label, figure(reward), figure(best - reward), f"{reward / even - 1:+.1%}" if even else "-")
+        (
+            label,
+            figure(reward),
+            figure(best - reward),
+            f"{reward / even - 1:+.1%}" if even > 0 else "-",
+        )
         for label, reward in expected.items()
     ]
     return print_table(("at the true rates", "expected reward", "regret", "against even"), rows)

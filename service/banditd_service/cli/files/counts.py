@@ -1,161 +1,141 @@
-"""Past A/B tests from a CSV of `arm,impressions,clicks` and, optionally, `test`."""
+"""Past A/B tests from a CSV, with a row for each decision or with sums of them."""
 
-import re
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 
-from banditd_service.cli.files.csv_table import Row, read_table
+import numpy as np
+
+from banditd_service.cli.files.columns import Columns
+from banditd_service.cli.files.csv_table import Column, Table, clean
+from banditd_service.cli.files.rows import Rows, read_rows
+from banditd_service.cli.files.totals import without_last_total, without_totals
 from banditd_service.domain import checks, limits
 from banditd_service.domain.errors import InvalidField, quote
+from banditd_service.stats.arrays import Floats, Ints, sum_by
+from banditd_service.stats.wording import count
 
-_TOTAL_NAMES = {"", "total", "totals", "grand total", "subtotal", "sum", "all"}
-_MAX_DIGITS = 15
+_MAX_CONTEXTS = 20_000  # over all tests
+_MAX_SEGMENTED_ARMS = 100
+_MAX_VALUE_BYTES = 256
 
 
 @dataclass(frozen=True, slots=True)
-class CountedTest:
+class PastTest:
     name: str  # empty when the file has no test column
     arms: tuple[str, ...]
-    impressions: tuple[int, ...]
-    clicks: tuple[int, ...]
-
-    @property
-    def means(self) -> tuple[float, ...]:
-        return tuple(hits / n for hits, n in zip(self.clicks, self.impressions, strict=True))
-
-    @property
-    def traffic(self) -> int:
-        return sum(self.impressions)
+    contexts: tuple[tuple[str, ...], ...]  # without segment columns, one that is empty
+    pulls: Floats  # by context and arm
+    reward_sum: Floats
+    rewards: Floats | None  # each decision's, if the file has them, sorted by context and then arm
 
 
 @dataclass(frozen=True, slots=True)
-class _CountedRow:
-    row: Row
-    impressions: int
-    clicks: int
+class Counts:
+    tests: list[PastTest]
+    notes: list[str]  # what was assumed
 
 
-def read_counts(path: Path, test: str | None = None) -> tuple[CountedTest, ...]:
+def read_counts(
+    path: Path, columns: Columns, test: str | None = None, *, sums_are_amounts: bool = False
+) -> Counts:
     """Every test in the file, in its order, or just the one named."""
-    rows = read_table(path, required=("arm", "impressions", "clicks"), optional=("test",))
-    tests: dict[str, list[_CountedRow]] = {}
-    for counts in _without_totals(_read_numbers(rows)):
-        if counts.row.cells.get("test") == "":
-            raise counts.row.error("test is empty; name the test on every row")
-        tests.setdefault(counts.row.cells.get("test", ""), []).append(counts)
-    if not tests:
+    table = Table(path, columns.all)
+    rows = read_rows(table, columns, sums_are_amounts=sums_are_amounts)
+    rows = without_totals(table, rows) if columns.pulls else without_last_total(rows)
+    if not len(rows.label):
         raise InvalidField(f"{path} has no rows below its header; add one for each arm")
-    if test is None:
-        return tuple(_counted_test(name, arms) for name, arms in tests.items())
+    by_test = _rows_by_test(table, rows)
+    if test is not None:
+        by_test = {clean(test): _pick(path, by_test, clean(test))}
+    if columns.segments:
+        _check_contexts(path, rows)
+    tests = [_past_test(table, columns, name, rows.only(own)) for name, own in by_test.items()]
+    return Counts(tests, [] if columns.pulls else _notes(table, columns, rows))
+
+
+def _rows_by_test(table: Table, rows: Rows) -> dict[str, Ints]:
+    in_order = dict.fromkeys(label.test for label in rows.labels)
+    names = {name: number for number, name in enumerate(in_order)}
+    test = np.array([names[label.test] for label in rows.labels], dtype=np.int32)[rows.label]
+    groups = np.split(test.argsort(kind="stable"), np.bincount(test).cumsum()[:-1])
+    tests = {name: own for name, own in zip(names, groups, strict=False) if len(own)}
+    if "" in tests:
+        raise table.error(rows.line[tests[""][0]], "test is empty; name the test on every row")
+    return {name or "": own for name, own in tests.items()}
+
+
+def _pick(path: Path, tests: dict[str, Ints], test: str) -> Ints:
     if "" in tests:
         raise InvalidField(f"test is {quote(test)}, but {path} has no test column; leave it out")
     if test not in tests:
         shown = ", ".join(map(quote, list(tests)[:4])) + (", …" if len(tests) > 4 else "")
         raise InvalidField(f"test is {quote(test)}, which is not in {path}; use one of {shown}")
-    return (_counted_test(test, tests[test]),)
+    return tests[test]
 
 
-def _counted_test(name: str, arms: list[_CountedRow]) -> CountedTest:
-    lines: dict[str, int] = {}
-    for counts in arms:
-        row, arm = counts.row, counts.row.cells["arm"]
-        checks.check_arm_name(f"{row.place}: arm", arm)
-        if arm in lines:
-            raise row.error(f"arm {quote(arm)} is on line {lines[arm]} too; give each arm one row")
-        if counts.impressions == 0:
-            raise row.error(f"arm {quote(arm)} has no impressions, so no rate; remove the row")
-        lines[arm] = row.line
-    if not limits.MIN_ARMS <= len(arms) <= limits.MAX_ARMS:
-        subject = f"test {quote(name)}" if name else "the file"
-        raise arms[-1].row.error(
-            f"{subject} needs {limits.MIN_ARMS} to {limits.MAX_ARMS:,} arms, and has {len(arms):,}"
+def _check_contexts(path: Path, rows: Rows) -> None:
+    if (contexts := len({(label.test, label.context) for label in rows.labels})) > _MAX_CONTEXTS:
+        raise InvalidField(
+            f"{path} has {contexts:,} contexts, and the limit is {_MAX_CONTEXTS:,}; "
+            "leave out the --segment-column with the most values"
         )
-    return CountedTest(
+
+
+def _past_test(table: Table, columns: Columns, name: str, rows: Rows) -> PastTest:
+    used, first_rows, label = np.unique(rows.label, return_index=True, return_inverse=True)
+    arm_lines: dict[str, int] = {}
+    contexts: dict[tuple[str, ...], int] = {}
+    labels = [rows.labels[number] for number in used]
+    for (_, arm, context), line in zip(labels, rows.line[first_rows], strict=True):
+        place = f"{table.path}, line {line}"
+        checks.check_arm_name(f"{place}: {columns.arm.name}", arm)
+        for column, value in zip(columns.segments, context, strict=True):
+            checks.check_size(f"{place}: {column.name}", value, _MAX_VALUE_BYTES)
+        arm_lines.setdefault(arm, line)
+        contexts.setdefault(context, len(contexts))
+
+    arms = {arm: number for number, arm in enumerate(arm_lines)}
+    subject = f"test {quote(name)}" if name else "the file"
+    most = _MAX_SEGMENTED_ARMS if columns.segments else limits.MAX_ARMS
+    if not limits.MIN_ARMS <= len(arms) <= most:
+        raise table.error(
+            rows.line[-1],
+            f"{subject} needs {limits.MIN_ARMS} to {most:,} arms, "
+            f"and has {len(arms):,} in {columns.arm.name}",
+        )
+    if not columns.pulls and len(rows.label) == len(arms):
+        raise table.error(
+            rows.line[-1],
+            f"{subject} has one row for each arm, which would be one decision; "
+            "name the number of decisions with --pulls-column",
+        )
+
+    cell = np.array([contexts[one.context] * len(arms) + arms[one.arm] for one in labels])[label]
+    pulls, reward_sum = (
+        sum_by(cell, values, len(contexts) * len(arms)).reshape(-1, len(arms))
+        for values in (rows.pulls, rows.reward)
+    )
+    for (arm, line), total in zip(arm_lines.items(), pulls.sum(axis=0), strict=True):
+        if columns.pulls and not total:
+            raise table.error(
+                line, f"arm {quote(arm)} has no {columns.pulls.name}, so no rate; remove the row"
+            )
+    seen = np.flatnonzero(pulls.any(axis=1))
+    return PastTest(
         name,
-        tuple(lines),
-        tuple(counts.impressions for counts in arms),
-        tuple(counts.clicks for counts in arms),
+        tuple(arms),
+        tuple(compress(contexts, pulls.sum(axis=1))),
+        pulls[seen],
+        reward_sum[seen],
+        None if columns.pulls else rows.reward[cell.argsort(kind="stable")],
     )
 
 
-def _without_totals(rows: list[_CountedRow]) -> list[_CountedRow]:
-    """Drops each row that is both labelled as a total and the sum of its test, or of the file."""
-    kept: list[_CountedRow] = []
-    for counts in rows:
-        cells = counts.row.cells
-        label = cells["arm"].casefold().rstrip(":")
-        if label not in _TOTAL_NAMES:
-            kept.append(counts)
-            continue
-        own = [other for other in kept if other.row.cells.get("test") == cells.get("test")]
-        if _is_sum(counts, own) or _is_sum(counts, kept):
-            continue
-        if "total" in label:
-            raise counts.row.error(
-                f"{quote(cells['arm'])} is not the sum of the rows above; remove or rename the row"
-            )
-        kept.append(counts)
-    return kept
-
-
-def _is_sum(total: _CountedRow, parts: list[_CountedRow]) -> bool:
-    return (
-        len(parts) > 1
-        and total.impressions == sum(part.impressions for part in parts)
-        and total.clicks == sum(part.clicks for part in parts)
-    )
-
-
-def _read_numbers(rows: list[Row]) -> list[_CountedRow]:
-    """Reads the file with a decimal point and with a decimal comma, and keeps what makes sense.
-
-    Counts are whole and clicks do not exceed impressions, which nearly always leaves one reading.
-    """
-    readings: list[list[_CountedRow]] = []
-    failures: list[tuple[int, InvalidField]] = []
-    for decimal, thousands in ".,", ",.":
-        reading: list[_CountedRow] = []
-        try:
-            for row in rows:
-                reading.append(_counts(row, decimal, thousands))
-        except InvalidField as error:
-            failures.append((len(reading), error))
-        else:
-            readings.append(reading)
-    if not readings:
-        raise max(failures, key=lambda failure: failure[0])[1]
-    for one, other in zip(readings[0], readings[-1], strict=True):
-        if one != other:
-            column = "clicks" if one.impressions == other.impressions else "impressions"
-            raise one.row.error(
-                f"{column} is {quote(one.row.cells[column])}, where the separator may mark "
-                "thousands or decimals; write the counts as plain digits"
-            )
-    return readings[0]
-
-
-def _counts(row: Row, decimal: str, thousands: str) -> _CountedRow:
-    impressions = _whole_number(row, "impressions", decimal, thousands)
-    clicks = _whole_number(row, "clicks", decimal, thousands)
-    if clicks > impressions:
-        raise row.error(
-            f"clicks is {clicks:,}, more than the {impressions:,} impressions; check the columns"
-        )
-    return _CountedRow(row, impressions, clicks)
-
-
-def _whole_number(row: Row, column: str, decimal: str, thousands: str) -> int:
-    text, gap = row.cells[column], rf"[{thousands}\s'’_]"
-    if scientific := re.fullmatch(rf"(\d)[{decimal}](\d+)[eE]\+?(\d\d?)", text):
-        first, rest, exponent = scientific[1], scientific[2], int(scientific[3])
-        if len(rest) < exponent:
-            raise row.error(f"{column} is {quote(text)}, which may be rounded; write every digit")
-        text = f"{first}{rest[:exponent]}{decimal}{rest[exponent:]}0"
-    # Groups of two before the last three are the Indian way.
-    grouped = rf"[1-9]\d{{0,2}}(?:{gap}\d{{3}})+|[1-9]\d?(?:{gap}\d\d)+{gap}\d{{3}}"
-    match = re.fullmatch(rf"\+?(\d+|{grouped})(?:[{decimal}]0+)?", text)
-    digits = re.sub(r"\D", "", match[1]) if match else ""
-    if not 0 < len(digits) <= _MAX_DIGITS:
-        found = quote(row.cells[column]) if text else "empty"
-        raise row.error(f"{column} is {found}; use a whole number from 0, such as 2500")
-    return int(digits)
+def _notes(table: Table, columns: Columns, rows: Rows) -> list[str]:
+    notes = []
+    if table.has(Column("impressions", "--pulls-column")):
+        notes.append("Each row is one decision. If rows are sums, add --pulls-column impressions.")
+    if unreported := int((np.signbit(rows.reward) & (rows.reward == 0)).sum()):
+        notes.append(f"Read as 0: {count(unreported, 'row')} with no {columns.reward.name}.")
+    return notes

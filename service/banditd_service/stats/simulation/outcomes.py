@@ -6,7 +6,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from banditd_service.stats.arrays import Floats
+from banditd_service.stats.arrays import Floats, Ints
 
 _NORMAL = NormalDist()
 
@@ -83,4 +83,26 @@ class Revenue:
         return math.log(self.spend) - variance / 2, math.sqrt(variance)
 
 
-Outcomes = Coins | Scores | Revenue
+class Resampled:
+    """A level is the number of a pool: a stretch of past rewards, each as likely as the next."""
+
+    def __init__(self, rewards: Floats, starts: Ints, stops: Ints, low: float, high: float) -> None:
+        self.low, self.high = low, high
+        self._rewards, self._starts, self._sizes = rewards.clip(low, high), starts, stops - starts
+        sums = np.concatenate([[0], self._rewards.cumsum(dtype=np.longdouble)])
+        self._means = (sums[stops] - sums[starts]) / self._sizes
+
+    def __str__(self) -> str:
+        return f"rewards of {self.low:g} to {self.high:g} drawn from {len(self._rewards):,} rows"
+
+    def mean(self, level: float) -> float:
+        return float(self._means[int(level)])
+
+    def draw(self, levels: Floats, rng: np.random.Generator) -> Floats:
+        pools = levels.astype(np.int64)
+        within = (rng.random(len(pools)) * self._sizes[pools]).astype(np.int64)
+        rewards: Floats = self._rewards[self._starts[pools] + within]
+        return rewards
+
+
+Outcomes = Coins | Scores | Revenue | Resampled

@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 
@@ -14,25 +13,14 @@ from banditd_service.stats.arrays import Floats, Ints, Mask
 from banditd_service.stats.audit.bounds import Theory, theory
 from banditd_service.stats.audit.intervals import NOBODY
 from banditd_service.stats.simulation.judge import Judge
-from banditd_service.stats.simulation.outcomes import Coins, Outcomes
 from banditd_service.stats.simulation.runs import Runs
+from banditd_service.stats.simulation.scenario import Scenario
 
 LOOKS = 100
 
 _BATCH_CELLS = 15_000  # runs × arms; larger arrays fall out of the processor's cache
 _BATCH_PENDING = 10_000_000  # runs × delay, at 17 bytes each
 _PROGRESS_ROUNDS = 1000
-
-
-@dataclass(frozen=True)
-class Scenario:
-    levels: tuple[float, ...]  # of the arms, as `outcomes` reads them
-    horizon: int
-    outcomes: Outcomes = field(default_factory=Coins)  # the same throughout a plan
-
-    @cached_property
-    def means(self) -> tuple[float, ...]:
-        return tuple(map(self.outcomes.mean, self.levels))
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,14 +43,11 @@ class Plan:
         return sorted({math.ceil(longest * look / LOOKS) for look in range(1, LOOKS + 1)})
 
     def even_split_regret(self, rounds: float = math.inf) -> float:
-        return sum(
-            min(s.horizon, rounds) * math.fsum(max(s.means) - m for m in s.means) / len(s.means)
-            for s in self.scenarios
-        )
+        return sum(scenario.even_split_regret(rounds) for scenario in self.scenarios)
 
     @property
     def even_split_reward(self) -> float:
-        return sum(s.horizon * sum(s.means) / len(s.means) for s in self.scenarios)
+        return sum(scenario.even_split_reward for scenario in self.scenarios)
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,7 +86,7 @@ def simulate(
     pseudo = _measure(results.pseudo_regret, plan)
     named = results.winner_round[results.winner_round > 0]
     offset, scale = experiment.rewards.offset, experiment.rewards.scale
-    theories = [theory(experiment, (np.array(s.means) - offset) / scale) for s in plan.scenarios]
+    theories = [theory(experiment, (s.steady_means - offset) / scale) for s in plan.scenarios]
     bounds = tuple(_total_bounds(theories, plan, look) for look in plan.looks)
     return Performance(
         pseudo_regret=pseudo,
@@ -132,7 +117,7 @@ def _batches(plan: Plan) -> Iterator[Ints]:
     """The numbers of runs with as many arms each, the longest horizons first."""
     by_arms = defaultdict(list)
     for place, scenario in sorted(enumerate(plan.scenarios), key=lambda pair: -pair[1].horizon):
-        by_arms[len(scenario.means)].append(place * plan.runs + np.arange(plan.runs))
+        by_arms[scenario.arms].append(place * plan.runs + np.arange(plan.runs))
     for arms, groups in by_arms.items():
         alike = np.concatenate(groups)
         most = max(1, min(_BATCH_CELLS // arms, _BATCH_PENDING // (plan.delay + 1)))
@@ -148,10 +133,10 @@ def _play(
     progress: Callable[[int], object],
 ) -> None:
     scenarios = [plan.scenarios[place] for place in batch // plan.runs]
-    means = np.array([scenario.means for scenario in scenarios], dtype=np.float64)
+    means = np.array([scenario.steady_means for scenario in scenarios], dtype=np.float64)
     horizons = np.array([scenario.horizon for scenario in scenarios])
     gaps = means.max(axis=1, keepdims=True) - means
-    levels = np.array([scenario.levels for scenario in scenarios], dtype=np.float64)
+    levels = np.array([scenario.levels[0] for scenario in scenarios], dtype=np.float64)
     runs = Runs(experiment, scenarios[0].outcomes, levels, min(plan.delay, int(horizons[0])), rng)
     judge = Judge(experiment, plan.standard, runs)
     looks = {rounds: place for place, rounds in enumerate(plan.looks)}

@@ -6,10 +6,16 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from banditd_service.cli.files.counts import read_counts
+from banditd_service.cli.files.columns import (
+    ArmColumn,
+    PullsColumn,
+    RewardColumn,
+    SegmentColumns,
+    name_columns,
+)
 from banditd_service.cli.options.values import POLICY_HELP, POLICY_NAMES
-from banditd_service.cli.output import wide_console
-from banditd_service.domain import checks, limits
+from banditd_service.cli.output import console, printable, wide_console
+from banditd_service.domain import checks
 from banditd_service.domain.audit import Standard
 from banditd_service.domain.definition import define
 from banditd_service.domain.errors import InvalidField, quote
@@ -26,10 +32,21 @@ def simulate(
     means: Annotated[
         str | None, Option(metavar="M1,M2,…", help="Each arm's true mean, such as 0.03,0.04.")
     ] = None,
+    means_after: Annotated[
+        list[str] | None,
+        Option(
+            metavar="N=M1,M2,…",
+            help="The means from N decisions on, such as 5000=0.04,0.03. Repeatable.",
+        ),
+    ] = None,
     counts: Annotated[
         Path | None,
-        Option(metavar="FILE", help="Take the means from a CSV of arm,impressions,clicks."),
+        Option(metavar="FILE", help="Take the means from a CSV of past results."),
     ] = None,
+    arm_column: ArmColumn = None,
+    reward_column: RewardColumn = None,
+    pulls_column: PullsColumn = None,
+    segment_column: SegmentColumns = None,
     test: Annotated[
         str | None, Option(metavar="ID", help="One test of the file. Default: all, added up.")
     ] = None,
@@ -74,9 +91,9 @@ def simulate(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Compare policies on known means, with no server: which one, and how much traffic?"""
-    from rich.console import Console
     from rich.progress import Progress
 
+    from banditd_service.cli.commands.simulate import sources
     from banditd_service.cli.commands.simulate.rewards import RewardFlags
     from banditd_service.cli.commands.simulate.summary import SimulationSummary
     from banditd_service.stats.simulation import study
@@ -89,24 +106,30 @@ def simulate(
     checks.check_confidence("--confidence", confidence)
     checks.check_number("--tolerance", tolerance, 0)
     rewards = RewardFlags(reward_min, reward_max, sigma, spend)
-    outcomes = rewards.outcomes(from_counts=counts is not None)
-    source, tests = _tests(means, counts, test)
-    for level in tests[0][0]:
-        rewards.check_level(level)
-    runs = max(2, _DEFAULT_RUNS // len(tests)) if runs is None else runs
-    checks.check_number("--runs", runs, 1, _MAX_RUNS // len(tests))
-    scenarios = [study.Scenario(rates, horizon or traffic, outcomes) for rates, traffic in tests]
-    plan = study.Plan(scenarios, runs, delay, seed, Standard(confidence, tolerance))
-    experiments = _experiments(
-        policy, alpha, uniform_share, rewards.settings(min(scenarios[0].means))
-    )
+    columns = name_columns(counts, test, arm_column, reward_column, pulls_column, segment_column)
+    if counts is not None and (means is not None or means_after):
+        flag = "--means-after" if means is None else "--means"
+        raise InvalidField(f"{flag} is set beside --counts; give only one")
+    if counts is not None:
+        source = sources.from_file(counts, columns, test, rewards, horizon)
+    elif means is not None:
+        source = sources.from_means(means, means_after or (), rewards, horizon or _DEFAULT_HORIZON)
+    else:
+        raise InvalidField("there are no arms; give --means, such as 0.03,0.04, or --counts FILE")
+    tests = len(source.scenarios)
+    runs = max(2, _DEFAULT_RUNS // tests) if runs is None else runs
+    checks.check_number("--runs", runs, 1, _MAX_RUNS // tests)
+    plan = study.Plan(source.scenarios, runs, delay, seed, Standard(confidence, tolerance))
+    experiments = _experiments(policy, alpha, {**source.settings, "uniform_share": uniform_share})
     if plot is not None and plot.suffix.lower() not in (".html", ".htm"):
         raise InvalidField(f"--plot is {quote(str(plot))}; name a file that ends in .html")
     if plot is not None and (plot.is_dir() or not plot.parent.is_dir()):
         raise InvalidField(f"--plot is {quote(str(plot))}; name a file in a folder that exists")
 
     results = []
-    stderr = Console(stderr=True)
+    stderr = console(stderr=True)
+    for note in source.notes:
+        stderr.print(printable(note), soft_wrap=True)
     with Progress(console=stderr, transient=True, disable=not stderr.is_terminal) as progress:
         task = progress.add_task("", total=plan.rounds * runs * len(experiments))
         for experiment in experiments:
@@ -114,7 +137,7 @@ def simulate(
             performance = study.simulate(experiment, plan, lambda n: progress.advance(task, n))
             results.append((experiment, performance))
 
-    summary = SimulationSummary(source, plan, results)
+    summary = SimulationSummary(printable(source.title), plan, results)
     if as_json:
         print(summary.as_json())
     else:
@@ -125,48 +148,17 @@ def simulate(
         write_plot(summary, plot)
 
 
-def _tests(
-    means: str | None, counts: Path | None, test: str | None
-) -> tuple[str, list[tuple[tuple[float, ...], int]]]:
-    """Where the means come from, in words, and each test's means and own traffic."""
-    if means is not None and counts is not None:
-        raise InvalidField("--means is set beside --counts; give only one")
-    if counts is not None:
-        tests = read_counts(counts, test)
-        source = counts.name if test is None else f"{counts.name}, test {test}"
-        return source, [(one.means, one.traffic) for one in tests]
-    if means is None:
-        raise InvalidField("there are no arms; give --means, such as 0.03,0.04, or --counts FILE")
-    if test is not None:
-        raise InvalidField("--test is set without --counts; give the file, or remove it")
-    return "", [(_parse_means(means), _DEFAULT_HORIZON)]
-
-
-def _parse_means(text: str) -> tuple[float, ...]:
-    try:
-        means = tuple(float(part) for part in text.split(","))
-    except ValueError:
-        means = ()
-    if not limits.MIN_ARMS <= len(means) <= limits.MAX_ARMS:
-        raise InvalidField(
-            f"--means is {quote(text)}; give {limits.MIN_ARMS} to {limits.MAX_ARMS:,} numbers "
-            "with commas between them, such as 0.03,0.04"
-        )
-    return means
-
-
 def _experiments(
     names: Sequence[str] | None,
     alpha: float | None,
-    uniform_share: float,
-    rewards: dict[str, Any],
+    settings: dict[str, Any],
 ) -> list[Experiment]:
     """The settings for each policy, under the rules of a real experiment."""
     from banditd_service.stats.policies import POLICIES
 
     by_name = {str(policy): policy for policy in POLICIES.values()}
     policies = [by_name[name] for name in dict.fromkeys(map(_policy_name, names or POLICY_NAMES))]
-    if "sigma" in rewards:
+    if "sigma" in settings:
         if names and any(policy.needs_range for policy in policies):
             raise InvalidField("--sigma has no range, which only UCB1 takes; give --reward-max too")
         policies = [policy for policy in policies if not policy.needs_range]
@@ -178,8 +170,7 @@ def _experiments(
             arms=(Arm("a"), Arm("b")),
             policy=policy,
             alpha=alpha if policy in taking_alpha else None,
-            uniform_share=uniform_share,
-            **rewards,
+            **settings,
         )
         for policy in policies
     ]

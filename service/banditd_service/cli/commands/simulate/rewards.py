@@ -17,27 +17,27 @@ class RewardFlags(NamedTuple):
     def is_unbounded(self) -> bool:
         return self.sigma is not None and (self.low, self.high, self.spend) == (None,) * 3
 
-    def outcomes(self, *, from_counts: bool) -> Outcomes:
+    @property
+    def gives_amounts(self) -> bool:
+        """Whether a mean is in reward units of the user's choice, and so is no share."""
+        return self.spend is None and any(value is not None for value in self)
+
+    def outcomes(self) -> Outcomes:
         for flag, value in (("--sigma", self.sigma), ("--spend", self.spend)):
             if value is not None:
                 checks.check_number(flag, value, limits.MIN_SCALE)
         if self.spend is not None:
             return self._revenue(self.spend)
-        if from_counts and any(value is not None for value in self):
-            raise InvalidField(
-                "--sigma or a range is set, but clicks are Bernoulli; remove it, add --spend, "
-                "or use --means"
-            )
         if self.sigma is None:
-            return Coins(*self._range())
-        return Scores(self.sigma) if self.is_unbounded else Scores(self.sigma, *self._range())
+            return Coins(*self.range())
+        return Scores(self.sigma) if self.is_unbounded else Scores(self.sigma, *self.range())
 
-    def check_level(self, level: float) -> None:
-        low, high = (0, 1) if self.spend else self._range()
+    def check_level(self, source: str, level: float) -> None:
+        low, high = (0, 1) if self.spend else self.range()
         if not self.is_unbounded and not low <= level <= high:
             remedy = "the share who buy" if self.spend else "or give --reward-min and --reward-max"
-            raise InvalidField(f"--means has {level!r}; use {low:g} to {high:g}, {remedy}")
-        checks.check_number("a mean in --means", level)
+            raise InvalidField(f"{source} has {level!r}; use {low:g} to {high:g}, {remedy}")
+        checks.check_number(source, level)
 
     def settings(self, least_mean: float) -> dict[str, Any]:
         """For the experiment."""
@@ -45,7 +45,7 @@ class RewardFlags(NamedTuple):
             return {"sigma": self.sigma, "default_reward": least_mean}
         return {"reward_min": self.low, "reward_max": self.high}
 
-    def _range(self) -> tuple[float, float]:
+    def range(self) -> tuple[float, float]:
         low, high = self.low or 0.0, 1.0 if self.high is None else self.high
         checks.check_number("--reward-min", low)
         checks.check_number("--reward-max", high)
@@ -58,4 +58,4 @@ class RewardFlags(NamedTuple):
             raise InvalidField("--reward-min is set, but revenue starts at 0; remove it")
         if self.high is None:
             raise InvalidField("--reward-max is missing; with --spend, give the most that counts")
-        return Revenue(spend, self.sigma or spend, self._range()[1])
+        return Revenue(spend, self.sigma or spend, self.range()[1])

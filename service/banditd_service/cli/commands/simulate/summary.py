@@ -25,7 +25,7 @@ class SimulationSummary:
     def title(self) -> str:
         plan, settings = self.plan, self._settings
         first, *others = plan.scenarios
-        subject = count(len(plan.scenarios), "test") if others else count(len(first.means), "arm")
+        subject = count(len(plan.scenarios), "test") if others else count(first.arms, "arm")
         parts = [
             subject,
             str(first.outcomes),

@@ -1,0 +1,27 @@
+"""Running `banditd simulate` in this process."""
+
+import json
+
+from typer.testing import CliRunner
+
+from banditd_service.cli.main import app
+
+
+def invoke(flags, *more):
+    result = CliRunner().invoke(
+        app, ["simulate", *flags.split(), *map(str, more)], catch_exceptions=False
+    )
+    assert result.exit_code == 0, result.output
+    return result
+
+
+def run(flags, *more):
+    return invoke(flags, *more).stdout
+
+
+def document(flags, *more):
+    return json.loads(run(f"{flags} --json", *more))
+
+
+def policies(flags, *more):
+    return {one["policy"]: one for one in document(flags, *more)["policies"]}

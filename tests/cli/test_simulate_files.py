@@ -1,0 +1,90 @@
+import pytest
+
+from banditd_service.domain.errors import InvalidField
+from tests.cli.simulating import document, invoke, policies
+
+HEADER = "arm,impressions,clicks\n"
+QUICK = "--policy ucb1 --runs 2"
+
+
+@pytest.fixture
+def file(tmp_path):
+    """Gives the flag for a file with this content."""
+
+    def file(content):
+        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.csv"
+        path.write_text(content, encoding="utf-8")
+        return f"--counts {path}"
+
+    return file
+
+
+@pytest.mark.parametrize(
+    ("content", "flags"),
+    [
+        (
+            "user,variant,converted\n1,a,TRUE\n2,b,FALSE\n3,a,FALSE\n4,b,FALSE\n5,a,TRUE\n",
+            "--arm-column variant --reward-column converted",
+        ),
+        (
+            "Day;Variant;Visitors;Orders\nMon;a;1;1\nMon;b;1;0\nTue;a;2;1\nTue;b;1;0\n",
+            "--arm-column variant --pulls-column visitors --reward-column orders",
+        ),
+        ("test," + HEADER + "café,a,3,2\ncafe\u0301,b,2,0\n", ""),
+        ("test," + HEADER + "café,a,3,2\ncafé,b,2,0\nbar,a,1,1\nbar,b,1,1\n", "--test cafe\u0301"),
+        ("```csv\n" + HEADER + "a,3,2\nb,2,0\n```\n", ""),
+    ],
+    ids=["users", "days", "accents", "accents in a flag", "fence"],
+)
+def test_the_same_results_in_another_shape_simulate_alike(file, content, flags):
+    clean = document(QUICK + " " + file(HEADER + "a,3,2\nb,2,0"))
+    assert (clean["rounds"], clean["even_split_regret"]) == (5, pytest.approx(5 / 3))
+    assert document(f"{file(content)} {flags} {QUICK}") == clean
+
+
+def test_unknown_columns_are_listed_as_text_with_the_options_that_name_them(file):
+    with pytest.raises(InvalidField) as refusal:
+        invoke(file("Checkout test, May\nuser,variant,converted\x1b[2J\nu1,a,TRUE\n"))
+    message = str(refusal.value)
+    assert "line 2: the header lacks arm, impressions and clicks" in message
+    assert r"'user', 'variant', 'converted\x1b[2J'" in message
+    assert "--arm-column, --pulls-column and --reward-column" in message
+
+
+@pytest.mark.parametrize(
+    ("flags", "means", "deviation"), [("", (10, 25), 43.3), ("--reward-max 60", (10, 15), 26.0)]
+)
+def test_amounts_are_drawn_from_the_arms_own_rows(file, flags, means, deviation):
+    counts = file("arm,paid\na,10\nb,0\nb,100\na,10\nb,0\nb,\n")
+    flags += f" {counts} --reward-column paid --horizon 100 --runs 400 --uniform-share 1"
+    whole = document(f"{flags} --policy imed")
+    assert whole["even_split_regret"] == pytest.approx(100 * (means[1] - means[0]) / 2)
+    realized = whole["policies"][0]["realized_regret"]
+    error = (100 * (deviation**2 / 2 + (means[1] - means[0]) ** 2 / 4) / 400) ** 0.5
+    assert realized["standard_error"] == pytest.approx(error, rel=0.15)
+    assert realized["mean"] == pytest.approx(whole["even_split_regret"], abs=3 * error)
+
+
+def test_each_test_draws_from_its_own_rows(file):
+    counts = file("test,arm,paid\n1,a,-2\n2,a,70\n1,b,4\n2,b,30\n1,a,-2\n2,b,30\n")
+    (result,) = policies(f"{counts} --reward-column paid --horizon 2 {QUICK}").values()
+    assert result["pseudo_regret"]["mean"] == result["realized_regret"]["mean"] == 6 + 40
+
+
+def test_sums_of_amounts_are_played_as_their_means(file):
+    counts = file("day,arm,users,sales\n1,a,60,150.5\n2,a,40,49.5\n1,b,100,500\n")
+    flags = f"{counts} --pulls-column users --reward-column sales {QUICK}"
+    typed = document(f"--means 2,5 --horizon 200 --reward-max 50 {QUICK}")
+    assert document(f"{flags} --reward-max 50") == typed
+    with pytest.raises(InvalidField, match=r"sales has 5\.0; use 0 to 4"):
+        invoke(f"{flags} --reward-max 4")
+
+
+def test_what_is_assumed_of_a_file_of_users_is_said(file):
+    counts = file("arm,impressions,paid\na,9,5\nb,9,\nb,9,NA")
+    flags = f"{counts} --reward-column paid {QUICK}"
+    notes = invoke(flags).stderr
+    assert "Read as 0: 2 rows with no paid." in notes
+    assert "add --pulls-column impressions" in notes
+    with pytest.raises(InvalidField, match="--sigma is set, but the file has each decision's"):
+        invoke(f"{flags} --sigma 1")
