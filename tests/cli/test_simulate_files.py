@@ -81,10 +81,11 @@ def test_sums_of_amounts_are_played_as_their_means(file):
 
 
 def test_what_is_assumed_of_a_file_of_users_is_said(file):
-    counts = file("arm,impressions,paid\na,9,5\nb,9,\nb,9,NA")
+    counts = file("arm,impressions,paid\na,9,5\nb,9,\nB,9,NA")
     flags = f"{counts} --reward-column paid {QUICK}"
     notes = invoke(flags).stderr
     assert "Read as 0: 2 rows with no paid." in notes
+    assert "'b' and 'B' are kept apart" in notes
     assert "add --pulls-column impressions" in notes
     with pytest.raises(InvalidField, match="--sigma is set, but the file has each decision's"):
         invoke(f"{flags} --sigma 1")

@@ -1,5 +1,7 @@
 """Past A/B tests from a CSV, with a row for each decision or with sums of them."""
 
+import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
@@ -51,7 +53,8 @@ def read_counts(
     if columns.segments:
         _check_contexts(path, rows)
     tests = [_past_test(table, columns, name, rows.only(own)) for name, own in by_test.items()]
-    return Counts(tests, [] if columns.pulls else _notes(table, columns, rows))
+    notes = [] if columns.pulls else _notes_on_decisions(table, columns, rows)
+    return Counts(tests, notes + _note_on_spellings(tests))
 
 
 def _rows_by_test(table: Table, rows: Rows) -> dict[str, Ints]:
@@ -132,10 +135,25 @@ def _past_test(table: Table, columns: Columns, name: str, rows: Rows) -> PastTes
     )
 
 
-def _notes(table: Table, columns: Columns, rows: Rows) -> list[str]:
+def _notes_on_decisions(table: Table, columns: Columns, rows: Rows) -> list[str]:
     notes = []
     if table.has(Column("impressions", "--pulls-column")):
         notes.append("Each row is one decision. If rows are sums, add --pulls-column impressions.")
     if unreported := int((np.signbit(rows.reward) & (rows.reward == 0)).sum()):
         notes.append(f"Read as 0: {count(unreported, 'row')} with no {columns.reward.name}.")
     return notes
+
+
+def _note_on_spellings(tests: Sequence[PastTest]) -> list[str]:
+    """The service would keep them apart too, but in a file they are likely a slip."""
+    for test in tests:
+        for texts in test.arms, *zip(*test.contexts, strict=True):
+            spellings: dict[str, str] = {}
+            for text in texts:
+                key = unicodedata.normalize("NFKC", text).casefold().rstrip(".")
+                if (first := spellings.setdefault(key, text)) != text:
+                    return [
+                        f"{quote(first)} and {quote(text)} are kept apart. "
+                        "If they are one, spell them alike."
+                    ]
+    return []

@@ -20,7 +20,7 @@ _MAX_HEADER_LINE = 100
 _MAX_LINES = 5_000_000
 _COLUMNS_SHOWN = 30
 # The text of a row that only lays a table out: none, or Markdown's fence or rule.
-_LAYOUT = re.compile(r"(```|~~~).*|[-:+= ]*")
+_LAYOUT = re.compile(r"(```|~~~) ?[A-Za-z]*|[-:+= ]*")
 
 
 def clean(cell: str) -> str:

@@ -19,7 +19,7 @@ _TRUTH = {
     **dict.fromkeys(("true", "t", "yes", "y", "wahr", "vrai", "verdadero", "verdadeiro"), 1.0),
     **dict.fromkeys(("false", "f", "no", "n", "falsch", "faux", "falso"), 0.0),
 }
-_ROUNDED = re.compile(r"\d[.,](\d+)[eE]\+?(\d\d?)")
+_ROUNDED = re.compile(r"\d[.,]?(\d*)[eE]\+?(\d\d?)")
 _CURRENCY = re.compile(r"\s*[$€£¥₹]\s*")
 _PLAIN_DECIMAL = re.compile(r"\d{1,15}\.(\d\d?|\d{4,})")  # the commonest, read quickly
 _NOT_DIGIT = re.compile(r"\D")
@@ -75,6 +75,8 @@ def _read(notation: re.Pattern[str], text: str) -> float:
     if not (found := notation.fullmatch(text)):
         return math.nan
     sign, whole, fraction, exponent = found.groups("")
+    if exponent and len(whole) > 3:  # no one groups the digits before an exponent
+        return math.nan
     digits = whole if whole.isdigit() else _NOT_DIGIT.sub("", whole)
     value = float(f"{sign}{digits}.{fraction}{exponent}") + 0.0  # no minus zero
     return value if abs(value) <= limits.MAX_MAGNITUDE else math.nan
