@@ -8,6 +8,8 @@ from banditd._audits import (
     Bounds,
     Estimate,
     MetricAudit,
+    SegmentArmAudit,
+    SegmentAudit,
     TimelinePoint,
     WarningKind,
     WinnerBasis,
@@ -38,7 +40,16 @@ from banditd._events import (
     MetricCounts,
     Totals,
 )
-from banditd._experiments import Aggregation, Arm, AutoConclude, Experiment, Metric, Policy, State
+from banditd._experiments import (
+    Aggregation,
+    Arm,
+    AutoConclude,
+    Experiment,
+    Metric,
+    Policy,
+    Prior,
+    State,
+)
 
 __all__ = [
     "AccessDenied",
@@ -76,8 +87,11 @@ __all__ = [
     "Outcome",
     "Overloaded",
     "Policy",
+    "Prior",
     "Reason",
     "Receipt",
+    "SegmentArmAudit",
+    "SegmentAudit",
     "Selection",
     "State",
     "TimelinePoint",

@@ -7,7 +7,7 @@ from typing import Self, Unpack
 from banditd._audits import Audit
 from banditd._base_client import BaseClient
 from banditd._core import FLUSH_TIMEOUT, AsyncioTransport
-from banditd._decisions import Decision, EventId, Receipt, Selection, Unit
+from banditd._decisions import Context, Decision, EventId, Receipt, Selection, Unit
 from banditd._errors import BanditError
 from banditd._events import LogEvent
 from banditd._experiments import Arm, ChangeableSettings, Experiment, Settings
@@ -37,11 +37,12 @@ class AsyncClient(BaseClient):
         force_arm: str | None = None,
         request_id: str | None = None,
         exclude_arms: Iterable[str] | None = None,
+        context: Context | None = None,
         timeout: float | None = None,
     ) -> Decision:
         """Chooses an arm. See `Client.select`."""
         return await self._serving.select(
-            experiment, unit, fallback, force_arm, request_id, exclude_arms, timeout
+            experiment, unit, fallback, force_arm, request_id, exclude_arms, context, timeout
         )
 
     async def report(

@@ -27,6 +27,7 @@ class WarningKind(StrEnum):
     NO_REWARDS = "no_rewards"
     UNKNOWN_UNITS = "unknown_units"
     GUARDRAIL = "guardrail"
+    TOO_MANY_VALUES = "too_many_values"
     UNKNOWN = "unknown"
 
 
@@ -72,6 +73,27 @@ class ArmAudit:
     metrics: tuple[MetricAudit, ...] = ()
     cancelled: int = 0
     clipped: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class SegmentArmAudit:
+    """One arm within one segment, and how it compares with the control there."""
+
+    name: str
+    pulls: int
+    difference: Estimate | None
+    lift: Estimate | None
+
+
+@dataclass(frozen=True, slots=True)
+class SegmentAudit:
+    """The decisions whose context had one value of one attribute."""
+
+    attribute: str
+    value: str
+    pulls: int
+    favourite: str
+    arms: tuple[SegmentArmAudit, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,3 +145,4 @@ class Audit:
     leader: str
     confidence: float
     decisions_needed: int | None = None
+    segments: tuple[SegmentAudit, ...] = ()

@@ -6,7 +6,7 @@ from typing import Self, Unpack
 from banditd._audits import Audit
 from banditd._base_client import BaseClient
 from banditd._core import FLUSH_TIMEOUT, BlockingTransport, finish
-from banditd._decisions import Decision, EventId, Receipt, Selection, Unit
+from banditd._decisions import Context, Decision, EventId, Receipt, Selection, Unit
 from banditd._errors import BanditError
 from banditd._events import LogEvent
 from banditd._experiments import Arm, ChangeableSettings, Experiment, Settings
@@ -33,6 +33,7 @@ class Client(BaseClient):
         force_arm: str | None = None,
         request_id: str | None = None,
         exclude_arms: Iterable[str] | None = None,
+        context: Context | None = None,
         timeout: float | None = None,
     ) -> Decision:
         """Chooses an arm.
@@ -45,11 +46,13 @@ class Client(BaseClient):
             force_arm: Returns this arm without counting a pull, for previews.
             request_id: For retries of your own: a repeat within a minute gets the first answer.
             exclude_arms: Arms that this request cannot show, such as those out of stock.
+            context: Who is asking, such as {"device": "phone"}, for an experiment with
+                `segment_by`. An integer counts as its digits, and a bool as "true" or "false".
             timeout: Seconds, in place of the client's.
         """
         return finish(
             self._serving.select(
-                experiment, unit, fallback, force_arm, request_id, exclude_arms, timeout
+                experiment, unit, fallback, force_arm, request_id, exclude_arms, context, timeout
             )
         )
 
@@ -175,9 +178,9 @@ class Client(BaseClient):
     ) -> Experiment:
         """Changes the payloads and settings that are passed, and no others.
 
-        The settings are those that may change, such as `control` and `uniform_share`;
-        `auto_conclude=False` switches that off, and `metrics` adds those that are new. With `etag`,
-        raises Conflict if the experiment has changed since it had that etag.
+        The settings are those that may change, such as `policy` and `uniform_share`. False
+        switches `auto_conclude` or `half_life` off, and `metrics` adds those that are new. With
+        `etag`, raises Conflict if the experiment has changed since it had that etag.
         """
         return finish(self._management.update(name, payloads, settings, etag, timeout))
 

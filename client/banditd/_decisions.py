@@ -1,6 +1,6 @@
 """The values of the request path."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from enum import StrEnum
 from typing import TypeAlias
@@ -8,6 +8,7 @@ from uuid import UUID
 
 from banditd._experiments import Arm
 
+Context: TypeAlias = Mapping[str, str | int | bool | None]
 Unit: TypeAlias = str | int | UUID
 EventId: TypeAlias = str | int | UUID
 
@@ -47,6 +48,7 @@ class Selection:
     force_arm: str | None = None
     request_id: str | None = None
     exclude_arms: Iterable[str] | None = None
+    context: Context | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 """The events of an experiment's log. The proto file describes every field."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
 
@@ -71,6 +71,7 @@ class LoggedDecision(LogEvent):
     propensity: float | None
     decision_id: str
     exclude_arms: tuple[str, ...] = ()
+    context: dict[str, str] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +91,8 @@ class LoggedReward(LogEvent):
     arm: str
     reward: float
     report: LoggedReport | None = None
+    decision_time: datetime | None = None
+    context: dict[str, str] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +112,8 @@ class LoggedCancel(LogEvent):
 
     round: int
     arm: str
+    decision_time: datetime | None = None
+    context: dict[str, str] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,6 +123,7 @@ class LoggedChange(LogEvent):
     kind: ChangeKind
     arm: str
     note: str
+    model: str = ""
 
 
 @dataclass(frozen=True, slots=True)

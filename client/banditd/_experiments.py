@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from datetime import datetime, timedelta
 from enum import StrEnum
-from typing import TypedDict
+from typing import Literal, TypedDict
 
 from banditd._audits import WinnerBasis
 
@@ -17,6 +17,7 @@ class Policy(StrEnum):
     IMED = "imed"
     THOMPSON = "thompson"
     TOP_TWO = "top-two"
+    BAYES_UCB = "bayes-ucb"
     UNKNOWN = "unknown"
 
 
@@ -53,6 +54,14 @@ class Metric:
     guardrail: bool = False
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Prior:
+    """What the policy believes of an arm before any traffic: so many pulls, with this mean."""
+
+    pulls: float
+    mean: float
+
+
 @dataclass(frozen=True, slots=True)
 class Arm:
     """One variant. Its payload is returned with every decision for it."""
@@ -60,6 +69,7 @@ class Arm:
     name: str
     payload: str = ""
     retired: bool = False
+    prior: Prior | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -113,12 +123,17 @@ class Experiment:
     clip: bool = False
     ignore_missing: bool = False
     metrics: tuple[Metric, ...] = ()
+    segment_by: tuple[str, ...] = ()
+    half_life: timedelta | None = None
 
 
 class ChangeableSettings(TypedDict, total=False):
     """The keyword arguments of `update`. Durations are timedeltas or seconds."""
 
     control: str | None
+    policy: Policy | str
+    alpha: float | None
+    half_life: timedelta | float | Literal[False] | None
     uniform_share: float | None
     auto_conclude: AutoConclude | bool | None
     log_retention: timedelta | float | None
@@ -128,8 +143,6 @@ class ChangeableSettings(TypedDict, total=False):
 class Settings(ChangeableSettings, total=False):
     """The keyword arguments of `create`."""
 
-    policy: Policy | str
-    alpha: float | None
     reward_min: float | None
     reward_max: float | None
     sigma: float | None
@@ -139,3 +152,4 @@ class Settings(ChangeableSettings, total=False):
     aggregation: Aggregation | str | None
     clip: bool | None
     ignore_missing: bool | None
+    segment_by: Sequence[str] | None

@@ -3,7 +3,9 @@
 import json
 import re
 from collections.abc import Callable, Coroutine, Iterable
+from contextlib import suppress
 from hashlib import sha256
+from itertools import accumulate
 from typing import Any
 
 from openfeature.evaluation_context import EvaluationContext
@@ -23,7 +25,8 @@ from banditd._messages import checks
 
 __all__ = ["BanditdProvider"]
 
-_EXPERIMENT_NAME = re.compile(r"[A-Za-z0-9._-]{1,128}")
+_NAME = re.compile(r"[A-Za-z0-9._-]{1,128}")  # of an experiment, or of an attribute
+_MAX_VALUE_BYTES = 256
 _MAX_EVENT_ID_BYTES = 128
 _NO_KEY = "The evaluation context needs a targeting key, such as the user's id."
 _REASONS = {
@@ -71,7 +74,8 @@ class BanditdProvider(AbstractProvider):
     """Serves experiments as flags. It takes the arguments of `banditd.Client`.
 
     The flag is the experiment, the targeting key the unit and the variant the arm. The value is
-    the arm's payload, or its name if it has none, read as JSON unless a string is asked for.
+    the arm's payload, or its name if it has none, read as JSON unless a string is asked for. The
+    evaluation context's attributes are the selection's context.
     """
 
     def __init__(self, target: str | Iterable[str] = "localhost:50051", **options: Any) -> None:
@@ -145,6 +149,28 @@ def _event_id(details: TrackingEventDetails) -> str | None:
     return text.decode() if len(text) <= _MAX_EVENT_ID_BYTES else sha256(text).hexdigest()
 
 
+def _attributes(context: EvaluationContext) -> dict[str, str]:
+    """Those that an experiment could segment by, the shortest first, for as long as they fit.
+
+    Other providers may be their real readers, so none of them may fail an evaluation.
+    """
+    usable = []
+    for name, value in context.attributes.items():
+        if isinstance(value, float):
+            value = int(value) if value.is_integer() else repr(value)
+        with suppress(InvalidArgument):
+            size = len((text := checks.context_value(name, value)).encode())
+            if _NAME.fullmatch(checks.text("name", name)) and size <= _MAX_VALUE_BYTES:
+                usable.append((checks.BYTES_PER_ATTRIBUTE + len(name) + size, name, text))
+    usable.sort()
+    totals = accumulate(size for size, _, _ in usable)
+    return {
+        name: text
+        for total, (_, name, text) in zip(totals, usable, strict=True)
+        if total <= checks.MAX_CONTEXT_BYTES
+    }
+
+
 async def _resolve(
     client: BaseClient,
     kind: FlagType,
@@ -154,13 +180,15 @@ async def _resolve(
 ) -> FlagResolutionDetails[Any]:
     # A decision without a unit could never be tracked, and would count against its arm.
     unit = context.targeting_key if context else None
-    if unit is None or unit == "":
+    if context is None or unit is None or unit == "":
         return _failure(default, ErrorCode.TARGETING_KEY_MISSING, _NO_KEY)
     try:
-        decision = await client._serving.select(flag, unit, fallback="")
+        decision = await client._serving.select(
+            flag, unit, fallback="", context=_attributes(context) or None
+        )
     except InvalidArgument as error:
         # No experiment can have a malformed name. Failing that, it was the key that was refused.
-        named_well = isinstance(flag, str) and _EXPERIMENT_NAME.fullmatch(flag)
+        named_well = isinstance(flag, str) and _NAME.fullmatch(flag)
         code = ErrorCode.INVALID_CONTEXT if named_well else ErrorCode.FLAG_NOT_FOUND
         return _failure(default, code, str(error))
     if decision.error == "EXPERIMENT_NOT_FOUND":

@@ -39,9 +39,12 @@ class Serving:
         force_arm: str | None = None,
         request_id: str | None = None,
         exclude_arms: object = None,
+        context: object = None,
         timeout: float | None = None,
     ) -> Decision:
-        item = items.selection(experiment, unit, fallback, force_arm, request_id, exclude_arms)
+        item = items.selection(
+            experiment, unit, fallback, force_arm, request_id, exclude_arms, context
+        )
         state, began = self._state(), time.monotonic()
         seconds = self._timeout if timeout is None else checks.timeout("timeout", timeout)
         result: Decision | BanditError | None = None
@@ -194,11 +197,17 @@ def _send_merged(state: ProcessState, item: Item, seconds: float) -> Awaitable[A
 def _selection(one: object) -> tuple[Item | BanditError, str, str | Arm | None]:
     try:
         if isinstance(one, str):
-            return items.selection(one, None, None, None, None, None), one, None
+            return items.selection(one, None, None, None, None, None, None), one, None
         if not isinstance(one, Selection):
             raise checks.wrong_type("A selection", "a Selection or an experiment's name", one)
         item = items.selection(
-            one.experiment, one.unit, one.fallback, one.force_arm, one.request_id, one.exclude_arms
+            one.experiment,
+            one.unit,
+            one.fallback,
+            one.force_arm,
+            one.request_id,
+            one.exclude_arms,
+            one.context,
         )
     except InvalidArgument as error:
         return error, "", None

@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import SupportsFloat, SupportsIndex
 from uuid import UUID
@@ -12,6 +12,7 @@ from banditd._errors import InvalidArgument, invalid
 # No name or id that the service accepts is longer, and a batch of such fits in one message.
 _MAX_NAME_LENGTH = 1024
 _MAX_EXCLUDED_ARMS, _MAX_EXCLUDED_BYTES = 1000, 16_000
+MAX_CONTEXT_BYTES, BYTES_PER_ATTRIBUTE = 16_000, 8  # a message needs those to hold one
 _MAX_TIMEOUT = 1e6
 
 
@@ -53,6 +54,32 @@ def excluded_arms(values: object) -> list[str]:
             f"of {_MAX_EXCLUDED_BYTES:,} bytes in all."
         )
     return names
+
+
+def context(given: object, beside: Sequence[str] = ()) -> dict[str, str]:
+    """It shares its room in a batch with the excluded arms `beside` it."""
+    if not isinstance(given, dict | Mapping):
+        raise wrong_type("context", "a mapping from attribute to value", given)
+    checked = {
+        text("An attribute", attribute): context_value(attribute, value)
+        for attribute, value in given.items()
+    }
+    texts = "".join((*checked, *checked.values(), *beside))
+    if len(texts.encode()) + BYTES_PER_ATTRIBUTE * len(checked) > MAX_CONTEXT_BYTES:
+        raise invalid(
+            f"context is too long. Give at most {MAX_CONTEXT_BYTES:,} bytes, with any "
+            "exclude_arms; only the attributes in segment_by are needed."
+        )
+    return checked
+
+
+def context_value(attribute: str, value: object) -> str:
+    if type(value) is str and value.isascii():
+        return value
+    if value is None or isinstance(value, bool):
+        return {None: "", True: "true", False: "false"}[value]
+    field = f"context[{reprlib.repr(attribute)}]"
+    return text(field, value) if isinstance(value, str) else identifier(field, value)
 
 
 def unit(value: object) -> str:

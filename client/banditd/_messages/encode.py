@@ -8,7 +8,7 @@ from google.protobuf.duration_pb2 import Duration
 
 from banditd import _experiments
 from banditd._errors import invalid
-from banditd._experiments import Arm, Metric
+from banditd._experiments import Arm, Metric, Prior
 from banditd._messages import checks
 from banditd.v1 import banditd_pb2 as pb
 
@@ -25,10 +25,13 @@ def arm(value: object) -> pb.Arm:
         value = Arm(value)
     if not isinstance(value, Arm):
         raise checks.wrong_type("An arm", "a name or an Arm", value)
+    if not isinstance(value.prior, Prior | None):
+        raise checks.wrong_type("An arm's prior", "a Prior", value.prior)
     return pb.Arm(
         name=checks.text("An arm's name", value.name),
         payload=checks.text("An arm's payload", value.payload),
         retired=checks.flag("retired", value.retired),
+        **_fields(pb.Arm.DESCRIPTOR, {"prior": value.prior}),
     )
 
 
@@ -54,6 +57,12 @@ def _field(field: Any, value: object) -> object:
         return _arms(value)
     if field.name == "metrics":
         return [_metric(field, one) for one in checks.listed("metrics", value)]
+    if field.name == "half_life" and value is False:
+        return None
+    if field.is_repeated:
+        # Their order is part of the definition, and a set's differs from one process to the next.
+        names = sorted(value, key=str) if isinstance(value, set | frozenset) else value
+        return [checks.text(field.name, one) for one in checks.listed(field.name, names)]
     if field.enum_type:
         return _member(field, value)
     if field.message_type is Duration.DESCRIPTOR:

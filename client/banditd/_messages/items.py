@@ -31,6 +31,7 @@ def selection(
     force_arm: object,
     request_id: object,
     exclude_arms: object,
+    context: object,
 ) -> Item:
     item: Item = {"experiment": checks.name("experiment", experiment)}
     if unit is not None:
@@ -41,6 +42,8 @@ def selection(
         item["request_id"] = checks.name("request_id", request_id)
     if exclude_arms is not None:
         item["exclude_arms"] = checks.excluded_arms(exclude_arms)
+    if context is not None:
+        item["context"] = checks.context(context, beside=item.get("exclude_arms", ()))
     # Checked now, rather than in the outage that first needs it.
     if fallback is not None and not isinstance(fallback, (str, Arm)):
         raise checks.wrong_type("fallback", "an arm's name or an Arm", fallback)

@@ -76,6 +76,10 @@ class _PolicyEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Policy.ValueTy
     is the variance of all rewards. It never stops giving losers half the traffic, so use it with
     `auto_conclude`.
     """
+    POLICY_BAYES_UCB: _Policy.ValueType  # 6
+    """For earning most at low rates, on revenue and on scores. It shrinks each arm towards the others
+    and explores by how noisy the rewards really are. A heuristic, with no proven bound.
+    """
 
 class Policy(_Policy, metaclass=_PolicyEnumTypeWrapper):
     """How the next arm is chosen. With n an arm's pulls, mean its mean scaled to [0, 1] (or by
@@ -98,6 +102,10 @@ POLICY_TOP_TWO: Policy.ValueType  # 5
 otherwise the rival with the smallest (mean_l - mean)^2 / (2 v (1/n_l + 1/n)) + ln n, where v
 is the variance of all rewards. It never stops giving losers half the traffic, so use it with
 `auto_conclude`.
+"""
+POLICY_BAYES_UCB: Policy.ValueType  # 6
+"""For earning most at low rates, on revenue and on scores. It shrinks each arm towards the others
+and explores by how noisy the rewards really are. A heuristic, with no proven bound.
 """
 Global___Policy: _TypeAlias = Policy  # noqa: Y015
 
@@ -322,6 +330,8 @@ class _WarningKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WarningKi
     """Over nine in ten reports by unit, and at least 20, matched no decision."""
     WARNING_KIND_GUARDRAIL: _WarningKind.ValueType  # 11
     """An arm is clearly worse than the control on a guardrail metric. It cannot win."""
+    WARNING_KIND_TOO_MANY_VALUES: _WarningKind.ValueType  # 12
+    """An attribute has passed its 200 values, so the later ones count as one."""
 
 class WarningKind(_WarningKind, metaclass=_WarningKindEnumTypeWrapper):
     """What an audit can warn of."""
@@ -349,6 +359,8 @@ WARNING_KIND_UNKNOWN_UNITS: WarningKind.ValueType  # 10
 """Over nine in ten reports by unit, and at least 20, matched no decision."""
 WARNING_KIND_GUARDRAIL: WarningKind.ValueType  # 11
 """An arm is clearly worse than the control on a guardrail metric. It cannot win."""
+WARNING_KIND_TOO_MANY_VALUES: WarningKind.ValueType  # 12
+"""An attribute has passed its 200 values, so the later ones count as one."""
 Global___WarningKind: _TypeAlias = WarningKind  # noqa: Y015
 
 @_typing.final
@@ -360,26 +372,58 @@ class Arm(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     PAYLOAD_FIELD_NUMBER: _builtins.int
     RETIRED_FIELD_NUMBER: _builtins.int
+    PRIOR_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Printable Unicode, 1 to 256 bytes, unique in the experiment."""
     payload: _builtins.str
     """Returned with the arm. Up to 16 KiB."""
     retired: _builtins.bool
     """A retired arm is never served."""
+    @_builtins.property
+    def prior(self) -> Global___Prior:
+        """It is given with a new arm, and does not change."""
+
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         payload: _builtins.str = ...,
         retired: _builtins.bool = ...,
+        prior: Global___Prior | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["prior", b"prior"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "payload", b"payload", "retired", b"retired"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "payload", b"payload", "prior", b"prior", "retired", b"retired"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Arm: _TypeAlias = Arm  # noqa: Y015
+
+@_typing.final
+class Prior(_message.Message):
+    """What the policy believes of an arm before any traffic. It is never evidence in an audit."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PULLS_FIELD_NUMBER: _builtins.int
+    MEAN_FIELD_NUMBER: _builtins.int
+    pulls: _builtins.float
+    """How many decisions the belief is worth: 1 or more."""
+    mean: _builtins.float
+    """Their mean reward."""
+    def __init__(
+        self,
+        *,
+        pulls: _builtins.float = ...,
+        mean: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["mean", b"mean", "pulls", b"pulls"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Prior: _TypeAlias = Prior  # noqa: Y015
 
 @_typing.final
 class AutoConclude(_message.Message):
@@ -508,6 +552,8 @@ class Experiment(_message.Message):
     CLIP_FIELD_NUMBER: _builtins.int
     IGNORE_MISSING_FIELD_NUMBER: _builtins.int
     METRICS_FIELD_NUMBER: _builtins.int
+    SEGMENT_BY_FIELD_NUMBER: _builtins.int
+    HALF_LIFE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """ASCII letters, digits, ".", "_" and "-"; 1 to 128 of them."""
     control: _builtins.str
@@ -568,6 +614,19 @@ class Experiment(_message.Message):
     def metrics(self) -> _containers.RepeatedCompositeFieldContainer[Global___Metric]:
         """Up to 8. Metrics times arms may come to at most 10,000."""
 
+    @_builtins.property
+    def segment_by(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Up to 8 attributes of a selection's `context`, named like experiments. The best arm is then
+        learnt for each context. It takes at most 100 arms, and a range. A `uniform_share` of 0 is read
+        as 0.05, and `auto_conclude` needs a share of 1.
+        """
+
+    @_builtins.property
+    def half_life(self) -> _duration_pb2.Duration:
+        """The age, of at least 1 second, at which the policy gives a decision half its weight. Without
+        it nothing is forgotten.
+        """
+
     def __init__(
         self,
         *,
@@ -593,10 +652,12 @@ class Experiment(_message.Message):
         clip: _builtins.bool = ...,
         ignore_missing: _builtins.bool = ...,
         metrics: _abc.Iterable[Global___Metric] | None = ...,
+        segment_by: _abc.Iterable[_builtins.str] | None = ...,
+        half_life: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_alpha", b"_alpha", "_default_reward", b"_default_reward", "_reward_max", b"_reward_max", "_reward_min", b"_reward_min", "_sigma", b"_sigma", "alpha", b"alpha", "auto_conclude", b"auto_conclude", "create_time", b"create_time", "default_reward", b"default_reward", "log_retention", b"log_retention", "reward_max", b"reward_max", "reward_min", b"reward_min", "reward_window", b"reward_window", "sigma", b"sigma", "unit_ttl", b"unit_ttl"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_alpha", b"_alpha", "_default_reward", b"_default_reward", "_reward_max", b"_reward_max", "_reward_min", b"_reward_min", "_sigma", b"_sigma", "alpha", b"alpha", "auto_conclude", b"auto_conclude", "create_time", b"create_time", "default_reward", b"default_reward", "half_life", b"half_life", "log_retention", b"log_retention", "reward_max", b"reward_max", "reward_min", b"reward_min", "reward_window", b"reward_window", "sigma", b"sigma", "unit_ttl", b"unit_ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alpha", b"_alpha", "_default_reward", b"_default_reward", "_reward_max", b"_reward_max", "_reward_min", b"_reward_min", "_sigma", b"_sigma", "aggregation", b"aggregation", "alpha", b"alpha", "arms", b"arms", "auto_conclude", b"auto_conclude", "clip", b"clip", "control", b"control", "create_time", b"create_time", "default_reward", b"default_reward", "etag", b"etag", "ignore_missing", b"ignore_missing", "log_retention", b"log_retention", "metrics", b"metrics", "name", b"name", "policy", b"policy", "reward_max", b"reward_max", "reward_min", b"reward_min", "reward_window", b"reward_window", "sigma", b"sigma", "state", b"state", "uniform_share", b"uniform_share", "unit_ttl", b"unit_ttl", "winner", b"winner"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alpha", b"_alpha", "_default_reward", b"_default_reward", "_reward_max", b"_reward_max", "_reward_min", b"_reward_min", "_sigma", b"_sigma", "aggregation", b"aggregation", "alpha", b"alpha", "arms", b"arms", "auto_conclude", b"auto_conclude", "clip", b"clip", "control", b"control", "create_time", b"create_time", "default_reward", b"default_reward", "etag", b"etag", "half_life", b"half_life", "ignore_missing", b"ignore_missing", "log_retention", b"log_retention", "metrics", b"metrics", "name", b"name", "policy", b"policy", "reward_max", b"reward_max", "reward_min", b"reward_min", "reward_window", b"reward_window", "segment_by", b"segment_by", "sigma", b"sigma", "state", b"state", "uniform_share", b"uniform_share", "unit_ttl", b"unit_ttl", "winner", b"winner"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__alpha: _TypeAlias = _typing.Literal["alpha"]  # noqa: Y015
     _WhichOneofArgType__alpha: _TypeAlias = _typing.Literal["_alpha", b"_alpha"]  # noqa: Y015
@@ -627,11 +688,32 @@ class SelectArmRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class ContextEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     EXPERIMENT_FIELD_NUMBER: _builtins.int
     UNIT_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     FORCE_ARM_FIELD_NUMBER: _builtins.int
     EXCLUDE_ARMS_FIELD_NUMBER: _builtins.int
+    CONTEXT_FIELD_NUMBER: _builtins.int
     experiment: _builtins.str
     unit: _builtins.str
     """Who the decision is for, such as a user id; up to 1,024 bytes. A unit keeps its decision until
@@ -649,6 +731,13 @@ class SelectArmRequest(_message.Message):
         the rest. Up to 1,000 names and 16,000 bytes; unknown names are ignored. `force_arm` overrides it.
         """
 
+    @_builtins.property
+    def context(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Who is asking, such as {"device": "phone"}. Only the attributes in `segment_by` are read. Their
+        values, of up to 256 bytes, are stored as they are. One that is missing or empty is a value of
+        its own. An attribute's first 200 values are told apart, and the rest count as "(other)".
+        """
+
     def __init__(
         self,
         *,
@@ -657,10 +746,11 @@ class SelectArmRequest(_message.Message):
         request_id: _builtins.str = ...,
         force_arm: _builtins.str = ...,
         exclude_arms: _abc.Iterable[_builtins.str] | None = ...,
+        context: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["exclude_arms", b"exclude_arms", "experiment", b"experiment", "force_arm", b"force_arm", "request_id", b"request_id", "unit", b"unit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "exclude_arms", b"exclude_arms", "experiment", b"experiment", "force_arm", b"force_arm", "request_id", b"request_id", "unit", b"unit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1255,10 +1345,10 @@ class UpdateExperimentRequest(_message.Message):
     @_builtins.property
     def update_mask(self) -> _field_mask_pb2.FieldMask:
         """At least one of "arms" (sets the payloads of the arms listed, and nothing else), "control",
-        "uniform_share", "auto_conclude", "log_retention" and "metrics". A listed field that is unset
-        returns to its default, but no metric is ever removed. A new one is measured on the decisions
-        from then on; a known one must be given in full, and only its `lower_is_better` and
-        `guardrail` may differ.
+        "policy", "alpha", "half_life", "uniform_share", "auto_conclude", "log_retention" and
+        "metrics". What was learnt stays. A listed field that is unset returns to its default, but no
+        metric is ever removed. A new one is measured on the decisions from then on; a known one must
+        be given in full, and only its `lower_is_better` and `guardrail` may differ.
         """
 
     def __init__(
@@ -1693,7 +1783,7 @@ class Counts(_message.Message):
     rounds: _builtins.int
     """The last round: pulls and cancelled decisions together."""
     model: _builtins.str
-    """Opaque: what the policy remembers besides these counts, for `banditd verify`. Often empty."""
+    """Opaque: the policy then, and what it remembers besides these counts, for `banditd verify`."""
     @_builtins.property
     def arms(self) -> _containers.RepeatedCompositeFieldContainer[Global___ArmCounts]:
         """Every arm that the experiment had by then, in order."""
@@ -1796,12 +1886,33 @@ class LoggedDecision(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class ContextEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ROUND_FIELD_NUMBER: _builtins.int
     ARM_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     PROPENSITY_FIELD_NUMBER: _builtins.int
     DECISION_ID_FIELD_NUMBER: _builtins.int
     EXCLUDE_ARMS_FIELD_NUMBER: _builtins.int
+    CONTEXT_FIELD_NUMBER: _builtins.int
     round: _builtins.int
     arm: _builtins.str
     reason: Global___Reason.ValueType
@@ -1814,6 +1925,10 @@ class LoggedDecision(_message.Message):
     def exclude_arms(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The active arms that were excluded, in the experiment's order."""
 
+    @_builtins.property
+    def context(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Each attribute of `segment_by`, with the value that it counted as."""
+
     def __init__(
         self,
         *,
@@ -1823,10 +1938,11 @@ class LoggedDecision(_message.Message):
         propensity: _builtins.float | None = ...,
         decision_id: _builtins.str = ...,
         exclude_arms: _abc.Iterable[_builtins.str] | None = ...,
+        context: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_propensity", b"_propensity", "propensity", b"propensity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_propensity", b"_propensity", "arm", b"arm", "decision_id", b"decision_id", "exclude_arms", b"exclude_arms", "propensity", b"propensity", "reason", b"reason", "round", b"round"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_propensity", b"_propensity", "arm", b"arm", "context", b"context", "decision_id", b"decision_id", "exclude_arms", b"exclude_arms", "propensity", b"propensity", "reason", b"reason", "round", b"round"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__propensity: _TypeAlias = _typing.Literal["propensity"]  # noqa: Y015
     _WhichOneofArgType__propensity: _TypeAlias = _typing.Literal["_propensity", b"_propensity"]  # noqa: Y015
@@ -1840,10 +1956,32 @@ class LoggedReward(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class ContextEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ROUND_FIELD_NUMBER: _builtins.int
     ARM_FIELD_NUMBER: _builtins.int
     REWARD_FIELD_NUMBER: _builtins.int
     REPORT_FIELD_NUMBER: _builtins.int
+    DECISION_TIME_FIELD_NUMBER: _builtins.int
+    CONTEXT_FIELD_NUMBER: _builtins.int
     round: _builtins.int
     """The round of its decision."""
     arm: _builtins.str
@@ -1853,6 +1991,12 @@ class LoggedReward(_message.Message):
     def report(self) -> Global___LoggedReport:
         """Absent if the reward is simply what was sent."""
 
+    @_builtins.property
+    def decision_time(self) -> _timestamp_pb2.Timestamp:
+        """Those of its decision, which the log may no longer hold. Only with `half_life` or `segment_by`."""
+
+    @_builtins.property
+    def context(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     def __init__(
         self,
         *,
@@ -1860,10 +2004,12 @@ class LoggedReward(_message.Message):
         arm: _builtins.str = ...,
         reward: _builtins.float = ...,
         report: Global___LoggedReport | None = ...,
+        decision_time: _timestamp_pb2.Timestamp | None = ...,
+        context: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["report", b"report"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["decision_time", b"decision_time", "report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arm", b"arm", "report", b"report", "reward", b"reward", "round", b"round"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arm", b"arm", "context", b"context", "decision_time", b"decision_time", "report", b"report", "reward", b"reward", "round", b"round"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1941,19 +2087,49 @@ class LoggedCancel(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class ContextEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ROUND_FIELD_NUMBER: _builtins.int
     ARM_FIELD_NUMBER: _builtins.int
+    DECISION_TIME_FIELD_NUMBER: _builtins.int
+    CONTEXT_FIELD_NUMBER: _builtins.int
     round: _builtins.int
     arm: _builtins.str
+    @_builtins.property
+    def decision_time(self) -> _timestamp_pb2.Timestamp:
+        """As in LoggedReward."""
+
+    @_builtins.property
+    def context(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     def __init__(
         self,
         *,
         round: _builtins.int = ...,
         arm: _builtins.str = ...,
+        decision_time: _timestamp_pb2.Timestamp | None = ...,
+        context: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["decision_time", b"decision_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arm", b"arm", "round", b"round"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arm", b"arm", "context", b"context", "decision_time", b"decision_time", "round", b"round"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1968,21 +2144,25 @@ class LoggedChange(_message.Message):
     KIND_FIELD_NUMBER: _builtins.int
     ARM_FIELD_NUMBER: _builtins.int
     NOTE_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     kind: Global___ChangeKind.ValueType
     arm: _builtins.str
     """The arm that was added or retired, or the winner."""
     note: _builtins.str
     """For people: which settings an update changed, or that a conclusion was automatic."""
+    model: _builtins.str
+    """Opaque: how arms are chosen from here on, for `banditd verify`. Empty if that did not change."""
     def __init__(
         self,
         *,
         kind: Global___ChangeKind.ValueType = ...,
         arm: _builtins.str = ...,
         note: _builtins.str = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arm", b"arm", "kind", b"kind", "note", b"note"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arm", b"arm", "kind", b"kind", "model", b"model", "note", b"note"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2076,6 +2256,7 @@ class AuditRegretResponse(_message.Message):
     LEADER_FIELD_NUMBER: _builtins.int
     CONFIDENCE_FIELD_NUMBER: _builtins.int
     DECISIONS_NEEDED_FIELD_NUMBER: _builtins.int
+    SEGMENTS_FIELD_NUMBER: _builtins.int
     rounds: _builtins.int
     """Decisions that count as pulls, which cancelled ones do not."""
     winner: _builtins.str
@@ -2103,7 +2284,8 @@ class AuditRegretResponse(_message.Message):
     @_builtins.property
     def regret(self) -> Global___Estimate:
         """Reward lost against always giving the best active arm. Like `gain` and `true_regret`, it leaves
-        out the decisions that excluded arms.
+        out the decisions that excluded arms. With `segment_by` it is negative where personalising
+        beats every single arm.
         """
 
     @_builtins.property
@@ -2117,6 +2299,12 @@ class AuditRegretResponse(_message.Message):
     @_builtins.property
     def timeline(self) -> _containers.RepeatedCompositeFieldContainer[Global___TimelinePoint]:
         """At most 100 points, oldest first, if asked for."""
+
+    @_builtins.property
+    def segments(self) -> _containers.RepeatedCompositeFieldContainer[Global___SegmentAudit]:
+        """With `segment_by`: for each attribute its 20 commonest values, the commonest first; or as few
+        as 10, where attributes times arms is over 400.
+        """
 
     def __init__(
         self,
@@ -2135,10 +2323,11 @@ class AuditRegretResponse(_message.Message):
         leader: _builtins.str = ...,
         confidence: _builtins.float = ...,
         decisions_needed: _builtins.int | None = ...,
+        segments: _abc.Iterable[Global___SegmentAudit] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_decisions_needed", b"_decisions_needed", "_true_regret", b"_true_regret", "bounds", b"bounds", "decisions_needed", b"decisions_needed", "gain", b"gain", "regret", b"regret", "true_regret", b"true_regret"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_decisions_needed", b"_decisions_needed", "_true_regret", b"_true_regret", "arms", b"arms", "bounds", b"bounds", "confidence", b"confidence", "decisions_needed", b"decisions_needed", "gain", b"gain", "leader", b"leader", "regret", b"regret", "rounds", b"rounds", "timeline", b"timeline", "true_regret", b"true_regret", "verdict", b"verdict", "warnings", b"warnings", "winner", b"winner", "winner_basis", b"winner_basis"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_decisions_needed", b"_decisions_needed", "_true_regret", b"_true_regret", "arms", b"arms", "bounds", b"bounds", "confidence", b"confidence", "decisions_needed", b"decisions_needed", "gain", b"gain", "leader", b"leader", "regret", b"regret", "rounds", b"rounds", "segments", b"segments", "timeline", b"timeline", "true_regret", b"true_regret", "verdict", b"verdict", "warnings", b"warnings", "winner", b"winner", "winner_basis", b"winner_basis"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__decisions_needed: _TypeAlias = _typing.Literal["decisions_needed"]  # noqa: Y015
     _WhichOneofArgType__decisions_needed: _TypeAlias = _typing.Literal["_decisions_needed", b"_decisions_needed"]  # noqa: Y015
@@ -2150,6 +2339,78 @@ class AuditRegretResponse(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__true_regret) -> _WhichOneofReturnType__true_regret | None: ...
 
 Global___AuditRegretResponse: _TypeAlias = AuditRegretResponse  # noqa: Y015
+
+@_typing.final
+class SegmentAudit(_message.Message):
+    """The decisions whose context had one value of one attribute."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ATTRIBUTE_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    PULLS_FIELD_NUMBER: _builtins.int
+    FAVOURITE_FIELD_NUMBER: _builtins.int
+    ARMS_FIELD_NUMBER: _builtins.int
+    attribute: _builtins.str
+    value: _builtins.str
+    """Empty for a context that lacked the attribute, and "(other)" for the values after the 200th."""
+    pulls: _builtins.int
+    favourite: _builtins.str
+    """The active arm that the policy rates highest here. It is no claim: the lifts are."""
+    @_builtins.property
+    def arms(self) -> _containers.RepeatedCompositeFieldContainer[Global___SegmentArmAudit]:
+        """The active arms, in order."""
+
+    def __init__(
+        self,
+        *,
+        attribute: _builtins.str = ...,
+        value: _builtins.str = ...,
+        pulls: _builtins.int = ...,
+        favourite: _builtins.str = ...,
+        arms: _abc.Iterable[Global___SegmentArmAudit] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arms", b"arms", "attribute", b"attribute", "favourite", b"favourite", "pulls", b"pulls", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SegmentAudit: _TypeAlias = SegmentAudit  # noqa: Y015
+
+@_typing.final
+class SegmentArmAudit(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    PULLS_FIELD_NUMBER: _builtins.int
+    DIFFERENCE_FIELD_NUMBER: _builtins.int
+    LIFT_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    pulls: _builtins.int
+    @_builtins.property
+    def difference(self) -> Global___Estimate:
+        """As in ArmAudit, from the segment's uniform decisions without exclusions since an arm was last
+        added or edited. The intervals hold for all the segments shown at once.
+        """
+
+    @_builtins.property
+    def lift(self) -> Global___Estimate: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        pulls: _builtins.int = ...,
+        difference: Global___Estimate | None = ...,
+        lift: Global___Estimate | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["difference", b"difference", "lift", b"lift"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["difference", b"difference", "lift", b"lift", "name", b"name", "pulls", b"pulls"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SegmentArmAudit: _TypeAlias = SegmentArmAudit  # noqa: Y015
 
 @_typing.final
 class Estimate(_message.Message):

@@ -10,8 +10,10 @@ from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.lifecycle import Edit
 from banditd_service.domain.settings import first_difference
 from banditd_service.pacing import Worker, give_way
+from banditd_service.stats.model.spread import noise_of
 from banditd_service.store.catalog import Catalog, StoredExperiment
 from banditd_service.store.definitions import Definitions
+from banditd_service.store.history import read_snapshot
 from banditd_service.store.registry import Registry
 
 # Upkeep forgets names that have no experiment, so it must leave a new name time to get one.
@@ -95,7 +97,10 @@ class Management:
             if changed == stored.experiment:
                 await stored.confirm(durable=True)
                 return changed
-            return await self._definitions.change(stored, changed, change)
+            noise = None
+            if changed.needs_spread and not stored.experiment.needs_spread:
+                noise = await self._worker.run(noise_of, await read_snapshot(stored))
+            return await self._definitions.change(stored, changed, change, noise)
 
         experiment = await self._catalog.use(name, apply)
         await self._hasten_upkeep(name)

@@ -64,6 +64,7 @@ class WarningKind(StrEnum):
     NO_REWARDS = "no_rewards"
     UNKNOWN_UNITS = "unknown_units"
     GUARDRAIL = "guardrail"
+    TOO_MANY_VALUES = "too_many_values"
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,6 +116,23 @@ class ArmAudit:
 
 
 @dataclass(frozen=True, slots=True)
+class SegmentArmAudit:
+    name: str
+    pulls: int
+    difference: Estimate | None = None
+    lift: Estimate | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class SegmentAudit:
+    attribute: str
+    value: str
+    pulls: int
+    favourite: str
+    arms: tuple[SegmentArmAudit, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Bounds:
     problem_dependent: float | None = None
     problem_independent: float | None = None
@@ -155,3 +173,4 @@ class Audit:
     leader: str
     confidence: float
     decisions_needed: int | None
+    segments: tuple[SegmentAudit, ...] = ()

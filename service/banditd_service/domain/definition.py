@@ -8,6 +8,8 @@ from banditd_service.domain.errors import InvalidField, quote
 from banditd_service.domain.experiment import Aggregation, AutoConclude, Experiment, WinnerBasis
 from banditd_service.domain.settings import check_settings
 
+_SHARE_WITH_SEGMENTS = 0.05
+
 
 def define(**settings: Any) -> Experiment:
     """A new experiment, checked. The settings go by their attributes; the rest take defaults."""
@@ -21,6 +23,9 @@ def complete(asked: Experiment) -> Experiment:
         asked, control=asked.control or asked.arms[0].name, **_reward_defaults(asked)
     )
     experiment = replace(experiment, **_parameter_defaults(experiment))
+    if experiment.segment_by:
+        experiment = replace(experiment, uniform_share=asked.uniform_share or _SHARE_WITH_SEGMENTS)
+        _check_segments(experiment)
     _check_arms(experiment)
     _check_measures(experiment)
     rewards = experiment.rewards
@@ -93,10 +98,28 @@ def _check_measures(experiment: Experiment) -> None:
             )
 
 
+def _check_segments(experiment: Experiment) -> None:
+    if experiment.sigma is not None:
+        raise InvalidField("sigma is set, but segment_by needs a range; give reward_max instead")
+    if (arms := len(experiment.arms)) > limits.MAX_ARMS_WITH_SEGMENTS:
+        raise InvalidField(
+            f"arms has {arms:,}; with segment_by give at most {limits.MAX_ARMS_WITH_SEGMENTS}"
+        )
+    if experiment.auto_conclude and experiment.uniform_share < 1:
+        raise InvalidField(
+            "auto_conclude is set beside segment_by, and one arm for everybody would end the "
+            "personalising; remove it, or set uniform_share to 1 for an A/B test by segment"
+        )
+
+
 def _check_arms(experiment: Experiment) -> None:
+    rewards = experiment.rewards
     for index, arm in enumerate(experiment.arms):
         if experiment.arm_index[arm.name] != index:
             raise InvalidField(f"arms has {quote(arm.name)} twice; give each arm its own name")
+        if arm.prior:
+            field = f"arms[{index}].prior.mean"
+            checks.check_number(field, arm.prior.mean, rewards.low, rewards.high)
     if (size := sum(arm.size for arm in experiment.arms)) > limits.MAX_EXPERIMENT_BYTES:
         raise InvalidField(
             f"arms has {size:,} bytes of names and payloads; "

@@ -1,5 +1,6 @@
 """What the log holds."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
@@ -22,6 +23,7 @@ class Change:
     kind: ChangeKind
     arm: str = ""
     note: str = ""
+    model: str = ""  # if it changes how arms are chosen; see stats/verification/handover.py
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +35,13 @@ class Workings:
     event: str = ""  # a keyed hash of its id
 
 
+class Origin(NamedTuple):
+    """When and for whom a decision was made. Its later events have it where a model needs it."""
+
+    time_ms: int
+    context: Mapping[str, str]
+
+
 class Reward(NamedTuple):
     """What a decision is worth after a report, of its reward or of a metric."""
 
@@ -41,12 +50,14 @@ class Reward(NamedTuple):
     value: float
     metric: str = ""
     workings: Workings | None = None
+    origin: Origin | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Cancelled:
     round: int
     arm: str
+    origin: Origin | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +84,7 @@ class ArmCounts:
 class Counts:
     rounds: int
     arms: tuple[ArmCounts, ...]
-    model: str = ""  # its own state, if it has any
+    model: str = ""  # see stats/verification/handover.py
 
 
 class Checkpoint(Counts):

@@ -28,10 +28,15 @@ class Policy:
     # The settings of the kind Parameter that it takes, each with its default.
     parameters: Mapping[str, Callable[[Rewards], float]] = field(default_factory=dict)
     needs_range: bool = True
-    needs_variance: bool = False  # of all rewards, in its view
+    needs_spread: bool = False  # of the rewards, in its view
     is_random: bool = False
     tosses_coin: bool = False  # its only chance is a fair coin between two rankings
     since: int = 1  # the first storage format that has it
+
+    @property
+    def is_checkable(self) -> bool:
+        """Whether a replay can tell its choices."""
+        return self.tosses_coin or not self.is_random
 
     def __str__(self) -> str:
         """As users type it."""
@@ -80,6 +85,12 @@ class Metric:
 
 
 @dataclass(frozen=True, slots=True)
+class Prior:
+    pulls: float = setting(kinds.Number(1), "How many decisions the belief is worth.", since=2)
+    mean: float = setting(kinds.Number(), "Their mean reward.", since=2)
+
+
+@dataclass(frozen=True, slots=True)
 class Arm:
     name: str = setting(kinds.Text(checks.check_arm_name), "Unique in the experiment.")
     payload: str = setting(
@@ -89,6 +100,9 @@ class Arm:
         may_change=True,
     )
     retired: bool = setting(kinds.Flag(), "A retired arm is never served.", default=False)
+    prior: Prior | None = setting(
+        kinds.Group(Prior), "What the policy believes before any traffic.", default=None, since=2
+    )
 
     @property
     def size(self) -> int:
@@ -140,7 +154,7 @@ class Experiment:
     control: str = setting(
         kinds.Text(metavar="ARM"), "What everyone gets during a pause.", default="", may_change=True
     )
-    policy: Policy = setting(kinds.PolicyChoice(), "How the next arm is chosen.")
+    policy: Policy = setting(kinds.PolicyChoice(), "How the next arm is chosen.", may_change=True)
     sigma: float | None = setting(
         kinds.Number(limits.MIN_SCALE), "The noise of unbounded rewards.", default=None
     )
@@ -148,6 +162,7 @@ class Experiment:
         kinds.Parameter(limits.MIN_SCALE, taken_by="UCB1"),
         "UCB1's exploration weight.",
         default=None,
+        may_change=True,
     )
     reward_min: float | None = setting(
         kinds.Number(), "The least reward. Default: 0.", default=None
@@ -193,6 +208,19 @@ class Experiment:
         may_change=True,
         since=2,
     )
+    segment_by: tuple[str, ...] = setting(
+        kinds.Names(limits.MAX_ATTRIBUTES),
+        "An attribute of the context, for whose values the best arm is learnt.",
+        default=(),
+        since=2,
+    )
+    half_life_ms: int | None = setting(
+        kinds.Duration(limits.MIN_HALF_LIFE_MS),
+        "The age at which the policy gives a decision half its weight.",
+        default=None,
+        may_change=True,
+        since=2,
+    )
 
     state: State = State.RUNNING
     winner: str = ""
@@ -200,6 +228,7 @@ class Experiment:
     etag: str = ""
     # Stretch s is the time, with a fixed set of active arms, after the first s of these.
     arm_changes: tuple[ArmChange, ...] = ()
+    had_half_life: bool = False  # until it was removed; what had faded by then stays faded
 
     @cached_property
     def rewards(self) -> Rewards:
@@ -226,6 +255,24 @@ class Experiment:
     def remembers_reports(self) -> bool:
         """Whether a decision needs more than one bit for what was reported of it."""
         return self.aggregation is Aggregation.SUM or bool(self.metrics)
+
+    @property
+    def fades(self) -> bool:
+        """Whether decisions have weights."""
+        return self.had_half_life or self.half_life_ms is not None
+
+    @property
+    def needs_spread(self) -> bool:
+        return self.policy.needs_spread or bool(self.segment_by)
+
+    @property
+    def has_memory(self) -> bool:
+        """Whether its model keeps state beside the ledger."""
+        return self.fades or self.needs_spread
+
+    @cached_property
+    def has_priors(self) -> bool:
+        return any(arm.prior for arm in self.arms)
 
     def find_measure(self, metric: str) -> int:
         """The number of the measure that a report names."""

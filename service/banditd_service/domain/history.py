@@ -19,6 +19,8 @@ from numpy.typing import NDArray
 from banditd_service.domain.events import Change
 from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.limits import HOUR_MS, SECOND_MS
+from banditd_service.domain.memory import Memory
+from banditd_service.domain.segments import Segment
 from banditd_service.pacing import paced
 
 # A new bucket spans this share of the traffic's age, so a timeline reads well at any age. In a
@@ -40,6 +42,7 @@ UNMATCHED = 1
 _MOST_GROUPS = 126
 _FEWEST_GROUPS = 4
 
+_SLOTS_PER_WINDOW = 4
 _MOST_BUCKETS = 96
 _FEWEST_BUCKETS = 32
 _CELLS_TO_AIM_FOR = 200_000
@@ -202,10 +205,19 @@ class Snapshot(Outline):
     has_units: bool = False
     unit_reports: UnitReports = field(default_factory=UnitReports)
     changes: tuple[TimedChange, ...] = ()  # the latest, oldest first
+    steered_at: int = 0  # the last round before the policy, a parameter or the half-life changed
+    memory: Memory | None = None  # the model's, with only the segments below
+    segments: tuple[Segment, ...] = ()  # each attribute's commonest
+    crowded: tuple[str, ...] = ()  # the attributes with more values than are told apart
 
     @cached_property
     def has_exclusions(self) -> bool:
         return bool(self.cells.group.any())
+
+    @cached_property
+    def personalises(self) -> bool:
+        """Whether a context has had a part in any decision."""
+        return bool(self.experiment.segment_by) and not self.cells.uniform.all()
 
     @cached_property
     def unrestricted_pulls(self) -> int:
@@ -227,6 +239,11 @@ def widest_unsettled_ms(experiment: Experiment) -> int:
     window = experiment.reward_window_ms
     affordable = window * len(experiment.arms) // _MOST_UNSETTLED_CELLS
     return min(max(window // 10, SECOND_MS), max(LONGEST_PERIOD_MS, affordable))
+
+
+def slot_ms(experiment: Experiment) -> int:
+    """Of a segment's cells. A decision settles with its slot."""
+    return experiment.reward_window_ms // _SLOTS_PER_WINDOW
 
 
 def bucket_budget(experiment: Experiment) -> int:

@@ -1,12 +1,12 @@
 """The kinds of value that a setting can have, each with its limits and its words for people."""
 
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
 from banditd_service.domain import checks, limits
-from banditd_service.domain.errors import InvalidField
+from banditd_service.domain.errors import InvalidField, quote
 
 
 class Kind:
@@ -24,6 +24,24 @@ class Text(Kind):
 
     def check(self, field: str, value: str, owner: object) -> None:
         self.rule(field, value)
+
+
+@dataclass(frozen=True)
+class Names(Kind):
+    """A tuple of distinct names."""
+
+    most: int
+
+    def check(self, field: str, value: Sequence[str], owner: object) -> None:
+        if len(value) > self.most:
+            raise InvalidField(f"{field} has {len(value):,} names; give at most {self.most}")
+        for index, name in enumerate(value):
+            checks.check_name(f"{field}[{index}]", name)
+            if name in value[:index]:
+                raise InvalidField(f"{field} has {quote(name)} twice; name each one once")
+
+    def describe(self, value: Sequence[str]) -> str:
+        return ", ".join(value)
 
 
 class Flag(Kind):

@@ -44,6 +44,13 @@ def update(experiment: Experiment, new: Update) -> Changed:
         values["arms"] = _edited_arms(experiment, values["arms"])
     if "metrics" in values:
         values["metrics"] = _with_metrics(experiment, values["metrics"])
+    if "policy" in values:  # the old policy's parameters go with it
+        values = (
+            dict.fromkeys(experiment.parameters.keys() - values["policy"].parameters.keys())
+            | values
+        )
+    if "half_life_ms" in values:
+        values["had_half_life"] = experiment.fades and values["half_life_ms"] is None
     note = ", ".join(each.name for each in named)
     return replace(experiment, **values), Change(ChangeKind.UPDATED, note=note)
 
@@ -88,7 +95,12 @@ def add_arm(experiment: Experiment, arm: Arm) -> Changed:
     index = experiment.arm_index.get(arm.name, len(experiment.arms))
     if index < len(experiment.arms):
         known = experiment.arms[index]
-        arm = replace(arm, payload=arm.payload or known.payload)
+        if arm.prior and arm.prior != known.prior:
+            raise errors.ArmExists(
+                f"arm.name is {quote(arm.name)}, which exists with another prior or none; "
+                "leave the prior out, or use another name"
+            )
+        arm = replace(known, payload=arm.payload or known.payload, retired=False)
         if known == arm:
             return experiment, change
         if not known.retired:

@@ -12,6 +12,12 @@ MAX_PAYLOAD_BYTES = 16 * 1024
 MAX_EXPERIMENT_BYTES = 2 * 1024 * 1024
 MAX_METRICS = 8
 MAX_METRICS_TIMES_ARMS = 10_000
+MAX_ATTRIBUTES = 8
+MAX_ARMS_WITH_SEGMENTS = 100
+MAX_VALUES = 200  # told apart, of one attribute
+MAX_VALUE_BYTES = 256
+MAX_VALUES_SHOWN = 20  # of one attribute, in an audit
+MAX_SEGMENT_ARMS_SHOWN = 8000  # in all, so that an audit fits one message
 
 # Sums, squares and scaled values of such numbers stay far from overflow.
 MAX_MAGNITUDE = 1e15
@@ -19,6 +25,7 @@ MIN_SCALE = 1e-15
 
 MIN_WINDOW_MS = SECOND_MS
 MAX_WINDOW_MS = 90 * DAY_MS
+MIN_HALF_LIFE_MS = SECOND_MS
 MAX_DURATION_MS = 3650 * DAY_MS
 
 MAX_UNIT_BYTES = 1024

@@ -4,7 +4,7 @@ These are not frozen because that would treble the cost of making one, and a bat
 every decision.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import ClassVar
@@ -36,6 +36,7 @@ class Select:
     request_id: str = ""
     force_arm: str = ""
     exclude_arms: Sequence[str] = ()
+    context: Mapping[str, str] | None = None
 
 
 ANYONE = Select()
@@ -87,7 +88,8 @@ class Decision:
     round: int
     reason: Reason
     propensity: float | None
-    exclude_arms: Sequence[str] = ()  # only in the log
+    exclude_arms: Sequence[str] = ()  # only in the log, like the context
+    context: Mapping[str, str] | None = None
 
 
 @dataclass(slots=True)

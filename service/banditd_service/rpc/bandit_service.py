@@ -86,10 +86,11 @@ def _batch(request: pb.BatchRequest) -> Batch:
 
 def _select(request: pb.SelectArmRequest) -> tuple[str, Select]:
     unit, request_id, force_arm = request.unit, request.request_id, request.force_arm
-    if excluded := request.exclude_arms:
+    excluded, context = request.exclude_arms, request.context
+    if excluded or context:
         # One more than is allowed will do to refuse it, and a request has room for millions.
-        names = excluded[: MAX_EXCLUDED_ARMS + 1]
-        return request.experiment, Select(unit, request_id, force_arm, names)
+        names = excluded[: MAX_EXCLUDED_ARMS + 1] if excluded else ()
+        return request.experiment, Select(unit, request_id, force_arm, names, context)
     select = Select(unit, request_id, force_arm) if unit or request_id or force_arm else ANYONE
     return request.experiment, select
 

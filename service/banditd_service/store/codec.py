@@ -25,7 +25,7 @@ _JSON_TYPES: dict[Any, Any] = {
     kinds.Text | kinds.Choice | kinds.PolicyChoice: str,
     kinds.Flag: bool,
     kinds.Number | kinds.Duration: int | float,
-    kinds.Group | kinds.GroupList: list,
+    kinds.Names | kinds.Group | kinds.GroupList: list,
 }
 
 
@@ -54,6 +54,8 @@ def encode(experiment: Experiment) -> Encoded:
     *_, default, sigma = map(named.pop, _REWARDS)
     named["rewards"] = [experiment.rewards.low, experiment.rewards.high, default, sigma]
     named |= {"state": experiment.state, "winner": experiment.winner}
+    if experiment.had_half_life:
+        named["had_half_life"] = True
     return Encoded(_dump(named), _dump(arms), max(formats))
 
 
@@ -86,6 +88,7 @@ def decode(name: str, etag: str, created: str, settings: str, arms: str = _NO_AR
     with reading(name, "meta"):
         named, listed = json.loads(settings), json.loads(arms)
         state, winner = _known(State, named.pop("state")), str(named.pop("winner"))
+        had_half_life = bool(named.pop("had_half_life", False))
         named |= {"name": name, "arms": listed["arms"]}
         named |= zip(_REWARDS, named.pop("rewards"), strict=True)
         if named["sigma"] is not None:
@@ -96,6 +99,7 @@ def decode(name: str, etag: str, created: str, settings: str, arms: str = _NO_AR
             winner=winner,
             create_time_ms=int(created),
             etag=etag,
+            had_half_life=had_half_life,
             arm_changes=tuple(ArmChange(arm - 1, active) for arm, active in listed["changes"]),
         )
 
@@ -110,6 +114,8 @@ def _read_named(of: type, named: dict[str, Any]) -> dict[str, Any]:
         match each.kind:
             case kinds.PolicyChoice():
                 named[attribute] = _known(POLICIES.__getitem__, value)
+            case kinds.Names():
+                named[attribute] = tuple(map(str, value))
             case kinds.Choice(members):
                 named[attribute] = _known(members, value)
             case kinds.Group(part) if value is not None:
@@ -140,13 +146,14 @@ def _json_type(each: Setting) -> Any:
 
 
 def encode_change(change: Change) -> str:
-    return _dump([change.kind, change.arm, change.note])
+    """Format 1 has no model."""
+    return _dump([change.kind, change.arm, change.note, *filter(None, [change.model])])
 
 
 def decode_change(text: str) -> Change:
     """To be called while `reading`."""
-    kind, arm, note = json.loads(text)
-    return Change(_known(ChangeKind, kind), arm, note)
+    kind, arm, note, *model = json.loads(text)
+    return Change(_known(ChangeKind, kind), arm, note, *model)
 
 
 def _known(look_up: Callable[[str], Any], value: Any) -> Any:

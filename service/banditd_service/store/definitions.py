@@ -1,6 +1,7 @@
 """Creating, reading, changing and deleting stored experiments."""
 
 import asyncio
+import json
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -9,6 +10,7 @@ from typing import Any
 from banditd_service.domain.events import Change, ChangeKind
 from banditd_service.domain.experiment import Experiment
 from banditd_service.pacing import Worker
+from banditd_service.stats.verification import handover
 from banditd_service.store import codec
 from banditd_service.store.catalog import StoredExperiment
 from banditd_service.store.damage import reading
@@ -19,6 +21,7 @@ from banditd_service.store.serving.ids import Signer
 
 _BYTES_PER_ARM_OBJECT = 300
 _BYTES_PER_EXPERIMENT = 4000
+_FIRST_FORMAT_WITH_STEERING = 2  # in the log
 _LONG_ARMS = 10_000  # characters, which take about a millisecond to decode
 
 
@@ -41,6 +44,7 @@ class Definitions:
             *(encoded.settings, encoded.arms, f"{encoded.settings}\n{encoded.arms}"),
             codec.encode_change(Change(ChangeKind.CREATED)),
             "".join("0" if arm.retired else "1" for arm in experiment.arms),
+            experiment.half_life_ms or 0,
         )
         keys = self._keys.used_by(experiment)
         origin, *now = await self._scripts.run(script("create"), keys, args, durable=True)
@@ -71,15 +75,22 @@ class Definitions:
         return codec.decode(name, *await self._read(name))
 
     async def change(
-        self, stored: StoredExperiment, changed: Experiment, change: Change
+        self, stored: StoredExperiment, changed: Experiment, change: Change, noise: float | None
     ) -> Experiment:
+        """`noise` is that of the rewards so far, if the model needs it only from now on."""
         old, changed = stored.experiment, replace(changed, etag=_new_etag())
         encoded = await self._worker.run(codec.encode, changed)
-        args: list[str | int] = [old.etag, len(stored.keys.names), len(old.arms), encoded.format]
+        turn = await self._worker.run(_turn, old, changed, noise)
+        if "steering" in turn:
+            logged = handover.steering_of(changed) | {"noise": noise}
+            change = replace(change, model=handover.write(logged))
+        needed = max(encoded.format, _FIRST_FORMAT_WITH_STEERING if change.model else 1)
+        args: list[str | int] = [old.etag, len(stored.keys.names), len(old.arms), needed]
         args += changed.etag, encoded.settings, encoded.arms, codec.encode_change(change)
         both = enumerate(zip(old.arms, changed.arms, strict=False), 1)
         args.append(" ".join(str(arm) for arm, (was, now) in both if was.payload != now.payload))
         args.append(" ".join(map(str, range(len(old.metrics) + 1, len(changed.metrics) + 1))))
+        args.append(json.dumps(turn) if turn else "")
         for added in changed.arm_changes[len(old.arm_changes) :]:
             args += added.arm + 1, int(added.active)
         keys = self._keys.used_by(old, changed)
@@ -93,6 +104,19 @@ class Definitions:
         """The fields of the meta key that every definition needs, and then these."""
         args = ("", "meta", "etag", "created", "settings", *more)
         return await self._scripts.run(script("read"), self._keys.common(name), args)
+
+
+def _turn(old: Experiment, new: Experiment, noise: float | None) -> dict[str, object]:
+    """What lua/modules/steer.lua takes. Empty if the change leaves the model alone."""
+    turn: dict[str, object] = {}
+    if (steering := handover.steering_of(new)) != handover.steering_of(old):
+        turn |= {"steering": handover.write(steering), "starts": new.fades and not old.fades}
+    if noise is not None:
+        turn["noise"] = noise
+    if new.fades and len(new.arms) > len(old.arms):
+        turn["new_arm"] = len(new.arms)
+    settings = protocol.settings_table(new) | {"arms": len(old.arms)} if turn else None
+    return turn and turn | {"settings": settings, "half_life": new.half_life_ms or 0}
 
 
 def _new_etag() -> str:

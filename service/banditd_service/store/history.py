@@ -1,5 +1,6 @@
 """Reading an experiment's totals and its buckets of time."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,11 +8,13 @@ import numpy as np
 from banditd_service.domain.errors import ConcurrentChange
 from banditd_service.domain.history import Cells, Outline, Snapshot, Tallies, UnitReports
 from banditd_service.pacing import Worker, paced
-from banditd_service.store import records
+from banditd_service.store import memory, records
 from banditd_service.store.catalog import StoredExperiment
 from banditd_service.store.damage import damaged
 from banditd_service.store.lua import script
 from banditd_service.store.records import KINDS, Table
+from banditd_service.store.segments import read_fields, read_segments
+from banditd_service.store.values import segment_name
 
 _CELLS_PER_PAGE = 2000
 _MOST_TRIES = 20
@@ -28,14 +31,24 @@ async def read_snapshot(stored: StoredExperiment) -> Snapshot:
     """Reads in pages, so that no script call is long however many arms there are."""
     for _ in range(_MOST_TRIES):
         if snapshot := await _read_unless_merged(stored):
-            return snapshot
+            return await _with_model(stored, snapshot) if stored.experiment.has_memory else snapshot
     raise ConcurrentChange("the experiment's history kept being compacted while read; ask again")
+
+
+async def _with_model(stored: StoredExperiment, snapshot: Snapshot) -> Snapshot:
+    experiment = stored.experiment
+    segments, crowded = await read_segments(stored) if experiment.segment_by else ((), ())
+    names = memory.fields_of(experiment, (segment_name(s.attribute, s.number) for s in segments))
+    rows = dict(zip(names, await read_fields(stored, "model", names), strict=True))
+    with stored.reading("model"):
+        read = await _worker.run(memory.read_memory, experiment, rows, snapshot.now_ms)
+    return replace(snapshot, memory=read, segments=segments, crowded=crowded)
 
 
 async def _read_unless_merged(stored: StoredExperiment) -> Snapshot | None:
     lua, sizes = script("read"), (_CELLS_PER_PAGE, len(stored.experiment.arms))
     late = (f"late:{number}" for number in range(1, len(stored.experiment.measures)))
-    fields = "known_units", "unknown_units", "changes", "folded", "late", *late
+    fields = "known_units", "unknown_units", "changes", "folded", "steered_at", "late", *late
     cursor, page, merges, head = await stored.run(lua, ("history", 0, *sizes, *fields))
     pages = [page]
     while cursor != "0":
@@ -47,7 +60,8 @@ async def _read_unless_merged(stored: StoredExperiment) -> Snapshot | None:
 
 
 def _snapshot(stored: StoredExperiment, head: Any, pages: list[str]) -> Snapshot:
-    outline, counts, extras, units, (known, unknown, changes, folded, late, *of_metrics) = head
+    outline, counts, extras, units, fields = head
+    known, unknown, changes, folded, steered_at, late, *of_metrics = fields
     shape, arms = _outline(stored, outline), len(stored.experiment.arms)
     with stored.reading("cells"):
         tables = list(map(records.read_cells, paced(pages)))
@@ -67,6 +81,7 @@ def _snapshot(stored: StoredExperiment, head: Any, pages: list[str]) -> Snapshot
             has_units=units > 0,
             unit_reports=UnitReports(int(known or 0), int(unknown or 0)),
             changes=records.read_changes(changes),
+            steered_at=int(steered_at or 0),
         )
 
 

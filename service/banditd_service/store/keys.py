@@ -25,7 +25,11 @@ _COMMON_PARTS = (
 # The hashes that only a feature needs, each with the test for whether an experiment uses it. The
 # scripts that create and change an experiment make them, and from then on they must exist.
 _FEATURE_PARTS: dict[str, Callable[[Experiment], bool]] = {
-    "reports": lambda experiment: experiment.remembers_reports
+    "reports": lambda experiment: experiment.remembers_reports,
+    "model": lambda experiment: experiment.has_memory,
+    **dict.fromkeys(
+        ("values", "value_pulls", "value_cells"), lambda experiment: bool(experiment.segment_by)
+    ),
 }
 _REGISTRY_TAG = "@"  # no experiment can have this name
 

@@ -4,6 +4,7 @@ A cursor is an event's position and its time, because after a failover another e
 same position.
 """
 
+import json
 import re
 from collections.abc import Iterator
 from itertools import islice
@@ -12,10 +13,12 @@ from typing import Any
 from banditd_service.domain.errors import CursorExpired, InvalidField, quote
 from banditd_service.domain.events import ArmCounts, Checkpoint, Counts, Event, MetricCounts, Totals
 from banditd_service.pacing import Worker, paced
-from banditd_service.store import records
+from banditd_service.stats.verification import handover
+from banditd_service.store import codec, memory, records
 from banditd_service.store.catalog import StoredExperiment
 from banditd_service.store.lua import script
 from banditd_service.store.records import Position
+from banditd_service.store.values import Values
 
 _ENTRIES_PER_PAGE = 100
 _CURSOR = re.compile("[0-9a-f]{8}-([0-9]{1,18}-[0-9]{1,18})-[0-9]{1,18}")
@@ -25,10 +28,13 @@ _worker = Worker()
 
 async def read_ends(stored: StoredExperiment) -> tuple[Event, Event]:
     """The checkpoint and the totals, at one instant."""
-    now_ms, start, end = await stored.run(script("read"), ("ends", len(stored.experiment.arms)))
+    args = ("ends", len(stored.experiment.arms))
+    now_ms, start, end, numbered, origin = await stored.run(script("read"), args)
+    values = await _values(stored, numbered)
+    first = handover.steering_of(codec.decode(stored.experiment.name, "", "0", origin))
     with stored.reading("checkpoints"):
-        totals = await _worker.run(_counts, stored, Totals, end)
-        checkpoint = await _worker.run(_counts, stored, Checkpoint, start)
+        totals = await _worker.run(_counts, stored, Totals, end, values, first)
+        checkpoint = await _worker.run(_counts, stored, Checkpoint, start, values, first)
     return checkpoint, totals._replace(time_ms=now_ms)
 
 
@@ -36,10 +42,10 @@ async def read_page(stored: StoredExperiment, after: str, last: str) -> Iterator
     """Some of the events between two cursors, decoded as they are asked for."""
     position = _position_of(after)
     args = ("log", str(position), str(_position_of(last)), _ENTRIES_PER_PAGE)
-    start, entries = await stored.run(script("read"), args)
+    start, entries, numbered = await stored.run(script("read"), args)
     with stored.reading("meta"):
         start_ms, start_position, _ = records.read_mark(start)
-    events = _events_from(stored, position, entries)
+    events = _events_from(stored, await _values(stored, numbered), position, entries)
     if after == _cursor(stored, start_position, start_ms):
         return (event for event in events if event.cursor != after)
     if position > start_position and any(event.cursor == after for event in islice(events, 1)):
@@ -50,12 +56,21 @@ async def read_page(stored: StoredExperiment, after: str, last: str) -> Iterator
     )
 
 
-def _events_from(stored: StoredExperiment, first: Position, entries: Any) -> Iterator[Event]:
+async def _values(stored: StoredExperiment, numbered: list[str]) -> Values:
+    with stored.reading("values"):
+        if not numbered:
+            return Values(stored.experiment, numbered)
+        return await _worker.run(Values, stored.experiment, numbered)
+
+
+def _events_from(
+    stored: StoredExperiment, values: Values, first: Position, entries: Any
+) -> Iterator[Event]:
     with stored.reading("log"):
         for entry_id, (_, text) in entries:
             end = Position.read(entry_id)
             for at, time_ms, body in records.read_entry(
-                stored.experiment, stored.signer, end, text
+                stored.experiment, stored.signer, values, end, text
             ):
                 if at >= first:
                     yield Event(_cursor(stored, at, time_ms), time_ms, body)
@@ -71,9 +86,16 @@ def _position_of(cursor: str) -> Position:
     raise InvalidField(f"after is {quote(cursor)}; pass an event's cursor, unchanged")
 
 
-def _counts(stored: StoredExperiment, kind: type[Counts], checkpoint: str) -> Event:
+def _counts(
+    stored: StoredExperiment,
+    kind: type[Counts],
+    checkpoint: str,
+    values: Values,
+    first: handover.Handover,
+) -> Event:
+    """`first` is the steering that the experiment was created with."""
     time_ms, position, state = records.read_mark(checkpoint)
-    counts, model, text = records.split_checkpoint(state)
+    counts, text, steering, rows_of_model = records.split_checkpoint(state)
     experiment, extras = stored.experiment, records.read_extras(stored.experiment, text)
 
     def arm_counts(
@@ -94,4 +116,10 @@ def _counts(stored: StoredExperiment, kind: type[Counts], checkpoint: str) -> Ev
     # A checkpoint may be older than the latest arms.
     rows = enumerate(paced(records.read_counts(counts).tolist()))
     arms = tuple(arm_counts(arm, *row) for arm, row in rows)
-    return Event(_cursor(stored, position, time_ms), time_ms, kind(position.rounds, arms, model))
+    model = json.loads(steering) if steering else first
+    if (then := handover.steered(experiment, model)).has_memory:
+        words = rows_of_model.split()
+        read = memory.read_memory(then, dict(zip(words[::2], words[1::2], strict=True)), time_ms)
+        model = model | handover.packed(read, values.by_number) | {"time_ms": time_ms}
+    body = kind(position.rounds, arms, handover.write(model))
+    return Event(_cursor(stored, position, time_ms), time_ms, body)

@@ -6,8 +6,11 @@
                       r TIME REPORT…      ROUND,ARM,WORTH and, unless that is simply the reward that
                                           was sent, ,MEASURE,SENT,EARLIER_SUM,EVENT
                       x TIME ROUND,ARM…   cancels
+                  With a half-life or segments, a reward or a cancel ends in its decision's
+                  @TIME[VALUES]
                       c TIME CHANGE_AS_JSON
-    checkpoints   TIME POSITION COUNTS, straight after them the model's state, then ;ARM EXTRAS…
+    checkpoints   TIME POSITION COUNTS, then ;ARM EXTRAS…, and then, if there is either, a line with
+                  the steering and one with the fields and values of `model`
     buckets       FIRST_ROUND START END STRETCH
     cells         FIRST_ROUND ARM KIND → PULLS OBSERVATIONS SUM SQUARES
                   KIND has 256 × MEASURE added, and a metric's cell has no pulls
@@ -19,9 +22,13 @@
                   #ROUND → TIME and how many selections hold the decision, unless only its first
     reports       ROUND → TIME REPORTS MEASURE=SUM;… EVENT,…    only with a sum or a metric
 
+memory.py and segments.py say what the keys of a model and of segments hold.
+
 Fields of `meta` that an experiment has only once it needs them:
 
-    model                   the state of a model that has one; no commas or semicolons
+    steering, steered_at    the policy, its parameters and the half-life as JSON, once any of them
+                            has changed; and the last round before that
+    cells_since             the time after which decisions add to `value_cells`
     edits                   {"ARM":ROUND,…}, the last round before each arm's payload last changed
     metric_starts           {"MEASURE":ROUND,…}, the last round before each metric was added
     unmeasured:MEASURE      [PULLS,…], each arm's pulls from before that
@@ -46,13 +53,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditd_service.domain import history
-from banditd_service.domain.events import Body, Cancelled, Reward, Workings
+from banditd_service.domain.events import Body, Cancelled, Origin, Reward, Workings
 from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.history import Bucket, Extras, TimedChange
 from banditd_service.domain.traffic import Decision
 from banditd_service.store.codec import decode_change
 from banditd_service.store.serving.ids import Signer
-from banditd_service.store.serving.protocol import read_pull
+from banditd_service.store.serving.protocol import issue_ids, read_pull, split_values
+from banditd_service.store.values import Values
 
 KINDS = 256  # of cell, for each measure
 
@@ -72,17 +80,19 @@ class Position(NamedTuple):
 
 
 def read_entry(
-    experiment: Experiment, signer: Signer, end: Position, entry: str
+    experiment: Experiment, signer: Signer, values: Values, end: Position, entry: str
 ) -> Iterator[tuple[Position, int, Body]]:
     """The events of one entry of the log, each with its position and time."""
     kind, stamp, rest = entry.split(" ", 2)
     arms = experiment.arms
     if kind == "d":
         (time_ms, nonce), (odds, *tokens) = map(int, stamp.split(",")), rest.split(" ")
+        tokens, numbers = split_values(tokens) if experiment.segment_by else (tokens, [])
         pulls = list(enumerate((read_pull(t, odds) for t in tokens), end.rounds - len(tokens) + 1))
-        ids = signer.issue((time_ms, nonce, round_, *pull[:2]) for round_, pull in pulls)
+        fields = ((time_ms, nonce, round_, *pull[:2]) for round_, pull in pulls)
+        ids, contexts = issue_ids(signer, fields, numbers), map(values.context, numbers)
         for id_, token, (round_, pull) in zip(ids, tokens, pulls, strict=True):
-            decision = Decision(arms[pull[0] - 1], id_, round_, *pull[2:])
+            decision = Decision(arms[pull[0] - 1], id_, round_, *pull[2:], (), next(contexts, None))
             if ":" in token:
                 excluded = token.rpartition(":")[2].split(".")
                 decision.exclude_arms = [arms[int(arm) - 1].name for arm in excluded]
@@ -90,9 +100,13 @@ def read_entry(
     elif kind in ("r", "x"):
         time_ms, tokens = int(stamp), rest.split(" ")
         for events, token in enumerate(tokens, end.events - len(tokens) + 1):
-            its_round, its_arm, *more = token.split(",")
+            event, _, decided = token.partition("@")
+            its_round, its_arm, *more = event.split(",")
+            origin = _origin(values, decided) if decided else None
             of = int(its_round), arms[int(its_arm) - 1].name
-            body = _report(experiment, *of, *more) if kind == "r" else Cancelled(*of)
+            body = (
+                _report(experiment, origin, *of, *more) if kind == "r" else Cancelled(*of, origin)
+            )
             yield Position(end.rounds, events), time_ms, body
     elif kind == "c":
         yield end, int(stamp), decode_change(rest)
@@ -100,14 +114,23 @@ def read_entry(
         raise ValueError(kind)
 
 
-def _report(experiment: Experiment, round_: int, arm: str, worth: str, *more: str) -> Reward:
+def _origin(values: Values, text: str) -> Origin:
+    time_ms, _, digits = text.partition("/")
+    return Origin(int(time_ms), values.context(bytes.fromhex(digits)))
+
+
+def _report(
+    experiment: Experiment, origin: Origin | None, round_: int, arm: str, worth: str, *more: str
+) -> Reward:
     if not more:
-        return Reward(round_, arm, float(worth))
+        return Reward(round_, arm, float(worth), "", None, origin)
     number, sent, earlier, event = more
     measure = experiment.measures[int(number)]
     workings = Workings(float(sent), float(earlier) if earlier else None, event)
     is_as_sent = not measure.is_sum and workings.value == float(worth)
-    return Reward(round_, arm, float(worth), measure.metric, None if is_as_sent else workings)
+    return Reward(
+        round_, arm, float(worth), measure.metric, None if is_as_sent else workings, origin
+    )
 
 
 def read_mark(text: str) -> tuple[int, Position, str]:
@@ -116,11 +139,11 @@ def read_mark(text: str) -> tuple[int, Position, str]:
     return int(time_ms), Position.read(position), "".join(counts)
 
 
-def split_checkpoint(text: str) -> tuple[str, str, str]:
-    """What follows its mark: the counts, the model's state and the extras."""
-    counts, comma, rest = text.rpartition(",")
-    model, semicolon, extras = rest.partition(";")
-    return counts + comma, model, semicolon + extras
+def split_checkpoint(text: str) -> tuple[str, str, str, str]:
+    """What follows its mark: the counts, the extras, the steering and the model's memory."""
+    ledger, steering, memory = text.split("\n") if "\n" in text else (text, "", "")
+    counts, semicolon, extras = ledger.partition(";")
+    return counts, semicolon + extras, steering, memory
 
 
 def read_extras(experiment: Experiment, text: str) -> Extras:

@@ -7,7 +7,13 @@ import typer
 
 from banditd import Arm, Client
 from banditd_service.cli.files.experiment import read_experiment_file
-from banditd_service.cli.options.settings import AT_CREATION, Payloads, read_flags, with_flags
+from banditd_service.cli.options.settings import (
+    AT_CREATION,
+    Payloads,
+    read_flags,
+    read_priors,
+    with_flags,
+)
 from banditd_service.cli.options.values import pairs
 from banditd_service.cli.output import AsJson, print_json
 from banditd_service.cli.output.experiments import print_experiment
@@ -21,14 +27,21 @@ def create(
     arms: Annotated[list[str] | None, typer.Argument(help="Two or more arms.")] = None,
     file: Annotated[Path | None, typer.Option(help="Take all from this TOML file.")] = None,
     payload: Payloads = None,
+    prior: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ARM,pulls=N,mean=N", help="What is believed of an arm beforehand. Repeatable."
+        ),
+    ] = None,
     as_json: AsJson = False,
     **flags: Any,
 ) -> None:
     """Create an experiment. Repeating the same definition is harmless."""
     payloads = pairs("--payload", payload or (), arms or ())
+    priors = read_priors(prior or (), arms or ())
     settings: dict[str, Any] = {} if name is None else {"name": name}
     if arms:
-        settings["arms"] = [Arm(arm, payloads.get(arm, "")) for arm in arms]
+        settings["arms"] = [Arm(arm, payloads.get(arm, ""), prior=priors.get(arm)) for arm in arms]
     settings |= read_flags(AT_CREATION, flags)
     if file and settings:
         raise InvalidField(f"--file is given beside {next(iter(settings))}; put it in the file")

@@ -1,5 +1,6 @@
 """`banditd select`."""
 
+import re
 from contextlib import suppress
 from typing import Annotated
 
@@ -13,6 +14,7 @@ from banditd_service.cli.output import (
     print_facts,
     print_json,
 )
+from banditd_service.domain.errors import InvalidField, quote
 
 
 def select(
@@ -25,12 +27,21 @@ def select(
         list[str] | None,
         typer.Option(metavar="ARM", help="Not these arms. Repeat it, or use commas."),
     ] = None,
+    context: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ATTRIBUTE=VALUE", help="Who is asking. Repeatable."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Ask for an arm."""
     exclude_arms = exclude_arms and _split_unless_arms(client, name, exclude_arms)
     decision = client.select(
-        name, unit=unit, force_arm=force_arm, request_id=request_id, exclude_arms=exclude_arms
+        name,
+        unit=unit,
+        force_arm=force_arm,
+        request_id=request_id,
+        exclude_arms=exclude_arms,
+        context=dict(map(_attribute, context or ())),
     )
     facts: dict[str, object] = {
         "arm": decision.arm,
@@ -43,6 +54,15 @@ def select(
     if as_json:
         return print_json(facts)
     return print_facts(facts | {"propensity": decision.propensity and figure(decision.propensity)})
+
+
+def _attribute(text: str) -> tuple[str, str]:
+    attribute, equals, value = text.partition("=")
+    if not equals or re.search(r", ?[\w.-]+=", value):
+        raise InvalidField(
+            f"--context is {quote(text)}; write ATTRIBUTE=VALUE, and repeat the flag for another"
+        )
+    return attribute, value
 
 
 def _split_unless_arms(client: Client, name: str, texts: list[str]) -> list[str]:

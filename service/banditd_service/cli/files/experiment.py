@@ -29,10 +29,14 @@ def _table(prefix: str, table: dict[str, Any], of: type) -> dict[str, Any]:
     for key in table:
         if key not in declared:
             raise InvalidField(f"{quote(prefix + key)} is no setting; {_hint(key, list(declared))}")
-    for key, each in declared.items():
-        if each.default is MISSING and key not in table and key != "policy":
+    for key in _needed(of):
+        if key not in table and key != "policy":
             raise InvalidField(f"{prefix}{key} is missing; add it")
     return {key: _value(prefix + key, declared[key].kind, value) for key, value in table.items()}
+
+
+def _needed(of: type) -> list[str]:
+    return [each.name for each in settings_of(of) if each.default is MISSING]
 
 
 def _hint(key: str, known: list[str]) -> str:
@@ -47,10 +51,17 @@ def _value(field: str, kind: kinds.Kind, value: Any) -> Any:
     match kind:
         case kinds.Duration():
             return duration(field, str(value))
+        case kinds.Names():
+            names = _expect(field, value, (list, str), "a list of names in quotes")
+            listed = [names] if isinstance(names, str) else names
+            return [_expect(field, name, (str,), "names in quotes") for name in listed]
         case kinds.Number():
             return _expect(field, value, (int, float), "a number without quotes")
         case kinds.Flag():
             return _expect(field, value, (bool,), "true or false")
+        case kinds.Group(of) if needed := _needed(of):
+            wanted = f"{{ {', '.join(f'{key} = …' for key in needed)} }}"
+            return _group(field, _expect(field, value, (dict,), wanted), of)
         case kinds.Group(of):
             _expect(field, value, (bool, dict), f"true, or an [{field}] section")
             return value if isinstance(value, bool) else _group(field, value, of)

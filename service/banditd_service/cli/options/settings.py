@@ -10,10 +10,11 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from banditd_service.cli.options.values import POLICY_HELP, client_type, duration
+import banditd
+from banditd_service.cli.options.values import POLICY_HELP, client_type, duration, pairs
 from banditd_service.domain import kinds
 from banditd_service.domain.errors import InvalidField, quote
-from banditd_service.domain.experiment import Experiment
+from banditd_service.domain.experiment import Experiment, Prior
 from banditd_service.domain.settings import Setting, settings_of
 
 Command = TypeVar("Command", bound=Callable[..., None])
@@ -51,7 +52,10 @@ def read_flags(
     for each in settings:
         value = flags[each.name]
         if isinstance(each.kind, kinds.Duration) and value is not None:
-            value = duration(_flag(each), value)
+            is_off = each.default is None and value.strip().lower() == "off"
+            value = False if is_off else duration(_flag(each), value)
+        elif isinstance(each.kind, kinds.Names):
+            value = [name.strip() for text in value or () for name in text.split(",")] or None
         elif isinstance(each.kind, kinds.GroupList):
             known = {group.name: group for group in getattr(current, each.name, ())}
             value = [_group(each, each.kind.of, text, known) for text in value] if value else None
@@ -71,21 +75,36 @@ def read_flags(
 
 def _group(each: Setting, of: type, text: str, known: Mapping[str, Any]) -> Any:
     name, *parts = (part.strip() for part in text.split(","))
+    return replace(known.get(name) or client_type(of)(name), **_values(_flag(each), of, parts))
+
+
+def read_prior(text: str) -> banditd.Prior:
+    values = _values("--prior", Prior, [part.strip() for part in text.split(",")])
+    if len(values) < len(settings_of(Prior)):
+        raise InvalidField(f"--prior is {quote(text)}; give both, as in pulls=200,mean=0.05")
+    return banditd.Prior(**values)
+
+
+def read_priors(texts: Iterable[str], arms: Iterable[str]) -> dict[str, banditd.Prior]:
+    return {arm: read_prior(text) for arm, text in pairs("--prior", texts, arms, ",").items()}
+
+
+def _values(flag: str, of: type, parts: Iterable[str]) -> dict[str, Any]:
     declared = {part.name: part.kind for part in settings_of(of) if part.name != "name"}
     values = {}
     for part in parts:
         key, equals, value = (word.strip() for word in part.partition("="))
         if (key := key.replace("-", "_")) not in declared:
             raise InvalidField(
-                f"{_flag(each)} has {quote(part)}; use {', '.join(declared)}, "
+                f"{flag} has {quote(part)}; use {', '.join(declared)}, "
                 "or repeat the flag for another name"
             )
         try:
             values[key] = _part(declared[key], value if equals else "true")
         except (KeyError, ValueError):
             wanted = key if isinstance(declared[key], kinds.Flag) else f"{key}=NUMBER"
-            raise InvalidField(f"{_flag(each)} has {quote(part)}; write {wanted}") from None
-    return replace(known.get(name) or client_type(of)(name), **values)
+            raise InvalidField(f"{flag} has {quote(part)}; write {wanted}") from None
+    return values
 
 
 def _part(kind: kinds.Kind, text: str) -> Any:
@@ -115,14 +134,19 @@ def _option(each: Setting, show_default: bool) -> Any:
         case kinds.GroupList():
             option = typer.Option(help=help_ + " Repeatable.", metavar="NAME,…")
             return Annotated[list[str] | None, option]
+        case kinds.Names():
+            option = typer.Option(help=help_ + " Repeat it, or use commas.", metavar="NAME")
+            return Annotated[list[str] | None, option]
         case kinds.Number():
             return Annotated[float | None, typer.Option(help=help_, metavar="NUMBER")]
         case kinds.Duration():
+            help_ += " Or off." if each.default is None and not show_default else ""
             return Annotated[str | None, typer.Option(help=help_, metavar="DURATION")]
         case kinds.Choice(members):
             return Annotated[str | None, typer.Option(help=help_, metavar="|".join(members))]
         case kinds.PolicyChoice():
-            return Annotated[str | None, typer.Option(help=POLICY_HELP + " Default: ucb1.")]
+            help_ = POLICY_HELP + " Default: ucb1." * show_default
+            return Annotated[str | None, typer.Option(help=help_)]
         case kinds.Text(metavar=metavar):
             return Annotated[str | None, typer.Option(help=help_, metavar=metavar)]
     raise TypeError(f"{each.name} has a kind that no flag can give")

@@ -56,7 +56,8 @@ def print_experiment(experiment: Experiment) -> None:
         }
         cut = "…" if len(arm.payload) > _PAYLOAD_SHOWN else ""
         status = ", ".join(role for role, has in roles.items() if has)
-        rows.append((arm.name, status or "active", arm.payload[:_PAYLOAD_SHOWN] + cut))
+        prior = f", prior {_shown(kinds.Group(declared.Prior), arm.prior)}" if arm.prior else ""
+        rows.append((arm.name, (status or "active") + prior, arm.payload[:_PAYLOAD_SHOWN] + cut))
     print_table(("arm", "status", "payload"), rows, text_columns=3)
 
 
@@ -67,4 +68,4 @@ def _shown(kind: kinds.Kind, value: Any) -> str:
         return ", ".join(f"{p.label} {_shown(p.kind, getattr(value, p.name))}" for p in parts)
     if isinstance(value, timedelta):
         value = value // timedelta(milliseconds=1)
-    return "" if value is None and not isinstance(kind, kinds.Group) else kind.describe(value)
+    return "" if value in (None, ()) and not isinstance(kind, kinds.Group) else kind.describe(value)

@@ -68,6 +68,8 @@ def _readers(of: type, descriptor: Any) -> list[tuple[str, str, bool, Any]]:
 
 def _converter(kind: kinds.Kind, field: Any) -> Callable[[Any], Any] | None:
     match kind:
+        case kinds.Names():
+            return partial(_names, kind, field.name)
         case kinds.Duration():
             return lambda duration: duration.seconds * 1000 + duration.nanos // 1_000_000
         case kinds.Choice(members, unspecified):
@@ -79,6 +81,11 @@ def _converter(kind: kinds.Kind, field: Any) -> Callable[[Any], Any] | None:
         case kinds.GroupList():
             return partial(_groups, kind, field.name)
     return None
+
+
+def _names(kind: kinds.Names, name: str, names: Sequence[str]) -> tuple[str, ...]:
+    kind.check(name, names, None)  # before they are read: a request has room for millions
+    return tuple(names)
 
 
 def _groups(kind: kinds.GroupList, name: str, messages: Sequence[Any]) -> tuple[Any, ...]:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from google.protobuf.message import Message
 
 from banditd.v1 import banditd_pb2 as pb
-from banditd_service.domain.events import Cancelled, Change, Checkpoint, Event, Reward
+from banditd_service.domain.events import Cancelled, Change, Checkpoint, Event, Origin, Reward
 from banditd_service.domain.traffic import Decision, Outcome, Reason
 from banditd_service.pacing import paced
 
@@ -76,10 +76,13 @@ def write_events(events: Iterable[Event]) -> pb.ExportLogResponse:
                 decision.propensity = body.propensity
             if body.exclude_arms:
                 decision.exclude_arms.extend(body.exclude_arms)
+            if body.context:
+                decision.context.update(body.context)
         elif isinstance(body, Reward):
             _write_report(event, body)
         elif isinstance(body, Cancelled):
             event.cancel.round, event.cancel.arm = body.round, body.arm
+            _write_origin(event.cancel, body.origin)
         elif isinstance(body, Change):
             event.change.CopyFrom(write(pb.LoggedChange, body))
         else:
@@ -89,13 +92,20 @@ def write_events(events: Iterable[Event]) -> pb.ExportLogResponse:
 
 
 def _write_report(event: pb.LogEvent, report: Reward) -> None:
-    round_, arm, value, metric, workings = report
+    round_, arm, value, metric, workings, origin = report
     if metric:
         event.metric.round, event.metric.arm, event.metric.value = round_, arm, value
         event.metric.metric = metric
     else:
         event.reward.round, event.reward.arm, event.reward.reward = round_, arm, value
+        _write_origin(event.reward, origin)
     if workings:
         logged = event.metric if metric else event.reward
         logged.report.SetInParent()
         logged.report.MergeFrom(write(pb.LoggedReport, workings))
+
+
+def _write_origin(logged: pb.LoggedReward | pb.LoggedCancel, origin: Origin | None) -> None:
+    if origin:
+        logged.decision_time.FromMilliseconds(origin.time_ms)
+        logged.context.update(origin.context)

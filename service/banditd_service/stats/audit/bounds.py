@@ -90,10 +90,11 @@ def theory(
     arms_changed: bool = False,
     had_uniform: bool = False,
     had_exclusions: bool = False,
+    was_steered: bool = False,
 ) -> Theory:
     """The bounds for the experiment's settings, on arms with these scaled means."""
     bounded = isinstance(experiment.rewards, Bounded)
-    obstacle = _obstacle(experiment, arms_changed, had_uniform, had_exclusions)
+    obstacle = _obstacle(experiment, arms_changed, had_uniform, had_exclusions, was_steered)
     best = float(means.max())
     worse = means[means < best]
     gaps = best - worse
@@ -114,13 +115,25 @@ def theory(
 
 
 def _obstacle(
-    experiment: Experiment, arms_changed: bool, had_uniform: bool, had_exclusions: bool
+    experiment: Experiment,
+    arms_changed: bool,
+    had_uniform: bool,
+    had_exclusions: bool,
+    was_steered: bool,
 ) -> str:
     if experiment.policy is not ucb1.POLICY or experiment.alpha is None:
         return "the policy is not UCB1"
     least = _LEAST_ALPHA[type(experiment.rewards)]
     if experiment.alpha < least:
         return f"they need an alpha of at least {least:g}, and it is {experiment.alpha:.15g}"
+    if experiment.segment_by:
+        return "they are for one bandit for everybody, and segment_by is set"
+    if experiment.half_life_ms:
+        return "they need every decision to keep its weight, and half_life is set"
+    if experiment.has_priors:
+        return "they are for a start from nothing, and an arm has a prior"
+    if was_steered:
+        return "they are for one policy throughout, and it was changed after decisions were made"
     if experiment.uniform_share > 0 or had_uniform:
         return "they do not hold with a uniform share"
     if arms_changed:

@@ -25,6 +25,11 @@ class Comparer:
         """Whether every decision was uniform."""
         return bool(self.snapshot.cells.uniform.all())
 
+    @property
+    def is_randomized(self) -> bool:
+        """Whether every decision that is compared was uniform."""
+        return self.is_even_split or self.snapshot.personalises
+
     @cached_property
     def adaptive(self) -> Comparisons:
         return self.on(WinnerBasis.ADAPTIVE)
@@ -37,7 +42,7 @@ class Comparer:
     @cached_property
     def overall(self) -> Comparisons | None:
         """All periods as one, where that is fair and may differ from `adaptive`."""
-        if self.is_even_split or not self.steady:
+        if self.is_randomized or not self.steady:
             return None
         pairs, sums = self.periods.pairs, self.periods.as_one()
         return Comparisons.both_ways(pairs, sums, self.adaptive.error, is_randomized=False)
@@ -58,5 +63,5 @@ class Comparer:
         sums = periods.adaptive(steady=self.steady) if is_adaptive else periods.randomized()
         error = error_share * pair_error(self.confidence, len(self.snapshot.experiment.arms))
         return Comparisons.both_ways(
-            periods.pairs, sums, error, is_randomized=self.is_even_split or not is_adaptive
+            periods.pairs, sums, error, is_randomized=self.is_randomized or not is_adaptive
         )

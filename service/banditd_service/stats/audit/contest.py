@@ -89,11 +89,12 @@ class Contest:
         if self.leader == NOBODY or len(rivals) == 0:
             return None
         case = self.periods, self.leader, rivals, self.standard.tolerance
-        beaten = lately_beaten(*case, is_randomized=self.reward.is_even_split)
+        beaten = lately_beaten(*case, is_randomized=self.reward.is_randomized)
         return beaten or fallen_alone(*case, is_winner=self._proven[0] != NOBODY)
 
     def decisions_needed(self, basis: WinnerBasis) -> int | None:
         """Until a winner on this basis, if the estimates and the recent allocation hold."""
+        basis = WinnerBasis.RANDOMIZED if self.snapshot.personalises else basis
         best, recent = self._front_runner, self.periods.recent_pulls
         if best == NOBODY or self.reversal or not recent.any():
             return None
@@ -138,7 +139,7 @@ class Contest:
                 WinnerBasis.RANDOMIZED, 1 if is_confirmed else UNCONFIRMED_ERROR
             )
             yield WinnerBasis.RANDOMIZED, direct, by_arm if is_given else None
-        if snapshot.buckets:
+        if snapshot.buckets and not snapshot.personalises:
             is_given = is_usable and self.steady
             yield WinnerBasis.ADAPTIVE, adaptive, self.by_arm if is_given else None
 

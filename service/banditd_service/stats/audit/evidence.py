@@ -13,12 +13,20 @@ from banditd_service.stats.audit.intervals import Evidence
 # Unsettled decisions are compared, and tested for drift, once this share of them has a reward.
 # Otherwise prompt rewards would wait for a whole window.
 NEARLY_COMPLETE = 0.99
+# Where only conversions are reported, a few decisions may all have a reward by luck, and counting
+# those early would count only luck. So they wait, unless nearly all recent decisions have one.
+_FEW_DECISIONS, _USUALLY_REPORTED = 100, 0.9
 
 _ALL = slice(None)
 
 
 def active_arms(snapshot: Snapshot) -> Mask:
     return np.array([not arm.retired for arm in snapshot.experiment.arms])
+
+
+def fewest_to_count_early(unsettled: float, reported: float) -> int:
+    """From how many decisions have not settled, and how many of those have a reward."""
+    return 1 if reported >= _USUALLY_REPORTED * unsettled else _FEW_DECISIONS
 
 
 def scaled_total(
@@ -48,13 +56,29 @@ def final_cells(snapshot: Snapshot, number: int = 0) -> Cells:
 
 def without_exclusions(snapshot: Snapshot) -> Snapshot:
     """As if the decisions that excluded arms had not been made."""
-    cells, tallies = snapshot.cells, snapshot.cells.tallies
-    is_kept = cells.group == 0
+    return _with_only(snapshot, snapshot.cells.group == 0)
+
+
+def of_arms(snapshot: Snapshot) -> Snapshot:
+    """The decisions that say how good an arm is for everybody.
+
+    A policy that personalises chooses who gets an arm, and that leaves only the uniform ones.
+    """
+    return _with_only(snapshot, snapshot.cells.uniform) if snapshot.personalises else snapshot
+
+
+def _with_only(snapshot: Snapshot, is_kept: Mask) -> Snapshot:
+    cells = only(snapshot.cells, is_kept)
+    return replace(snapshot, cells=cells, totals=by_arm(snapshot, cells))
+
+
+def only(cells: Cells, is_kept: Mask) -> Cells:
+    """The other rows stay, empty."""
+    tallies = cells.tallies
     kept = Tallies(
         tallies.pulls * is_kept, tallies.observations * is_kept, tallies.reward_sum * is_kept
     )
-    cells = replace(cells, tallies=kept, squares=cells.squares * is_kept)
-    return replace(snapshot, cells=cells, totals=by_arm(snapshot, cells))
+    return replace(cells, tallies=kept, squares=cells.squares * is_kept)
 
 
 def expired(snapshot: Snapshot) -> Ints:

@@ -1,18 +1,20 @@
 """The audit of a snapshot. Its cost follows arms and buckets, never the number of decisions."""
 
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
 from banditd_service.domain.audit import ArmAudit, Audit, AuditOptions, Estimate
 from banditd_service.domain.experiment import WinnerBasis
-from banditd_service.domain.history import Snapshot
+from banditd_service.domain.history import Snapshot, Tallies
+from banditd_service.domain.memory import Memory
 from banditd_service.domain.rewards import SubGaussian
 from banditd_service.pacing import paced
 from banditd_service.stats import model, policies
 from banditd_service.stats.arrays import Floats, Ints, Mask, finite
 from banditd_service.stats.audit import bounds, evidence, regret, warnings
 from banditd_service.stats.audit.contest import Contest
+from banditd_service.stats.audit.costs import Costs, PersonalisedCosts
 from banditd_service.stats.audit.intervals import (
     NOBODY,
     Evidence,
@@ -22,8 +24,10 @@ from banditd_service.stats.audit.intervals import (
 )
 from banditd_service.stats.audit.lifts import compared
 from banditd_service.stats.audit.regret import Means
+from banditd_service.stats.audit.segments import breakdown
 from banditd_service.stats.audit.timeline import timeline
 from banditd_service.stats.audit.verdict import verdict
+from banditd_service.stats.model import Model, Occasion
 from banditd_service.stats.model.plain import scaled
 
 
@@ -34,17 +38,14 @@ def audit(snapshot: Snapshot, options: AuditOptions) -> Audit:
     standard = options.standard_for(experiment)
     rounds, active = int(totals.pulls.sum()), evidence.active_arms(snapshot)
 
-    seen = evidence.all_decisions(snapshot)
-    means, apart, is_boundless = _means(snapshot, seen, standard.confidence)
+    fair = evidence.of_arms(snapshot)
+    seen = evidence.all_decisions(fair)
+    means, apart, is_boundless = _means(fair, seen, standard.confidence)
     estimates, intervals = means.estimate, Intervals(means.lower, means.upper)
 
-    # An excluded arm was no alternative, and its mean is that of other visitors.
-    costed, cost_means = snapshot, means
-    if snapshot.has_exclusions:
-        costed = evidence.without_exclusions(snapshot)
-        cost_means, *_ = _means(costed, evidence.all_decisions(costed), standard.confidence)
     truth = _scaled_true_means(snapshot, options)
-    costs = _add_up_stretches(costed, cost_means, truth)
+    costing = _costing(snapshot, means, standard.confidence)
+    costs = _add_up_stretches(costing, truth)
     for_gaps = estimates if truth is None else truth
     theory = bounds.theory(
         experiment,
@@ -52,17 +53,20 @@ def audit(snapshot: Snapshot, options: AuditOptions) -> Audit:
         arms_changed=costs.arms_changed,
         had_uniform=bool(snapshot.cells.uniform.any()),
         had_exclusions=snapshot.has_exclusions,
+        was_steered=snapshot.steered_at > 0,
     )
     notes = theory.note(rounds, true_gaps=truth is not None), regret.coverage(snapshot)
     promised = replace(theory.at(rounds), note=" ".join(notes).strip())
 
     # Exclusions change who gets an arm, and so may part its two intervals under steady rates.
-    drift = tuple(warnings.drift(snapshot, apart & (not snapshot.has_exclusions)))
+    drift = tuple(warnings.drift(fair, apart & (not snapshot.has_exclusions)))
     contest = Contest(snapshot, standard, None if is_boundless else intervals, steady=not drift)
     best, basis = contest.winner
     expired = evidence.expired(snapshot)
     pending = np.maximum(totals.pulls - totals.observations - expired, 0)
-    alone = _arms(snapshot, means, pending, for_gaps, theory, costs.last_arms)
+    learnt = _model_of(snapshot)
+    alone = _arms(snapshot, fair, learnt, means, pending, for_gaps, theory, costs.last_arms)
+    segments = tuple(breakdown(snapshot, learnt, standard.confidence))
     arms = compared(alone, contest.comparers)
 
     result = Audit(
@@ -79,7 +83,8 @@ def audit(snapshot: Snapshot, options: AuditOptions) -> Audit:
             *warnings.no_rewards(snapshot, expired),
             *warnings.guardrails(contest),
             *warnings.reversal(contest),
-            *warnings.harmful_arms(contest, arms),
+            *warnings.harmful_arms(contest, arms, segments),
+            *warnings.too_many_values(snapshot),
             *warnings.edited_arms(snapshot),
             *drift,
             *warnings.late_rewards(snapshot),
@@ -88,15 +93,17 @@ def audit(snapshot: Snapshot, options: AuditOptions) -> Audit:
             *warnings.regret_above_bound(costs.regret, promised),
             *warnings.policy_advice(experiment, estimates[active], sum(seen.pulls - seen.pending)),
         ),
-        timeline=timeline(snapshot, costed, cost_means, theory) if options.include_timeline else (),
+        timeline=timeline(snapshot, costing, theory) if options.include_timeline else (),
         verdict="",
         leader="" if contest.leader == NOBODY else arms[contest.leader].name,
         confidence=standard.confidence,
         decisions_needed=None if basis else contest.decisions_needed(WinnerBasis.ADAPTIVE),
+        segments=segments,
     )
     if options.include_pending:
         arms = compared(alone, contest.comparers, is_early_look=True)
-    return replace(result, arms=arms, verdict=verdict(result, contest))
+        segments = tuple(breakdown(snapshot, learnt, standard.confidence, is_early_look=True))
+    return replace(result, arms=arms, segments=segments, verdict=verdict(result, contest))
 
 
 def _means(snapshot: Snapshot, seen: Evidence, confidence: float) -> tuple[Means, Mask, bool]:
@@ -115,6 +122,24 @@ def _means(snapshot: Snapshot, seen: Evidence, confidence: float) -> tuple[Means
     )
 
 
+def _costing(snapshot: Snapshot, means: Means, confidence: float) -> Costs:
+    # An excluded arm was no alternative, and its mean is that of other visitors.
+    if snapshot.has_exclusions:
+        snapshot = evidence.without_exclusions(snapshot)
+        fair = evidence.of_arms(snapshot)
+        means, *_ = _means(fair, evidence.all_decisions(fair), confidence)
+    if not snapshot.personalises:
+        return Costs(snapshot, means)
+    return PersonalisedCosts(snapshot, means, error_rate(confidence, len(means.estimate)))
+
+
+def _model_of(snapshot: Snapshot) -> Model:
+    experiment, ledger = snapshot.experiment, Tallies(*np.array(astuple(snapshot.totals))[:, None])
+    return Model(
+        experiment, ledger, snapshot.memory or Memory.empty(experiment, ledger.pulls.shape)
+    )
+
+
 def _scaled_true_means(snapshot: Snapshot, options: AuditOptions) -> Floats | None:
     if not options.true_means:
         return None
@@ -124,7 +149,7 @@ def _scaled_true_means(snapshot: Snapshot, options: AuditOptions) -> Floats | No
 
 
 @dataclass(frozen=True, slots=True)
-class _Costs:
+class _Totals:
     regret: Estimate
     gain: Estimate
     true_regret: float
@@ -132,22 +157,23 @@ class _Costs:
     arms_changed: bool  # between one decision and another
 
 
-def _add_up_stretches(snapshot: Snapshot, means: Means, truth: Floats | None) -> _Costs:
-    lost, won, truly_lost = Estimate(), Estimate(), 0.0
+def _add_up_stretches(costs: Costs, truth: Floats | None) -> _Totals:
+    snapshot, lost, won, truly_lost = costs.snapshot, Estimate(), Estimate(), 0.0
     arms, served = np.flatnonzero(evidence.active_arms(snapshot)), 0
     for stretch in paced(evidence.stretches(snapshot)):
         arms, served = stretch.arms, served + 1
-        active = means.of(arms)
-        lost += regret.regret(stretch.pulls, active)
-        won += regret.gain(stretch.pulls, active)
+        lost += costs.regret(stretch)
+        won += costs.gain(stretch)
         if truth is not None:
-            truly_lost += regret.pseudo_regret(stretch.pulls, truth[arms])
+            truly_lost += costs.true_regret(stretch, truth)
     scale = snapshot.experiment.rewards.scale
-    return _Costs(lost * scale, won * scale, truly_lost * scale, arms, served > 1)
+    return _Totals(lost * scale, won * scale, truly_lost * scale, arms, served > 1)
 
 
 def _arms(
     snapshot: Snapshot,
+    fair: Snapshot,
+    learnt: Model,
     means: Means,
     pending: Ints,
     for_gaps: Floats,
@@ -161,9 +187,9 @@ def _arms(
     mean = model.means(experiment.measures[0], totals)
     ends = rewards.offset + rewards.scale * np.array([means.lower, means.upper])
     lower, upper = np.clip(ends, *rewards.support)
-    estimate = np.clip(mean, lower, upper)
-    view = model.load_model(experiment, totals).view(rounds + 1, active)
-    index = policies.indexes(experiment.policy, view, experiment.parameters, rewards)
+    estimate = np.clip(model.means(experiment.measures[0], fair.totals), lower, upper)
+    view = learnt.view(rounds + 1, active, Occasion(snapshot.now_ms))
+    index = policies.indexes(experiment.policy, view, experiment.parameters, rewards)[0]
     gap = rewards.scale * np.maximum(for_gaps[active].max() - for_gaps, 0)
     pull_bound = np.full(len(active), np.inf)
     covered = for_gaps[theory_arms]

@@ -8,10 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from banditd_service.domain.audit import ArmAudit, Estimate, MetricAudit
+from banditd_service.domain.rewards import Rewards
 from banditd_service.pacing import paced
 from banditd_service.stats import model
 from banditd_service.stats.audit.comparer import Comparer
+from banditd_service.stats.audit.comparisons import Comparisons
 from banditd_service.stats.audit.evidence import by_arm
+from banditd_service.stats.audit.intervals import Intervals
 
 
 class Margin(NamedTuple):
@@ -23,7 +26,6 @@ def against_control(comparer: Comparer, *, is_early_look: bool = False) -> list[
     """For each arm, held to what the measure's range allows."""
     experiment = comparer.snapshot.experiment
     control = experiment.arm_index[experiment.control]
-    low, high = experiment.measures[comparer.measure].rewards.support
     comparisons = comparer.early_look if is_early_look else comparer.adaptive
     which = comparisons.is_known & (comparisons.rival == control)
     known = comparisons.only(which)
@@ -38,11 +40,19 @@ def against_control(comparer: Comparer, *, is_early_look: bool = False) -> list[
         lower = np.where(is_known & (difference < 0), np.minimum(lower, ends.lower), lower)
         upper = np.where(is_known & (difference > 0), np.maximum(upper, ends.upper), upper)
 
-    differences = np.clip([difference, lower, upper], low - high, high - low).T.tolist()
+    rewards = experiment.measures[comparer.measure].rewards
+    return margins_of(known, Intervals(lower, upper), rewards, len(experiment.arms))
+
+
+def margins_of(known: Comparisons, ends: Intervals, rewards: Rewards, arms: int) -> list[Margin]:
+    """For each arm, from comparisons with the control and the ends of their differences."""
+    low, high = rewards.support
+    figures = [known.difference, ends.lower, ends.upper]
+    differences = np.clip(figures, low - high, high - low).T.tolist()
     lifts = np.maximum(known.lifts(), -1 if low >= 0 else -np.inf).T.tolist()
-    margins = [Margin()] * len(experiment.arms)
-    for arm, figures, lift in paced(zip(known.arm, differences, lifts, strict=True)):
-        margins[arm] = Margin(Estimate(*figures), None if math.isnan(lift[1]) else Estimate(*lift))
+    margins = [Margin()] * arms
+    for arm, own, lift in paced(zip(known.arm, differences, lifts, strict=True)):
+        margins[arm] = Margin(Estimate(*own), None if math.isnan(lift[1]) else Estimate(*lift))
     return margins
 
 

@@ -3,7 +3,7 @@
 Sums are kept in four sets: over all decisions or the uniform ones, in short or in long periods. A
 long period is a bucket of over an hour, as a huge experiment has, or one from an earlier release.
 A folded row holds its set's number, counting on through the measures, the pair's two arms, and
-their sums.
+their sums. With segments only the uniform decisions are in any set.
 
 Decisions are compared only within a *stratum*: those of one period that have the same exclusions.
 In folded buckets that have merged, a group may hold two sets, but no winner rests on those.
@@ -31,14 +31,16 @@ from banditd_service.stats.audit.comparisons import (
     pairs_to_compare,
     pairs_with,
 )
-from banditd_service.stats.audit.evidence import NEARLY_COMPLETE, active_arms, final_cells
+from banditd_service.stats.audit.evidence import (
+    NEARLY_COMPLETE,
+    active_arms,
+    fewest_to_count_early,
+    final_cells,
+    only,
+)
 
 _SHORT, _SHORT_UNIFORM, _LONG, _LONG_UNIFORM = range(FOLDED_SETS)
 
-# Where only conversions are reported, a few decisions may all have a reward by luck, and counting
-# those early would count only luck. So they wait, unless nearly all recent decisions have one.
-_FEW_DECISIONS = 100
-_USUALLY_REPORTED = 0.9
 _RECENT_SHARE = 0.1
 _VALUES_AT_ONCE = 10_000  # strata × pairs
 
@@ -68,6 +70,8 @@ class Periods:
         )
         is_early = pending is Pending.ALL_AT_DEFAULT
         self._cells = snapshot.cells_of(measure) if is_early else final_cells(snapshot, measure)
+        if snapshot.personalises:
+            self._cells = only(self._cells, self._cells.uniform)
         experiment, periods = snapshot.experiment, snapshot.periods
         self._arms = len(experiment.arms)
         control = experiment.arm_index[experiment.control]
@@ -231,7 +235,7 @@ class Periods:
             sum_by(cells.bucket, each, len(counted)) * ~counted
             for each in (cells.tallies.pulls, cells.tallies.observations)
         )
-        fewest = 1 if reported.sum() >= _USUALLY_REPORTED * pulls.sum() else _FEW_DECISIONS
+        fewest = fewest_to_count_early(pulls.sum(), reported.sum())
         for period in paced(snapshot.periods):
             made = rewarded = 0.0
             for place in period:

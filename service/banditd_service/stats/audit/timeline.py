@@ -6,20 +6,15 @@ from banditd_service.domain.audit import Estimate, TimelinePoint
 from banditd_service.domain.history import Snapshot
 from banditd_service.pacing import paced
 from banditd_service.stats.audit.bounds import Theory
+from banditd_service.stats.audit.costs import Costs
 from banditd_service.stats.audit.evidence import stretches
-from banditd_service.stats.audit.regret import Means, even_split_regret, regret
 
 MAX_POINTS = 100
 MAX_ARMS_SHOWN = 10
 
 
-def timeline(
-    snapshot: Snapshot, costed: Snapshot, means: Means, theory: Theory
-) -> tuple[TimelinePoint, ...]:
-    """A point at the end of each bucket, or of evenly spaced ones, the last among them.
-
-    Regret is of the decisions in `costed`, whose `means` these are.
-    """
+def timeline(snapshot: Snapshot, costs: Costs, theory: Theory) -> tuple[TimelinePoint, ...]:
+    """A point at the end of each bucket, or of evenly spaced ones, the last among them."""
     buckets, arms = snapshot.buckets, snapshot.experiment.arms
     scale = snapshot.experiment.rewards.scale
     points = min(len(buckets), MAX_POINTS)
@@ -28,13 +23,12 @@ def timeline(
 
     result = []
     past_pulls, past_regret, past_even = np.zeros(len(arms)), Estimate(), Estimate()
-    both = zip(stretches(snapshot, stops), stretches(costed, stops), strict=True)
+    both = zip(stretches(snapshot, stops), stretches(costs.snapshot, stops), strict=True)
     for stretch, its_costed in paced(both):
-        active = means.of(stretch.arms)
         pulls = past_pulls.copy()
         pulls[stretch.arms] += stretch.pulls
-        lost = past_regret + regret(its_costed.pulls, active)
-        even = past_even + even_split_regret(its_costed.pulls, active)
+        lost = past_regret + costs.regret(its_costed)
+        even = past_even + costs.even_split_regret(its_costed)
         if stretch.bucket in stops:
             rounds = int(pulls.sum())
             result.append(

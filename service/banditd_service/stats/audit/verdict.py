@@ -11,6 +11,7 @@ from banditd_service.domain.limits import DAY_MS
 from banditd_service.stats import wording
 from banditd_service.stats.audit.comparisons import MOST_ARMS_FOR_ALL_PAIRS
 from banditd_service.stats.audit.contest import Contest
+from banditd_service.stats.audit.personalising import exception_to_winner, reason_not_to_conclude
 from banditd_service.stats.audit.warnings import often_late
 from banditd_service.stats.wording import count, named, percent
 
@@ -43,7 +44,12 @@ class _Verdict:
                 self._state() or "Add an arm, or conclude the experiment.",
             ]
         step = self._state() or self._repair() or self._with_retirement(self._next_step())
-        return [self._guardrails(), self._finding(), *self._doubts(), step, self._earnings()]
+        findings = (
+            self._guardrails(),
+            self._finding(),
+            exception_to_winner(self._audit, self._snapshot),
+        )
+        return [*findings, *self._doubts(), step, self._earnings()]
 
     def _finding(self) -> str:
         audit, decisions = self._audit, count(self._audit.rounds, "decision")
@@ -100,6 +106,7 @@ class _Verdict:
         audit, tolerance = self._audit, self._contest.standard.tolerance
         rank = f"within {wording.amount(tolerance)} of the best" if tolerance else "the best arm"
         rank += " of those left" if self._harming else ""
+        rank += " over all contexts together," if self._experiment.segment_by else ""
         is_checked = (
             audit.winner_basis is WinnerBasis.RANDOMIZED and not self._contest.reward.is_even_split
         )
@@ -156,7 +163,7 @@ class _Verdict:
         arms = f"{named(harmful[0])}, which is worse than the control"
         if len(harmful) > 1:
             arms = f"{named(harmful[0])} and the other arms that are worse than the control"
-        if self._audit.winner and not self._experiment.auto_conclude:
+        if step.startswith("Conclude"):
             return f"{step.removesuffix('.')}, or at least retire {arms}."
         if len(self._active) == 2:  # a lone arm never wins
             return f"{step} To end it sooner, retire {arms}, and conclude by hand."
@@ -168,6 +175,8 @@ class _Verdict:
             if not reversal.is_direct and not self._experiment.uniform_share:
                 return "Find out what changed, and set a uniform share to try the other arms again."
             return "Find out what changed, and keep it running."
+        if not rule and (reason := reason_not_to_conclude(audit, self._snapshot)):
+            return reason
         if audit.winner and not rule:
             return f"Conclude the experiment on {named(audit.winner)}."
         step = self._automatic_step(rule) if rule else self._forecast()
@@ -247,8 +256,9 @@ class _Verdict:
             return ""
         low, size, high = sorted(map(abs, (gain.lower, gain.estimate, gain.upper)))
         amount = wording.format_for((low, size, high))
+        who = "personalising" if self._snapshot.personalises else "the bandit"
         return (
-            f"Against an even split, the bandit has {'gained' if gain.lower > 0 else 'cost'} "
+            f"Against an even split, {who} has {'gained' if gain.lower > 0 else 'cost'} "
             f"about {amount(size)} in reward ({amount(low)} to {amount(high)})."
         )
 

@@ -5,17 +5,26 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from banditd_service.domain.audit import ArmAudit, AuditWarning, Bounds, Estimate, WarningKind
+from banditd_service.domain.audit import (
+    ArmAudit,
+    AuditWarning,
+    Bounds,
+    Estimate,
+    SegmentAudit,
+    WarningKind,
+)
 from banditd_service.domain.checks import describe_duration
 from banditd_service.domain.experiment import Experiment, Metric, State
 from banditd_service.domain.history import Snapshot
+from banditd_service.domain.limits import MAX_VALUES
 from banditd_service.domain.rewards import Bounded
+from banditd_service.domain.segments import OTHER_NAME
 from banditd_service.stats.arrays import Floats, Ints, Mask, sum_by
 from banditd_service.stats.audit.contest import Contest
 from banditd_service.stats.audit.drift import rates_drift
 from banditd_service.stats.audit.evidence import active_arms
 from banditd_service.stats.audit.lifts import against_control
-from banditd_service.stats.policies import ucb1
+from banditd_service.stats.policies import bayes_ucb, ucb1
 from banditd_service.stats.wording import amount, count, format_for, margin, named
 
 MAX_ARMS_WARNED = 10  # for each kind
@@ -93,16 +102,22 @@ def reversal(contest: Contest) -> Iterator[AuditWarning]:
     )
 
 
-def harmful_arms(contest: Contest, arms: Sequence[ArmAudit]) -> Iterator[AuditWarning]:
+def harmful_arms(
+    contest: Contest, arms: Sequence[ArmAudit], segments: Sequence[SegmentAudit]
+) -> Iterator[AuditWarning]:
     """Those that cost the most come first. After a reversal, the past says little of today."""
     recent, state = contest.periods.recent_pulls.sum(axis=0), contest.snapshot.experiment.state
     if state is not State.RUNNING or contest.reversal or not recent.any():
         return
     real = min(_REAL_SHARE, 0.5 / sum(not arm.retired for arm in arms))
+    favourites = {each.favourite for each in segments if contest.snapshot.personalises}
     harms = [
         (arm.difference.estimate * share, share, arm.name)
         for arm, share in zip(arms, recent / recent.sum(), strict=True)
-        if arm.difference and arm.difference.upper < 0 and share >= real
+        if arm.difference
+        and arm.difference.upper < 0
+        and share >= real
+        and arm.name not in favourites
     ]
     for _, share, name in sorted(harms)[:MAX_ARMS_WARNED]:
         yield AuditWarning(
@@ -110,6 +125,16 @@ def harmful_arms(contest: Contest, arms: Sequence[ArmAudit]) -> Iterator[AuditWa
             f"{named(name)} is clearly worse than the control, and still gets "
             f"{amount(100 * share, 2)}% of the traffic. Retire it.",
             name,
+        )
+
+
+def too_many_values(snapshot: Snapshot) -> Iterator[AuditWarning]:
+    for attribute in snapshot.crowded:
+        yield AuditWarning(
+            WarningKind.TOO_MANY_VALUES,
+            f"The attribute {named(attribute)} has had over {MAX_VALUES} values, and the later "
+            f"ones all count as {named(OTHER_NAME)}. Send a few broad values, not an id or a "
+            "number.",
         )
 
 
@@ -237,9 +262,11 @@ def policy_advice(experiment: Experiment, rates: Floats, outcomes: float) -> Ite
         and len(rates) > 1
         and rates.max() < _LOW_RATE
     ):
+        name, flag = experiment.name, f"--policy {bayes_ucb.POLICY}"
+        arguments = f"{flag} -- {name}" if name.startswith("-") else f"{name} {flag}"
         yield AuditWarning(
             WarningKind.POLICY_ADVICE,
             f"Every arm's mean is in the lowest {_LOW_RATE:.0%} of the reward range, where UCB1 "
-            "does little better than an even split. IMED, Thompson sampling and KL-UCB earn more "
-            "there: compare them with the simulate command.",
+            "does little better than an even split. Bayes-UCB earns more there, and keeps what has "
+            f"been learnt: run `banditd update {arguments}`.",
         )

@@ -1,75 +1,53 @@
-"""The variance of all scaled rewards, for the policies that need it.
+"""How noisy the rewards are. Its twin is store/lua/modules/spread.lua.
 
-Its twin is store/lua/modules/spread.lua, which adds in the same order and so gets the same bits. As
-in the means, a pull is worth the default until its reward arrives, or is left out.
+The `variance` is that of all scaled rewards. The `dispersion` is the variance within arms over what
+it would be for 0/1 rewards with the same means: 1 for those, and less for any others.
 """
 
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from banditd_service.domain.rewards import Measure
-from banditd_service.stats.arrays import Floats, Ints, Mask
-from banditd_service.stats.model.plain import PlainModel
-from banditd_service.stats.model.view import View
+from banditd_service.domain.history import Snapshot
+from banditd_service.stats.arrays import Floats, Numbers, sum_by
+from banditd_service.stats.model.plain import divided
 
 
-@dataclass(slots=True)
-class Spread:
-    """Of one bandit, in floats, or of many, in arrays."""
+class Moments(NamedTuple):
+    """Of the arms' means, each by its weight: how much, the sum, and the sum of squares."""
 
-    measure: Measure
-    total: Any = 0.0
-    squares: Any = 0.0
+    weight: Floats
+    total: Floats
+    of_means: Floats
 
     @classmethod
-    def read(cls, measure: Measure, stored: str) -> "Spread":
-        return cls(measure, *map(float, stored.split()))
+    def of(cls, n: Numbers, mean: Floats) -> "Moments":
+        totals = n * mean
+        return cls(n.sum(axis=-1), totals.sum(axis=-1), (totals * mean).sum(axis=-1))
 
-    def on_pull(self) -> None:
-        self._replace(0.0, self._default)
+    def variance(self, squares: Floats) -> Floats:
+        return divided(squares, self.weight, 0) - divided(self.total, self.weight, 0) ** 2
 
-    def on_cancel(self) -> None:
-        self._replace(self._default, 0.0)
+    def dispersion(self, squares: Floats) -> Floats:
+        within: Floats = np.maximum(squares - self.of_means, 0)
+        return (within + 1) / (self.total - self.of_means + 1)
 
-    def on_reward(self, reward: float | Floats, earlier: float | None = None) -> None:
-        """Under a sum it replaces the decision's `earlier` worth."""
-        was = self._default if earlier is None else self._scaled(earlier)
-        self._replace(was, self._scaled(reward))
-
-    def variance(self, decisions: int | Ints) -> Any:
-        n = np.maximum(decisions, 1)
-        mean = self.total / n
-        return self.squares / n - mean * mean
-
-    def _replace(self, old: float, new: Any) -> None:
-        self.total += new - old
-        self.squares += new * new - old * old
-
-    @property
-    def _default(self) -> Any:
-        return 0.0 if self.measure.ignore_missing else self._scaled(self.measure.rewards.default)
-
-    def _scaled(self, reward: Any) -> Any:
-        return (reward - self.measure.rewards.offset) / self.measure.rewards.scale
+    def squares_at(self, noise: float) -> Floats:
+        return self.of_means + noise * (self.total - self.of_means)
 
 
-class SpreadModel:
-    def __init__(self, plain: PlainModel, spread: Spread) -> None:
-        self._plain, self._spread = plain, spread
-
-    def view(self, t: int | Ints, eligible: Mask) -> View:
-        variance = self._spread.variance(self._plain.evidence(t))
-        return replace(self._plain.view(t, eligible), variance=variance)
-
-    def on_pull(self, arms: Ints) -> None:
-        self._spread.on_pull()
-
-    def on_reward(self, arms: Ints, rewards: Floats, rounds_ago: int) -> None:
-        self._spread.on_reward(rewards)
-
-    def of_first(self, bandits: int) -> "SpreadModel":
-        spread = self._spread
-        first = Spread(spread.measure, spread.total[:bandits], spread.squares[:bandits])
-        return SpreadModel(self._plain.of_first(bandits), first)
+def noise_of(snapshot: Snapshot) -> float:
+    """The dispersion so far, without its leaning towards 1: that is the same at any weight."""
+    rewards, cells = snapshot.experiment.rewards, snapshot.cells
+    reports, sums = cells.tallies.observations, cells.tallies.reward_sum
+    defaults = (cells.tallies.pulls - reports) * (not snapshot.experiment.ignore_missing)
+    offset, scale, default = rewards.offset, rewards.scale, rewards.default - rewards.offset
+    totals = (sums - reports * offset + defaults * default) / scale
+    squares = cells.squares - offset * (2 * sums - reports * offset) + defaults * default**2
+    n, total = (
+        sum_by(cells.arm, each, len(snapshot.experiment.arms))
+        for each in (reports + defaults, totals)
+    )
+    own = Moments.of(n, divided(total, n, 0))
+    within = squares.sum() / scale**2 - own.of_means
+    return float(divided(within, own.total - own.of_means, 1).clip(0, 1))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from banditd_service.stats.arrays import Floats, Ints, Mask, Numbers
+from banditd_service.stats.arrays import Floats, Mask, Numbers
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,9 +13,11 @@ class View:
 
     n: Numbers  # the weight of each arm's evidence, in pulls; 0 for an untried arm
     mean: Floats  # in scaled rewards
-    t: int | Ints  # all pulls, with the one being decided; one for all, or one for each bandit
+    t: float | Numbers  # all weight, with the pull being decided; for all bandits, or for each
     eligible: Mask  # broadcasts against `mean`
-    variance: float | Floats = 0.0  # of all scaled rewards, if the policy needs it; shaped as `t`
+    # The rewards' spread, for each bandit, if the policy needs it. See spread.py.
+    variance: float | Floats = 0.0
+    dispersion: float | Floats = 1.0
 
     @property
     def log_t(self) -> Floats:

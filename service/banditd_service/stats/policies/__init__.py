@@ -23,8 +23,8 @@ class Rule(Protocol):
 
         A random policy also gets `rng` or, if it only tosses a coin, `heads`.
 
-        Verification relies on a score without chance never falling as t grows, and depending on
-        other arms only by never rising with their best mean.
+        Unless the policy needs the spread, verification relies on a score without chance never
+        falling as t grows, and depending on other arms only by never rising with their best mean.
         """
 
     def index(self, scores: Floats, rewards: Rewards) -> Floats:

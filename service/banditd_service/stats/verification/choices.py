@@ -1,4 +1,4 @@
-"""Keeps a bandit's counts event by event, and checks its choices a chunk of rounds at a time."""
+"""Checks the choices of a model that is just the ledger, a chunk of rounds at a time."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from banditd_service.domain.events import Origin
 from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.history import Tallies
 from banditd_service.stats import policies
 from banditd_service.stats.arrays import Floats, Ints
-from banditd_service.stats.model import View, ledger_model
-from banditd_service.stats.model.spread import Spread
+from banditd_service.stats.model import View, ledger_view
 
 SCORE_TOLERANCE = 1e-9
 
@@ -28,27 +28,36 @@ class WrongChoice:
     due: tuple[int, ...]  # any of these
     why: str
 
+    @classmethod
+    def of(cls, round: int, given: int, arms: Ints, rankings: Floats) -> "WrongChoice":
+        """Each ranking has the scores of these arms."""
+        due, scores = dict.fromkeys(arms[rankings.argmax(axis=1)].tolist()), rankings[0]
+        if len(due) > 1:
+            why = ", the leader or the challenger"
+        elif np.isinf(scores.max()):
+            why = ", which is untried"
+        else:
+            why = f", whose score is better by {scores.max() - scores[arms == given][0]:.3g}"
+        return cls(round, given, tuple(due), why)
+
 
 class _Request(NamedTuple):
     """What a decision saw besides the counts."""
 
     t: int
-    variance: float
     excluded: Sequence[int]
 
 
 class ChoiceChecker:
     """Call `check` whenever `is_full`, and before changing the arms."""
 
-    def __init__(self, experiment: Experiment, model: str) -> None:
-        self._experiment, policy = experiment, experiment.policy
-        self._is_checkable = policy.tosses_coin or not policy.is_random
+    def __init__(self, experiment: Experiment) -> None:
+        self._experiment, self._is_checkable = experiment, experiment.policy.is_checkable
         self._measure = experiment.measures[0]
-        self._spread = Spread.read(self._measure, model) if policy.needs_variance else None
         self.active: list[bool] = []
         self.counts: list[tuple[int, int, float]] = []  # each arm's pulls, observations and sum
         self.confirmed = 0
-        self._untried = self._pulls = self._observations = 0
+        self._untried = self._pulls = 0
         # The waiting chunk: the counts at its start, its decisions as (round, arm, *the arm's
         # counts before), and its updates as (decisions before it, arm, *the arm's new counts).
         self._base: Floats = np.empty((0, 3))
@@ -63,44 +72,35 @@ class ChoiceChecker:
             rounds >= _MIN_CHUNK_ROUNDS and rounds * len(self.counts) >= _CHUNK_CELLS
         )
 
-    def has_model(self, stored: str) -> bool:
-        return self._spread in (None, Spread.read(self._measure, stored))
-
     def append_arm(self, active: bool, pulls: int, observations: int, reward_sum: float) -> None:
         self.active.append(active)
         self.counts.append((pulls, observations, reward_sum))
         self._untried += pulls == 0
         self._pulls += pulls
-        self._observations += observations
 
-    def pull(self, round: int, arm: int, excluded: Sequence[int], *, by_policy: bool) -> None:
+    def pull(
+        self, round: int, arm: int, excluded: Sequence[int], origin: Origin, *, by_policy: bool
+    ) -> None:
         if by_policy and (self._is_checkable or self._untried):
             self._decisions.append((round, arm, *self.counts[arm]))
-            evidence = self._observations if self._measure.ignore_missing else self._pulls
-            variance = self._spread.variance(evidence) if self._spread else 0.0
-            self._requests.append(_Request(self._pulls + 1, variance, excluded))
-        if self._spread:
-            self._spread.on_pull()
+            self._requests.append(_Request(self._pulls + 1, excluded))
         pulls, observations, reward_sum = self.counts[arm]
         self._untried -= pulls == 0
         self._pulls += 1
         self._update(arm, (pulls + 1, observations, reward_sum))
 
-    def cancel(self, arm: int) -> None:
-        if self._spread:
-            self._spread.on_cancel()
+    def cancel(self, arm: int, origin: Origin, time_ms: int) -> None:
         pulls, observations, reward_sum = self.counts[arm]
         self._untried += pulls == 1
         self._pulls -= 1
         self._update(arm, (pulls - 1, observations, reward_sum))
 
-    def reward(self, arm: int, value: float, earlier: float | None) -> None:
+    def reward(
+        self, arm: int, value: float, earlier: float | None, origin: Origin, time_ms: int
+    ) -> None:
         """Under a sum it replaces the decision's `earlier` worth."""
-        if self._spread:
-            self._spread.on_reward(value, earlier)
         pulls, observations, reward_sum = self.counts[arm]
         is_first = earlier is None
-        self._observations += is_first
         self._update(arm, (pulls, observations + is_first, reward_sum + (value - (earlier or 0.0))))
 
     def _update(self, arm: int, counts: tuple[int, int, float]) -> None:
@@ -158,8 +158,7 @@ class ChoiceChecker:
 
     def _view(self, states: Floats, t: int | Ints) -> View:
         """Each state, along the last axis but one, as an eligible arm."""
-        model = ledger_model(self._measure, Tallies(*np.moveaxis(states, -1, 0)))
-        return model.view(t, np.full(1, True))
+        return ledger_view(self._measure, Tallies(*np.moveaxis(states, -1, 0)), t, np.full(1, True))
 
     def _scores(self, states: Floats, t: int) -> Floats:
         (scores,) = self._rankings(self._view(states, t))
@@ -172,15 +171,13 @@ class ChoiceChecker:
         self, decisions: Floats, requests: list[_Request], arms: Ints, states: Floats, seen: Ints
     ) -> WrongChoice | None:
         rounds, given = decisions[:, :2].astype(np.int64).T
-        ts, variances, exclusions = zip(*requests, strict=True)
+        ts, exclusions = zip(*requests, strict=True)
         active = np.tile(np.array(self.active)[arms], (len(given), 1))
         for place, excluded in enumerate(exclusions):
             if excluded:  # and then `arms` is all of them
                 active[place, excluded] = False
         view = self._view(states[seen], np.array(ts))
-        scores = np.array(
-            self._rankings(replace(view, eligible=active, variance=np.array(variances)))
-        )
+        scores = np.array(self._rankings(replace(view, eligible=active)))
         best, own = scores.max(axis=2), scores[:, np.arange(len(given)), arms.searchsorted(given)]
         certain = np.isinf(best[0]) | self._is_checkable
         beaten = own < best - SCORE_TOLERANCE
@@ -198,19 +195,13 @@ class ChoiceChecker:
             self.confirmed += int(certain.sum())
             return None
         first = int(wrong.all(axis=0).argmax())
-        due = arms[scores[:, first].argmax(axis=1)].tolist()
-        if due[0] != due[-1]:
-            why = ", the leader or the challenger"
-        elif not beaten[0, first]:
-            due, why = (
-                [arms[column[row == first][0]]],
-                ", which has the same counts and comes first",
-            )
-        elif np.isinf(best[0, first]):
-            why = ", which is untried"
-        else:
-            why = f", whose score is better by {best[0, first] - own[0, first]:.3g}"
-        return WrongChoice(int(rounds[first]), int(given[first]), tuple(dict.fromkeys(due)), why)
+        found = WrongChoice.of(int(rounds[first]), int(given[first]), arms, scores[:, first])
+        if len(found.due) > 1 or beaten[0, first]:
+            return found
+        earlier_twin = int(arms[column[row == first][0]])
+        return replace(
+            found, due=(earlier_twin,), why=", which has the same counts and comes first"
+        )
 
 
 def _table(rows: list[tuple[int, int, int, int, float]]) -> Floats:

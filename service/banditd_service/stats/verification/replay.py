@@ -4,22 +4,27 @@ Feed a `Replay` the log's events in order, then call `finish`. Any call may rais
 names the first round that differs, though that round may have been fed some calls earlier.
 """
 
+import json
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from itertools import zip_longest
 from typing import NoReturn
+from zlib import crc32
 
 from banditd_service.domain.errors import quote
-from banditd_service.domain.events import ArmCounts, MetricCounts, Reward
+from banditd_service.domain.events import ArmCounts, Cancelled, MetricCounts, Origin, Reward
 from banditd_service.domain.experiment import Experiment
+from banditd_service.stats.verification import handover
 from banditd_service.stats.verification.choices import ChoiceChecker
+from banditd_service.stats.verification.learnt import LearntChecker
 from banditd_service.stats.verification.reports import Effect, ReportChecker, WrongReport
 
 # What is known of a round: these two flags, and its arm's index, which is below limits.MAX_ARMS.
 _REWARDED, _CANCELLED, _ARM = 0x8000, 0x4000, 0x3FFF
 _PAGE_ROUNDS = 4096
+_NO_ORIGIN = Origin(0, {})
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +68,7 @@ class _Extras:
 
 
 class Replay:
-    """Starts from what a checkpoint holds, and keeps two bytes for each later round."""
+    """Starts from what a checkpoint holds, and keeps two to six bytes for each later round."""
 
     def __init__(
         self, experiment: Experiment, rounds: int, arms: Sequence[ArmCounts], model: str = ""
@@ -73,7 +78,9 @@ class Replay:
         self._start = self._rounds = rounds
         self._names = [arm.name for arm in arms]
         self._index = {name: index for index, name in enumerate(self._names)}
-        self._checker = ChoiceChecker(experiment, model)
+        start = json.loads(model) if model else handover.steering_of(experiment)
+        self._experiment = handover.steered(experiment, start)
+        self._checker = _checker_for(self._experiment, start)
         for arm in arms:
             self._checker.append_arm(not arm.retired, arm.pulls, arm.observations, arm.reward_sum)
         self._extras: dict[str, _Extras] = defaultdict(_Extras)
@@ -83,6 +90,7 @@ class Replay:
         self._stopped = ""
         self._reward_count = self._cancel_count = 0
         self._decided = array("H")
+        self._origins = array("I")  # a checksum for each of the latest rounds whose model needs it
         # Of the decisions before the checkpoint: how many may still be rewarded, and their flags.
         self._unrewarded = {arm.name: arm.pulls - arm.observations for arm in arms}
         self._early: dict[int, array[int]] = defaultdict(lambda: array("H", [0]) * _PAGE_ROUNDS)
@@ -90,7 +98,13 @@ class Replay:
             raise Mismatch(rounds, f"the checkpoint's pulls add up to {pulls}")
 
     def decision(
-        self, round: int, arm: str, *, uniform: bool, excluded: Sequence[str] = ()
+        self,
+        round: int,
+        arm: str,
+        origin: Origin,
+        *,
+        uniform: bool,
+        excluded: Sequence[str] = (),
     ) -> None:
         due = self._rounds + 1
         if round != due:
@@ -105,7 +119,9 @@ class Replay:
         self._rounds = round
         self._decided.append(index)
         left_out = [self._index[name] for name in excluded if name in self._index]
-        self._checker.pull(round, index, left_out, by_policy=not uniform)
+        if self._needs_origins:
+            self._origins.append(_checksum(origin))
+        self._checker.pull(round, index, left_out, origin, by_policy=not uniform)
         if self._checker.is_full:
             self._check_choices()
 
@@ -125,21 +141,24 @@ class Replay:
             self._fail(round, "it was rewarded twice")
         if effect.earlier is None:
             self._claim(round, arm, "reward", _REWARDED)
-        self._checker.reward(self._index[arm], report.value, effect.earlier)
+        origin = self._origin(round, report.origin, "reward", time_ms)
+        self._checker.reward(self._index[arm], report.value, effect.earlier, origin, time_ms)
         if self._checker.is_full:
             self._check_choices()
 
-    def cancel(self, round: int, arm: str) -> None:
+    def cancel(self, cancelled: Cancelled, time_ms: int) -> None:
+        round, arm = cancelled.round, cancelled.arm
         if self._flags(round, arm, "cancel") & _REWARDED or self._reports.has_any(round):
             self._fail(round, "it was cancelled though it had a report")
         self._claim(round, arm, "cancel", _CANCELLED)
         self._cancel_count += 1
         self._extras[arm].cancelled += 1
-        self._checker.cancel(self._index[arm])
+        origin = self._origin(round, cancelled.origin, "cancel", time_ms)
+        self._checker.cancel(self._index[arm], origin, time_ms)
         if self._checker.is_full:
             self._check_choices()
 
-    def add_arm(self, arm: str) -> None:
+    def add_arm(self, arm: str, time_ms: int) -> None:
         """Adds a new arm, or brings a retired one back."""
         self._check_choices()
         if arm in self._index:
@@ -148,6 +167,21 @@ class Replay:
             self._index[arm] = len(self._names)
             self._names.append(arm)
             self._checker.append_arm(True, 0, 0, 0.0)
+            if isinstance(self._checker, LearntChecker):
+                self._checker.start_prior(time_ms)
+
+    def steer(self, model: str, time_ms: int) -> None:
+        """For a change of the policy, a parameter or the half-life."""
+        self._check_choices()
+        turn, old, checker = json.loads(model), self._experiment, self._checker
+        new = self._experiment = handover.steered(old, turn)
+        if not (_is_learnt(old) and _is_learnt(new)):
+            self._checker = _checker_for(new, {})
+            self._checker.confirmed = checker.confirmed
+            for active, counts in zip(checker.active, checker.counts, strict=True):
+                self._checker.append_arm(active, *counts)
+        if isinstance(self._checker, LearntChecker):
+            self._checker.steer(old, new, turn["noise"], time_ms)
 
     def retire_arm(self, arm: str) -> None:
         self._check_choices()
@@ -175,7 +209,7 @@ class Replay:
                 self._fail(last, f"the log has {len(self._names)} arms, the totals {len(arms)}")
             if ours != stored:
                 self._fail(last, _difference(ours, stored))
-        if not self._checker.has_model(model):
+        if model and not self._has_model(json.loads(model)):
             self._fail(last, "by then the log gives the policy another model than the totals do")
         return Verified(
             first_round=self._start + 1,
@@ -185,6 +219,27 @@ class Replay:
             rewards=self._reward_count,
             cancelled=self._cancel_count,
         )
+
+    def _has_model(self, stored: handover.Handover) -> bool:
+        steering, checker = handover.steering_of(self._experiment), self._checker
+        return steering == {name: stored[name] for name in steering} and (
+            isinstance(checker, ChoiceChecker) or checker.has_model(stored)
+        )
+
+    @property
+    def _needs_origins(self) -> bool:
+        return self._experiment.fades or bool(self._experiment.segment_by)
+
+    def _origin(self, round: int, logged: Origin | None, event: str, time_ms: int) -> Origin:
+        """That of an event's decision. It is taken on trust if the decision was not seen."""
+        if not self._needs_origins:
+            return _NO_ORIGIN
+        if logged is None or logged.time_ms > time_ms:
+            self._fail(round, f"its {event} does not say when it was decided")
+        since = self._rounds - round
+        if since < len(self._origins) and self._origins[-1 - since] != _checksum(logged):
+            self._fail(round, f"its {event} has another time or context than it had")
+        return logged
 
     def _arms(self) -> list[ArmCounts]:
         arms, checker = [], self._checker
@@ -236,6 +291,18 @@ class Replay:
     def _fail(self, round: int, problem: str) -> NoReturn:
         self._check_choices()  # an earlier decision that is still waiting may be wrong too
         raise Mismatch(round, problem)
+
+
+def _is_learnt(experiment: Experiment) -> bool:
+    return experiment.has_memory or experiment.has_priors
+
+
+def _checker_for(experiment: Experiment, start: handover.Handover) -> ChoiceChecker | LearntChecker:
+    return LearntChecker(experiment, start) if _is_learnt(experiment) else ChoiceChecker(experiment)
+
+
+def _checksum(origin: Origin) -> int:
+    return crc32(repr((origin.time_ms, sorted(origin.context.items()))).encode())
 
 
 def _difference(ours: ArmCounts, stored: ArmCounts) -> str:

@@ -21,7 +21,7 @@ _LOADER = (
 )
 # Redis would build the table of protocol.lua's constants anew for every call, at a tenth of the
 # call's cost. So they are taken out of the table and put where they are used.
-_CONSTANT = re.compile(r"\b([A-Z_]+) = ('[^']*'|\d+),")
+_CONSTANT = re.compile(r"\b([A-Z_]+) = ('[^']*'|[\d.]+),")
 _USE_OF_CONSTANT = re.compile(r"\bprotocol\.([A-Z_]+)\b")
 
 

@@ -3,8 +3,8 @@
 -- KEYS   the experiment's, then those that the change gives it
 -- ARGV   its etag, and how many keys and arms it has; the format that the new definition needs, the
 --        new etag, settings and arms; the change for the log; the arms whose payloads change; the
---        metrics that are added; if an arm is added or retired, its number and a 1 or a 0 for
---        whether it is now active
+--        metrics that are added; what steer.lua takes, or ''; if an arm is added or retired, its
+--        number and a 1 or a 0 for whether it is now active
 -- reply  empty
 local experiment = require('experiment')
 local protocol = require('protocol')
@@ -13,8 +13,8 @@ local format = string.format
 
 local CHANGES_KEPT = 100
 local key_count, arm_count, needed = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
-local etag, settings, arms, change, edited, new_metrics = unpack(ARGV, 5, 10)
-local arm, active = tonumber(ARGV[11]), ARGV[12]
+local etag, settings, arms, change, edited, new_metrics, turn = unpack(ARGV, 5, 11)
+local arm, active = tonumber(ARGV[12]), ARGV[13]
 
 local context, refusal = experiment.open(ARGV[1], key_count)
 if not context then return refusal end
@@ -60,6 +60,7 @@ end
 local entry = format(protocol.CHANGE_ENTRY, context.now, change)
 local edits, changes = edited ~= '' and edits_after(), latest_changes_with(entry)
 local starts = new_metrics ~= '' and metric_starts_after()
+local drops_memory = turn ~= '' and require('steer')(context, cjson.decode(turn))
 
 server.write_even_when_full()
 head.events = head.events + 1
@@ -68,6 +69,8 @@ redis.call('XADD', key.log, format(protocol.POSITION, head.rounds, head.events),
 experiment.save_head(context, 'format', math.max(needed, head.format),
   'etag', etag, 'settings', settings, 'arms', arms, 'changes', changes)
 server.start_hashes(unpack(KEYS, key_count + 1))
+experiment.save_fields(context)
+if drops_memory then redis.call('UNLINK', key.model) end
 if arm then
   -- A new arm's record, or the first byte of a known arm's.
   local record = arm > arm_count and format(protocol.RECORD, 1, 0, 0, 0) or active
@@ -77,4 +80,9 @@ if edits then redis.call('HSET', key.meta, 'edits', edits) end
 if starts then redis.call('HSET', key.meta, unpack(starts)) end
 -- No bucket spans two sets of arms or of metrics, or two payloads.
 if arm or edits or starts then redis.call('HSET', key.meta, 'bucket_end', 0) end
+-- Nor does a segment's cell, but for an arm that is retired, and so no longer compared.
+if key.value_cells and (active == '1' or edits) then
+  server.start_hashes(key.value_cells)
+  redis.call('HSET', key.meta, 'cells_since', context.now)
+end
 return {}

@@ -2,14 +2,14 @@
 --
 -- KEYS   the new experiment's
 -- ARGV   its format, etag, secret, settings, arms and origin; the change for the log; a 1 or a 0
---        for each arm, for whether it is active
+--        for each arm, for whether it is active; its half-life, or 0
 -- reply  the origin, etag, time of creation, settings and arms of the experiment that now exists
 local experiment = require('experiment')
 local protocol = require('protocol')
 local server = require('server')
 local format = string.format
 
-local storage_format, etag, secret, settings, arms, origin, change, active = unpack(ARGV)
+local storage_format, etag, secret, settings, arms, origin, change, active, half_life = unpack(ARGV)
 local key = experiment.keys()
 
 local function create(now)
@@ -34,6 +34,9 @@ local function create(now)
     format(protocol.CELL, 0, 0, 0, 0))
   server.start_hashes(key.rewarded, key.units, key.requests,
     unpack(KEYS, experiment.COMMON_KEYS + 1))
+  if half_life ~= '0' then
+    redis.call('HSET', key.model, 'paces', format('[%d,%s,0]', now, half_life)) -- see memory.lua
+  end
 end
 
 local _, refusal = experiment.open('', experiment.COMMON_KEYS)

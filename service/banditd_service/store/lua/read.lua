@@ -15,16 +15,29 @@ function read.meta(...)
   return redis.call('HMGET', key.meta, ...)
 end
 
--- The time, the checkpoint where the retained log starts, and one for where it ends.
-function read.ends(arms)
-  local start = redis.call('LINDEX', key.checkpoints, 0)
-  return {now, start, require('history').checkpoint(context, tonumber(arms))}
+-- The same of another hash.
+function read.fields(part, ...)
+  return redis.call('HMGET', key[part], ...)
 end
 
--- The mark where the retained log starts, and at most so many entries between two positions.
+-- The numbered values of contexts, as fields and values.
+function read.values()
+  return key.values and redis.call('HGETALL', key.values) or {}
+end
+
+-- The time, the checkpoint where the retained log starts, one for where it ends, the values, and
+-- the settings that the experiment was created with.
+function read.ends(arms)
+  local start = redis.call('LINDEX', key.checkpoints, 0)
+  local last = require('history').checkpoint(context, tonumber(arms))
+  return {now, start, last, read.values(), string.match(read.meta('origin')[1] or '', '^[^\n]*')}
+end
+
+-- The mark where the retained log starts, at most so many entries between two positions, and the
+-- values.
 function read.log(first, last, count)
   local entries = redis.call('XRANGE', key.log, first, last, 'COUNT', count)
-  return {redis.call('HGET', key.meta, 'log_start'), entries}
+  return {redis.call('HGET', key.meta, 'log_start'), entries, read.values()}
 end
 
 -- The time, where the log ends, the buckets, and what else parts them into periods.

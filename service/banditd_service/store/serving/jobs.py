@@ -84,8 +84,9 @@ class ItemsInProgress:
         run: list[str] = []
         run_kind = ""
         piece = self._items[start : start + _PIECE - start % _PIECE]
+        anyone = None if experiment.segment_by else ANYONE  # which needs no writing
         for position, item in enumerate(piece, start):
-            if item is ANYONE and run_kind == protocol.SELECT:
+            if item is anyone and run_kind == protocol.SELECT:
                 run.append(protocol.ANYONE)
                 continue
             kind, write = _KINDS[type(item)]

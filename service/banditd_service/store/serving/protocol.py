@@ -3,7 +3,10 @@
 Its twin is lua/modules/protocol.lua. Arms are numbered from 1 and times are in milliseconds.
 
     STAMP       TIME,NONCE                   names one script call
-    DECISION    STAMP,ROUND,ARM,KIND         KIND is 1 if the arm was drawn uniformly, + 2 × GROUP
+    DECISION    STAMP,ROUND,ARM,KIND[VALUES]   KIND is 1 if it was drawn uniformly, + 2 × GROUP
+    CONTEXT     for each attribute of segment_by its value, percent-encoded, and a comma; a * is the
+                value that the rest share
+    VALUES      a / and, for each attribute, its value's number in two hex digits
     GROUP       0 without exclusions; see lua/modules/exclusions.lua
     MEASURE     0 for the reward, and a metric's number from 1
     ODDS        SHARE,ACTIVE_ARMS            all that a propensity needs besides its letter
@@ -16,6 +19,7 @@ Items, sent with spaces between them:
     !ARM                a selection that is forced
     ~UNIT:SET:ARM:ARMS  a selection without these ARMS, which have dots between them and SET as
                         their hash. UNIT may be empty, and ARM stands in where no pull is due
+    =CONTEXT=ITEM       one of these selections, of an experiment with segments
     TARGET=REWARD       a reward; then =MEASURE if it is summed, clipped or of a metric, and
                         =EVENT if it is summed and has one, by its keyed hash. A TARGET is
         #DECISION           a decision
@@ -32,7 +36,7 @@ from here on all is part of the storage format.
         pARM  bARM  uARM    a pull: by the policy, by both it and the uniform draw, by the draw
         tARM  TARM          a pull of one of a coin's two arms: by the coin, by the uniform draw
         PARM  UARM          a pull by a random policy, or by the draw beside one; no propensity
-                            A pull with exclusions goes on with :GROUP:ARMS
+                            A pull with exclusions goes on with :GROUP:ARMS, and then any VALUES
         sDECISION           the unit's earlier decision
         fARM  hARM  cARM    no pull: forced, halted by a pause, concluded
         eARM                no pull: it stands in for an excluded arm
@@ -49,10 +53,11 @@ expects.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from hashlib import blake2b
-from itertools import chain, filterfalse
+from itertools import chain, compress, filterfalse
+from urllib import parse
 
 from banditd_service.domain import checks, history, limits
 from banditd_service.domain.errors import (
@@ -65,6 +70,7 @@ from banditd_service.domain.errors import (
 )
 from banditd_service.domain.experiment import Experiment, State
 from banditd_service.domain.rewards import Bounded
+from banditd_service.domain.segments import OTHER_NAME
 from banditd_service.domain.traffic import (
     Cancel,
     Cancellation,
@@ -75,6 +81,7 @@ from banditd_service.domain.traffic import (
     Report,
     Select,
 )
+from banditd_service.stats.model.priors import priors_of
 from banditd_service.store.serving.ids import IdFields, Signer
 
 SELECT, REWARD, CANCEL = "select", "reward", "cancel"  # the kinds of job
@@ -92,6 +99,10 @@ _ONE_LETTER: dict[str, Receipt | Cancellation | None] = {
 
 
 def settings(experiment: Experiment) -> str:
+    return json.dumps(settings_table(experiment), separators=(",", ":"))
+
+
+def settings_table(experiment: Experiment) -> dict[str, object]:
     """What the serving modules find in `context.settings`."""
     rewards, state = experiment.rewards, experiment.state
     letter, arm = ("h", experiment.control) if state is State.PAUSED else ("c", experiment.winner)
@@ -125,12 +136,35 @@ def settings(experiment: Experiment) -> str:
             | {name: getattr(each.rewards, name) for name in ("low", "high", "default")}
             for each in experiment.measures
         ]
-    if experiment.policy.needs_variance:
-        values["needs_variance"] = True
-    return json.dumps(values, separators=(",", ":"))
+    values |= {name: True for name in ("fades", "needs_spread") if getattr(experiment, name)}
+    if experiment.segment_by:
+        values |= {"has_segments": True, "slot": history.slot_ms(experiment)}
+    if experiment.has_priors:
+        pulls, means = priors_of(experiment)
+        values["priors"] = {"pulls": pulls.tolist(), "means": means.tolist()}
+    return values
 
 
 def select_item(experiment: Experiment, signer: Signer, select: Select) -> str:
+    item = _selection(experiment, signer, select)
+    if not experiment.segment_by:
+        return item
+    return f"={_context(experiment.segment_by, _values(experiment, select))}={item}"
+
+
+def _values(experiment: Experiment, select: Select) -> tuple[str, ...]:
+    context = select.context or {}
+    return tuple([context.get(attribute, "") for attribute in experiment.segment_by])
+
+
+@lru_cache(maxsize=1024)
+def _context(attributes: tuple[str, ...], values: tuple[str, ...]) -> str:
+    for attribute, value in zip(attributes, values, strict=True):
+        checks.check_size(f"context[{quote(attribute)}]", value, limits.MAX_VALUE_BYTES)
+    return "".join(f"{'*' if each == OTHER_NAME else parse.quote(each, '')}," for each in values)
+
+
+def _selection(experiment: Experiment, signer: Signer, select: Select) -> str:
     item = _unit_item(signer, select.unit) if select.unit else ANYONE
     excluded = experiment.find_excluded(select.exclude_arms) if select.exclude_arms else None
     if select.force_arm:
@@ -187,8 +221,9 @@ def _target(experiment: Experiment, signer: Signer, item: Report | Cancel) -> st
             f"decision_id is {quote(item.decision_id)}, which this experiment did not issue; "
             "send an id from one of its selections, unchanged"
         )
-    time_ms, nonce, round_, arm, kind = fields
-    return f"#{time_ms},{nonce},{round_},{arm},{kind}" if round_ else f"!{arm}"
+    time_ms, nonce, round_, arm, kind = fields[:5]
+    values = "/" + fields[5][: len(experiment.segment_by)].hex() if len(fields) > 5 else ""
+    return f"#{time_ms},{nonce},{round_},{arm},{kind}{values}" if round_ else f"!{arm}"
 
 
 def fingerprint(experiment: Experiment, signer: Signer, item: Report | Select) -> str:
@@ -199,7 +234,9 @@ def fingerprint(experiment: Experiment, signer: Signer, item: Report | Select) -
             text = json.dumps([text, item.metric, item.event_id])
         return signer.digest(text)
     text = f"s{len(item.unit)}:{item.unit}{item.force_arm}"
-    if item.exclude_arms:
+    if experiment.segment_by:
+        text = json.dumps([text, *_values(experiment, item)])
+    if item.exclude_arms or experiment.segment_by:
         return signer.digest(json.dumps([text, *sorted(set(item.exclude_arms))]))
     return signer.digest(text) if item.unit or item.force_arm else "-"
 
@@ -218,6 +255,9 @@ def _number(value: float) -> str:
 def read_decisions(experiment: Experiment, signer: Signer, answer: str) -> list[Decision | None]:
     """None stands for a refused item."""
     header, odds, *tokens = answer.split(" ")
+    values: list[bytes] = []
+    if experiment.segment_by:
+        tokens, values = split_values(tokens)
     time_ms, nonce, round_ = map(int, header.split(","))
     arms, read = experiment.arms, read_pull if ":" in answer else _read_pull
     decisions: list[Decision | None] = []
@@ -237,9 +277,24 @@ def read_decisions(experiment: Experiment, signer: Signer, answer: str) -> list[
         else:
             unsigned.append((time_ms, nonce, 0, arm := int(token[1:]), 0))
             decisions.append(Decision(arms[arm - 1], "", 0, _NO_PULL[letter], None))
-    for decision, id_ in zip(filter(None, decisions), signer.issue(unsigned), strict=True):
+    ids = issue_ids(signer, unsigned, list(compress(values, decisions)))
+    for decision, id_ in zip(filter(None, decisions), ids, strict=True):
         decision.id = id_
     return decisions
+
+
+def split_values(tokens: Iterable[str]) -> tuple[list[str], list[bytes]]:
+    """Each token without its VALUES, and their numbers."""
+    parts = [token.partition("/") for token in tokens]
+    return [token for token, _, _ in parts], [bytes.fromhex(digits) for _, _, digits in parts]
+
+
+def issue_ids(signer: Signer, decisions: Iterable[IdFields], values: Sequence[bytes]) -> list[str]:
+    """`values` has those of each decision, or is empty."""
+    if not values:
+        return signer.issue(decisions)
+    joined = ((*fields[:5], own) for fields, own in zip(decisions, values, strict=True))
+    return signer.issue(joined, with_values=True)
 
 
 def read_pull(token: str, odds: str) -> tuple[int, int, Reason, float | None]:

@@ -2,14 +2,21 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import astuple, replace
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 import banditd
 from banditd import ChangeKind
 from banditd_service.domain import kinds
 from banditd_service.domain.errors import FormatTooNew
-from banditd_service.domain.events import ArmCounts, MetricCounts, Reward, Workings
+from banditd_service.domain.events import (
+    ArmCounts,
+    Cancelled,
+    MetricCounts,
+    Origin,
+    Reward,
+    Workings,
+)
 from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.settings import settings_of
 from banditd_service.stats.policies import POLICIES
@@ -20,24 +27,26 @@ def replay_log(experiment: banditd.Experiment, events: Iterator[banditd.LogEvent
     start = next(events)
     if experiment.policy is banditd.Policy.UNKNOWN or not isinstance(start, banditd.Checkpoint):
         raise _too_new()
-    replay = Replay(
-        _in_domain(Experiment, experiment), start.rounds, _arms(start.arms), start.model
+    defined = replace(
+        _in_domain(Experiment, experiment), create_time_ms=_ms(experiment.create_time)
     )
+    replay = Replay(defined, start.rounds, _arms(start.arms), start.model)
     for event in events:
         match event:
             case banditd.LoggedDecision():
                 uniform = event.reason is banditd.Reason.UNIFORM
+                origin = Origin(_ms(event.time), event.context)
                 replay.decision(
-                    event.round, event.arm, uniform=uniform, excluded=event.exclude_arms
+                    event.round, event.arm, origin, uniform=uniform, excluded=event.exclude_arms
                 )
             case banditd.LoggedReward():
-                replay.reward(*_report(event, event.reward, ""))
+                replay.reward(*_report(event, event.reward, "", _origin(event)))
             case banditd.LoggedMetric():
-                replay.reward(*_report(event, event.value, event.metric))
+                replay.reward(*_report(event, event.value, event.metric, None))
             case banditd.LoggedCancel():
-                replay.cancel(event.round, event.arm)
+                replay.cancel(Cancelled(event.round, event.arm, _origin(event)), _ms(event.time))
             case banditd.LoggedChange(kind=ChangeKind.ARM_ADDED):
-                replay.add_arm(event.arm)
+                replay.add_arm(event.arm, _ms(event.time))
             case banditd.LoggedChange(kind=ChangeKind.ARM_RETIRED):
                 replay.retire_arm(event.arm)
             case banditd.LoggedChange(kind=ChangeKind.PAUSED):
@@ -47,7 +56,8 @@ def replay_log(experiment: banditd.Experiment, events: Iterator[banditd.LogEvent
             case banditd.LoggedChange(kind=ChangeKind.RESUMED):
                 replay.resume()
             case banditd.LoggedChange(kind=ChangeKind.CREATED | ChangeKind.UPDATED):
-                pass
+                if event.model:
+                    replay.steer(event.model, _ms(event.time))
             case banditd.Totals():
                 return replay.finish(event.rounds, _arms(event.arms), event.model)
             case _:
@@ -90,10 +100,21 @@ def _arms(arms: Iterable[banditd.ArmCounts]) -> list[ArmCounts]:
 
 
 def _report(
-    event: banditd.LoggedReward | banditd.LoggedMetric, value: float, metric: str
+    event: banditd.LoggedReward | banditd.LoggedMetric,
+    value: float,
+    metric: str,
+    origin: Origin | None,
 ) -> tuple[Reward, int]:
     how = Workings(*astuple(event.report)) if event.report else None
-    return Reward(event.round, event.arm, value, metric, how), round(event.time.timestamp() * 1000)
+    return Reward(event.round, event.arm, value, metric, how, origin), _ms(event.time)
+
+
+def _origin(event: banditd.LoggedReward | banditd.LoggedCancel) -> Origin | None:
+    return Origin(_ms(event.decision_time), event.context) if event.decision_time else None
+
+
+def _ms(time: datetime) -> int:
+    return round(time.timestamp() * 1000)
 
 
 def _too_new() -> FormatTooNew:

@@ -18,7 +18,7 @@ return function(context, model)
   -- `is_free` says, from its round and time, whether nobody else holds the decision.
   local function cancel(decision, is_stored, is_free)
     context.work = context.work + WORK_PER_CANCEL
-    local stamp, time, _, round_text, arm, kind =
+    local stamp, time, _, round_text, arm, kind, values =
       protocol.read('requests', protocol.READ_DECISION, decision)
     local round, bucket = tonumber(round_text), decisions.buckets[stamp]
     arm, time = tonumber(arm), tonumber(time)
@@ -33,13 +33,15 @@ return function(context, model)
     if not bucket or has_report or not is_free(round, time) then return protocol.KEPT end
 
     decisions.cancelled(round, true)
-    ledger.cancel(bucket, arm, tonumber(kind), format('%d,%d', round, arm))
+    kind = tonumber(kind)
+    local origin = decisions.origin(format('%d', time), values)
+    ledger.cancel(bucket, arm, kind, format('%d,%d%s', round, arm, origin))
     local totals = extras.read(context, arm, 2)
     totals[1] = totals[1] + 1
     extras.write(context, arm, totals)
     experiment.raise_format(context, protocol.SECOND_FORMAT)
     if reports then reports.on_cancel(round, arm) end
-    model.on_cancel(arm)
+    model.on_cancel(arm, time, values, kind)
     return protocol.CANCELLED
   end
 
@@ -59,11 +61,11 @@ return function(context, model)
   local function add_decisions(list, answer)
     local stamp, round, tokens = match(answer, protocol.READ_DECISIONS_HEADER)
     for token in string.gmatch(tokens or '', '%S+') do
-      local letter, arm, group = match(token, protocol.READ_PULL)
+      local letter, arm, group, values = match(token, protocol.READ_PULL)
       if letter then
         local kind = (string.find('buTU', letter) and 1 or 0) + 2 * (tonumber(group) or 0)
         round = round + 1
-        list[#list + 1] = format(protocol.DECISION, stamp, round, tonumber(arm), kind)
+        list[#list + 1] = format(protocol.DECISION, stamp, round, tonumber(arm), kind, values)
       elseif string.sub(token, 1, 1) == protocol.STICKY then
         list[#list + 1] = string.sub(token, 2)
       end

@@ -41,6 +41,12 @@ local function open(context)
     return buckets[stamp]
   end
 
+  -- What ends the log's token for a reward or a cancel.
+  local function origin(time, values)
+    local settings = context.settings
+    return (settings.fades or settings.has_segments) and format(protocol.ORIGIN, time, values) or ''
+  end
+
   local function lost()
     context.found_lost = true
     return protocol.LOST
@@ -63,7 +69,7 @@ local function open(context)
   end)
 
   return {
-    buckets = buckets, find_bucket = find_bucket, lost = lost,
+    buckets = buckets, find_bucket = find_bucket, origin = origin, lost = lost,
     rewarded = rewarded, cancelled = cancelled,
   }
 end

@@ -11,7 +11,7 @@ local protocol = require('protocol')
 local server = require('server')
 local NEWEST_FORMAT = require('newest_format')
 
-local COMMON_KEYS = 9
+local COMMON_KEYS, ARGUMENTS_AT_ONCE = 9, 4000
 local CATCH_UP_PACE, LONGEST_UNTIDIED = 0.9, 120000
 
 local function keys()
@@ -94,7 +94,10 @@ local function save_fields(context)
       fields[#fields + 1] = field
       fields[#fields + 1] = value
     end
-    redis.call('HSET', context.key[part], unpack(fields))
+    for first = 1, #fields, ARGUMENTS_AT_ONCE do
+      local last = math.min(first + ARGUMENTS_AT_ONCE - 1, #fields)
+      redis.call('HSET', context.key[part], unpack(fields, first, last))
+    end
   end
 end
 

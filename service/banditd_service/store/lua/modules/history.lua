@@ -45,13 +45,15 @@ function history.cells_after(context, names, additions)
   return fields
 end
 
--- The counts, the model's state and the extras as of the last event, after the mark of that event.
+-- The counts, the extras and the model as of the last event, after the mark of that event.
 function history.checkpoint(context, arms)
   local head, counts = context.head, redis.call('GET', context.key.counts)
   protocol.read_records(counts, arms)
-  local model = redis.call('HGET', context.key.meta, 'model') or ''
+  local steering = redis.call('HGET', context.key.meta, 'steering')
+  local memory = context.key.model and table.concat(redis.call('HGETALL', context.key.model), ' ')
   return format(protocol.MARK, head.clock, head.rounds, head.events)
-    .. ' ' .. counts .. model .. require('extras').of_all(context, arms)
+    .. ' ' .. counts .. require('extras').of_all(context, arms)
+    .. ((steering or memory) and '\n' .. (steering or '') .. '\n' .. (memory or '') or '')
 end
 
 return history

@@ -4,10 +4,10 @@
 -- The ledger's means are then those of the reports. An arm that has none takes the mean of all, and
 -- n is the pulls times the share of all pulls that have a report, so a burst still spreads out.
 
--- Takes the plain model, and the context of serve.lua.
-return function(model, context)
-  local ledger, settings, n = context.ledger, context.settings, {}
-  local pulls, observations, sums = ledger.pulls, ledger.observations, ledger.sums
+-- Takes the plain model, the context of serve.lua, and the model's tallies.
+return function(model, context, tallies)
+  local settings, n = context.settings, {}
+  local pulls, observations, sums = tallies.pulls, tallies.observations, tallies.sums
   local view_of_ledger = model.view
 
   function model.view(excluded)
@@ -22,7 +22,7 @@ return function(model, context)
       if observations[arm] == 0 then mean[arm] = pooled end
     end
     context.work = context.work + 2 * #pulls
-    view.n, view.reports = n, reports
+    view.n = n
     return view
   end
 

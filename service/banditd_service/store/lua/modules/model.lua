@@ -3,18 +3,25 @@
 --   eligible   the arms to choose among, in order
 --   untried    the first of them with no evidence, if there is one
 --   n, mean    by arm: the weight of its evidence in pulls, and its mean in scaled rewards
---   t          all pulls, with the one being decided
---   reports    how many decisions have a reward, where the others are no evidence
---   variance   of all scaled rewards, if the policy needs it
+--   t          all weight, with the pull being decided
+--   variance, dispersion   of the rewards, if the policy needs them; see spread.lua
 --
--- This is the model of a plain experiment, which is its ledger, so it has no state to save.
+-- The ledger has counted an event before the model hears of it. A model has:
+--
+--   view(a set of excluded arms or nil, VALUES)
+--   on_pull(arm, VALUES, KIND)
+--   on_cancel(arm, the decision's time, VALUES, KIND)
+--   on_reward(arm, reward, the one that it replaces under a sum, the decision's time, VALUES, KIND)
+--   save()
+--
+-- The model of a plain experiment is its ledger. Each setting wraps that in another model.
 local model = {}
 
--- Takes the context of serve.lua.
-function model.load(context)
-  local ledger, head, settings = context.ledger, context.head, context.settings
+-- `tallies` are the ledger or its faded counts.
+local function plain(context, tallies, memory)
+  local head, settings = context.head, context.settings
   local offset, scale, is_bounded = settings.offset, settings.scale, settings.is_bounded
-  local pulls, mean_of, means = ledger.pulls, ledger.mean, {}
+  local pulls, mean_of, means = tallies.pulls, tallies.mean, {}
   local view = {n = pulls, mean = means, t = 0, eligible = false, untried = false}
   local active, tried = nil, 0 -- the first so many active arms are known to have pulls
 
@@ -44,7 +51,7 @@ function model.load(context)
   -- request is kept between items: which arms are active, and how many of those have pulls.
   local function view_for_request(excluded)
     if not active then
-      active = ledger.load_active_arms()
+      active = tallies.load_active_arms()
       for arm = 1, #pulls do rescale(arm) end
     end
     local untried = active[tried + 1]
@@ -62,15 +69,25 @@ function model.load(context)
     rescale(arm)
   end
 
-  -- view(excluded) takes a set of arms, or nil. The ledger has counted an event before the model
-  -- hears of it, by on_pull(arm), on_cancel(arm), or on_reward(arm, reward, its decision's time,
-  -- the reward that it replaces under a sum).
-  local loaded = {
+  return {
     view = view_for_request, on_pull = rescale, on_reward = rescale, on_cancel = on_cancel,
-    save = function() end,
+    save = memory and memory.save or function() end,
   }
-  if settings.ignore_missing then loaded = require('missing')(loaded, context) end
-  return settings.needs_variance and require('spread')(loaded, context) or loaded
+end
+
+-- Takes the context of serve.lua. Also gives the model's memory and faded counts, if it has them.
+function model.load(context)
+  local settings = context.settings
+  local memory = (settings.fades or settings.needs_spread) and require('memory')(context)
+  local faded = settings.fades and require('faded')(context, memory)
+  local tallies = faded or context.ledger
+  local loaded = plain(context, tallies, memory)
+  if faded then loaded = faded.kept_by(loaded) end
+  if settings.ignore_missing then loaded = require('missing')(loaded, context, tallies) end
+  if settings.needs_spread then loaded = require('spread')(loaded, context, tallies, memory) end
+  if settings.has_segments then loaded = require('segments')(loaded, context, memory) end
+  if settings.priors then loaded = require('priors')(loaded, context, tallies) end
+  return loaded, memory, faded
 end
 
 return model

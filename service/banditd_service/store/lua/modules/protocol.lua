@@ -5,6 +5,7 @@
 local protocol = {
   -- What starts an item.
   ANYONE = '-', UNIT = '@', ARM = '!', REFUSED = 'x', EXCLUDING = '~', REQUEST = '?',
+  OTHER = '*', -- in a context, the value that the rest share
   -- What starts an answer's token.
   BY_POLICY = 'p', BY_BOTH = 'b', BY_CHANCE = 'u',
   BY_COIN = 't', BESIDE_COIN = 'T',
@@ -16,7 +17,8 @@ local protocol = {
 
   -- For string.format.
   STAMP = '%d,%s', -- time, nonce
-  DECISION = '%s,%d,%d,%d', -- stamp, round, arm, kind
+  DECISION = '%s,%d,%d,%d%s', -- stamp, round, arm, kind, values
+  ORIGIN = '@%s%s', -- a decision's time and values, after a logged reward or cancel
   EXCLUSIONS = ':%d:%s', -- group and arms, after a pull's letter and arm
   DECISIONS_HEADER = '%s,%d %s', -- stamp, rounds before, odds
   RECEIPT = ',%d,%.17g', -- observations and mean, after the outcome and the arm
@@ -33,22 +35,24 @@ local protocol = {
   BUCKET = '%d %d %d %d', -- first round, start, end, stretch
   CELL_NAME = '%d %d %d', -- first round, arm, kind
   CELL = '%d %d %.17g %.17g', -- pulls, observations, sum, squares
-  SPREAD = '%.17g %.17g', -- the sum of all scaled rewards, and of their squares
+  SLOT = '%d,%d,%d,%.17g,%.17g', -- its end, and then as a cell
   MERGE = '%d %d %d', -- the two buckets' first rounds, the next arm to move
   REPORTS = '%d %d %s %s', -- the decision's time, how many reports, their sums, their events
   REPORTS_SUM = '%d=%.17g;', -- measure, sum
   -- The names of fields, each by an arm, a group, a measure, a word or a round.
   EXTRAS_FIELD = 'extras:%d', GROUP_FIELD = 'group:%d', LATE_FIELD = 'late:%d',
   UNMEASURED_FIELD = 'unmeasured:%d', CANCELLED_FIELD = 'c%d', HOLDERS_FIELD = '#%d',
+  VALUE_FIELD = '%d %s', -- attribute, value
 
   -- For `read`, with what they capture where that differs from the above.
   READ_REWARD_ITEM = '^(.)([^=]*)=([^=]*)=?(%d*)=?(.*)$', -- sign, target, reward, measure, event
   READ_CANCEL_ITEM = '^(.)([^=]*)(=?)$', -- sign, target, whether only if it was given once
   READ_EXCLUDING_ITEM = '^.([^:]*):(%d+):(%d+):(.*)$', -- unit, set, stand-in, arms
-  -- Stamp, time, the start of a logged reward, round, arm, kind.
-  READ_DECISION = '^((%d+),%d+),((%d+),(%d+),)(%d+)$',
+  READ_CONTEXT_ITEM = '^.([^=]*)=(.*)$', -- context, item
+  -- Stamp, time, the start of a logged reward, round, arm, kind, values.
+  READ_DECISION = '^((%d+),%d+),((%d+),(%d+),)(%d+)(/?%x*)$',
   READ_DECISIONS_HEADER = '^(%d+,%d+),(%d+) %S+(.*)$', -- stamp, rounds before, the tokens
-  READ_PULL = '^([pbutTPU])(%d+):?(%d*)', -- letter, arm, group
+  READ_PULL = '^([pbutTPU])(%d+):?(%d*)[^/]*(.*)', -- letter, arm, group, values
   READ_TIMED = '^(%d+) (%d+)$',
   READ_REPORTS = '^%d+ (%d+) (%S+) (%S*)$', -- all but the time
   READ_REPORTS_SUM = '(%d)=([^;]+);',
@@ -57,7 +61,6 @@ local protocol = {
   READ_BUCKET = '^(%d+) %d+ %d+ %d+$', -- first round
   -- Half-way through a merge a cell may hold only a cancel, or a sum's fall, and so be negative.
   READ_CELL = '^(%-?%d+) (%d+) (%-?%d[%d.e+-]*) (%-?%d[%d.e+-]*)$',
-  READ_SPREAD = '^(%-?%d[%d.e+-]*) (%-?%d[%d.e+-]*)$',
   READ_MERGE = '^(%d+) (%d+) (%d+)$',
   READ_LEADING_NUMBER = '^%d+', -- the time that starts a field's value; a scan's cursor
 
@@ -66,6 +69,8 @@ local protocol = {
   ROUNDS_PER_WORD = 48, -- a bit each, in a number that Lua holds exactly
   -- A cell's kind is 1 if its decisions were uniform, + 2 × their group, + KINDS × its measure.
   KINDS = 256, UNMATCHED = 1, FIRST_GROUP = 2, LAST_GROUP = 127,
+  OTHER_VALUE = 0, MOST_VALUES = 200, MISSING_VALUE = 201, -- the numbers of an attribute's values
+  LEAST_WEIGHT = 0.001, -- what has faded below this is forgotten
   SECOND_FORMAT = 2, -- the first that has exclusions and cancels
 }
 
@@ -73,6 +78,16 @@ local protocol = {
 protocol.numerals = setmetatable({}, {__index = function(known, arm)
   known[arm] = string.format('%d', arm)
   return known[arm]
+end})
+
+-- The SEGMENT of each of these VALUES.
+protocol.segments_of = setmetatable({}, {__index = function(known, values)
+  local segments = {}
+  for i = 1, (#values - 1) / 2 do
+    segments[i] = protocol.numerals[i] .. '/' .. string.sub(values, 2 * i, 2 * i + 1)
+  end
+  known[values] = segments
+  return segments
 end})
 
 -- Ends the script, naming the key at fault. So do the readers below if their text is malformed,
@@ -84,8 +99,8 @@ protocol.damaged = damaged
 
 -- The pattern's captures, as text.
 function protocol.read(part, pattern, text)
-  local first, b, c, d, e, f = string.match(text or '', pattern)
-  return first or damaged(part), b, c, d, e, f
+  local first, b, c, d, e, f, g = string.match(text or '', pattern)
+  return first or damaged(part), b, c, d, e, f, g
 end
 
 -- The four numbers of each of so many records, in one list.
@@ -98,6 +113,11 @@ end
 function protocol.read_object(part, text)
   local ok, object = pcall(cjson.decode, text)
   return ok and type(object) == 'table' and object or damaged(part)
+end
+
+function protocol.read_list(part, text)
+  local list = protocol.read_object(part, text)
+  return string.find(text, '^%[[%d.e+,-]*%]$') and list or damaged(part)
 end
 
 function protocol.read_number(part, text)

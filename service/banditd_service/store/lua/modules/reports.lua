@@ -10,7 +10,7 @@ local WORK_PER_REPORT, BYTES_PER_WORK = 60, 20
 -- Takes the context of serve.lua.
 return function(context, model)
   local ledger, settings = context.ledger, context.settings
-  local rewarded, starts = decisions_of(context).rewarded, nil
+  local rewarded, origin, starts = decisions_of(context).rewarded, decisions_of(context).origin, nil
 
   local function held(rule, value)
     return math.min(math.max(value, rule.low), rule.high)
@@ -83,7 +83,7 @@ return function(context, model)
     extras.write(context, arm, totals)
   end
 
-  -- For a decision {round, time, bucket, arm, kind} in its window. Returns the outcome.
+  -- For a decision {round, time, bucket, arm, kind, values} in its window. Returns the outcome.
   local function record(decision, logged, text, measure, event)
     context.work = context.work + WORK_PER_REPORT
     local rule, sent, earlier = settings.measures[measure + 1], tonumber(text), nil
@@ -108,11 +108,12 @@ return function(context, model)
     local worth, was = held(rule, total), earlier and held(rule, earlier)
     local token = logged .. format(protocol.WORKINGS,
       worth, measure, text, earlier and format('%.17g', earlier) or '', event)
+    if measure == 0 then token = token .. origin(decision.time, decision.values) end
     local arm, kind = decision.arm, decision.kind + protocol.KINDS * measure
     ledger.report(decision.bucket, arm, kind, token, worth, was)
     is_clipped = is_clipped or worth ~= total
     if measure > 0 or is_clipped then add_to_extras(arm, measure, worth, was, is_clipped) end
-    if measure == 0 then model.on_reward(arm, worth, decision.time, was) end
+    if measure == 0 then model.on_reward(arm, worth, was, decision.time, decision.values, kind) end
     return protocol.RECORDED
   end
 

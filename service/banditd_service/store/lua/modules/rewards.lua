@@ -8,7 +8,7 @@ local format, match, tonumber = string.format, string.match, tonumber
 return function(context, model)
   local ledger, head, window = context.ledger, context.head, context.settings.window
   local decisions = require('decisions')(context)
-  local buckets, rewarded = decisions.buckets, decisions.rewarded
+  local buckets, rewarded, origin = decisions.buckets, decisions.rewarded, decisions.origin
   local reports = context.settings.measures and require('reports')(context, model)
 
   local function count(field)
@@ -25,7 +25,8 @@ return function(context, model)
   end
 
   local function credit(decision, is_stored, text, measure, event)
-    local stamp, time, logged, round_text, arm, kind = match(decision, protocol.READ_DECISION)
+    local stamp, time, logged, round_text, arm, kind, values =
+      match(decision, protocol.READ_DECISION)
     local round, bucket = tonumber(round_text), buckets[stamp]
     arm = tonumber(arm)
     if ledger.load_arm(arm) == nil then return decisions.lost() end
@@ -48,14 +49,15 @@ return function(context, model)
 
     kind = kind == '0' and 0 or tonumber(kind)
     if measure then
-      local of = {round = round, time = time, bucket = bucket, arm = arm, kind = kind}
+      local of =
+        {round = round, time = time, bucket = bucket, arm = arm, kind = kind, values = values}
       local outcome = reports.record(of, logged, text, measure, event)
       return outcome == protocol.TOO_MANY and outcome or receipt(outcome, arm, measure)
     end
     if rewarded(round, true) then return receipt(protocol.DUPLICATE, arm) end
     local reward = tonumber(text)
-    ledger.report(bucket, arm, kind, logged .. text, reward)
-    model.on_reward(arm, reward, time)
+    ledger.report(bucket, arm, kind, logged .. text .. origin(time, values), reward)
+    model.on_reward(arm, reward, nil, time, values, kind)
     return receipt(protocol.RECORDED, arm)
   end
 

@@ -44,29 +44,33 @@ function selections.open(context, model, policy)
     return arm, second and protocol.BESIDE_COIN or protocol.BY_BOTH
   end
 
-  local function pull(unit, excluded)
+  local values_of = settings.has_segments and require('values')(context)
+
+  local function pull(unit, excluded, who)
+    local values = who and values_of[who]
     local kind = share > 0 and math.random() < share and 1 or 0
-    local view = model.view(excluded and excluded.arms)
+    local view = model.view(excluded and excluded.arms, values)
     local arm, letter = (kind == 1 and draw_uniformly or ask_policy)(view)
     local token = letter .. numerals[arm]
     if excluded then
       local group = excluded.group()
       kind, token = kind + 2 * group, token .. format(protocol.EXCLUSIONS, group, excluded.listed)
     end
+    if values then token = token .. values end
     local round = ledger.pull(arm, kind, token)
-    model.on_pull(arm)
+    model.on_pull(arm, values, kind)
     if unit then
-      local decision = format(protocol.DECISION, context.stamp, round, arm, kind)
+      local decision = format(protocol.DECISION, context.stamp, round, arm, kind, values or '')
       experiment.set(context, 'units', unit, decision)
     end
     return token
   end
 
-  local function for_unit(unit, excluded)
+  local function for_unit(unit, excluded, who)
     local decision, arm, round, time = selections.latest_of(context, unit)
     if not (decision and ledger.load_arm(arm))
         or context.head.cancelled > 0 and require('decisions')(context).cancelled(round) then
-      return pull(unit, excluded)
+      return pull(unit, excluded, who)
     end
     if excluded and excluded.arms[arm] then return protocol.STAND_IN .. excluded.stand_in end
     if context.now < time + settings.request_ttl then
@@ -77,21 +81,29 @@ function selections.open(context, model, policy)
 
   local read_exclusions
 
-  local function with_exclusions(item)
+  local function with_exclusions(item, who)
     read_exclusions = read_exclusions or require('exclusions')(context)
     local unit, excluded = read_exclusions(item)
     local halted = settings.halted
-    if not halted then return (unit and for_unit or pull)(unit, excluded) end
+    if not halted then return (unit and for_unit or pull)(unit, excluded, who) end
     local is_excluded = excluded.arms[tonumber(string.sub(halted, 2))]
     return is_excluded and protocol.STAND_IN .. excluded.stand_in or halted
   end
 
-  return function(item)
-    if item == protocol.ANYONE then return settings.halted or pull() end
+  -- `who` is its CONTEXT, if the experiment has segments.
+  local function serve(item, who)
+    if item == protocol.ANYONE then return settings.halted or pull(nil, nil, who) end
     local sign = string.sub(item, 1, 1)
-    if sign == protocol.UNIT then return settings.halted or for_unit(string.sub(item, 2)) end
-    return sign == protocol.ARM and protocol.FORCED .. string.sub(item, 2) or with_exclusions(item)
+    if sign == protocol.UNIT then
+      return settings.halted or for_unit(string.sub(item, 2), nil, who)
+    end
+    if sign == protocol.ARM then return protocol.FORCED .. string.sub(item, 2) end
+    if sign == protocol.EXCLUDING then return with_exclusions(item, who) end
+    who, item = string.match(item, protocol.READ_CONTEXT_ITEM)
+    return serve(item, who)
   end
+
+  return serve
 end
 
 return selections

@@ -1,49 +1,64 @@
--- Adds the variance of all scaled rewards to a model's view. Its twin is stats/model/spread.py,
--- which adds in the same order and so gets the same bits. As in the means, a pull is worth the
--- default until its reward arrives, or is left out.
-local experiment = require('experiment')
-local protocol = require('protocol')
+-- Adds how noisy the rewards are to a model's view. Its twin, stats/model/spread.py, says what the
+-- two figures are. As in the means, a pull is worth the default until its reward arrives, or is
+-- left out.
 
--- Takes a model, and the context of serve.lua.
-return function(model, context)
+-- Takes a model, the context of serve.lua, and the model's tallies and memory.
+return function(model, context, tallies, memory)
   local settings = context.settings
   local offset, scale = settings.offset, settings.scale
   local default = settings.ignore_missing and 0 or (settings.default - offset) / scale
-  local stored = experiment.get(context, 'meta', 'model') or '0 0'
-  local total, squares = protocol.read('meta', protocol.READ_SPREAD, stored)
-  total, squares = protocol.read_number('meta', total), protocol.read_number('meta', squares)
-  local spread, is_changed = {}, false
+  local evidence = settings.ignore_missing and tallies.observations or tallies.pulls
+  local squares = memory.rows({'squares'}, {0})[1]
+  local spread = setmetatable({}, {__index = model})
+
+  -- Over all arms: n, n mean and n mean². Each arm's part is replaced as it changes.
+  local weight, total, of_means, n_of, mean_of = 0, 0, 0, nil, {}
+
+  local function count(arm)
+    if not n_of then return end -- the first view will see to it
+    local n, mean = evidence[arm], math.min(math.max((tallies.mean(arm) - offset) / scale, 0), 1)
+    local old_n, old_mean = n_of[arm] or 0, mean_of[arm] or 0
+    weight, total = weight + (n - old_n), total + (n * mean - old_n * old_mean)
+    of_means = of_means + (n * mean * mean - old_n * old_mean * old_mean)
+    n_of[arm], mean_of[arm] = n, mean
+  end
+
+  local function add(arm, to_squares)
+    if to_squares ~= 0 then squares[1], memory.changed[squares] = squares[1] + to_squares, true end
+    count(arm)
+  end
 
   function spread.view(excluded)
     local view = model.view(excluded)
-    local n = math.max(view.reports or view.t - 1, 1)
-    local mean = total / n
-    view.variance = squares / n - mean * mean
+    if not n_of then
+      n_of, context.work = {}, context.work + 4 * settings.arms
+      for arm = 1, settings.arms do count(arm) end
+    end
+    view.variance = weight > 0 and squares[1] / weight - (total / weight) ^ 2 or 0
+    view.dispersion = (math.max(squares[1] - of_means, 0) + 1) / (total - of_means + 1)
     return view
   end
 
   function spread.on_pull(arm)
-    total, squares, is_changed = total + default, squares + default * default, true
     model.on_pull(arm)
+    add(arm, default * default)
   end
 
-  function spread.on_cancel(arm)
-    total, squares, is_changed = total - default, squares - default * default, true
-    model.on_cancel(arm)
+  function spread.on_cancel(arm, time)
+    model.on_cancel(arm, time)
+    add(arm, -memory.weight(time) * default * default)
   end
 
-  function spread.on_reward(arm, reward, time, earlier)
+  function spread.on_reward(arm, reward, earlier, time)
+    model.on_reward(arm, reward, earlier, time)
     local scaled, was = (reward - offset) / scale, earlier and (earlier - offset) / scale or default
-    total, is_changed = total + (scaled - was), true
-    squares = squares + (scaled * scaled - was * was)
-    model.on_reward(arm, reward, time, earlier)
+    add(arm, memory.weight(time) * (scaled * scaled - was * was))
   end
 
-  function spread.save()
-    model.save()
-    if is_changed then
-      experiment.set(context, 'meta', 'model', string.format(protocol.SPREAD, total, squares))
-    end
+  -- For an experiment that has not kept its squares: they become those of this noise.
+  function spread.start(noise)
+    spread.view()
+    squares[1], memory.changed[squares] = of_means + noise * (total - of_means), true
   end
 
   return spread

@@ -1,0 +1,28 @@
+"""Contexts: how an attribute's values are numbered, and what is counted for each."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from banditd_service.domain.limits import MAX_VALUES
+
+# Values are numbered from 1 in the order of their first decisions. These two are always there.
+OTHER, MISSING = 0, MAX_VALUES + 1
+OTHER_NAME = "(other)"
+RESERVED = {OTHER_NAME: OTHER, "": MISSING}
+NUMBERS = MAX_VALUES + 2
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    """The decisions whose context had one value of one attribute."""
+
+    attribute: int  # index into Experiment.segment_by
+    number: int
+    value: str
+    pulls: NDArray[np.int64]  # by arm
+    # Its uniform decisions without exclusions, in slots of time. When each slot ends; and by slot
+    # and arm, the pulls, the observations, and the sum and squares of the reported rewards.
+    slot_ends_ms: NDArray[np.int64]
+    uniform: NDArray[np.float64]

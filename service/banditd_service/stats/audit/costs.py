@@ -1,0 +1,92 @@
+"""Regret and gain for each stretch of a snapshot, in scaled rewards."""
+
+from dataclasses import astuple
+
+import numpy as np
+
+from banditd_service.domain.audit import Estimate
+from banditd_service.domain.history import Snapshot, Tallies
+from banditd_service.stats import model
+from banditd_service.stats.arrays import Floats, sum_by
+from banditd_service.stats.audit import evidence, regret
+from banditd_service.stats.audit.evidence import Stretch
+from banditd_service.stats.audit.intervals import Evidence, arm_intervals
+from banditd_service.stats.audit.regret import Means
+from banditd_service.stats.model.plain import scaled
+
+
+class Costs:
+    """Where an arm earns its mean, whoever gets it."""
+
+    def __init__(self, snapshot: Snapshot, means: Means) -> None:
+        self.snapshot, self._means = snapshot, means
+
+    def regret(self, stretch: Stretch) -> Estimate:
+        return regret.regret(stretch.pulls, self._means.of(stretch.arms))
+
+    def gain(self, stretch: Stretch) -> Estimate:
+        return regret.gain(stretch.pulls, self._means.of(stretch.arms))
+
+    def even_split_regret(self, stretch: Stretch) -> Estimate:
+        return regret.even_split_regret(stretch.pulls, self._means.of(stretch.arms))
+
+    def true_regret(self, stretch: Stretch, truth: Floats) -> float:
+        return regret.pseudo_regret(stretch.pulls, truth[stretch.arms])
+
+
+class PersonalisedCosts(Costs):
+    """Where it does not: what was earned, against what the uniform decisions show of the arms."""
+
+    def __init__(self, snapshot: Snapshot, means: Means, error: float) -> None:
+        super().__init__(snapshot, means)
+        self._all, self._uniform = (
+            _pooled(snapshot, error),
+            _pooled(evidence.of_arms(snapshot), error),
+        )
+        cells, tallies = snapshot.cells, snapshot.cells.tallies
+        columns = tallies.pulls, tallies.observations, tallies.reward_sum
+        self._by_bucket = np.array(
+            [sum_by(cells.bucket, c, len(snapshot.buckets)) for c in columns]
+        )
+        self._stretch_of = np.array([bucket.stretch for bucket in snapshot.buckets])
+
+    def regret(self, stretch: Stretch) -> Estimate:
+        means = self._means.of(stretch.arms)
+        best = Estimate(*(float(each.max()) for each in (means.estimate, means.lower, means.upper)))
+        return _less(best, self._earned(stretch)) * float(stretch.pulls.sum())
+
+    def gain(self, stretch: Stretch) -> Estimate:
+        return _less(self._earned(stretch), self._uniform) * float(stretch.pulls.sum())
+
+    def true_regret(self, stretch: Stretch, truth: Floats) -> float:
+        gap = truth[stretch.arms].max() - self._earned(stretch).estimate
+        return float(gap * stretch.pulls.sum())
+
+    def _earned(self, stretch: Stretch) -> Estimate:
+        """For each decision: that of all of them, moved by how this stretch's rewards differ."""
+        first = self._stretch_of.searchsorted(self._stretch_of[stretch.bucket])
+        own = _mean(self.snapshot, self._by_bucket[:, first : stretch.bucket + 1])
+        shift = own - _mean(self.snapshot, self._by_bucket)
+        return self._all + Estimate(shift, shift, shift)
+
+
+def _pooled(snapshot: Snapshot, error: float) -> Estimate:
+    """The mean of all its decisions, as if they were one arm's."""
+    seen, totals = evidence.all_decisions(snapshot), snapshot.totals
+    as_one = Evidence(*(np.sum(each, keepdims=True) for each in astuple(seen)))
+    ends, _ = arm_intervals(as_one, error, snapshot.experiment.rewards)
+    lower, upper = float(ends.lower[0]), float(ends.upper[0])
+    return Estimate(
+        min(max(_mean(snapshot, np.array(astuple(totals))), lower), upper), lower, upper
+    )
+
+
+def _mean(snapshot: Snapshot, tallies: Floats) -> float:
+    """Over these columns of pulls, observations and sums."""
+    measure = snapshot.experiment.measures[0]
+    mean = model.means(measure, Tallies(*tallies.sum(axis=1, keepdims=True)))
+    return float(scaled(measure.rewards, mean)[0])
+
+
+def _less(one: Estimate, other: Estimate) -> Estimate:
+    return one + Estimate(-other.estimate, -other.upper, -other.lower)

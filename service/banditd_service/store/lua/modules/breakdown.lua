@@ -1,0 +1,95 @@
+-- The ledger split by the values of contexts, for audits. It hears of events beside the model.
+--
+-- Every pull is counted for each of its values. A uniform decision without exclusions also adds to
+-- a cell for each value, in a slot of time, so that an audit can tell what has settled.
+local experiment = require('experiment')
+local protocol = require('protocol')
+local format = string.format
+
+local UNIFORM = 1 -- the kind of such a decision
+local SLOT = 5 -- numbers: its end, and then pulls, observations, sum and squares
+local WORK_PER_CELL = 30
+
+-- Takes a model, and the context of serve.lua.
+return function(model, context)
+  local settings, breakdown = context.settings, setmetatable({}, {__index = model})
+  local since = protocol.read_number('meta', experiment.get(context, 'meta', 'cells_since') or 0)
+
+  local pulls = setmetatable({}, {__index = function(known, segment)
+    local text = experiment.get(context, 'value_pulls', segment) or '[]'
+    local by_arm = protocol.read_list('value_pulls', text)
+    for arm = #by_arm + 1, settings.arms do by_arm[arm] = 0 end
+    known[segment] = by_arm
+    return by_arm
+  end})
+
+  -- Slots by their ends. Those that have settled become one, which ends at 0.
+  local cells = setmetatable({}, {__index = function(known, field)
+    local text, slots = experiment.get(context, 'value_cells', field) or '[]', {}
+    local numbers = protocol.read_list('value_cells', text)
+    if #numbers % SLOT ~= 0 then protocol.damaged('value_cells') end
+    for i = 1, #numbers, SLOT do
+      local its_end = numbers[i] + settings.window > context.now and numbers[i] or 0
+      local slot = slots[its_end] or {0, 0, 0, 0}
+      for j = 1, SLOT - 1 do slot[j] = slot[j] + numbers[i + j] end
+      slots[its_end] = slot
+    end
+    known[field], context.work = slots, context.work + WORK_PER_CELL
+    return slots
+  end})
+
+  local function add(arm, time, values, its_pulls, observations, sum, squares)
+    time = tonumber(time)
+    if time <= since then return end
+    local its_end = time - time % settings.slot + settings.slot
+    for _, segment in ipairs(protocol.segments_of[values]) do
+      local slots = cells[segment .. ' ' .. protocol.numerals[arm]]
+      local slot = slots[its_end] or {0, 0, 0, 0}
+      slot[1], slot[2] = slot[1] + its_pulls, slot[2] + observations
+      slot[3], slot[4], slots[its_end] = slot[3] + sum, slot[4] + squares, slot
+    end
+  end
+
+  local function count(arm, time, values, kind, change)
+    local segments = protocol.segments_of[values]
+    for i = 1, #segments do
+      local by_arm = pulls[segments[i]]
+      by_arm[arm] = by_arm[arm] + change
+    end
+    if kind == UNIFORM then add(arm, time, values, change, 0, 0, 0) end
+  end
+
+  function breakdown.on_pull(arm, values, kind)
+    model.on_pull(arm, values)
+    count(arm, context.now, values, kind, 1)
+  end
+
+  function breakdown.on_cancel(arm, time, values, kind)
+    model.on_cancel(arm, time, values)
+    count(arm, time, values, kind, -1)
+  end
+
+  function breakdown.on_reward(arm, reward, earlier, time, values, kind)
+    model.on_reward(arm, reward, earlier, time, values)
+    if kind ~= UNIFORM then return end
+    local was = earlier or 0
+    add(arm, time, values, 0, earlier and 0 or 1, reward - was, reward * reward - was * was)
+  end
+
+  function breakdown.save()
+    model.save()
+    for segment, by_arm in pairs(pulls) do
+      local text = format('[%d' .. string.rep(',%d', #by_arm - 1) .. ']', unpack(by_arm))
+      experiment.set(context, 'value_pulls', segment, text)
+    end
+    for field, slots in pairs(cells) do
+      local texts = {}
+      for its_end, slot in pairs(slots) do
+        texts[#texts + 1] = format(protocol.SLOT, its_end, unpack(slot))
+      end
+      experiment.set(context, 'value_cells', field, '[' .. table.concat(texts, ',') .. ']')
+    end
+  end
+
+  return breakdown
+end

@@ -1,0 +1,38 @@
+-- Carries a model over a change, which keeps what it has learnt. Its twin is in
+-- stats/verification/learnt.py. It writes only through experiment.set.
+local experiment = require('experiment')
+
+-- Takes the context of experiment.lua, and:
+--
+--   settings    those of serve.lua, after the change, but with the number of arms before it
+--   steering    the policy, its parameters and the half-life as JSON, if any of them changes
+--   half_life   0 for none
+--   starts      whether the counts have not faded so far, and will
+--   noise       of the rewards so far, if their squares have not been kept, and will be
+--   new_arm     its number, if one is added
+--
+-- Says whether the model has a memory that it no longer needs.
+return function(context, turn)
+  local settings = turn.settings
+  context.settings, context.work = settings, 0
+  context.ledger = require('ledger').open(context)
+  local model, memory, faded = require('model').load(context)
+  if turn.steering then
+    experiment.set(context, 'meta', 'steering', turn.steering)
+    experiment.set(context, 'meta', 'steered_at', context.head.rounds)
+  end
+  if not memory then return context.key.model ~= nil end
+
+  if turn.starts then
+    local ledger = context.ledger
+    ledger.load_active_arms()
+    for arm = 1, settings.arms do
+      faded.start(arm, ledger.pulls[arm], ledger.observations[arm], ledger.sums[arm])
+    end
+  end
+  if turn.noise then model.start(turn.noise) end
+  if faded and turn.new_arm then faded.start(turn.new_arm, 0, 0, 0) end
+  if faded then memory.set_half_life(turn.half_life) end
+  model.save()
+  return false
+end
