@@ -131,12 +131,13 @@ def test_a_row_for_all_values_of_a_segment_is_not_counted_again(read):
     ("row", "count", "message"),
     [
         ("", 5_000_000, "keep at most 5,000,000"),
+        ("a," * 2**19 + "1", 1, "a line of over 1 MiB"),
         ("{0},x,1,0", 101, "needs 2 to 100 arms, and has 101"),
         ("a,{0},1,0", 20_001, "20,001 contexts"),
         ("a,{0},1,0", 200_001, "over 200,000 combinations"),
         ("{0}," + "é" * 129 + ",1,0", 2, "line 2: id has 258 bytes"),
     ],
-    ids=["lines", "arms", "contexts", "ids", "value"],
+    ids=["lines", "line", "arms", "contexts", "ids", "value"],
 )
 def test_too_much_is_refused_with_its_limit(read, row, count, message):
     rows = "\n".join(map(row.format, range(count))) if row else "\n" * count

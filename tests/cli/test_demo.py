@@ -45,3 +45,18 @@ def test_keep_serves_a_dashboard_with_visitors_until_stopped_and_leaves_nothing(
         demo.wait(30)
     assert "Traceback" not in notes.read_text()
     assert list(scratch.iterdir()) == []
+
+
+def test_a_file_of_users_gives_amounts_and_contexts(tmp_path):
+    file = tmp_path / "users.csv"
+    rows = "phone,a,30\nphone,b,0\npc,a,0\npc,b,20\nphone,a,10\nphone,b,0\npc,a,0\npc,b,20\n"
+    file.write_text("Gerät,variant,paid\n" + rows * 100, encoding="utf-8")
+    flags = "--arm-column variant --reward-column paid --segment-column Gerät --policy thompson"
+    audit = json.loads(banditd("demo", "--counts", file, *flags.split(), "--json").stdout)
+    assert (audit["rounds"], audit["true_means"]) == (800, {"a": 10, "b": 10})
+    assert audit["even_split_regret"] == 800 * 10
+    assert audit["true_regret"] < audit["even_split_regret"] / 3
+    assert {each["value"]: each["favourite"] for each in audit["segments"]} == {
+        "phone": "a",
+        "pc": "b",
+    }

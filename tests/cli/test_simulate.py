@@ -1,12 +1,13 @@
-import json
 import math
+import os
+import re
 import subprocess
 import sys
 
 import pytest
 
 from banditd_service.domain.errors import InvalidField
-from tests.cli.simulating import policies, run
+from tests.cli.simulating import document, policies, run
 
 SMALL = "--horizon 200 --runs 5"
 
@@ -23,9 +24,17 @@ def counts(tmp_path):
     return path
 
 
+REFERENCES = [
+    ("thompson", 91.1, 0.7),
+    ("ucb1", 842.3, 1.5),
+    ("kl-ucb", 131.8, 0.9),
+    ("imed", 79.6, 0.9),
+]
+
+
 @pytest.mark.parametrize(
     ("policy", "reference", "reference_error"),
-    [("ucb1", 842.3, 1.5), ("kl-ucb", 131.8, 0.9), ("imed", 79.6, 0.9), ("thompson", 91.1, 0.7)],
+    REFERENCES if "PEEKING_RUNS" in os.environ else REFERENCES[:1],  # all under `make peeking`
 )
 def test_regret_matches_an_independent_implementation(policy, reference, reference_error):
     means = ".1,.05,.05,.05,.02,.02,.02,.01,.01,.01"
@@ -40,7 +49,7 @@ def test_regret_matches_an_independent_implementation(policy, reference, referen
 
 def test_the_seed_alone_decides_a_policys_result():
     together = policies(f"--means .5,.6 {SMALL}")
-    assert list(together) == ["ucb1", "kl-ucb", "imed", "thompson", "top-two"]
+    assert list(together) == ["ucb1", "kl-ucb", "imed", "thompson", "top-two", "bayes-ucb"]
     assert policies(f"--means .5,.6 {SMALL} --policy IMED")["imed"] == together["imed"]
     assert policies(f"--means .5,.6 {SMALL} --policy imed --seed 1")["imed"] != together["imed"]
 
@@ -53,6 +62,36 @@ def test_a_reward_arrives_after_exactly_the_delay():
 
     assert regret(0) == {"mean": 1, "standard_error": None}
     assert regret(1)["mean"] == regret(1000)["mean"] == 2
+
+
+def test_regret_is_against_the_best_arm_of_the_moment():
+    # UCB1 tries each arm in turn. The first is worst in round 1, and the second best in round 2.
+    flags = "--means 0,1,1 --means-after 2=.5,0,.25 --means-after 1=0,1,0 --horizon 3 --policy ucb1"
+    whole = document(flags)
+    assert whole["even_split_regret"] == pytest.approx(1 / 3 + 2 / 3 + 1 / 4)
+    (result,) = whole["policies"]
+    assert result["pseudo_regret"] == {"mean": 1 + 0 + 0.25, "standard_error": 0}
+    assert result["bounds"]["lai_robbins"] is None
+
+
+def test_a_half_life_follows_a_best_arm_that_changes():
+    flags = "--means .9,.5 --means-after 1000=.1,.5 --horizon 2000 --runs 10 --policy thompson"
+    steadfast, forgetful = document(flags), document(f"{flags} --half-life 50")
+    assert (steadfast["half_life"], forgetful["half_life"]) == (None, 50)
+    slow, quick = (whole["policies"][0] for whole in (steadfast, forgetful))
+    assert quick["pseudo_regret"]["mean"] < slow["pseudo_regret"]["mean"] / 3
+    realized = quick["realized_regret"]
+    assert realized["mean"] == pytest.approx(
+        quick["pseudo_regret"]["mean"], abs=3 * realized["standard_error"]
+    )
+
+
+def test_winners_are_looked_for_only_until_the_means_change(tmp_path):
+    flags = "--means .5,.5 --means-after 10=0,1 --horizon 500 --uniform-share 1 --policy ucb1"
+    shown = run(flags, "--plot", tmp_path / "regret.html")
+    assert re.search(r"runs with a winner +0\.0%", shown)
+    assert "The best arm of the moment would gain 245" in shown
+    assert (tmp_path / "regret.html").exists()
 
 
 def test_a_full_uniform_share_gains_nothing_and_has_no_bounds():
@@ -112,11 +151,11 @@ def test_rewards_of_each_kind_have_the_means_that_regret_is_counted_from(flags):
 
 
 def test_every_test_of_a_file_runs_at_its_own_traffic(counts):
-    document = json.loads(run("--json --runs 200 --uniform-share 1 --policy imed --counts", counts))
-    assert (document["tests"], document["rounds"]) == (3, 550)
-    assert document["even_split_regret"] == pytest.approx(200 * 0.2 + 300 * 0.4 + 50 * 0.5)
+    whole = document("--runs 200 --uniform-share 1 --policy imed", "--counts", counts)
+    assert (whole["tests"], whole["rounds"]) == (3, 550)
+    assert whole["even_split_regret"] == pytest.approx(200 * 0.2 + 300 * 0.4 + 50 * 0.5)
     for figure in "pseudo_regret", "realized_regret":
-        regret = document["policies"][0][figure]
+        regret = whole["policies"][0][figure]
         assert regret["mean"] == pytest.approx(185, abs=3 * regret["standard_error"])
 
 
@@ -155,6 +194,13 @@ def test_a_tests_name_stays_text_in_the_table_and_the_plot(counts, tmp_path):
         ("--means .5,.6 --policy imed --sigma 1", "only UCB1"),
         ("--means .5,.6 --policy imed --alpha 1", "only UCB1"),
         ("--means .5,.6 --horizon 0", "--horizon is 0"),
+        ("--means .5,.6 --half-life 0", "--half-life is 0"),
+        ("--means .5,.6 --means-after .6,.5", "use DECISIONS=MEANS"),
+        ("--means .5,.6 --means-after 9=.6,.5,.4", "give 2 means"),
+        ("--means .5,.6 --means-after 9=.6,2", "--means-after has 2"),
+        ("--means .5,.6 --means-after 10000=.6,.5", "below --horizon, which is 10,000"),
+        ("--means .5,.6 --means-after 9=.6,.5 --means-after 9=0,1", "its own number"),
+        ("--counts x.csv --means-after 9=.6,.5", "--means-after is set beside --counts"),
         ("--means .5,.6 --runs 0", "--runs is 0"),
         ("--means .5,.6 --delay -1", "--delay is -1"),
         ("--means .5,.6 --seed -1", "--seed is -1"),

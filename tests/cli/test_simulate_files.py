@@ -1,3 +1,6 @@
+import random
+import re
+
 import pytest
 
 from banditd_service.domain.errors import InvalidField
@@ -81,7 +84,7 @@ def test_sums_of_amounts_are_played_as_their_means(file):
 
 
 def test_what_is_assumed_of_a_file_of_users_is_said(file):
-    counts = file("arm,impressions,paid\na,9,5\nb,9,\nB,9,NA")
+    counts = file("arm,impressions,paid\na,9,5\nb,9,\nB,9,NA\na,9,1")
     flags = f"{counts} --reward-column paid {QUICK}"
     notes = invoke(flags).stderr
     assert "Read as 0: 2 rows with no paid." in notes
@@ -89,3 +92,76 @@ def test_what_is_assumed_of_a_file_of_users_is_said(file):
     assert "add --pulls-column impressions" in notes
     with pytest.raises(InvalidField, match="--sigma is set, but the file has each decision's"):
         invoke(f"{flags} --sigma 1")
+
+
+# Phones are three quarters of the traffic. Over all, a earns 0.625 and b 0.375.
+DEVICES = (
+    "Device type," + HEADER + "phone,a,3000,2400\nphone,b,3000,600\npc,a,1000,100\npc,b,1000,900\n"
+)
+BY_DEVICE = "--segment-column", "device type"
+
+
+@pytest.mark.parametrize("delay", [0, 30])
+def test_segments_earn_more_than_any_single_arm(file, delay):
+    flags = f"{file(DEVICES)} --horizon 600 --runs 30 --policy thompson --delay {delay}"
+    whole = document(flags, *BY_DEVICE)
+    assert (whole["segment_by"], whole["uniform_share"]) == (["device_type"], 0.05)
+    assert whole["even_split_regret"] == pytest.approx(600 * (0.75 * 0.3 + 0.25 * 0.4))
+    (result,) = whole["policies"]
+    assert result["gain"]["mean"] > 1.5 * 600 * (0.625 - 0.5)
+    realized = result["realized_regret"]
+    assert realized["mean"] == pytest.approx(
+        result["pseudo_regret"]["mean"], abs=3 * realized["standard_error"]
+    )
+
+
+def test_without_segment_columns_the_contexts_add_up(file):
+    whole = document(f"{file(DEVICES)} --horizon 8 {QUICK}")
+    assert (whole["segment_by"], whole["even_split_regret"]) == ([], pytest.approx(1))
+
+
+def test_an_arm_does_not_win_by_being_given_to_better_customers(file):
+    # Both earn 0.45 over all, but those who should get a earn 0.9 by it, and those of b 0.3.
+    counts = file("who," + HEADER + "x,a,100,90\nx,b,100,60\ny,a,100,0\ny,b,100,30\n")
+    flags = f"{counts} --segment-column who --horizon 1000 --runs 40 --policy thompson"
+    (result,) = policies(flags).values()
+    assert result["relative_gain"] > 0.2
+    assert result["winner_share"] <= 0.05
+
+
+def test_the_best_arm_over_all_contexts_is_the_right_winner(file):
+    flags = f"{file(DEVICES)} --horizon 1000 --runs 20 --policy ucb1 --uniform-share .8"
+    (result,) = policies(flags, *BY_DEVICE).values()
+    assert (result["winner_share"], result["wrong_winner_share"]) == (1, 0)
+
+
+def test_each_test_has_its_own_contexts_and_their_own_rewards(file):
+    counts = file(
+        "test,who,arm,paid\n1,x,a,2\n1,x,b,0\n1,,a,0\n1,,b,6\n1,,b,6\n1,,a,0\n1,,a,0\n1,,a,0\n"
+        "2,y,a,90\n2,y,b,90\n2,x,a,90\n"
+    )
+    flags = f"{counts} --reward-column paid --segment-column who --uniform-share 1"
+    whole = document(f"{flags} --horizon 40 --runs 200 --policy ucb1")
+    expected = 40 * (0.25 * 1 + 0.75 * 3)
+    assert whole["even_split_regret"] == pytest.approx(expected)
+    for figure in "pseudo_regret", "realized_regret":
+        regret = whole["policies"][0][figure]
+        assert regret["mean"] == pytest.approx(expected, abs=3 * regret["standard_error"])
+        assert regret["standard_error"] < 2
+
+
+def test_an_arm_that_a_context_lacks_is_average_there(file):
+    flags = f"{file(DEVICES + 'tv,a,2000,20')} --horizon 10 {QUICK}"
+    regret = document(flags, *BY_DEVICE)["even_split_regret"]
+    assert regret == pytest.approx(6 * 0.3 + 2 * 0.4 + 2 * 0)
+    assert "missing from 1 of 3 contexts" in invoke(flags, *BY_DEVICE).stderr
+
+
+def test_contexts_too_thin_to_trust_are_pointed_out(file):
+    chance = random.Random(0)
+    rows = (f"{n % 300},{'ab'[n // 300 % 2]},{chance.random() < 0.3}\n" for n in range(3000))
+    counts = file("town,arm,won\n" + "".join(rows))
+    flags = f"{counts} --reward-column won --horizon 50"
+    notes = invoke(f"{flags} --segment-column town {QUICK}").stderr
+    assert re.search("chance alone could explain about (90|100)%", notes)
+    assert invoke(f"{file(DEVICES)} --horizon 10 {QUICK}", *BY_DEVICE).stderr == ""

@@ -9,8 +9,7 @@ from typer import Option
 
 from banditd_service.cli.files.csv_table import Column, column_key
 from banditd_service.domain.errors import InvalidField, quote
-
-_MAX_SEGMENTS = 8
+from banditd_service.domain.limits import MAX_ATTRIBUTES
 
 ArmColumn = Annotated[
     str | None, Option(metavar="NAME", help="The file's column of arms. Default: arm.")
@@ -64,9 +63,9 @@ def name_columns(
     for option, value in given.items():
         if file is None and value is not None:
             raise InvalidField(f"{option} is set without --counts; give the file, or remove it")
-    if len(segments := segments or ()) > _MAX_SEGMENTS:
+    if len(segments := segments or ()) > MAX_ATTRIBUTES:
         raise InvalidField(
-            f"--segment-column is given {len(segments)} times; give at most {_MAX_SEGMENTS}"
+            f"--segment-column is given {len(segments)} times; give at most {MAX_ATTRIBUTES}"
         )
     has_pulls = reward is None or pulls is not None
     columns = Columns(

@@ -18,8 +18,6 @@ from banditd_service.stats.arrays import Floats, Ints, sum_by
 from banditd_service.stats.wording import count
 
 _MAX_CONTEXTS = 20_000  # over all tests
-_MAX_SEGMENTED_ARMS = 100
-_MAX_VALUE_BYTES = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,13 +92,13 @@ def _past_test(table: Table, columns: Columns, name: str, rows: Rows) -> PastTes
         place = f"{table.path}, line {line}"
         checks.check_arm_name(f"{place}: {columns.arm.name}", arm)
         for column, value in zip(columns.segments, context, strict=True):
-            checks.check_size(f"{place}: {column.name}", value, _MAX_VALUE_BYTES)
+            checks.check_size(f"{place}: {column.name}", value, limits.MAX_VALUE_BYTES)
         arm_lines.setdefault(arm, line)
         contexts.setdefault(context, len(contexts))
 
     arms = {arm: number for number, arm in enumerate(arm_lines)}
     subject = f"test {quote(name)}" if name else "the file"
-    most = _MAX_SEGMENTED_ARMS if columns.segments else limits.MAX_ARMS
+    most = limits.MAX_ARMS_WITH_SEGMENTS if columns.segments else limits.MAX_ARMS
     if not limits.MIN_ARMS <= len(arms) <= most:
         raise table.error(
             rows.line[-1],

@@ -18,6 +18,7 @@ _ENCODINGS = ("utf_8", "utf_16", "cp1252")
 _DELIMITERS = ",;\t|"
 _MAX_HEADER_LINE = 100
 _MAX_LINES = 5_000_000
+_MAX_LINE_MIB = 1
 _COLUMNS_SHOWN = 30
 # The text of a row that only lays a table out: none, or Markdown's fence or rule.
 _LAYOUT = re.compile(r"(```|~~~) ?[A-Za-z]*|[-:+= ]*")
@@ -61,6 +62,8 @@ class Table:
                 f"{path} has {self._last_line:,} lines; keep at most {_MAX_LINES:,}, "
                 "or add up the rows of each arm"
             )
+        if max(map(len, io.BytesIO(self._data)), default=0) > _MAX_LINE_MIB * 2**20:
+            raise InvalidField(f"{path} has a line of over {_MAX_LINE_MIB} MiB; save it as CSV")
         self._header = self._find_header(required)
         self._always_filled = self.place(required[0])
 

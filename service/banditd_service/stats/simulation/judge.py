@@ -1,7 +1,7 @@
 """The audit's rule for a winner, on simulated runs.
 
-Rates are steady here, so neither drift nor a reversal is tested, and periods end by their number
-of decisions alone, as they do under heavy traffic.
+It is read only while rates are steady, so neither drift nor a reversal is tested, and periods end
+by their number of decisions alone, as they do under heavy traffic.
 """
 
 import numpy as np
@@ -23,6 +23,8 @@ class Judge:
         self._pairs = comparisons.pairs_to_compare(runs.active, control=0)
         # Whether each basis is randomized, in the audit's order. Under a share of 1 they are one.
         self._bases = {0.0: [False], 1.0: [True]}.get(experiment.uniform_share, [True, False])
+        if experiment.segment_by:  # the policy's own decisions say more of who got an arm
+            self._bases = [True]
         count = len(runs.earned)
         self._folded = np.zeros((len(self._bases), comparisons.SUMS, count, self._pairs.shape[1]))
         self._at_period_start = np.zeros((len(self._bases), 3, count, len(runs.active)))

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from banditd_service.domain.limits import MAX_VALUES
+from banditd_service.domain.segments import OTHER, RESERVED
 from banditd_service.stats.arrays import Floats, Ints
 from banditd_service.stats.simulation.scenario import Contexts, Scenario
 
-_VALUES_TOLD_APART = 200
 _DRAWS = 20_000
 
 
@@ -34,9 +35,10 @@ def contexts(texts: Sequence[tuple[str, ...]], pulls: Floats) -> Contexts:
         traffic = defaultdict[str, float](float)
         for value, share in zip(values, shares.tolist(), strict=True):
             traffic[value] += share
-        common = sorted(traffic, key=traffic.__getitem__, reverse=True)[:_VALUES_TOLD_APART]
-        numbers = {value: number for number, value in enumerate(common, start=1)}
-        columns.append([numbers.get(value, 0) for value in values])
+        named = [value for value in traffic if value not in RESERVED]
+        common = sorted(named, key=traffic.__getitem__, reverse=True)[:MAX_VALUES]
+        numbers = RESERVED | {value: number for number, value in enumerate(common, start=1)}
+        columns.append([numbers.get(value, OTHER) for value in values])
     return Contexts(shares, np.array(columns, dtype=np.int64).T)
 
 

@@ -1,15 +1,20 @@
 """Many runs of a simulated bandit, with as many arms each, played side by side."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.history import Tallies
 from banditd_service.stats import policies
-from banditd_service.stats.arrays import Floats, Ints, Mask, Numbers
+from banditd_service.stats.arrays import Floats, Ints, Mask
 from banditd_service.stats.audit.evidence import scaled_total
 from banditd_service.stats.audit.intervals import Evidence
-from banditd_service.stats.model import load_model
-from banditd_service.stats.simulation.outcomes import Outcomes
+from banditd_service.stats.model import Occasion, load_model
+from banditd_service.stats.simulation.scenario import Scenario
+from banditd_service.stats.simulation.situations import Situations
+
+ROUND_MS = 1000  # so a half-life of N decisions is `half_life_ms=N * ROUND_MS`
 
 
 class _Ledger:
@@ -27,26 +32,27 @@ class _Ledger:
 
 
 class Runs:
-    """Rewards arrive `delay` rounds late."""
+    """One for each of `scenarios`. Rewards arrive `delay` rounds late."""
 
     def __init__(
         self,
         experiment: Experiment,
-        outcomes: Outcomes,
-        levels: Floats,
+        scenarios: Sequence[Scenario],
         delay: int,
         rng: np.random.Generator,
     ) -> None:
-        self._experiment, self._outcomes, self.delay, self._rng = experiment, outcomes, delay, rng
-        self._runs, self._arms = levels.shape
-        self._levels = levels.T.ravel()
-        self._all, self._uniform = _Ledger(*levels.shape), _Ledger(*levels.shape)
+        self._experiment, self.delay, self._rng = experiment, delay, rng
+        self._outcomes, self._situations = scenarios[0].outcomes, Situations(scenarios)
+        self._runs, self._arms = shape = len(scenarios), scenarios[0].arms
+        self._all, self._uniform = _Ledger(*shape), _Ledger(*shape)
         self._model = load_model(experiment, self._all.of(slice(None)))
         self.active: Mask = np.full(self._arms, True)
         self.rounds = 0
         self.earned = np.zeros(self._runs)  # with the rewards that are still on their way
+        self.pseudo_regret = np.zeros(self._runs)
         # The last delay + 1 decisions of each run, in a ring.
         self._given = np.zeros((delay + 1, self._runs), dtype=np.int64)
+        self._met = np.zeros((delay + 1, self._runs), dtype=np.int64)
         self._rewards = np.zeros((delay + 1, self._runs))
         self._drawn = np.zeros((delay + 1, self._runs), dtype=bool)
 
@@ -59,9 +65,6 @@ class Runs:
             self._decide(live)
             if self.rounds > self.delay:
                 self._deliver(live)
-
-    def pulls(self) -> Numbers:
-        return self._all.of(slice(None)).pulls
 
     def evidence(self, runs: Ints, *, randomized: bool) -> Evidence:
         """As if the reward window closed just after each reward arrived."""
@@ -79,7 +82,9 @@ class Runs:
     def _decide(self, live: Ints) -> None:
         experiment, rng, runs = self._experiment, self._rng, len(live)
         slot = self.rounds % (self.delay + 1)
-        view = self._model.view(self.rounds, self.active)
+        met = self._met[slot, :runs] = self._situations.draw(self.rounds, runs, rng)
+        occasion = Occasion(self.rounds * ROUND_MS, self._situations.values(met))
+        view = self._model.view(self.rounds, self.active, occasion)
         arm = policies.choose(experiment.policy, view, experiment.parameters, rng)
         if experiment.uniform_share:
             drawn = self._drawn[slot, :runs] = rng.random(runs) < experiment.uniform_share
@@ -89,11 +94,12 @@ class Runs:
         self._all.pulls[cell] += 1
         if experiment.uniform_share:
             self._uniform.pulls[cell] += drawn
-        self._model.on_pull(arm)
+        self._model.on_pull(arm, occasion)
 
-        reward = self._outcomes.draw(self._levels[cell], rng)
+        reward = self._outcomes.draw(self._situations.levels[met, arm], rng)
         self._rewards[slot, :runs] = reward
         self.earned[:runs] += reward
+        self.pseudo_regret[:runs] += self._situations.gaps[met, arm]
 
     def _deliver(self, live: Ints) -> None:
         slot, runs = (self.rounds - self.delay) % (self.delay + 1), len(live)
@@ -107,4 +113,6 @@ class Runs:
             self._uniform.observations[cell] += drawn
             self._uniform.reward_sum[cell] += reward * drawn
             self._uniform.squares[cell] += reward * reward * drawn
-        self._model.on_reward(arm, reward, self.delay)
+        values = self._situations.values(self._met[slot, :runs])
+        occasion = Occasion((self.rounds - self.delay) * ROUND_MS, values)
+        self._model.on_reward(arm, reward, occasion, self.rounds * ROUND_MS)

@@ -23,7 +23,7 @@ class Scenario:
     levels: Floats  # by situation and arm, as `outcomes` reads them
     horizon: int
     outcomes: Outcomes = field(default_factory=Coins)  # the same throughout a plan
-    changes: tuple[int, ...] = ()  # the rounds after which the next situation holds
+    changes: tuple[int, ...] = ()  # the rounds after which the next one holds; likewise
     contexts: Contexts | None = None  # never beside changes
 
     @property
@@ -42,13 +42,13 @@ class Scenario:
         gaps: Floats = self.means.max(axis=1, keepdims=True) - self.means
         return gaps
 
-    @property
+    @cached_property
     def steady_means(self) -> Floats:
         """Each arm's mean over all contexts, until the first change."""
         means: Floats = self.decisions(1) @ self.means
         return means
 
-    @property
+    @cached_property
     def best_reward(self) -> float:
         return float(self.decisions() @ self.means.max(axis=1))
 

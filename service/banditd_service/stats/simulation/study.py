@@ -19,7 +19,7 @@ from banditd_service.stats.simulation.scenario import Scenario
 LOOKS = 100
 
 _BATCH_CELLS = 15_000  # runs × arms; larger arrays fall out of the processor's cache
-_BATCH_PENDING = 10_000_000  # runs × delay, at 17 bytes each
+_BATCH_PENDING = 10_000_000  # runs × delay, at 25 bytes each
 _PROGRESS_ROUNDS = 1000
 
 
@@ -85,9 +85,7 @@ def simulate(
 
     pseudo = _measure(results.pseudo_regret, plan)
     named = results.winner_round[results.winner_round > 0]
-    offset, scale = experiment.rewards.offset, experiment.rewards.scale
-    theories = [theory(experiment, (s.steady_means - offset) / scale) for s in plan.scenarios]
-    bounds = tuple(_total_bounds(theories, plan, look) for look in plan.looks)
+    bounds = _bounds_curve(experiment, plan)
     return Performance(
         pseudo_regret=pseudo,
         realized_regret=_measure(results.realized_regret, plan),
@@ -135,9 +133,8 @@ def _play(
     scenarios = [plan.scenarios[place] for place in batch // plan.runs]
     means = np.array([scenario.steady_means for scenario in scenarios], dtype=np.float64)
     horizons = np.array([scenario.horizon for scenario in scenarios])
-    gaps = means.max(axis=1, keepdims=True) - means
-    levels = np.array([scenario.levels[0] for scenario in scenarios], dtype=np.float64)
-    runs = Runs(experiment, scenarios[0].outcomes, levels, min(plan.delay, int(horizons[0])), rng)
+    runs = Runs(experiment, scenarios, min(plan.delay, int(horizons[0])), rng)
+    steady = min(scenarios[0].changes, default=int(horizons[0]))  # the last round to be audited
     judge = Judge(experiment, plan.standard, runs)
     looks = {rounds: place for place, rounds in enumerate(plan.looks)}
 
@@ -150,10 +147,10 @@ def _play(
             if runs.rounds == judge.period_end:
                 judge.end_period(np.flatnonzero(results.winner_round[batch[:live]] == 0))
         if stop in looks:
-            results.curve[looks[stop]] += (runs.pulls() * gaps).sum()
+            results.curve[looks[stop]] += runs.pseudo_regret.sum()
         due = horizons >= stop if stop in looks else horizons == stop
         audited = np.flatnonzero(due & (results.winner_round[batch] == 0))
-        if len(audited):
+        if len(audited) and stop <= steady:
             best = judge.winners(audited)
             named, best = audited[best != NOBODY], best[best != NOBODY]
             results.winner_round[batch[named]] = stop
@@ -161,8 +158,8 @@ def _play(
                 means[named], best, plan.standard.tolerance
             )
 
-    results.pseudo_regret[batch] = (runs.pulls() * gaps).sum(axis=1)
-    results.realized_regret[batch] = horizons * means.max(axis=1) - runs.earned
+    results.pseudo_regret[batch] = runs.pseudo_regret
+    results.realized_regret[batch] = [scenario.best_reward for scenario in scenarios] - runs.earned
 
 
 def _is_wrong(means: Floats, best: Ints, tolerance: float) -> Mask:
@@ -179,6 +176,15 @@ def _measure(by_run: Floats, plan: Plan) -> Measured:
     table = by_run.reshape(-1, plan.runs)
     error = math.sqrt(table.var(axis=1, ddof=1).sum() / plan.runs) if plan.runs > 1 else None
     return Measured(float(table.mean(axis=1).sum()), error)
+
+
+def _bounds_curve(experiment: Experiment, plan: Plan) -> tuple[Bounds, ...]:
+    if (first := plan.scenarios[0]).changes or first.contexts:
+        note = "The bounds are left out: they are for arms whose means are always the same."
+        return (Bounds(note=note),) * len(plan.looks)
+    offset, scale = experiment.rewards.offset, experiment.rewards.scale
+    theories = [theory(experiment, (s.steady_means - offset) / scale) for s in plan.scenarios]
+    return tuple(_total_bounds(theories, plan, look) for look in plan.looks)
 
 
 def _total_bounds(theories: Sequence[Theory], plan: Plan, rounds: int) -> Bounds:

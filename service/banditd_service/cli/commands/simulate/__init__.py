@@ -15,7 +15,7 @@ from banditd_service.cli.files.columns import (
 )
 from banditd_service.cli.options.values import POLICY_HELP, POLICY_NAMES
 from banditd_service.cli.output import console, printable, wide_console
-from banditd_service.domain import checks
+from banditd_service.domain import checks, limits
 from banditd_service.domain.audit import Standard
 from banditd_service.domain.definition import define
 from banditd_service.domain.errors import InvalidField, quote
@@ -74,6 +74,10 @@ def simulate(
     alpha: Annotated[
         float | None, Option(help="UCB1's exploration weight. Default: 2, or 6 with --sigma.")
     ] = None,
+    half_life: Annotated[
+        int | None,
+        Option(help="Decisions after which one has half its weight. Default: none is forgotten."),
+    ] = None,
     delay: Annotated[int, Option(help="Decisions made before a reward arrives.")] = 0,
     uniform_share: Annotated[float, Option(help="The share of decisions drawn uniformly.")] = 0.0,
     confidence: Annotated[float, Option(help="For naming a winner.")] = DEFAULT_CONFIDENCE,
@@ -97,9 +101,12 @@ def simulate(
     from banditd_service.cli.commands.simulate.rewards import RewardFlags
     from banditd_service.cli.commands.simulate.summary import SimulationSummary
     from banditd_service.stats.simulation import study
+    from banditd_service.stats.simulation.runs import ROUND_MS
 
     if horizon is not None:
         checks.check_number("--horizon", horizon, 1, _MAX_HORIZON)
+    if half_life is not None:
+        checks.check_number("--half-life", half_life, 1, limits.MAX_DURATION_MS // ROUND_MS)
     checks.check_number("--delay", delay, 0, _MAX_DELAY)
     checks.check_number("--uniform-share", uniform_share, 0, 1)
     checks.check_number("--seed", seed, 0)
@@ -120,7 +127,8 @@ def simulate(
     runs = max(2, _DEFAULT_RUNS // tests) if runs is None else runs
     checks.check_number("--runs", runs, 1, _MAX_RUNS // tests)
     plan = study.Plan(source.scenarios, runs, delay, seed, Standard(confidence, tolerance))
-    experiments = _experiments(policy, alpha, {**source.settings, "uniform_share": uniform_share})
+    settings = {"uniform_share": uniform_share, "half_life_ms": half_life and half_life * ROUND_MS}
+    experiments = _experiments(policy, alpha, source.settings | settings)
     if plot is not None and plot.suffix.lower() not in (".html", ".htm"):
         raise InvalidField(f"--plot is {quote(str(plot))}; name a file that ends in .html")
     if plot is not None and (plot.is_dir() or not plot.parent.is_dir()):

@@ -133,7 +133,14 @@ def _resampled(
 
 
 def _attributes(columns: Columns) -> tuple[str, ...]:
-    return tuple(column.name for column in columns.segments)
+    """The columns' names, as far as an attribute's may have their characters."""
+    names: list[str] = []
+    for number, column in enumerate(columns.segments, start=1):
+        name = re.sub(r"[^A-Za-z0-9._-]", "_", column.name)[: limits.MAX_NAME_LENGTH - 10]
+        while name in names:
+            name += str(number)
+        names.append(name)
+    return tuple(names)
 
 
 def _note_on_gaps(tests: Sequence[PastTest]) -> list[str]:

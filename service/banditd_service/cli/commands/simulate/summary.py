@@ -11,8 +11,11 @@ from rich.text import Text
 
 from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.rewards import Bounded
+from banditd_service.stats.simulation.runs import ROUND_MS
 from banditd_service.stats.simulation.study import LOOKS, Measured, Performance, Plan
 from banditd_service.stats.wording import amount, count, percent
+
+_ROUNDING = 1e-12
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +34,12 @@ class SimulationSummary:
             str(first.outcomes),
             f"{count(plan.runs, 'run')} of {count(plan.rounds, 'decision')}",
         ]
+        if first.changes:
+            parts.append(f"{count(len(first.changes), 'change')} of means")
+        if settings.segment_by:
+            parts.append(f"segmented by {' and '.join(settings.segment_by)}")
+        if self._half_life:
+            parts.append(f"half-life {count(self._half_life, 'decision')}")
         if plan.delay:
             parts.append(f"rewards {count(plan.delay, 'decision')} late")
         if settings.uniform_share:
@@ -47,6 +56,8 @@ class SimulationSummary:
             "sigma": getattr(plan.scenarios[0].outcomes, "sigma", None),
             "delay": plan.delay,
             "uniform_share": self._settings.uniform_share,
+            "half_life": self._half_life,
+            "segment_by": self._settings.segment_by,
             "confidence": plan.standard.confidence,
             "tolerance": plan.standard.tolerance,
             "even_split_regret": plan.even_split_regret(),
@@ -83,6 +94,11 @@ class SimulationSummary:
         """Apart from the policy and alpha, all the experiments are alike."""
         return self.results[0][0]
 
+    @property
+    def _half_life(self) -> int | None:
+        """In decisions."""
+        return (half_life_ms := self._settings.half_life_ms) and half_life_ms // ROUND_MS
+
     def _relative(self, gain: float) -> float | None:
         """As a share of what an even split earns, where that has a true zero."""
         base = self.plan.even_split_reward
@@ -105,18 +121,31 @@ class SimulationSummary:
         }
 
     def _notes(self) -> list[str]:
-        lost, (confidence, tolerance) = self.plan.even_split_regret(), self.plan.standard
-        relative = self._relative(lost)
-        share = "" if relative is None else f" ({relative:+.1%})"
+        plan, (confidence, tolerance) = self.plan, self.plan.standard
+        best = self._gain(plan.even_split_regret())
+        single = sum(s.best_single_arm_reward - s.even_split_reward for s in plan.scenarios)
+        gains, scope = f"Always giving the best arm would gain {best}.", ""
+        if plan.scenarios[0].changes:
+            gains = f"The best arm of the moment would gain {best}"
+            scope = ", until the first change"
+        elif self._settings.segment_by:
+            gains = f"The best arm for each context would gain {best}"
+            scope = ", in the uniform decisions alone"
+        if scope:
+            gains += f", and the best single arm {self._gain(single)}."
         results = [result for _, result in self.results]
         bounded = [result for result in results if result.bounds.problem_independent]
         return [
-            f"Always giving the best arm would gain {amount(lost)}{share}. "
-            "± is one standard error.",
+            f"{gains} ± is one standard error.",
             f"Winners are looked for up to {LOOKS} times in a run, at {percent(confidence)} "
-            f"confidence with a tolerance of {tolerance:g}.",
+            f"confidence with a tolerance of {tolerance:g}{scope}.",
             (bounded or results)[0].bounds.note,
         ]
+
+    def _gain(self, gain: float) -> str:
+        gain = 0.0 if gain < _ROUNDING * abs(self.plan.even_split_reward) else gain
+        relative = self._relative(gain)
+        return amount(gain) + ("" if relative is None else f" ({relative:+.1%})")
 
 
 def _measured(figure: Measured) -> str:

@@ -38,7 +38,7 @@ class Visitors:
     async def visit(self, client: AsyncClient, experiment: str, count: int) -> None:
         scenario = self.scenario
         contexts = self._rng.choice(len(self._contexts), count, p=scenario.decisions(1))
-        selections = [Selection(experiment) for each in contexts]
+        selections = [Selection(experiment, context=self._contexts[each]) for each in contexts]
         decisions: list[Decision] = []
         for answer in await client.select_many(selections):
             if isinstance(answer, BanditError):
