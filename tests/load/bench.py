@@ -3,12 +3,13 @@
 A shared machine's speed drifts by a third within a minute. So a run is several short turns, in
 each of which banditd and the baselines follow one another, and ratios are taken within a run.
 
-With the argument `memory`, `strain` or `release`, it prints only that table.
+With the argument `memory`, `models`, `strain` or `release`, it prints only that table.
 """
 
 import sys
 import tempfile
 from collections import defaultdict
+from itertools import product
 from pathlib import Path
 from statistics import harmonic_mean, mean, median
 
@@ -38,6 +39,21 @@ SCALE = [
     ("batches, after 10 million decisions", "old batches", "UCB1", 0.8),
     ("unary, over 1,000 experiments", "spread", "one experiment", 0.5),
 ]
+# All 72 of these are in each batch.
+CONTEXTS = [
+    {"device": device, "country": f"c{country:02}", "visitor": visitor}
+    for device, country, visitor in product(
+        ("phone", "tablet", "desktop"), range(12), ("new", "back")
+    )
+]
+BAYES_UCB, SEGMENTS = {"policy": pb.POLICY_BAYES_UCB}, {"segment_by": list(CONTEXTS[0])}
+MODELS = {
+    "UCB1": {},
+    "Bayes-UCB": BAYES_UCB,
+    "UCB1 with a half-life": {"half_life": {"seconds": 3600}},
+    "UCB1 with three attributes": SEGMENTS,
+    "Bayes-UCB with three attributes": BAYES_UCB | SEGMENTS,
+}
 COMPARISON = ("measure", "banditd", "against", "ratio (range)", "target")
 
 
@@ -68,6 +84,20 @@ def scale_turn(stand, old, many):
     yield "old", stand.unary(old, 3000, 64).rate
     yield "one experiment", stand.unary_across(many[:1], 3000)
     yield "spread", stand.unary_across(many, 3000)
+
+
+def models(scratch):
+    """Prints the rate in batches with each model, and says whether all meet their target."""
+
+    def turn():
+        for label, fields in MODELS.items():
+            name, contexts = stand.fresh(**fields), CONTEXTS if "segment_by" in fields else [{}]
+            stand.pairs(name, 40, contexts)
+            yield label, stand.batches(name, 300, contexts=contexts)
+
+    with Stand(scratch / "models", "everysec") as stand:
+        rows = [(f"{label}, in batches", label, "UCB1", 0.4) for label in list(MODELS)[1:]]
+        return compare(rows, measure(turn))
 
 
 def against_the_release(scratch):
@@ -193,12 +223,18 @@ def main(scratch):
         met.append(age(stand, old))
         many = [stand.fresh() for _ in range(1000)]
         met.append(compare(SCALE, measure(lambda: scale_turn(stand, old, many))))
-    met += under_strain(scratch), against_the_release(scratch)
+    met += models(scratch), under_strain(scratch), against_the_release(scratch)
     print("\nEvery target is met." if all(met) else "\nA target is missed.")
     return all(met)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        parts = {"": main, "memory": memory, "strain": under_strain, "release": against_the_release}
+        parts = {
+            "": main,
+            "memory": memory,
+            "models": models,
+            "strain": under_strain,
+            "release": against_the_release,
+        }
         sys.exit(not parts[" ".join(sys.argv[1:])](Path(folder)))

@@ -12,7 +12,7 @@ import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from itertools import cycle
+from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -68,9 +68,14 @@ def renaming_relay(address, names):
         yield f"127.0.0.1:{listener.getsockname()[1]}"
 
 
-def select_then_reward(api, name, batches, size=100, in_flight=4):
+def selections(name, size, contexts):
+    each = islice(cycle(contexts), size)
+    return pb.BatchRequest(selects=[{"experiment": name, "context": context} for context in each])
+
+
+def select_then_reward(api, name, batches, contexts=({},), size=100, in_flight=4):
     """Pairs a second, with request ids. Rewards need real ids, which rules out h2load."""
-    send, selects = api.stubs["Batch"], pb.BatchRequest(selects=[{"experiment": name}] * size)
+    send, selects = api.stubs["Batch"], selections(name, size, contexts)
     template = pb.BatchRequest(rewards=[{"experiment": name}] * size)
 
     def work(seed):

@@ -105,14 +105,14 @@ class Stand(ExitStack):
         ):
             return drivers.h2load(relay, "SelectArm", request, calls, 64).rate
 
-    def batches(self, name, calls, size=100):
-        request = pb.BatchRequest(selects=[{"experiment": name}] * size)
+    def batches(self, name, calls, size=100, contexts=({},)):
+        request = drivers.selections(name, size, contexts)
         with self._adding([name], calls * size):
             return drivers.h2load(self.server.address, "Batch", request, calls, 4).rate * size
 
-    def pairs(self, name, batches):
+    def pairs(self, name, batches, contexts=({},)):
         with self._adding([name], batches * 100, batches * 100):
-            return drivers.select_then_reward(self.api, name, batches)
+            return drivers.select_then_reward(self.api, name, batches, contexts)
 
     def tasks(self, name, each):
         call = f"drivers.many_tasks({self.server.address!r}, {name!r}, 1000, {each})"

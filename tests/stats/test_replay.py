@@ -4,32 +4,41 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from banditd_service.domain.events import ArmCounts, Reward
+from banditd_service.domain.events import ArmCounts, Origin, Reward
 from banditd_service.domain.history import Tallies
 from banditd_service.stats import policies
-from banditd_service.stats.model import load_model
-from banditd_service.stats.model.spread import Spread
+from banditd_service.stats.model import Occasion, load_model
 from banditd_service.stats.policies import POLICIES
+from banditd_service.stats.verification import handover
 from banditd_service.stats.verification.replay import Mismatch, Replay, Verified
 from tests.stats.snapshots import experiment
 
 REWARDS = {"reward_min": -1, "reward_max": 3, "default_reward": 0.25}
+DEFAULT_SQUARE = (1.25 / 4) ** 2
 
 
 class Log:
     """A bandit that decides one round at a time, with rewards seven rounds late."""
 
     def __init__(self, policy, arms=3):
-        self.experiment = experiment(2, policy=policy, **REWARDS)
+        self.experiment = experiment(arms + 1, policy=policy, **REWARDS)
         self.rng = np.random.default_rng(1)
         self.arms = [ArmCounts(f"a{arm}") for arm in range(arms)]
         self.rounds, self.waiting = 0, deque()
-        self.spread = Spread(self.experiment.measures[0])
+        self.squares = 0.0  # of the scaled rewards
         self.trim()
 
     @property
     def counts(self):
-        return self.rounds, list(self.arms), f"{self.spread.total} {self.spread.squares}"
+        model = handover.steering_of(self.experiment) | handover.packed(self.model.memory, [])
+        return self.rounds, list(self.arms), handover.write(model)
+
+    @property
+    def model(self):
+        counts = np.array([(arm.pulls, arm.observations, arm.reward_sum) for arm in self.arms]).T
+        model = load_model(self.experiment, Tallies(*counts[:, None]))
+        model.memory.squares[:] = self.squares
+        return model
 
     def trim(self):
         self.checkpoint, self.events = self.counts, []
@@ -39,7 +48,7 @@ class Log:
             uniform = self.rng.random() < uniform_share
             index = self.choose_next(uniform)
             self.rounds += 1
-            self.spread.on_pull()
+            self.squares += DEFAULT_SQUARE
             arm = self.arms[index]
             self.arms[index] = replace(arm, pulls=arm.pulls + 1)
             self.events.append(("uniform" if uniform else "policy", self.rounds, arm.name))
@@ -52,25 +61,22 @@ class Log:
         active = np.array([not arm.retired for arm in self.arms])
         if uniform:
             return self.rng.choice(np.flatnonzero(active))
-        counts = np.array([(arm.pulls, arm.observations, arm.reward_sum) for arm in self.arms]).T
-        of = self.experiment
-        view = load_model(of, Tallies(*counts)).view(self.rounds + 1, active)
-        view = replace(view, variance=self.spread.variance(self.rounds))
-        return int(policies.choose(of.policy, view, of.parameters, self.rng))
+        of, view = self.experiment, self.model.view(self.rounds + 1, active, Occasion(0))
+        return int(policies.choose(of.policy, view, of.parameters, self.rng)[0])
 
     def reward(self, round, index):
         arm, value = self.arms[index], self.rng.uniform(-1, 3 - index % 4 / 2)
         self.arms[index] = replace(
             arm, observations=arm.observations + 1, reward_sum=arm.reward_sum + value
         )
-        self.spread.on_reward(value)
+        self.squares += ((value + 1) / 4) ** 2 - DEFAULT_SQUARE
         self.events.append(("reward", round, arm.name, value))
 
     def set_retired(self, index, retired):
         if index == len(self.arms):
             self.arms.append(ArmCounts(f"a{index}"))
         self.arms[index] = replace(self.arms[index], retired=retired)
-        self.events.append(("retire_arm" if retired else "add_arm", f"a{index}"))
+        self.events.append(("retire_arm", f"a{index}") if retired else ("add_arm", f"a{index}", 0))
 
     def find(self, kind, round):
         return next(i for i, event in enumerate(self.events) if event[:2] == (kind, round))
@@ -79,7 +85,7 @@ class Log:
         replay = Replay(self.experiment, *self.checkpoint)
         for kind, *values in self.events:
             if kind in ("policy", "uniform"):
-                replay.decision(*values, uniform=kind == "uniform")
+                replay.decision(*values, Origin(0, {}), uniform=kind == "uniform")
             elif kind == "reward":
                 replay.reward(Reward(*values), time_ms=0)
             else:
@@ -146,7 +152,7 @@ def test_top_two_may_give_the_leader_or_the_challenger_and_no_other_arm():
 
 def test_a_model_that_the_log_does_not_lead_to_is_caught():
     log = Log(POLICIES["top_two"]).play(50)
-    log.spread.squares += 1e-9
+    log.squares += 1e-3
     log.assert_fails(50, "another model")
 
 
@@ -170,7 +176,7 @@ def test_the_runner_up_is_caught_among_many_arms_that_stand_idle(policy):
 def test_the_earliest_untried_arm_must_go_first(policy, given, problem):
     log = Log(policy).play(3)
     log.events[1] = ("policy", 2, given)
-    log.assert_fails(2, f"chooses 'a1', which .*{problem}")
+    log.assert_fails(2, f"chooses 'a1', which .*{'untried' if policy.needs_spread else problem}")
 
 
 @pytest.mark.parametrize(("lead", "passes"), [(0, False), (1e-9, True), (1e-6, False)])

@@ -4,7 +4,14 @@ from dataclasses import replace
 
 import pytest
 
-from banditd_service.domain.events import ArmCounts, MetricCounts, Reward, Workings
+from banditd_service.domain.events import (
+    ArmCounts,
+    Cancelled,
+    MetricCounts,
+    Origin,
+    Reward,
+    Workings,
+)
 from banditd_service.domain.experiment import Aggregation, Metric
 from banditd_service.stats.verification.replay import Mismatch, Replay
 from tests.stats.snapshots import experiment
@@ -25,10 +32,10 @@ def order(worth, sent, earlier, event):
 def replay():
     replay = Replay(EXPERIMENT, 0, [ArmCounts(arm.name) for arm in TOTALS])
     for round, arm, excluded in (1, "a1", ["a0"]), (2, "a0", []), (3, "a2", []):
-        replay.decision(round, arm, uniform=False, excluded=excluded)
+        replay.decision(round, arm, Origin(0, {}), uniform=False, excluded=excluded)
     for report in order(6, 6, None, "x"), order(10, 6, 6, "y"), Reward(2, "a0", 0.5, "m"):
         replay.reward(report, time_ms=0)
-    replay.cancel(3, "a2")
+    replay.cancel(Cancelled(3, "a2"), 0)
     return replay
 
 
@@ -66,7 +73,7 @@ def test_a_wrong_report_is_found(replay, report, problem):
 )
 def test_a_wrong_cancel_is_found(replay, round, arm, problem):
     with pytest.raises(Mismatch, match=problem):
-        replay.cancel(round, arm)
+        replay.cancel(Cancelled(round, arm), 0)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +82,7 @@ def test_a_wrong_cancel_is_found(replay, round, arm, problem):
 )
 def test_a_choice_must_be_the_best_of_the_eligible_arms(replay, arm, excluded, problem):
     def decide():
-        replay.decision(4, arm, uniform=False, excluded=excluded)
+        replay.decision(4, arm, Origin(0, {}), uniform=False, excluded=excluded)
         replay.finish(4, TOTALS)
 
     with pytest.raises(Mismatch, match=f"round 4: .*{problem}"):

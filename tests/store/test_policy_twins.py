@@ -1,5 +1,6 @@
 """Each Lua policy against its numpy twin, on counts that traffic would take too long to reach."""
 
+from dataclasses import replace
 from itertools import count
 
 import numpy as np
@@ -12,6 +13,7 @@ from banditd_service.domain.history import Tallies
 from banditd_service.domain.rewards import Bounded
 from banditd_service.stats import policies
 from banditd_service.stats.model import plain
+from banditd_service.stats.model.spread import Moments
 from banditd_service.stats.policies import POLICIES
 
 _numbers = count()
@@ -31,6 +33,9 @@ def plant(redis_server, shared_redis, name):
         records = (f"1,{n:15},{n:15},{n * mean:24.17g}," for n, mean in arms)
         shared_redis.client.set(f"suite:{{{experiment}}}:counts", "".join(records))
         shared_redis.client.hset(f"suite:{{{experiment}}}:meta", "rounds", sum(n for n, _ in arms))
+        if policy.needs_spread:
+            key = f"suite:{{{experiment}}}:model"
+            shared_redis.client.hset(key, "squares", f"[{squares_of(arms)!r},0]")
         return experiment
 
     return plant
@@ -42,8 +47,13 @@ def views(arms, choices):
     sums = np.array([n * mean for n, mean in arms])
     chosen = np.eye(len(arms), dtype=np.int64)[choices]
     pulls = reported + np.cumsum(chosen, axis=-2) - chosen
-    model = plain.PlainModel(Bounded(), Tallies(pulls, reported, sums))
-    return model.view(pulls.sum(-1) + 1, np.ones(len(arms), bool))
+    ledger = Tallies(pulls, reported, sums)
+    view = plain.view(Bounded(), ledger, pulls.sum(-1) + 1, np.ones(len(arms), bool))
+    return replace(view, dispersion=Moments.of(pulls, view.mean).dispersion(squares_of(arms)))
+
+
+def squares_of(arms):
+    return sum(n * mean * (1 + mean) / 2 for n, mean in arms)  # half as noisy as coins
 
 
 def choices_of(api, name, count):

@@ -80,6 +80,9 @@ class Estimate:
             self.estimate + other.estimate, self.lower + other.lower, self.upper + other.upper
         )
 
+    def __neg__(self) -> "Estimate":
+        return Estimate(-self.estimate, -self.upper, -self.lower)
+
     def __mul__(self, scale: float) -> "Estimate":
         return Estimate(self.estimate * scale, self.lower * scale, self.upper * scale)
 

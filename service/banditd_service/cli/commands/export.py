@@ -11,10 +11,10 @@ from typing import Annotated, Any
 
 import typer
 
-from banditd import Client, LogEvent
+from banditd import Client, Experiment, LogEvent
 from banditd_service.cli.options.values import Name
 from banditd_service.cli.output import plain
-from banditd_service.cli.output.joined_log import columns, joined_rows
+from banditd_service.cli.output.joined_log import columns, context_columns, joined_rows
 from banditd_service.domain.errors import InvalidField
 
 # What a spreadsheet would run as a formula; an apostrophe too, so that escaping can be undone.
@@ -64,7 +64,7 @@ def export(
     experiment = client.get(name)  # only now, so that it has every metric that the log has
     rows = map(_event_row, log) if events else joined_rows(log, experiment, settled=settled)
     if is_csv:
-        return _write_csv(rows, columns(experiment), "utf-8-sig" if spreadsheet else "utf-8")
+        return _write_csv(rows, experiment, "utf-8-sig" if spreadsheet else "utf-8")
     return _write_jsonl(rows)
 
 
@@ -76,12 +76,14 @@ def _write_jsonl(rows: Iterable[dict[str, Any]]) -> None:
     sys.stdout.writelines(f"{json.dumps(row)}\n" for row in rows)
 
 
-def _write_csv(rows: Iterable[dict[str, Any]], names: list[str], encoding: str) -> None:
+def _write_csv(rows: Iterable[dict[str, Any]], experiment: Experiment, encoding: str) -> None:
+    names, texts = columns(experiment), ["arm", *context_columns(experiment)]
     sys.stdout.reconfigure(encoding=encoding, newline="")  # type: ignore[union-attr]
     writer = csv.DictWriter(sys.stdout, names, lineterminator="\n")
     writer.writerow({name: _as_text(name) for name in names})
     for row in rows:
-        row["arm"] = _as_text(row["arm"])
+        for name in texts:
+            row[name] = _as_text(row[name])
         if _FORMULA.match(row["decision_id"]):  # it starts with the experiment's name
             row["decision_id"] = f"'{row['decision_id']}"
         if row["exclude_arms"]:

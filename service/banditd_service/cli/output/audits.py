@@ -1,8 +1,9 @@
 """An audit for a terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 
-from banditd import ArmAudit, Audit, Estimate, MetricAudit
+from banditd import ArmAudit, Audit, Estimate, MetricAudit, SegmentArmAudit, SegmentAudit
 from banditd_service.cli.output import figure, print_table, say
 from banditd_service.stats.wording import (
     Format,
@@ -13,7 +14,7 @@ from banditd_service.stats.wording import (
     signed,
 )
 
-_ARMS_SHOWN = 20
+_ARMS_SHOWN, _ARMS_SHOWN_IN_SEGMENT = 20, 4
 _DIGITS = 4
 
 
@@ -28,6 +29,7 @@ def print_audit(result: Audit, *, is_early_look: bool = False) -> None:
         arms.sort(key=lambda arm: (arm.name != result.leader, -arm.pulls))
     _print_lifts(arms[:_ARMS_SHOWN], interval, is_early_look)
     _print_metrics(arms[:_ARMS_SHOWN], interval)
+    _print_segments(result.segments, interval)
     _print_arms(arms[:_ARMS_SHOWN], interval)
     if cuts := describe_cuts(result.arms):
         say(cuts, "dim")
@@ -82,7 +84,28 @@ def _print_metrics(arms: Sequence[ArmAudit], interval: str) -> None:
         say()
 
 
-def _margins(of: ArmAudit | MetricAudit) -> tuple[str, ...]:
+def _print_segments(segments: Sequence[SegmentAudit], interval: str) -> None:
+    for attribute, own in groupby(segments, lambda segment: segment.attribute):
+        headers = (attribute, "arm", "pulls", "lift", interval, "difference", interval)
+        print_table(headers, (row for each in own for row in _segment_rows(each)), text_columns=2)
+        say()
+
+
+def _segment_rows(segment: SegmentAudit) -> Iterator[tuple[str, ...]]:
+    """The favourite first, and then the arms that clearly differ from the control."""
+
+    def rank(arm: SegmentArmAudit) -> tuple[bool, bool, int]:
+        is_clear = arm.difference and arm.difference.lower * arm.difference.upper > 0
+        return arm.name != segment.favourite, not is_clear, -arm.pulls
+
+    favourite, *others = sorted(segment.arms, key=rank)[:_ARMS_SHOWN_IN_SEGMENT]
+    value = segment.value or "(missing)"
+    yield value, f"{favourite.name} (favourite)", f"{favourite.pulls:,}", *_margins(favourite)
+    for arm in others:
+        yield "", arm.name, f"{arm.pulls:,}", *_margins(arm)
+
+
+def _margins(of: ArmAudit | MetricAudit | SegmentArmAudit) -> tuple[str, ...]:
     lift = _with_interval(of.lift, signed(lift_format(of.lift))) if of.lift else ("-", "-")
     return *lift, *(_with_interval(of.difference) if of.difference else ("-", "-"))
 

@@ -27,7 +27,12 @@ _EVENTS_PER_FLUSH = 10_000
 
 
 def columns(experiment: Experiment) -> list[str]:
-    return [*EXPORT_COLUMNS, *(metric.name for metric in experiment.metrics)]
+    metrics = (metric.name for metric in experiment.metrics)
+    return [*EXPORT_COLUMNS, *context_columns(experiment), *metrics]
+
+
+def context_columns(experiment: Experiment) -> list[str]:
+    return [f"context:{attribute}" for attribute in experiment.segment_by]
 
 
 def joined_rows(
@@ -38,10 +43,10 @@ def joined_rows(
     metrics = {metric.name: f"metric{place}" for place, metric in enumerate(experiment.metrics)}
     with closing(sqlite3.connect("")) as waiting:  # "" is a temporary file
         waiting.execute("PRAGMA journal_mode = OFF")
-        known = "time, arm, reason, propensity, decision_id, cursor, excluded"
+        known = "time, arm, reason, propensity, decision_id, cursor, excluded, context"
         later = ", ".join(["reward", "reward_time", "is_cancelled", *metrics.values()])
         waiting.execute(f"CREATE TABLE decision (round INTEGER PRIMARY KEY, {known}, {later})")
-        insert = f"INSERT INTO decision (round, {known}) VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+        insert = f"INSERT INTO decision (round, {known}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
 
         def update(round_: int, assignments: str, *values: float) -> None:
             waiting.execute(f"UPDATE decision SET {assignments} WHERE round = ?", (*values, round_))
@@ -51,7 +56,9 @@ def joined_rows(
             if isinstance(event, LoggedDecision):
                 excluded = json.dumps(event.exclude_arms) if event.exclude_arms else None
                 facts = event.arm, event.reason, event.propensity, event.decision_id, event.cursor
-                waiting.execute(insert, (event.round, now_ms, *facts, excluded))
+                values = [event.context[attribute] for attribute in experiment.segment_by]
+                context = json.dumps(values) if values else None
+                waiting.execute(insert, (event.round, now_ms, *facts, excluded, context))
             elif isinstance(event, LoggedReward):
                 first_time = "reward_time = coalesce(reward_time, ?)"
                 update(event.round, f"reward = ?, {first_time}", event.reward, now_ms)
@@ -75,7 +82,7 @@ def _take(
             if is_open and not open_too:
                 break
             taken = round_
-            reward, reward_ms, is_cancelled, *metrics = later
+            context, reward, reward_ms, is_cancelled, *metrics = later
             if reward is not None:
                 delay, status = (reward_ms - time_ms) / 1000, "rewarded"
             else:
@@ -91,6 +98,7 @@ def _take(
                 id_,
                 cursor,
                 excluded and json.loads(excluded),
+                *(json.loads(context) if context else ()),
                 *metrics,
             )
     waiting.execute("DELETE FROM decision WHERE round <= ?", (taken,))

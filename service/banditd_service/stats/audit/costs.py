@@ -53,10 +53,10 @@ class PersonalisedCosts(Costs):
     def regret(self, stretch: Stretch) -> Estimate:
         means = self._means.of(stretch.arms)
         best = Estimate(*(float(each.max()) for each in (means.estimate, means.lower, means.upper)))
-        return _less(best, self._earned(stretch)) * float(stretch.pulls.sum())
+        return (best + -self._earned(stretch)) * float(stretch.pulls.sum())
 
     def gain(self, stretch: Stretch) -> Estimate:
-        return _less(self._earned(stretch), self._uniform) * float(stretch.pulls.sum())
+        return (self._earned(stretch) + -self._uniform) * float(stretch.pulls.sum())
 
     def true_regret(self, stretch: Stretch, truth: Floats) -> float:
         gap = truth[stretch.arms].max() - self._earned(stretch).estimate
@@ -86,7 +86,3 @@ def _mean(snapshot: Snapshot, tallies: Floats) -> float:
     measure = snapshot.experiment.measures[0]
     mean = model.means(measure, Tallies(*tallies.sum(axis=1, keepdims=True)))
     return float(scaled(measure.rewards, mean)[0])
-
-
-def _less(one: Estimate, other: Estimate) -> Estimate:
-    return one + Estimate(-other.estimate, -other.upper, -other.lower)

@@ -24,7 +24,7 @@ context.stamp = format(protocol.STAMP, context.now, ARGV[3])
 context.work = 0
 context.ledger = require('ledger').open(context)
 local model = require('model').load(context)
-if context.settings.has_segments then model = require('breakdown')(model, context) end
+if context.settings.attributes then model = require('breakdown')(model, context) end
 math.randomseed(tonumber(ARGV[4]))
 
 -- A job's module is opened when it is first needed.

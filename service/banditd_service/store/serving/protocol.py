@@ -138,7 +138,7 @@ def settings_table(experiment: Experiment) -> dict[str, object]:
         ]
     values |= {name: True for name in ("fades", "needs_spread") if getattr(experiment, name)}
     if experiment.segment_by:
-        values |= {"has_segments": True, "slot": history.slot_ms(experiment)}
+        values |= {"attributes": len(experiment.segment_by), "slot": history.slot_ms(experiment)}
     if experiment.has_priors:
         pulls, means = priors_of(experiment)
         values["priors"] = {"pulls": pulls.tolist(), "means": means.tolist()}

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from banditd_service.domain.audit import ArmAudit, Audit, WarningKind
+from banditd_service.domain.audit import ArmAudit, Audit, Estimate, WarningKind
 from banditd_service.domain.experiment import HEADLINE_SETTINGS, Experiment
 from banditd_service.domain.history import Snapshot
 from banditd_service.domain.settings import settings_of
@@ -15,6 +15,7 @@ from banditd_service.web.dashboard.charts.regret import RegretChart, regret_char
 from banditd_service.web.dashboard.charts.share import ShareChart, share_chart
 from banditd_service.web.dashboard.numbers import format_for
 
+_ARMS_IN_SEGMENTS = 6
 _SETTINGS_IN_TEMPLATES = HEADLINE_SETTINGS | {"reward_window", "uniform_share", "auto_conclude"}
 
 
@@ -28,6 +29,7 @@ class Details:
     observations: int
     pending: int
     is_even: bool  # a plain A/B test, in which no bandit has a say
+    personalises: bool
     has_comparison: bool
     has_costs: bool  # some decision excluded no arm
     ranking: Sequence[ArmAudit]
@@ -37,6 +39,10 @@ class Details:
     harming: Collection[str]  # the arms that harm a guardrail
     caveats: str
 
+    @property
+    def gain_over_best(self) -> Estimate:
+        return -self.audit.regret
+
 
 @dataclass(frozen=True, slots=True)
 class ArmTable:
@@ -45,6 +51,11 @@ class ArmTable:
     rows: Sequence[ArmAudit]
     plot: LiftPlot | None
     mean_format: Format
+
+    @property
+    def in_segments(self) -> list[str]:
+        """Those that the segments' tables have room for."""
+        return [arm.name for arm in self.rows if not arm.retired][:_ARMS_IN_SEGMENTS]
 
 
 def details(snapshot: Snapshot, audit: Audit) -> Details:
@@ -67,6 +78,7 @@ def details(snapshot: Snapshot, audit: Audit) -> Details:
         observations=sum(arm.observations for arm in audit.arms),
         pending=pending,
         is_even=is_even,
+        personalises=snapshot.personalises,
         has_comparison=any(arm.difference for arm in audit.arms),
         has_costs=has_costs,
         ranking=sorted(audit.arms, key=rank),

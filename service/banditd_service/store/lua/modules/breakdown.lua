@@ -15,13 +15,13 @@ return function(model, context)
   local settings, breakdown = context.settings, setmetatable({}, {__index = model})
   local since = protocol.read_number('meta', experiment.get(context, 'meta', 'cells_since') or 0)
 
-  local pulls = setmetatable({}, {__index = function(known, segment)
+  local pulls_of, pulls = require('by_values')(context, function(segment)
     local text = experiment.get(context, 'value_pulls', segment) or '[]'
     local by_arm = protocol.read_list('value_pulls', text)
     for arm = #by_arm + 1, settings.arms do by_arm[arm] = 0 end
-    known[segment] = by_arm
+    by_arm.segment = segment
     return by_arm
-  end})
+  end)
 
   -- Slots by their ends. Those that have settled become one, which ends at 0.
   local cells = setmetatable({}, {__index = function(known, field)
@@ -42,8 +42,8 @@ return function(model, context)
     time = tonumber(time)
     if time <= since then return end
     local its_end = time - time % settings.slot + settings.slot
-    for _, segment in ipairs(protocol.segments_of[values]) do
-      local slots = cells[segment .. ' ' .. protocol.numerals[arm]]
+    for _, by_arm in ipairs(pulls_of[values]) do
+      local slots = cells[by_arm.segment .. ' ' .. protocol.numerals[arm]]
       local slot = slots[its_end] or {0, 0, 0, 0}
       slot[1], slot[2] = slot[1] + its_pulls, slot[2] + observations
       slot[3], slot[4], slots[its_end] = slot[3] + sum, slot[4] + squares, slot
@@ -51,9 +51,9 @@ return function(model, context)
   end
 
   local function count(arm, time, values, kind, change)
-    local segments = protocol.segments_of[values]
-    for i = 1, #segments do
-      local by_arm = pulls[segments[i]]
+    local own = pulls_of[values]
+    for i = 1, #own do
+      local by_arm = own[i]
       by_arm[arm] = by_arm[arm] + change
     end
     if kind == UNIFORM then add(arm, time, values, change, 0, 0, 0) end

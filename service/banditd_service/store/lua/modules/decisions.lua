@@ -44,7 +44,7 @@ local function open(context)
   -- What ends the log's token for a reward or a cancel.
   local function origin(time, values)
     local settings = context.settings
-    return (settings.fades or settings.has_segments) and format(protocol.ORIGIN, time, values) or ''
+    return (settings.fades or settings.attributes) and format(protocol.ORIGIN, time, values) or ''
   end
 
   local function lost()

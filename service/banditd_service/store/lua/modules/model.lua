@@ -85,7 +85,7 @@ function model.load(context)
   if faded then loaded = faded.kept_by(loaded) end
   if settings.ignore_missing then loaded = require('missing')(loaded, context, tallies) end
   if settings.needs_spread then loaded = require('spread')(loaded, context, tallies, memory) end
-  if settings.has_segments then loaded = require('segments')(loaded, context, memory) end
+  if settings.attributes then loaded = require('segments')(loaded, context, memory) end
   if settings.priors then loaded = require('priors')(loaded, context, tallies) end
   return loaded, memory, faded
 end

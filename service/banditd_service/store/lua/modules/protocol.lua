@@ -42,7 +42,7 @@ local protocol = {
   -- The names of fields, each by an arm, a group, a measure, a word or a round.
   EXTRAS_FIELD = 'extras:%d', GROUP_FIELD = 'group:%d', LATE_FIELD = 'late:%d',
   UNMEASURED_FIELD = 'unmeasured:%d', CANCELLED_FIELD = 'c%d', HOLDERS_FIELD = '#%d',
-  VALUE_FIELD = '%d %s', -- attribute, value
+  VALUE_FIELD = '%d %s', SEGMENT = '%d/%s', -- attribute, and its value or that value's number
 
   -- For `read`, with what they capture where that differs from the above.
   READ_REWARD_ITEM = '^(.)([^=]*)=([^=]*)=?(%d*)=?(.*)$', -- sign, target, reward, measure, event
@@ -78,16 +78,6 @@ local protocol = {
 protocol.numerals = setmetatable({}, {__index = function(known, arm)
   known[arm] = string.format('%d', arm)
   return known[arm]
-end})
-
--- The SEGMENT of each of these VALUES.
-protocol.segments_of = setmetatable({}, {__index = function(known, values)
-  local segments = {}
-  for i = 1, (#values - 1) / 2 do
-    segments[i] = protocol.numerals[i] .. '/' .. string.sub(values, 2 * i, 2 * i + 1)
-  end
-  known[values] = segments
-  return segments
 end})
 
 -- Ends the script, naming the key at fault. So do the readers below if their text is malformed,

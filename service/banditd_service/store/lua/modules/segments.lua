@@ -15,64 +15,74 @@ return function(model, context, memory)
   local default = is_evidence and (settings.default - offset) / scale or 0
   for i = 1, 2 + 2 * settings.arms do blank[i] = 0 end
 
-  local by_name = setmetatable({}, {__index = function(known, name)
-    known[name] = memory.rows({name}, blank)[1]
-    return known[name]
-  end})
-  -- Everyone's row is the 0th.
-  local rows_of = setmetatable({}, {__index = function(known, values)
-    local rows = {[0] = by_name.everyone}
-    for i, name in ipairs(protocol.segments_of[values]) do rows[i] = by_name[name] end
-    known[values] = rows
-    return rows
-  end})
+  local function read(name) return memory.rows({name}, blank)[1] end
+  local everyone, rows_of = read('everyone'), require('by_values')(context, read)
 
   -- Everyone's and the context's.
   local function level_in(rows)
-    local overall = (rows[0][SUM] + 0.5) / (rows[0][PULLS] + 1)
+    local overall = (everyone[SUM] + 0.5) / (everyone[PULLS] + 1)
     local level = overall
     for i = 1, #rows do
-      level = level * (rows[i][SUM] + LEVEL_START) / (rows[i][PULLS] * overall + LEVEL_START)
+      local row = rows[i]
+      level = level * (row[SUM] + LEVEL_START) / (row[PULLS] * overall + LEVEL_START)
     end
     return overall, level
   end
 
+  -- These two are the hot loops. Their tables go by the place of an arm's own reward in a row.
+
+  -- Fills in by how much each arm departs in one value, and gives the chance that this is real.
+  local function departure(row, ratios, start, noise, shifts)
+    local surprise, room, log_room = 0, 1, 0
+    for at = SUM + 2, #row, 2 do
+      local expected = row[at - 1] * ratios[at] + start
+      local surplus = row[at] + start - expected
+      local shift = surplus / expected
+      shifts[at] = shift
+      surprise = surprise + surplus * shift
+      room = room * expected / start
+      if room > 1e200 then room, log_room = 1, log_room + log(room) end -- few logs, no overflow
+    end
+    return 1 / (1 + exp((log_room + log(room) - surprise / noise) / 2))
+  end
+
+  local function apply(row, matters, start, shifts, means, doubts)
+    for at = SUM + 2, #row, 2 do
+      means[at] = means[at] * (1 + matters * shifts[at])
+      doubts[at] = doubts[at] + matters / (row[at] + start)
+    end
+  end
+
   local segments = setmetatable({}, {__index = model})
-  local view, n, mean, ratio, doubt, shift = nil, {}, {}, {}, {}, {}
+  local view = {n = {}, mean = {}}
+  local scratch = {{unpack(blank)}, {unpack(blank)}, {unpack(blank)}, {unpack(blank)}}
 
   function segments.view(excluded, values)
-    local own, rows, arms = model.view(excluded), rows_of[values], settings.arms
+    local own, rows, all = model.view(excluded), rows_of[values], everyone
+    local ratios, shifts, means, doubts = scratch[1], scratch[2], scratch[3], scratch[4]
     local overall, level = level_in(rows)
     local noise = math.max(own.dispersion * (1 - overall), LEAST_NOISE)
-    local start, everyone = RATIO_START * noise, rows[0]
-    for arm = 1, arms do
-      local earned = everyone[SUM + 2 * arm] + start
-      ratio[arm] = earned / (everyone[PULLS + 2 * arm] + start)
-      mean[arm], doubt[arm] = level * ratio[arm], 1 / earned
+    local start = RATIO_START * noise
+    for at = SUM + 2, #all, 2 do
+      local earned = all[at] + start
+      local ratio = earned / (all[at - 1] + start)
+      ratios[at], means[at], doubts[at] = ratio, level * ratio, 1 / earned
     end
     for i = 1, #rows do
-      local row, surprise, room, log_room = rows[i], 0, 1, 0
-      for arm = 1, arms do
-        local expected = row[PULLS + 2 * arm] * ratio[arm] + start
-        local surplus = row[SUM + 2 * arm] + start - expected
-        shift[arm] = surplus / expected
-        surprise, room = surprise + surplus * surplus / expected, room * expected / start
-        if room > 1e200 then room, log_room = 1, log_room + log(room) end -- few logs, no overflow
-      end
-      local matters = 1 / (1 + exp((log_room + log(room) - surprise / noise) / 2))
-      for arm = 1, arms do
-        mean[arm] = mean[arm] * (1 + matters * shift[arm])
-        doubt[arm] = doubt[arm] + matters / (row[SUM + 2 * arm] + start)
-      end
+      apply(rows[i], departure(rows[i], ratios, start, noise, shifts), start, shifts, means, doubts)
     end
-    local own_n = own.n
-    for arm = 1, arms do
-      if mean[arm] > 1 then mean[arm] = 1 end
-      local excess = own_n[arm] * mean[arm] * doubt[arm]
-      n[arm] = excess > 1 and own_n[arm] / excess or own_n[arm]
+
+    local own_n, n, mean = own.n, view.n, view.mean
+    for arm = 1, settings.arms do
+      local at, most = SUM + 2 * arm, own_n[arm]
+      local its_mean = means[at]
+      if its_mean > 1 then its_mean = 1 end
+      local excess = most * its_mean * doubts[at]
+      mean[arm], n[arm] = its_mean, excess > 1 and most / excess or most
     end
-    context.work = context.work + arms * (#rows + 1) * WORK_PER_CELL
-    view = view or setmetatable({n = n, mean = mean}, {__index = own})
+    context.work = context.work + settings.arms * (#rows + 1) * WORK_PER_CELL
+    view.eligible, view.untried, view.t = own.eligible, own.untried, own.t
+    view.variance, view.dispersion = own.variance, own.dispersion
     return view
   end
 
@@ -81,11 +91,11 @@ return function(model, context, memory)
     local rows, at = rows_of[values], 2 * arm
     local _, level = level_in(rows)
     for i = 0, #rows do
-      local row = rows[i]
+      local row = rows[i] or everyone
       -- A cancel takes back the level as it is now, which may be more than its pull added.
       local expected = row[PULLS + at] + pulls * level
       row[PULLS], row[PULLS + at] = row[PULLS] + pulls, expected > 0 and expected or 0
-      row[SUM], row[SUM + at] = row[SUM] + reward, row[SUM + at] + reward
+      if reward ~= 0 then row[SUM], row[SUM + at] = row[SUM] + reward, row[SUM + at] + reward end
       changed[row] = true
     end
   end

@@ -44,10 +44,10 @@ function selections.open(context, model, policy)
     return arm, second and protocol.BESIDE_COIN or protocol.BY_BOTH
   end
 
-  local values_of = settings.has_segments and require('values')(context)
+  local values_of = settings.attributes and require('values')(context)
 
   local function pull(unit, excluded, who)
-    local values = who and values_of[who]
+    local values = who and values_of(who)
     local kind = share > 0 and math.random() < share and 1 or 0
     local view = model.view(excluded and excluded.arms, values)
     local arm, letter = (kind == 1 and draw_uniformly or ask_policy)(view)

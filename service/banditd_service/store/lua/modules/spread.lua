@@ -12,11 +12,12 @@ return function(model, context, tallies, memory)
   local spread = setmetatable({}, {__index = model})
 
   -- Over all arms: n, n mean and n mean². Each arm's part is replaced as it changes.
-  local weight, total, of_means, n_of, mean_of = 0, 0, 0, nil, {}
+  local weight, total, of_means, n_of, mean_of = 0, 0, 0, {}, {}
+  local means -- the view's, which the model keeps up
 
   local function count(arm)
-    if not n_of then return end -- the first view will see to it
-    local n, mean = evidence[arm], math.min(math.max((tallies.mean(arm) - offset) / scale, 0), 1)
+    if not means then return end -- the first view will see to it
+    local n, mean = evidence[arm], means[arm]
     local old_n, old_mean = n_of[arm] or 0, mean_of[arm] or 0
     weight, total = weight + (n - old_n), total + (n * mean - old_n * old_mean)
     of_means = of_means + (n * mean * mean - old_n * old_mean * old_mean)
@@ -30,8 +31,8 @@ return function(model, context, tallies, memory)
 
   function spread.view(excluded)
     local view = model.view(excluded)
-    if not n_of then
-      n_of, context.work = {}, context.work + 4 * settings.arms
+    if not means then
+      means, context.work = view.mean, context.work + 4 * settings.arms
       for arm = 1, settings.arms do count(arm) end
     end
     view.variance = weight > 0 and squares[1] / weight - (total / weight) ^ 2 or 0

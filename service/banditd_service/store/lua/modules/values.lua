@@ -5,8 +5,8 @@ local format = string.format
 
 local WORK_PER_VALUE, BYTES_PER_WORK = 5, 20
 
--- Takes the context of serve.lua. Returns a table from a CONTEXT to its VALUES. Looking one up
--- numbers its new values, so that is only for a pull.
+-- Takes the context of serve.lua. Returns a function from a CONTEXT to its VALUES. It numbers new
+-- values, so it is only for a pull.
 return function(context)
   local function number_of(attribute, value)
     if value == '' then return protocol.MISSING_VALUE end
@@ -21,19 +21,19 @@ return function(context)
     return count + 1
   end
 
-  local digits_of = {} -- by attribute and value
+  local attributes, digits_of = context.settings.attributes, {}
+  local pattern = string.rep('([^,]*),', attributes)
+  for attribute = 1, attributes do
+    digits_of[attribute] = setmetatable({}, {__index = function(known, value)
+      known[value] = format('%02x', number_of(attribute, value))
+      context.work = context.work + WORK_PER_VALUE + #value / BYTES_PER_WORK
+      return known[value]
+    end})
+  end
 
-  return setmetatable({}, {__index = function(known, text)
-    local values, attribute = '/', 0
-    for value in string.gmatch(text, '([^,]*),') do
-      attribute = attribute + 1
-      local digits = digits_of[attribute] or {}
-      digits_of[attribute] = digits
-      digits[value] = digits[value] or format('%02x', number_of(attribute, value))
-      values = values .. digits[value]
-    end
-    context.work = context.work + attribute * WORK_PER_VALUE + #text / BYTES_PER_WORK
-    known[text] = values
-    return values
-  end})
+  return function(text)
+    local list = {string.match(text, pattern)}
+    for attribute = 1, attributes do list[attribute] = digits_of[attribute][list[attribute]] end
+    return '/' .. table.concat(list)
+  end
 end
