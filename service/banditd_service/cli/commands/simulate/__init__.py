@@ -23,6 +23,7 @@ from banditd_service.domain.experiment import DEFAULT_CONFIDENCE, Arm, Experimen
 
 _DEFAULT_HORIZON = 10_000
 _DEFAULT_RUNS = 100
+_LONG_HORIZON = 500_000
 _MAX_HORIZON = 10**9
 _MAX_DELAY = 10**7
 _MAX_RUNS = 10**6  # over all tests
@@ -138,6 +139,10 @@ def simulate(
     stderr = console(stderr=True)
     for note in source.notes:
         stderr.print(printable(note), soft_wrap=True)
+    if horizon is None and (longest := plan.looks[-1]) >= _LONG_HORIZON:
+        stderr.print(
+            f"A run has the file's {longest:,} decisions. For a quicker one, give --horizon."
+        )
     with Progress(console=stderr, transient=True, disable=not stderr.is_terminal) as progress:
         task = progress.add_task("", total=plan.rounds * runs * len(experiments))
         for experiment in experiments:
