@@ -20,6 +20,7 @@ from banditd_service.domain.history import (
 from banditd_service.stats import policies
 from banditd_service.stats.audit.periods import Periods
 from banditd_service.stats.model import View
+from banditd_service.stats.model.spread import Moments
 from banditd_service.stats.simulation.outcomes import Coins, Outcomes
 from tests.stats.snapshots import HOUR_MS, experiment, no_extras
 
@@ -70,7 +71,8 @@ class Traffic:
             totals = arrived.sum(axis=1) / max(step * site.block, 1)
             variance = totals[:, 2] / high**2 - (totals[:, 1] / high) ** 2
             means = arrived[..., 1] / np.maximum(pulls, 1) / high
-            view = View(pulls, means, step * site.block + 1, active, variance)
+            dispersion = Moments.of(pulls, means).dispersion(arrived[..., 2].sum(axis=1) / high**2)
+            view = View(pulls, means, step * site.block + 1, active, variance, dispersion)
             uniform = (rng.random(runs) < site.uniform_share).astype(int)
             chosen = policies.choose(policy, view, settings.parameters, rng)
             arm = np.where(uniform, rng.integers(arms, size=runs), chosen)

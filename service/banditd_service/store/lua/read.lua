@@ -22,7 +22,7 @@ end
 
 -- The numbered values of contexts, as fields and values.
 function read.values()
-  return key.values and redis.call('HGETALL', key.values) or {}
+  return key.values and experiment.get_all(context, 'values') or {}
 end
 
 -- The time, the checkpoint where the retained log starts, one for where it ends, the values, and

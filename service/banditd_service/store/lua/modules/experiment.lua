@@ -76,6 +76,17 @@ local function get(context, part, field)
   return unsaved and unsaved[field] or redis.call('HGET', context.key[part], field)
 end
 
+-- All the stored fields and values of one of them, in one list. HGETALL is not in the users' ACLs.
+local function get_all(context, part)
+  local all, cursor = {}, '0'
+  repeat
+    local page = redis.call('HSCAN', context.key[part], cursor, 'COUNT', ARGUMENTS_AT_ONCE)
+    for _, text in ipairs(page[2]) do all[#all + 1] = text end
+    cursor = page[1]
+  until cursor == '0'
+  return all
+end
+
 -- It reaches Redis only in `save_fields`.
 local function set(context, part, field, value)
   local unsaved = context.unsaved[part] or {}
@@ -103,5 +114,5 @@ end
 
 return {
   COMMON_KEYS = COMMON_KEYS, keys = keys, open = open, save_head = save_head,
-  get = get, set = set, raise_format = raise_format, save_fields = save_fields,
+  get = get, get_all = get_all, set = set, raise_format = raise_format, save_fields = save_fields,
 }

@@ -1,6 +1,7 @@
 -- The ledger split by time. A bucket is named by its first round, and has a cell for each arm and
 -- kind (see protocol.KINDS). An addition to a cell is {pulls, observations, sum, squares}.
 -- Each function takes the context of experiment.lua.
+local experiment = require('experiment')
 local protocol = require('protocol')
 local format = string.format
 
@@ -50,7 +51,7 @@ function history.checkpoint(context, arms)
   local head, counts = context.head, redis.call('GET', context.key.counts)
   protocol.read_records(counts, arms)
   local steering = redis.call('HGET', context.key.meta, 'steering')
-  local memory = context.key.model and table.concat(redis.call('HGETALL', context.key.model), ' ')
+  local memory = context.key.model and table.concat(experiment.get_all(context, 'model'), ' ')
   return format(protocol.MARK, head.clock, head.rounds, head.events)
     .. ' ' .. counts .. require('extras').of_all(context, arms)
     .. ((steering or memory) and '\n' .. (steering or '') .. '\n' .. (memory or '') or '')

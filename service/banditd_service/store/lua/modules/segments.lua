@@ -1,7 +1,6 @@
 -- Turns a model's view into the one for a request's context. Its twin, stats/model/segments.py,
 -- says how. A row has the pulls and the sum of the scaled rewards, and then for each arm its
 -- expected reward and its own.
-local protocol = require('protocol')
 local log, exp = math.log, math.exp
 
 local LEVEL_START, RATIO_START, LEAST_NOISE = 20, 8, 1e-6
