@@ -30,7 +30,12 @@ def test_a_file_defines_an_experiment_however_it_was_saved(run, name, tmp_path, 
     file.write_text(DEFINITION.format(name=name), encoding=encoding, newline=newline)
     created = run("create", "--file", file, "--json")
     assert (created["policy"], created["reward_window"]) == ("thompson", 7200)
-    assert created["arms"][1] == {"name": "grün", "payload": '{"size": 2}', "retired": False}
+    assert created["arms"][1] == {
+        "name": "grün",
+        "payload": '{"size": 2}',
+        "retired": False,
+        "prior": None,
+    }
     assert created["auto_conclude"]["min_duration"] == 7 * 86_400
     assert run("create", "--file", file, "--json") == created
 

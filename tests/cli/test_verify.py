@@ -47,3 +47,25 @@ def test_an_altered_log_fails_at_the_first_round_that_differs(
     result = json.loads(done.stdout)
     assert (done.returncode, result["ok"], result["round"]) == (1, False, round_)
     assert words in result["problem"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("p1/01", "p2/01", "the policy chooses 'a'"),
+        ("p1/01", "p1/02", "another time or context"),
+        ('\\":60000', '\\":1000', "another model"),
+        ("@", "@1", "when it was decided"),
+    ],
+    ids=["an arm", "a context", "a half-life", "a decision's time"],
+)
+def test_an_altered_log_of_a_learning_model_fails(server, shared_redis, name, old, new, words):
+    api = server.api
+    api.create(name, segment_by=["device"], uniform_share=1e-9, policy="POLICY_BAYES_UCB")
+    made = [api.select(name, context={"device": device}) for device in ("phone", "desktop")]
+    api.update(name, half_life={"seconds": 60})
+    api.report_many(name, [(each, 1) for each in made])
+
+    rewrite(shared_redis.client, f"banditd:{{{name}}}:log", lambda text: text.replace(old, new))
+    done = banditd("verify", name, "--json", "--server", server.address, check=False)
+    assert words in json.loads(done.stdout)["problem"]

@@ -156,3 +156,25 @@ async def test_an_async_evaluation_leaves_the_loop_running(flags, scripted):
     await asyncio.to_thread(wait_for, lambda: scripted.requests)
     scripted.released.set()
     assert await evaluation == "user-1"
+
+
+def test_the_evaluation_context_is_the_context_whatever_else_it_holds(evaluate, bandit, name):
+    told = {
+        "plan": "pro",
+        "beta": True,
+        "seats": 3.0,
+        "score": 0.5,
+        "tags": ["x"],
+        "url": "u" * 300,
+    }
+    clutter = {f"k{n}": "v" * 200 for n in range(200)} | {"bad name": 1, "odd": "\ud800", 7: None}
+    bandit.create(name, ["a", "b"], segment_by=list(told))
+    assert evaluate("string", name, EvaluationContext("user-1", clutter | told)).variant
+    assert {each.attribute: each.value for each in bandit.audit(name).segments} == {
+        "plan": "pro",
+        "beta": "true",
+        "seats": "3",
+        "score": "0.5",
+        "tags": "",
+        "url": "",
+    }

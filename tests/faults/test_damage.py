@@ -243,3 +243,21 @@ def test_a_create_that_races_a_delete_succeeds(replicas, name):
         creating = pool.submit(lambda: [creator.create(name).name for _ in range(200)])
         assert delete_while(creating) > 10
         assert creating.result() == [name] * 200
+
+
+@pytest.mark.parametrize("rubbish", ["rubbish", '["1",null]', "[1,2]x"])
+@pytest.mark.parametrize("part", ["model", "values", "value_pulls", "value_cells"])
+def test_rubbish_in_what_a_model_stores_is_data_loss_too(rig, name, part, rubbish):
+    victim = Victim(rig, name)
+    api, phone = victim.api, {"context": {"device": "phone"}}
+    api.call("DeleteExperiment", name=name)
+    api.create(name, segment_by=["device"], uniform_share=1, half_life={"seconds": 60})
+    api.select_many(name, 40, **phone)
+    victim.spoil_fields(part, rubbish)
+    before = victim.stored()
+    for call in (lambda: api.select(name, **phone), lambda: api.audit(name)):
+        with refused("DATA_LOSS", reason="STATE_DAMAGED"):
+            call()
+    assert victim.stored() == before
+    api.call("DeleteExperiment", name=name)
+    assert victim.redis.keys(victim.key("*")) == []

@@ -73,6 +73,12 @@ def selections(name, size, contexts):
     return pb.BatchRequest(selects=[{"experiment": name, "context": context} for context in each])
 
 
+def _rates(context):
+    """Phones like the arms in the opposite order."""
+    is_phone = context.get("device") == "phone"
+    return {str(arm): 0.1 + 0.04 * (9 - arm if is_phone else arm) for arm in range(10)}
+
+
 def select_then_reward(api, name, batches, contexts=({},), size=100, in_flight=4):
     """Pairs a second, with request ids. Rewards need real ids, which rules out h2load."""
     send, selects = api.stubs["Batch"], selections(name, size, contexts)
@@ -83,13 +89,13 @@ def select_then_reward(api, name, batches, contexts=({},), size=100, in_flight=4
         asking, telling = (
             pb.BatchRequest.FromString(m.SerializeToString()) for m in (selects, template)
         )
-        rewards, rates = list(telling.rewards), {str(arm): 0.1 + 0.04 * arm for arm in range(10)}
+        rewards, rates = list(telling.rewards), [_rates(each.context) for each in asking.selects]
         for _ in range(batches // in_flight):
             asking.request_id, telling.request_id = uuid.uuid4().hex, uuid.uuid4().hex
-            for reward, result in zip(rewards, send(asking).selects, strict=True):
+            for reward, result, own in zip(rewards, send(asking).selects, rates, strict=True):
                 decision = result.response
                 reward.decision_id = decision.decision_id
-                reward.reward = chance() < rates[decision.arm]
+                reward.reward = chance() < own[decision.arm]
             send(telling)
 
     started = time.perf_counter()

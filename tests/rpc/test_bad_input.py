@@ -94,6 +94,7 @@ TEXT = st.one_of(
         ["", "a", "b", "{a}", "}{", "%s%n", "\0", " ", "\r\n", "\u202e", "'", "-", "x"]
     ),
     st.sampled_from(["arms", "control", "uniform_share", "auto_conclude", "log_retention"]),
+    st.sampled_from(["policy", "alpha", "half_life"]),
     st.sampled_from(["A" * 48, "0-0", "00000000-1-1", "~", "\U000e0001" * 300, "é" * 20_000]),
     st.text(max_size=60),
 )
@@ -110,7 +111,7 @@ SCALARS = {
 
 def values(field, live):
     if field.message_type and field.message_type.GetOptions().map_entry:
-        return st.dictionaries(TEXT, NUMBERS, max_size=3)
+        return st.dictionaries(TEXT, SCALARS[field.message_type.fields[1].type], max_size=3)
     one = messages(field.message_type, live) if field.message_type else SCALARS[field.type]
     return st.lists(one, max_size=3) if field.is_repeated else one
 

@@ -36,12 +36,14 @@ SITES = {
 SLOW = Site(CONVERSIONS, hours=60 * 24, steps_an_hour=5, block=40)
 
 
-_turns = cycle(POLICIES.values())
+# Bayes-UCB so rarely proves a winner that a few runs of it alone would show none.
+BAYES_UCB, *OTHERS = POLICIES.values()
+_turns = cycle(OTHERS)
 
 
 def with_policies(sites):
     cases = [
-        (site, [*POLICIES.values()] if IS_THOROUGH else [next(_turns)]) for site in sites.values()
+        (site, [*OTHERS, BAYES_UCB] if IS_THOROUGH else [next(_turns)]) for site in sites.values()
     ]
     return pytest.mark.parametrize(("site", "policies"), cases, ids=sites)
 

@@ -91,7 +91,7 @@ def test_a_refused_change_alters_nothing(api, name):
     ]:
         with refused(code, words):
             api.call(method, name=name, **fields)
-    for fields in ({"control": "old"}, {"uniform_share": 0}, {"alpha": 1}, {}):
+    for fields in ({"control": "old"}, {"uniform_share": 0}, {"sigma": 1}, {}):
         with refused("INVALID_ARGUMENT", next(iter(fields), "update_mask")):
             api.update(name, **fields)
     assert api.get(name) == before

@@ -14,6 +14,7 @@ from banditd_service.store import lua, records
 from banditd_service.store.records import Position
 from banditd_service.store.serving import protocol
 from banditd_service.store.serving.ids import Signer
+from banditd_service.store.values import Values
 from tests.stats.snapshots import experiment
 
 SECRET = bytes(32)
@@ -61,7 +62,7 @@ def test_a_decisions_id_comes_back_as_its_item_with_every_digit_of_the_reward():
 
 @pytest.mark.parametrize("length", [24, 30])
 def test_an_id_in_a_later_layout_is_refused_rather_than_misread(length):
-    body = b"\x01" + bytes(length - 1)
+    body = b"\x02" + bytes(length - 1)
     mac = blake2b(body, key=SECRET, digest_size=12, person=b"decision").digest()
     with pytest.raises(errors.FormatTooNew):
         reward_item(decision_id=base64.urlsafe_b64encode(body + mac).decode(), reward=1.0)
@@ -85,7 +86,11 @@ def test_each_receipt_gives_its_outcome():
 
 def test_the_log_gives_the_decisions_that_were_answered_and_places_each_event():
     def events(end, entry):
-        return list(records.read_entry(EXPERIMENT, SIGNER, Position.read(end), entry))
+        return list(
+            records.read_entry(
+                EXPERIMENT, SIGNER, Values(EXPERIMENT, []), Position.read(end), entry
+            )
+        )
 
     first, second = decisions("1000,7,10 0.5,4 p1 u3")
     assert events("12-5", "d 1000,7 0.5,4 p1 u3") == [
@@ -140,7 +145,7 @@ def test_lua_reads_what_python_sends():
     (pull,) = decisions("1000,7,10 0.5,4 b2")
     item = reward_item(decision_id=pull.id, reward=0.25)
     _, target, reward, *_ = read_in_lua("REWARD_ITEM", item)
-    assert read_in_lua("DECISION", target) == ["1000,7", "1000", "11,2,", "11", "2", "1"]
+    assert read_in_lua("DECISION", target) == ["1000,7", "1000", "11,2,", "11", "2", "1", ""]
     assert reward == "0.25"
     words = in_lua("{protocol.ANYONE, protocol.REFUSED, protocol.REUSED, protocol.UNIT}")
     assert words == [

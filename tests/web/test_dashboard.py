@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service.stats.wording import amount, roughly
+from tests.support.visitors import Visitors
 from tests.support.waiting import wait_for
 from tests.web.browsing import (
     assert_fits_every_screen,
@@ -176,4 +177,25 @@ def test_the_page_shows_each_metrics_lift_and_who_harms_a_guardrail(tab, server,
     expect(tab.locator("#arm-1")).to_contain_text("Harms a guardrail")
     expect(tab.locator("#warnings")).to_contain_text("Guardrail harmed.")
     expect(tab.locator("#caveats")).to_contain_text("1 decision. Clipped to the range: 1 report")
+    assert_fits_every_screen(tab)
+
+
+def test_segments_show_their_favourite_their_lifts_and_what_was_gained(tab, server, api, name):
+    api.create(name, policy="POLICY_BAYES_UCB", segment_by=["device"], uniform_share=0.5)
+    best = {HOSTILE[0]: "a", HOSTILE[3]: "b", "": "b"}
+
+    def reward(context, arm, rng):
+        return rng.uniform(0.2, 0.3) + 0.6 * (arm == best[context["device"]])
+
+    Visitors(api, name, [{"device": each} for each in best], reward).come(3000)
+    visit(tab, server, name)
+
+    expect(tab.locator("#segments tbody tr")).to_have_count(3)
+    for value, arm in best.items():
+        row = tab.locator("#segments tbody tr", has_text=value or "Missing")
+        expect(row.locator(".favourite")).to_have_text(arm)
+        expect(row.locator(".better" if arm == "b" else ".worse")).to_contain_text("%")
+    gained = amount(-api.audit(name).regret.estimate)
+    expect(tab.locator("#totals")).to_contain_text(re.compile(rf"best single arm\s+{gained}"))
+    assert traces(tab, "regret")["This experiment"]["y"][-1] < 0
     assert_fits_every_screen(tab)

@@ -108,7 +108,7 @@ def test_a_damaged_experiment_spoils_only_its_own_row_and_page(crowded):
 def test_warnings_are_in_the_list_and_on_the_page(server, api, name):
     api.create(name)
     api.report_many(name, [(decision, 0.01) for decision in api.select_many(name, 200)])
-    assert b"IMED, Thompson sampling" in get(server, f"experiment?name={name}")[2]
+    assert b"--policy bayes-ucb" in get(server, f"experiment?name={name}")[2]
     wait_for(lambda: b">Another policy may earn more<" in get(server, f"?q={name}")[2])
 
 

@@ -1783,7 +1783,7 @@ class Counts(_message.Message):
     rounds: _builtins.int
     """The last round: pulls and cancelled decisions together."""
     model: _builtins.str
-    """Opaque: the policy then, and what it remembers besides these counts, for `banditd verify`."""
+    """Opaque: what `banditd verify` needs of the policy besides these counts. Often empty."""
     @_builtins.property
     def arms(self) -> _containers.RepeatedCompositeFieldContainer[Global___ArmCounts]:
         """Every arm that the experiment had by then, in order."""

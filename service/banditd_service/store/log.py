@@ -32,6 +32,8 @@ async def read_ends(stored: StoredExperiment) -> tuple[Event, Event]:
     now_ms, start, end, numbered, origin = await stored.run(script("read"), args)
     values = await _values(stored, numbered)
     first = handover.steering_of(codec.decode(stored.experiment.name, "", "0", origin))
+    if "\n" not in end:  # no steering and no memory: the definition says all
+        first = {}
     with stored.reading("checkpoints"):
         totals = await _worker.run(_counts, stored, Totals, end, values, first)
         checkpoint = await _worker.run(_counts, stored, Checkpoint, start, values, first)
@@ -117,9 +119,9 @@ def _counts(
     rows = enumerate(paced(records.read_counts(counts).tolist()))
     arms = tuple(arm_counts(arm, *row) for arm, row in rows)
     model = json.loads(steering) if steering else first
-    if (then := handover.steered(experiment, model)).has_memory:
+    if model and (then := handover.steered(experiment, model)).has_memory:
         words = rows_of_model.split()
         read = memory.read_memory(then, dict(zip(words[::2], words[1::2], strict=True)), time_ms)
         model = model | handover.packed(read, values.by_number) | {"time_ms": time_ms}
-    body = kind(position.rounds, arms, handover.write(model))
+    body = kind(position.rounds, arms, handover.write(model) if model else "")
     return Event(_cursor(stored, position, time_ms), time_ms, body)

@@ -19,6 +19,7 @@ from banditd_service.stats.model.view import View
 # Each ratio starts as if it had earned this many rewards of 1, just as expected.
 _LEVEL_START, _RATIO_START = 20, 8
 _LEAST_NOISE = 1e-6
+_LEAST_CHANCE = 0.01  # that a value matters; below it the value costs a decision less time
 _ANYONE: Ints = np.array([[EVERYONE]])
 
 
@@ -52,8 +53,8 @@ def in_context(view: View, rows: Floats) -> View:
     surplus = there - expected
     shift = surplus / expected
     log_odds = (surplus * shift / noise - np.log(expected / start)).sum(axis=2, keepdims=True) / 2
-    matters = 1 / (1 + np.exp(-log_odds.clip(-700)))
+    matters = np.maximum(1 / (1 + np.exp(-np.maximum(log_odds, -700))) - _LEAST_CHANCE, 0)
 
     mean = np.minimum(level * ratio * (1 + matters * shift).prod(axis=1), 1)
     doubt = mean * (1 / earned + (matters / there).sum(axis=1))
-    return replace(view, n=view.n / np.maximum(view.n * doubt, 1), mean=mean)
+    return replace(view, n=np.minimum(view.n, 1 / doubt), mean=mean)

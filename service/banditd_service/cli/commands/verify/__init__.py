@@ -1,5 +1,6 @@
 """`banditd verify`."""
 
+from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -49,9 +50,11 @@ def _replay_ahead_of_trimming(
     from banditd_service.cli.commands.verify.replaying import replay_log
 
     def replay() -> tuple[banditd.Experiment, "Verified"]:
+        earlier = client.get(name)  # whose policy is the log's, unless the log says otherwise
         start = next(events := client.export(name))
         experiment = client.get(name)  # only now, so that it has every metric that the log has
-        return experiment, replay_log(experiment, chain([start], events))
+        steering = {each: getattr(earlier, each) for each in ("policy", "alpha", "half_life")}
+        return experiment, replay_log(replace(experiment, **steering), chain([start], events))
 
     for _ in range(_MOST_TRIES - 1):
         try:

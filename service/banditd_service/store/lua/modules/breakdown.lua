@@ -15,13 +15,15 @@ return function(model, context)
   local settings, breakdown = context.settings, setmetatable({}, {__index = model})
   local since = protocol.read_number('meta', experiment.get(context, 'meta', 'cells_since') or 0)
 
-  local pulls_of, pulls = require('by_values')(context, function(segment)
-    local text = experiment.get(context, 'value_pulls', segment) or '[]'
+  local segments_of, counted = require('contexts')(context).segments_of, {}
+
+  local function read_pulls(segment)
+    local text = experiment.get(context, 'value_pulls', segment.name) or '[]'
     local by_arm = protocol.read_list('value_pulls', text)
     for arm = #by_arm + 1, settings.arms do by_arm[arm] = 0 end
-    by_arm.segment = segment
+    segment.pulls, counted[#counted + 1] = by_arm, segment
     return by_arm
-  end)
+  end
 
   -- Slots by their ends. Those that have settled become one, which ends at 0.
   local cells = setmetatable({}, {__index = function(known, field)
@@ -42,8 +44,8 @@ return function(model, context)
     time = tonumber(time)
     if time <= since then return end
     local its_end = time - time % settings.slot + settings.slot
-    for _, by_arm in ipairs(pulls_of[values]) do
-      local slots = cells[by_arm.segment .. ' ' .. protocol.numerals[arm]]
+    for _, segment in ipairs(segments_of[values]) do
+      local slots = cells[segment.name .. ' ' .. protocol.numerals[arm]]
       local slot = slots[its_end] or {0, 0, 0, 0}
       slot[1], slot[2] = slot[1] + its_pulls, slot[2] + observations
       slot[3], slot[4], slots[its_end] = slot[3] + sum, slot[4] + squares, slot
@@ -51,16 +53,16 @@ return function(model, context)
   end
 
   local function count(arm, time, values, kind, change)
-    local own = pulls_of[values]
+    local own = segments_of[values]
     for i = 1, #own do
-      local by_arm = own[i]
+      local by_arm = own[i].pulls or read_pulls(own[i])
       by_arm[arm] = by_arm[arm] + change
     end
     if kind == UNIFORM then add(arm, time, values, change, 0, 0, 0) end
   end
 
   function breakdown.on_pull(arm, values, kind)
-    model.on_pull(arm, values)
+    model.on_pull(arm)
     count(arm, context.now, values, kind, 1)
   end
 
@@ -78,9 +80,9 @@ return function(model, context)
 
   function breakdown.save()
     model.save()
-    for segment, by_arm in pairs(pulls) do
-      local text = format('[%d' .. string.rep(',%d', #by_arm - 1) .. ']', unpack(by_arm))
-      experiment.set(context, 'value_pulls', segment, text)
+    local pattern = '[%d' .. string.rep(',%d', settings.arms - 1) .. ']'
+    for _, segment in ipairs(counted) do
+      experiment.set(context, 'value_pulls', segment.name, format(pattern, unpack(segment.pulls)))
     end
     for field, slots in pairs(cells) do
       local texts = {}

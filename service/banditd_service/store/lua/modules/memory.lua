@@ -8,8 +8,11 @@ local format = string.format
 
 local PACES_KEPT, ROWS_AT_ONCE, WORK_PER_NUMBER = 50, 1000, 2
 
+local patterns = {} -- by length
+
 local function text_of(numbers)
-  return format('[' .. string.rep('%.17g,', #numbers - 1) .. '%.17g]', unpack(numbers))
+  patterns[#numbers] = patterns[#numbers] or '[%.17g' .. string.rep(',%.17g', #numbers - 1) .. ']'
+  return format(patterns[#numbers], unpack(numbers))
 end
 
 -- Takes the context of serve.lua.
@@ -33,20 +36,26 @@ return function(context)
     return stored and 2 ^ (elapsed(tonumber(time)) - now) or 1
   end
 
-  -- The rows of these names, as of now. One that was never written is `blank` as at the creation.
+  local function read(name, text, blank)
+    local row = protocol.read_list('model', text or '[0]')
+    local factor = 2 ^ ((table.remove(row) or protocol.damaged('model')) - now)
+    for i = factor == 1 and #row + 1 or 1, #blank do row[i] = (row[i] or blank[i]) * factor end
+    row.name, context.work = name, context.work + #blank * WORK_PER_NUMBER
+    return row
+  end
+
+  -- As of now. One that was never written is `blank` as at the experiment's creation.
+  function memory.row(name, blank)
+    return read(name, redis.call('HGET', context.key.model, name), blank)
+  end
+
   function memory.rows(names, blank)
     local rows = {}
     for first = 1, #names, ROWS_AT_ONCE do
       local last = math.min(first + ROWS_AT_ONCE - 1, #names)
       local texts = redis.call('HMGET', context.key.model, unpack(names, first, last))
-      for i = first, last do
-        local row = protocol.read_list('model', texts[i - first + 1] or '[0]')
-        local factor = 2 ^ ((table.remove(row) or protocol.damaged('model')) - now)
-        for j = 1, #blank do row[j] = (row[j] or blank[j]) * factor end
-        rows[i], row.name = row, names[i]
-      end
+      for i = first, last do rows[i] = read(names[i], texts[i - first + 1], blank) end
     end
-    context.work = context.work + #names * #blank * WORK_PER_NUMBER
     return rows
   end
 

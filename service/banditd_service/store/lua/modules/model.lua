@@ -9,7 +9,7 @@
 -- The ledger has counted an event before the model hears of it. A model has:
 --
 --   view(a set of excluded arms or nil, VALUES)
---   on_pull(arm, VALUES, KIND)
+--   on_pull(arm, VALUES, KIND), straight after the request's view
 --   on_cancel(arm, the decision's time, VALUES, KIND)
 --   on_reward(arm, reward, the one that it replaces under a sum, the decision's time, VALUES, KIND)
 --   save()

@@ -44,7 +44,7 @@ function selections.open(context, model, policy)
     return arm, second and protocol.BESIDE_COIN or protocol.BY_BOTH
   end
 
-  local values_of = settings.attributes and require('values')(context)
+  local values_of = settings.attributes and require('contexts')(context).values_of
 
   local function pull(unit, excluded, who)
     local values = who and values_of(who)

@@ -8,7 +8,7 @@ return function(model, context, tallies, memory)
   local offset, scale = settings.offset, settings.scale
   local default = settings.ignore_missing and 0 or (settings.default - offset) / scale
   local evidence = settings.ignore_missing and tallies.observations or tallies.pulls
-  local squares = memory.rows({'squares'}, {0})[1]
+  local squares = memory.row('squares', {0})
   local spread = setmetatable({}, {__index = model})
 
   -- Over all arms: n, n mean and n mean². Each arm's part is replaced as it changes.
@@ -35,8 +35,9 @@ return function(model, context, tallies, memory)
       means, context.work = view.mean, context.work + 4 * settings.arms
       for arm = 1, settings.arms do count(arm) end
     end
-    view.variance = weight > 0 and squares[1] / weight - (total / weight) ^ 2 or 0
-    view.dispersion = (math.max(squares[1] - of_means, 0) + 1) / (total - of_means + 1)
+    local within = squares[1] - of_means
+    view.variance = weight > 0 and (squares[1] - total * total / weight) / weight or 0
+    view.dispersion = (within > 0 and within + 1 or 1) / (total - of_means + 1)
     return view
   end
 
