@@ -24,18 +24,16 @@ def counts(tmp_path):
     return path
 
 
-def slow(*values):
-    skip = pytest.mark.skipif("PEEKING_RUNS" not in os.environ, reason="`make peeking` runs it")
-    return pytest.param(*values, marks=skip)
+def slow(*cases):
+    """They run only under `make peeking`."""
+    return cases if "PEEKING_RUNS" in os.environ else ()
 
 
 @pytest.mark.parametrize(
     ("policy", "reference", "reference_error"),
     [
         ("thompson", 91.1, 0.7),
-        slow("ucb1", 842.3, 1.5),
-        slow("kl-ucb", 131.8, 0.9),
-        slow("imed", 79.6, 0.9),
+        *slow(("ucb1", 842.3, 1.5), ("kl-ucb", 131.8, 0.9), ("imed", 79.6, 0.9)),
     ],
 )
 def test_regret_matches_an_independent_implementation(policy, reference, reference_error):
@@ -122,7 +120,7 @@ def test_gaussian_rewards_run_ucb1_below_its_bound():
 @pytest.mark.parametrize(
     ("flags", "reference"),
     [
-        slow("--means .04,.05 --uniform-share 1 --horizon 25000", 13_700),
+        *slow(("--means .04,.05 --uniform-share 1 --horizon 25000", 13_700)),
         (
             "--means .78,.84,.86 --sigma .08 --reward-max 1 --uniform-share 1 --horizon 3000",
             1650,

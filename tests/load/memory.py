@@ -59,7 +59,7 @@ def extra_bytes(stand):
     api, count = stand.api, 20_000
     name = stand.fresh(reward_max=499, aggregation=pb.AGGREGATION_SUM, metrics=[{"name": "m"}])
 
-    def added(part, action):
+    def added(part, action, name=name):
         def used():
             time.sleep(0.3)
             return stand.redis.client.memory_usage(f"banditd:{{{name}}}:{part}", 0)
@@ -80,6 +80,10 @@ def extra_bytes(stand):
             ids = (each.decision_id for each in decisions[start : start + 100])
             api.call("Batch", cancels=[{"experiment": name, "decision_id": each} for each in ids])
 
+    def logged_pair(**fields):
+        own, contexts = stand.fresh(**fields), [dict.fromkeys("abc", "value")]
+        return added("log", lambda: stand.pairs(own, count // 100, contexts), own)
+
     summed, measured, unseen = select(), select(), select()
     return {
         "a sum's first report, until the window closes": added(
@@ -93,4 +97,6 @@ def extra_bytes(stand):
         "two excluded arms, in the log": added("log", lambda: select(exclude_arms="12"))
         - added("log", select),
         "a cancel, in the log": added("log", lambda: cancel(unseen)),
+        "three attributes on a decision and its reward, in the log": logged_pair(segment_by="abc")
+        - logged_pair(),
     }

@@ -59,7 +59,7 @@ def _field(field: Any, value: object) -> object:
         return [_metric(field, one) for one in checks.listed("metrics", value)]
     if field.name == "half_life" and value is False:
         return None
-    if field.is_repeated:
+    if field.name == "segment_by":
         # Their order is part of the definition, and a set's differs from one process to the next.
         names = sorted(value, key=str) if isinstance(value, set | frozenset) else value
         return [checks.text(field.name, one) for one in checks.listed(field.name, names)]
