@@ -2380,6 +2380,8 @@ Global___SegmentAudit: _TypeAlias = SegmentAudit  # noqa: Y015
 
 @_typing.final
 class SegmentArmAudit(_message.Message):
+    """One arm within a segment."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     NAME_FIELD_NUMBER: _builtins.int
