@@ -152,6 +152,10 @@ def test_what_the_release_served_has_a_lift_and_an_edit_leaves_it_the_releases(o
         {"clip": True},
         {"ignore_missing": True},
         {"metrics": [{"name": "refund"}]},
+        {"policy": pb.POLICY_BAYES_UCB},
+        {"segment_by": ["device"]},
+        {"half_life": {"seconds": 60}},
+        {"arms": [{"name": "a", "prior": {"pulls": 9}}, "b"]},
     ],
     ids=lambda later: next(iter(later)),
 )
@@ -161,10 +165,8 @@ def test_the_release_refuses_what_it_would_mishandle(old, api, name, later):
         old.api.select(name)
 
 
-@pytest.mark.parametrize("use", ["an exclusion", "a cancel"])
-def test_an_experiment_is_the_releases_until_a_decision_excludes_or_is_cancelled(
-    old, api, name, use
-):
+@pytest.mark.parametrize("use", ["an exclusion", "a cancel", "another policy"])
+def test_an_experiment_is_the_releases_until_something_new_befalls_it(old, api, name, use):
     old.api.create(name)
     decision = old.api.select(name, unit="ann")
     api.select(name, exclude_arms=["unknown"])
@@ -173,6 +175,8 @@ def test_an_experiment_is_the_releases_until_a_decision_excludes_or_is_cancelled
 
     if use == "a cancel":
         assert api.cancel(name, decision)
+    elif use == "another policy":
+        api.update(name, policy=pb.POLICY_IMED)
     else:
         api.select(name, exclude_arms=["a"])
     with refused("FAILED_PRECONDITION", reason="FORMAT_TOO_NEW"):

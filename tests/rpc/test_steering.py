@@ -97,6 +97,7 @@ def test_ucb1s_bounds_are_withheld_from_any_other_model(api, name, settings, wor
     api.select_many(name, 5)
     assert words in api.audit(name).bounds.note
     assert not api.audit(name).bounds.HasField("problem_independent")
+    assert api.audit(name).bounds.HasField("lai_robbins") == ("segment_by" not in settings)
 
 
 def test_a_change_that_cannot_work_is_refused_and_changes_nothing(api, name):

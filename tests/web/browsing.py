@@ -68,3 +68,8 @@ def assert_fits_every_screen(tab):
     for width in (360, 760, 1280):
         tab.set_viewport_size({"width": width, "height": 700})
         wait_for(lambda w=width: tab.evaluate("document.documentElement.scrollWidth") <= w)
+        if width < 720:  # where rows are stacked, so that no table needs scrolling
+            edges = tab.eval_on_selector_all(
+                "td", "cells => cells.map(cell => cell.getBoundingClientRect().right)"
+            )
+            assert max(edges, default=0) <= width

@@ -28,7 +28,7 @@ class Theory:
     widest_gap: float  # the largest that the problem-independent bound allows for
     gap_sum: float
     inverse_gap_sum: float
-    lai_robbins_rate: float | None  # None with sigma
+    lai_robbins_rate: float | None  # None with sigma or segments
 
     def at(self, rounds: int) -> Bounds:
         """In reward units. A bound that overflows is left out."""
@@ -77,7 +77,7 @@ class Theory:
                 "not a floor: good policies run below it."
             )
         elif self.lai_robbins_rate is None:
-            notes.append("Lai–Robbins needs a reward range.")
+            notes.append("Lai–Robbins needs a reward range, and one bandit for everybody.")
         else:
             notes.append("A gap is too small for a finite Lai–Robbins rate.")
         return " ".join(notes)
@@ -94,6 +94,7 @@ def theory(
 ) -> Theory:
     """The bounds for the experiment's settings, on arms with these scaled means."""
     bounded = isinstance(experiment.rewards, Bounded)
+    has_rate = bounded and not experiment.segment_by
     obstacle = _obstacle(experiment, arms_changed, had_uniform, had_exclusions, was_steered)
     best = float(means.max())
     worse = means[means < best]
@@ -110,7 +111,7 @@ def theory(
         widest_gap=1.0 if bounded else max_gap,
         gap_sum=float(gaps.sum()),
         inverse_gap_sum=inverse_gap_sum,
-        lai_robbins_rate=_lai_robbins_rate(worse, best) if bounded else None,
+        lai_robbins_rate=_lai_robbins_rate(worse, best) if has_rate else None,
     )
 
 
