@@ -48,6 +48,8 @@ def read(tmp_path):
         DAILY + "Total,,14500,1117\n",
         DAILY + "Total,café,12500,1049\nTotal,b,2000,68\n",
         DAILY.replace("2,café", "1,Total,12000,1000\n2,café") + "2,Total,2500,117\n",
+        "arm,device,impressions,clicks\ncafé,x,12000,1000\ncafé,y,500,49\ncafé,Total,12500,1049\n"
+        "b,x,2000,68\n",
         "sep=;\n" + PLAIN.replace(",", ";"),
         'Headlines, "May\n\n' + PLAIN + ",,\n\n",
         PLAIN + "Total,14500,1117\n",
@@ -159,6 +161,7 @@ def test_too_much_is_refused_with_its_limit(read, row, count, message):
         (HEADER + "a,10,1\n", "line 2: the file needs 2 to 10,000 arms"),
         (HEADER + "a,5.000,1\nb,7.000,2\n", "line 2: impressions is '5.000', where the separator"),
         (PLAIN + "c,2,500,49\n", "line 4: the row has more cells"),
+        ("arm;impressions;clicks\na;1.200;7,50 €\nb;9;1\n", "line 2: clicks is '7,50 €'"),
         (PLAIN + "c,10\n", "line 4: clicks is empty"),
         (PLAIN + "c,10,-1\n", "line 4: clicks is '-1'"),
         (PLAIN + "c,10,0.049\n", "line 4: clicks is '0.049'"),

@@ -84,8 +84,46 @@ def test_with_a_share_of_1_it_is_an_ab_test_that_names_where_its_winner_trails(a
     Visitors(api, name, [{"device": "desktop"}] * 3 + [{"device": "phone"}], suits).come(3000)
     audit = api.audit(name)
     assert (audit.winner, audit.winner_basis) == ("b", pb.WINNER_BASIS_RANDOMIZED)
-    assert "But where device is 'phone' it trails the control." in audit.verdict
+    assert "But where device is 'phone', it trails the control. Lower the uniform" in audit.verdict
     assert [each.value for each in audit.segments] == ["desktop", "phone"]
+
+
+@pytest.mark.parametrize("arms", ["ab", "cab"])
+def test_an_ab_tests_winner_may_trail_an_arm_that_is_then_not_called_harmful(api, name, arms):
+    api.create(name, arms, uniform_share=1, **BY_DEVICE)
+    Visitors(api, name, [{"device": "phone"}] * 3 + [{"device": "desktop"}], suits).come(4000)
+    audit = api.audit(name)
+    assert (audit.winner, list(audit.warnings)) == ("a", [])
+    assert "But where device is 'desktop', it trails 'b'." in audit.verdict
+
+
+def test_a_level_that_moves_as_the_uniform_share_changes_is_no_gain(api, name):
+    def come(count, rate):
+        Visitors(api, name, CONTEXTS, lambda context, arm, rng: rng.random() < rate).come(count)
+
+    api.create(name, policy="POLICY_BAYES_UCB", uniform_share=1, **BY_DEVICE)
+    come(2000, 0.1)
+    api.update(name, uniform_share=0.1)
+    come(3000, 0.5)
+    audit = api.audit(name, include_timeline=True)
+    assert audit.gain.lower < 0 < audit.gain.upper
+    assert audit.regret.lower < 0 < audit.regret.upper
+    assert audit.timeline[-1].regret == audit.regret
+    assert "only the 3,000 decisions since the uniform share last changed" in audit.bounds.note
+    api.update(name, uniform_share=0.2)
+    assert api.audit(name, include_timeline=True).gain == pb.Estimate()
+
+
+def test_a_misspelt_attribute_is_named_and_luck_is_not_taken_for_personalising(api, name):
+    api.create(name, policy="POLICY_BAYES_UCB", uniform_share=0.1, **BY_DEVICE)
+    # Neither the first nor the uniform decisions are as lucky as the rest will be.
+    for rate in 0.2, 0.8:
+        decisions = api.select_many(name, 300, context={"Device": "phone"})
+        luck = [0.2 if each.reason == pb.REASON_UNIFORM else rate for each in decisions]
+        api.report_many(name, zip(decisions, luck, strict=True))
+    audit = api.audit(name)
+    assert audit.regret.estimate < 0 < audit.regret.upper
+    assert "no selection has had the attribute 'device'. Keep it running" in audit.verdict
 
 
 def test_an_arm_that_is_worse_overall_is_not_called_harmful_while_a_segment_needs_it(api, name):
@@ -93,7 +131,7 @@ def test_an_arm_that_is_worse_overall_is_not_called_harmful_while_a_segment_need
     Visitors(api, name, [{"device": "phone"}] * 3 + [{"device": "desktop"}], suits).come(4000)
     audit = api.audit(name)
     assert (audit.winner, list(audit.warnings)) == ("a", [])
-    assert "Keep it running: where device is 'desktop' the policy prefers 'b'" in audit.verdict
+    assert "Keep it running: where device is 'desktop', the policy prefers 'b'" in audit.verdict
 
 
 def test_a_segments_lift_waits_for_rewards_that_may_still_come(api, name):

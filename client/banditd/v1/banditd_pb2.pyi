@@ -2284,8 +2284,8 @@ class AuditRegretResponse(_message.Message):
     @_builtins.property
     def regret(self) -> Global___Estimate:
         """Reward lost against always giving the best active arm. Like `gain` and `true_regret`, it leaves
-        out the decisions that excluded arms. With `segment_by` it is negative where personalising
-        beats every single arm.
+        out the decisions that excluded arms. With `segment_by` they start afresh when the uniform share
+        changes, and it is negative where personalising beats every single arm.
         """
 
     @_builtins.property

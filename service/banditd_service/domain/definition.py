@@ -49,7 +49,9 @@ def _reward_defaults(asked: Experiment) -> dict[str, Any]:
     low, high, default = asked.reward_min, asked.reward_max, asked.default_reward
     if asked.sigma is not None:
         if asked.policy.needs_range:
-            raise InvalidField("sigma is set, but only UCB1 takes it; remove it or use UCB1")
+            raise InvalidField(
+                "sigma is set, but only UCB1 takes it; use UCB1, or a range in a new experiment"
+            )
         if low is not None or high is not None:
             raise InvalidField("sigma is set beside reward_min or reward_max; give only one kind")
         if asked.clip or asked.aggregation is Aggregation.SUM:

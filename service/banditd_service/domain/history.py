@@ -122,6 +122,7 @@ class Outline:
     edits: Mapping[int, int] = field(default_factory=dict)
     # For each measure that was added later, the last round before that.
     metric_starts: Mapping[int, int] = field(default_factory=dict)
+    reshared_at: int = 0  # with segments, the last round before the uniform share last changed
 
     @cached_property
     def ends_ms(self) -> list[int]:
@@ -165,9 +166,10 @@ class Outline:
         return bucket.first_round < self.folded_before
 
     def may_be_joined(self, earlier: Bucket, later: Bucket) -> bool:
-        """Whether they had the same arms and the same metrics."""
+        """Whether they had the same arms and metrics, and lie on one side of `reshared_at`."""
         return earlier.stretch == later.stretch and not any(
-            earlier.first_round <= at < later.first_round for at in self.metric_starts.values()
+            earlier.first_round <= at < later.first_round
+            for at in (*self.metric_starts.values(), self.reshared_at)
         )
 
     def are_alike(self, earlier: Bucket, later: Bucket) -> bool:
@@ -220,8 +222,16 @@ class Snapshot(Outline):
         return bool(self.experiment.segment_by) and not self.cells.uniform.all()
 
     @cached_property
-    def unrestricted_pulls(self) -> int:
-        return int(self.cells.tallies.pulls[self.cells.group == 0].sum())
+    def is_costed(self) -> NDArray[np.bool_]:
+        """For each cell, whether regret and gain cover it.
+
+        An excluded arm was no alternative, and its mean is that of other visitors. And uniform
+        decisions stand for personalised ones only where they are a steady share of them.
+        """
+        after = self.reshared_at if self.personalises else 0
+        is_recent = np.array([bucket.first_round > after for bucket in self.buckets], dtype=bool)
+        is_costed: NDArray[np.bool_] = (self.cells.group == 0) & is_recent[self.cells.bucket]
+        return is_costed
 
     def cells_of(self, measure: int) -> Cells:
         return (self.cells, *self.metric_cells)[measure]

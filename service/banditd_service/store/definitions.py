@@ -91,6 +91,7 @@ class Definitions:
         args.append(" ".join(str(arm) for arm, (was, now) in both if was.payload != now.payload))
         args.append(" ".join(map(str, range(len(old.metrics) + 1, len(changed.metrics) + 1))))
         args.append(json.dumps(turn) if turn else "")
+        args.append(int(bool(old.segment_by) and changed.uniform_share != old.uniform_share))
         for added in changed.arm_changes[len(old.arm_changes) :]:
             args += added.arm + 1, int(added.active)
         keys = self._keys.used_by(old, changed)

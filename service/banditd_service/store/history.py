@@ -86,7 +86,8 @@ def _snapshot(stored: StoredExperiment, head: Any, pages: list[str]) -> Snapshot
 
 
 def _outline(stored: StoredExperiment, reply: Any) -> dict[str, Any]:
-    now_ms, last_round, other_events, members, (folded_before, edits, metric_starts) = reply
+    now_ms, last_round, other_events, members, parting = reply
+    folded_before, edits, metric_starts, reshared_at = parting
     with stored.reading("buckets"):
         buckets = records.read_buckets(members)
     with stored.reading("meta"):
@@ -99,6 +100,7 @@ def _outline(stored: StoredExperiment, reply: Any) -> dict[str, Any]:
             "folded_before": int(folded_before or 0),
             "edits": records.read_edits(stored.experiment, edits),
             "metric_starts": records.read_metric_starts(stored.experiment, metric_starts),
+            "reshared_at": int(reshared_at or 0),
         }
 
 

@@ -29,6 +29,7 @@ Fields of `meta` that an experiment has only once it needs them:
     steering, steered_at    the policy, its parameters and the half-life as JSON, once any of them
                             has changed; and the last round before that
     cells_since             the time after which decisions add to `value_cells`
+    reshared_at             with segments, the last round before the uniform share last changed
     edits                   {"ARM":ROUND,…}, the last round before each arm's payload last changed
     metric_starts           {"MEASURE":ROUND,…}, the last round before each metric was added
     unmeasured:MEASURE      [PULLS,…], each arm's pulls from before that

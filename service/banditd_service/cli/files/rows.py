@@ -41,7 +41,7 @@ class Rows:
     line: Numbers
     pulls: Floats
     reward: Floats
-    starts_as_total: Mask  # by its first cell, which may be a date's
+    says_total: Mask  # in a cell that may be no label, such as a date's
 
     def only(self, kept: Mask | Ints) -> "Rows":
         columns: list[Numbers] = [
@@ -49,7 +49,7 @@ class Rows:
             self.line,
             self.pulls,
             self.reward,
-            self.starts_as_total,
+            self.says_total,
         ]
         return Rows(self.labels, *(column[kept] for column in columns))
 
@@ -86,7 +86,7 @@ def read_rows(table: Table, columns: Columns, *, sums_are_amounts: bool) -> Rows
             as_written[written] = labels.setdefault(_label(written, has_test), len(labels))
         label.append(as_written[written])
         lines.append(line)
-        totals.append(cells[0] in _TOTAL_CELLS)
+        totals.append(not _TOTAL_CELLS.isdisjoint(cells if columns.pulls else cells[:1]))
         rewards.extend(read_reward(cells[reward_place]))
         if pulls_place is not None:
             pulls.extend(numbers.count(cells[pulls_place]))
@@ -133,8 +133,10 @@ class _Readings:
             wrong |= self.reward > self.pulls
         sound = np.flatnonzero(~wrong.any(axis=0))
         if not len(sound):
-            first_wrong = wrong.argmax(axis=0)
-            raise self._mistake(int(first_wrong.max()), int(first_wrong.argmax()))
+            # The likelier reading is the one that gets further: by rows, and then within its row.
+            rows = wrong.argmax(axis=0)
+            reading = int((2 * rows + ~np.isnan(self.pulls[rows, [0, 1]])).argmax())
+            raise self._mistake(int(rows[reading]), reading)
         for column, values in (self.columns.pulls, self.pulls), (self.columns.reward, self.reward):
             if column and (differs := values[:, sound[0]] != values[:, sound[-1]]).any():
                 line = self.lines[differs.argmax()]

@@ -58,7 +58,7 @@ def without_last_total(rows: Rows) -> Rows:
     """For rows of one decision each, whose total has no number of pulls to know it by."""
     if len(rows.label) < 3 or not _labelled_as_total(rows)[-1]:
         return rows
-    is_only_one = rows.starts_as_total.sum() == rows.starts_as_total[-1] == 1 or (
+    is_only_one = rows.says_total.sum() == rows.says_total[-1] == 1 or (
         (rows.label == rows.label[-1]).sum() == 1
     )
     if is_only_one and _is_close(rows.reward[-1], rows.reward[:-1].sum()):
@@ -68,7 +68,7 @@ def without_last_total(rows: Rows) -> Rows:
 
 def _labelled_as_total(rows: Rows) -> Mask:
     by_label = np.array([_is_labelled(label) for label in rows.labels], dtype=bool)
-    labelled: Mask = by_label[rows.label] | rows.starts_as_total
+    labelled: Mask = by_label[rows.label] | rows.says_total
     return labelled
 
 

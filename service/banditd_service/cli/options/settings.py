@@ -86,7 +86,8 @@ def read_prior(text: str) -> banditd.Prior:
 
 
 def read_priors(texts: Iterable[str], arms: Iterable[str]) -> dict[str, banditd.Prior]:
-    return {arm: read_prior(text) for arm, text in pairs("--prior", texts, arms, ",").items()}
+    given = pairs("--prior", texts, arms, ",", "pulls=N,mean=N")
+    return {arm: read_prior(text) for arm, text in given.items()}
 
 
 def _values(flag: str, of: type, parts: Iterable[str]) -> dict[str, Any]:

@@ -33,7 +33,9 @@ def client_type(group: type) -> Any:
     return getattr(banditd, group.__name__)
 
 
-def pairs(field: str, texts: Iterable[str], arms: Iterable[str], sign: str = "=") -> dict[str, str]:
+def pairs(
+    field: str, texts: Iterable[str], arms: Iterable[str], sign: str = "=", form: str = "VALUE"
+) -> dict[str, str]:
     """Splits each ARM=VALUE. Either side may hold the sign, so the arms' names say where."""
     longest_first = sorted(arms, key=len, reverse=True)
     values = {}
@@ -41,7 +43,7 @@ def pairs(field: str, texts: Iterable[str], arms: Iterable[str], sign: str = "="
         arm = next((arm for arm in longest_first if text.startswith(arm + sign)), None)
         if arm is None:
             raise InvalidField(
-                f"{field} is {quote(text)}; use ARM{sign}VALUE, with one of the arms"
+                f"{field} is {quote(text)}; use ARM{sign}{form}, with one of the arms"
             )
         values[arm] = text[len(arm) + 1 :]
     return values

@@ -54,9 +54,9 @@ def final_cells(snapshot: Snapshot, number: int = 0) -> Cells:
     return replace(cells, tallies=tallies)
 
 
-def without_exclusions(snapshot: Snapshot) -> Snapshot:
-    """As if the decisions that excluded arms had not been made."""
-    return _with_only(snapshot, snapshot.cells.group == 0)
+def costed(snapshot: Snapshot) -> Snapshot:
+    """As if only the decisions that regret and gain cover had been made."""
+    return _with_only(snapshot, snapshot.is_costed)
 
 
 def of_arms(snapshot: Snapshot) -> Snapshot:

@@ -123,9 +123,8 @@ def _means(snapshot: Snapshot, seen: Evidence, confidence: float) -> tuple[Means
 
 
 def _costing(snapshot: Snapshot, means: Means, confidence: float) -> Costs:
-    # An excluded arm was no alternative, and its mean is that of other visitors.
-    if snapshot.has_exclusions:
-        snapshot = evidence.without_exclusions(snapshot)
+    if not snapshot.is_costed.all():
+        snapshot = evidence.costed(snapshot)
         fair = evidence.of_arms(snapshot)
         means, *_ = _means(fair, evidence.all_decisions(fair), confidence)
     if not snapshot.personalises:

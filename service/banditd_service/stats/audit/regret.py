@@ -25,11 +25,22 @@ class Means:
 
 def coverage(snapshot: Snapshot) -> str:
     """Which decisions regret and gain are of, unless that is all of them."""
-    if not snapshot.has_exclusions:
+    if snapshot.is_costed.all():
         return ""
-    if not (covered := snapshot.unrestricted_pulls):
+    covered, since = (
+        int(snapshot.cells.tallies.pulls[snapshot.is_costed].sum()),
+        since_when(snapshot),
+    )
+    if not covered and not since:
         return "Regret and gain are not measured, since every decision excluded an arm."
-    return f"Regret and gain cover only the {count(covered, 'decision')} that excluded no arm."
+    which = " that excluded no arm" * snapshot.has_exclusions
+    return f"Regret and gain cover only the {count(covered, 'decision')}{which}{since}."
+
+
+def since_when(snapshot: Snapshot) -> str:
+    """The end of a sentence on regret or gain, if they do not reach back to the start."""
+    is_cut = snapshot.personalises and snapshot.reshared_at
+    return " since the uniform share last changed" if is_cut else ""
 
 
 def pseudo_regret(pulls: Floats, means: Floats) -> float:

@@ -11,7 +11,12 @@ from banditd_service.domain.limits import DAY_MS
 from banditd_service.stats import wording
 from banditd_service.stats.audit.comparisons import MOST_ARMS_FOR_ALL_PAIRS
 from banditd_service.stats.audit.contest import Contest
-from banditd_service.stats.audit.personalising import exception_to_winner, reason_not_to_conclude
+from banditd_service.stats.audit.personalising import (
+    exception_to_winner,
+    reason_not_to_conclude,
+    unsent_attribute,
+)
+from banditd_service.stats.audit.regret import since_when
 from banditd_service.stats.audit.warnings import often_late
 from banditd_service.stats.wording import count, named, percent
 
@@ -138,6 +143,7 @@ class _Verdict:
     def _doubts(self) -> Iterator[str]:
         if self._warned(WarningKind.UNKNOWN_UNITS):
             yield "Check that selections and reports use the same ids for units."
+        yield unsent_attribute(self._audit)
         for metric, _, _ in often_late(self._snapshot):
             if metric.guardrail:
                 yield f"The guardrail {named(metric.name)} misses its late reports."
@@ -259,7 +265,8 @@ class _Verdict:
         who = "personalising" if self._snapshot.personalises else "the bandit"
         return (
             f"Against an even split, {who} has {'gained' if gain.lower > 0 else 'cost'} "
-            f"about {amount(size)} in reward ({amount(low)} to {amount(high)})."
+            f"about {amount(size)} in reward ({amount(low)} to {amount(high)})"
+            f"{since_when(self._snapshot)}."
         )
 
     def _more(self, decisions: int) -> str:

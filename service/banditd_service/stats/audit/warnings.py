@@ -110,7 +110,7 @@ def harmful_arms(
     if state is not State.RUNNING or contest.reversal or not recent.any():
         return
     real = min(_REAL_SHARE, 0.5 / sum(not arm.retired for arm in arms))
-    favourites = {each.favourite for each in segments if contest.snapshot.personalises}
+    favourites = {each.favourite for each in segments}
     harms = [
         (arm.difference.estimate * share, share, arm.name)
         for arm, share in zip(arms, recent / recent.sum(), strict=True)

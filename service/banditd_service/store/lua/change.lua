@@ -3,8 +3,9 @@
 -- KEYS   the experiment's, then those that the change gives it
 -- ARGV   its etag, and how many keys and arms it has; the format that the new definition needs, the
 --        new etag, settings and arms; the change for the log; the arms whose payloads change; the
---        metrics that are added; what steer.lua takes, or ''; if an arm is added or retired, its
---        number and a 1 or a 0 for whether it is now active
+--        metrics that are added; what steer.lua takes, or ''; a 1 if it has segments and its
+--        uniform share changes, or a 0; if an arm is added or retired, its number and a 1 or a 0
+--        for whether it is now active
 -- reply  empty
 local experiment = require('experiment')
 local protocol = require('protocol')
@@ -14,7 +15,7 @@ local format = string.format
 local CHANGES_KEPT = 100
 local key_count, arm_count, needed = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
 local etag, settings, arms, change, edited, new_metrics, turn = unpack(ARGV, 5, 11)
-local arm, active = tonumber(ARGV[12]), ARGV[13]
+local reshared, arm, active = ARGV[12] == '1', tonumber(ARGV[13]), ARGV[14]
 
 local context, refusal = experiment.open(ARGV[1], key_count)
 if not context then return refusal end
@@ -78,8 +79,9 @@ if arm then
 end
 if edits then redis.call('HSET', key.meta, 'edits', edits) end
 if starts then redis.call('HSET', key.meta, unpack(starts)) end
--- No bucket spans two sets of arms or of metrics, or two payloads.
-if arm or edits or starts then redis.call('HSET', key.meta, 'bucket_end', 0) end
+if reshared then redis.call('HSET', key.meta, 'reshared_at', head.rounds) end
+-- No bucket spans two sets of arms or of metrics, two payloads, or two such shares.
+if arm or edits or starts or reshared then redis.call('HSET', key.meta, 'bucket_end', 0) end
 -- Nor does a segment's cell, but for an arm that is retired, and so no longer compared.
 if key.value_cells and (active == '1' or edits) then
   server.start_hashes(key.value_cells)

@@ -43,7 +43,7 @@ end
 -- The time, where the log ends, the buckets, and what else parts them into periods.
 function read.outline()
   local buckets = redis.call('ZRANGE', key.buckets, 1, -1)
-  local parting = read.meta('folded_before', 'edits', 'metric_starts')
+  local parting = read.meta('folded_before', 'edits', 'metric_starts', 'reshared_at')
   return {now, head.rounds, head.events, buckets, parting}
 end
 

@@ -69,7 +69,7 @@ def details(snapshot: Snapshot, audit: Audit) -> Details:
 
     pending = sum(arm.pending for arm in audit.arms)
     is_even = experiment.uniform_share == 1 and bool(snapshot.cells.uniform.all())
-    has_costs = not snapshot.has_exclusions or snapshot.unrestricted_pulls > 0
+    has_costs = not snapshot.has_exclusions or bool(snapshot.is_costed.any())
     has_regret = has_costs and pending < audit.rounds
     return Details(
         experiment=experiment,

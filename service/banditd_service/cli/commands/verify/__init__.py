@@ -33,14 +33,14 @@ def verify(client: banditd.Client, name: Name, as_json: AsJson = False) -> None:
         return print_json({"ok": True, **plain(result)})
     if not result.decisions:
         return say(f"{name} is sound: its log holds no decisions, and adds up to the totals.")
-    checked = "decisions made without chance was the policy's choice"
+    decisions = count(result.recomputed, "decision")
+    checked = f"{decisions} made without chance matched the policy's choice"
     if experiment.policy is banditd.Policy.TOP_TWO:
-        checked = "decisions of the policy gave the leader or the challenger"
+        checked = f"{decisions} of the policy gave the leader or the challenger"
     cancels = f", {count(result.cancelled, 'cancel')}" if result.cancelled else ""
     return say(
         f"{name} is sound: rounds {result.first_round:,} to {result.last_round:,}{cancels} and "
-        f"{count(result.rewards, 'reward')} add up to the totals, and each of the "
-        f"{result.recomputed:,} {checked}."
+        f"{count(result.rewards, 'reward')} add up to the totals, and the {checked}."
     )
 
 
