@@ -17,6 +17,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 def test_a_pages_samples_run(page, tmp_path):
     with Server(None, "--data-dir", tmp_path / "data") as server:
         printed = run_samples(page, server, tmp_path)
+        if page.name == "http.md":  # curl succeeds whatever the answer
+            assert server.api.totals("signup") == {"Join": (1, 1, 1), "Try it free": (1, 0, 0)}
     if page.name == "first-experiment.md":
         assert re.match(r"'friendly' .*\d% \(.*% to .*%\).* everyone gets 'friendly'", printed)
 

@@ -28,8 +28,10 @@ from banditd._errors import (
 )
 from banditd._events import (
     ArmCounts,
+    Change,
     ChangeKind,
     Checkpoint,
+    FieldChange,
     LogEvent,
     LoggedCancel,
     LoggedChange,
@@ -63,6 +65,7 @@ __all__ = [
     "AutoConclude",
     "BanditError",
     "Bounds",
+    "Change",
     "ChangeKind",
     "Checkpoint",
     "Client",
@@ -72,6 +75,7 @@ __all__ = [
     "Decision",
     "Estimate",
     "Experiment",
+    "FieldChange",
     "InvalidArgument",
     "LogEvent",
     "LoggedCancel",

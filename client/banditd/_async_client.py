@@ -9,7 +9,7 @@ from banditd._base_client import BaseClient
 from banditd._core import FLUSH_TIMEOUT, AsyncioTransport
 from banditd._decisions import Context, Decision, EventId, Receipt, Selection, Unit
 from banditd._errors import BanditError
-from banditd._events import LogEvent
+from banditd._events import Change, LogEvent
 from banditd._experiments import Arm, ChangeableSettings, Experiment, Settings
 from banditd._messages import items
 
@@ -155,14 +155,19 @@ class AsyncClient(BaseClient):
         return await self._management.update(name, payloads, settings, etag, timeout)
 
     async def add_arm(
-        self, name: str, arm: str | Arm, *, timeout: float | None = None
+        self, name: str, arm: str | Arm, *, etag: str | None = None, timeout: float | None = None
     ) -> Experiment:
-        """Adds an arm, or brings a retired one back with its history."""
-        return await self._management.add_arm(name, arm, timeout)
+        """Adds an arm, or brings a retired one back with its history. `etag` is as in `update`."""
+        return await self._management.add_arm(name, arm, etag, timeout)
 
-    async def retire_arm(self, name: str, arm: str, *, timeout: float | None = None) -> Experiment:
-        """Stops serving an arm. Its history stays, and its pending rewards still count."""
-        return await self._management.retire_arm(name, arm, timeout)
+    async def retire_arm(
+        self, name: str, arm: str, *, etag: str | None = None, timeout: float | None = None
+    ) -> Experiment:
+        """Stops serving an arm. Its history stays, and its pending rewards still count.
+
+        `etag` is as in `update`.
+        """
+        return await self._management.retire_arm(name, arm, etag, timeout)
 
     async def pause(self, name: str, *, timeout: float | None = None) -> Experiment:
         """The kill switch: everyone gets the control."""
@@ -211,6 +216,10 @@ class AsyncClient(BaseClient):
         async with aclosing(self._management.export(name, after, timeout)) as events:
             async for event in events:
                 yield event
+
+    async def changes(self, name: str, *, timeout: float | None = None) -> list[Change]:
+        """Returns the last 1,000 changes, oldest first: who made each, when, and what it did."""
+        return await self._management.changes(name, timeout)
 
     async def list(self, *, timeout: float | None = None) -> list[Experiment]:
         """Returns every experiment, by name and without its arms."""

@@ -22,6 +22,7 @@ class BaseClient:
         timeout: float = 0.25,
         management_timeout: float = 30.0,
         buffer_size: int = 10_000,
+        actor: str | None = None,
     ) -> None:
         """Makes a client. It connects at its first call.
 
@@ -32,6 +33,7 @@ class BaseClient:
             timeout: The default deadline in seconds for selections and rewards, retries included.
             management_timeout: The default deadline for every other call.
             buffer_size: How many rewards `report_later` holds before it drops new ones.
+            actor: Who makes the changes, for the experiments' history.
         """
         options = Options(
             parse_targets(target),
@@ -40,6 +42,7 @@ class BaseClient:
             checks.timeout("timeout", timeout),
             checks.timeout("management_timeout", management_timeout),
             buffer_size,
+            None if actor is None else checks.name("actor", actor),
         )
         self._core = Core(options, self._transport)
         self._serving, self._management = Serving(self._core), Management(self._core)

@@ -8,7 +8,7 @@ from banditd._base_client import BaseClient
 from banditd._core import FLUSH_TIMEOUT, BlockingTransport, finish
 from banditd._decisions import Context, Decision, EventId, Receipt, Selection, Unit
 from banditd._errors import BanditError
-from banditd._events import LogEvent
+from banditd._events import Change, LogEvent
 from banditd._experiments import Arm, ChangeableSettings, Experiment, Settings
 from banditd._messages import items
 
@@ -184,13 +184,20 @@ class Client(BaseClient):
         """
         return finish(self._management.update(name, payloads, settings, etag, timeout))
 
-    def add_arm(self, name: str, arm: str | Arm, *, timeout: float | None = None) -> Experiment:
-        """Adds an arm, or brings a retired one back with its history."""
-        return finish(self._management.add_arm(name, arm, timeout))
+    def add_arm(
+        self, name: str, arm: str | Arm, *, etag: str | None = None, timeout: float | None = None
+    ) -> Experiment:
+        """Adds an arm, or brings a retired one back with its history. `etag` is as in `update`."""
+        return finish(self._management.add_arm(name, arm, etag, timeout))
 
-    def retire_arm(self, name: str, arm: str, *, timeout: float | None = None) -> Experiment:
-        """Stops serving an arm. Its history stays, and its pending rewards still count."""
-        return finish(self._management.retire_arm(name, arm, timeout))
+    def retire_arm(
+        self, name: str, arm: str, *, etag: str | None = None, timeout: float | None = None
+    ) -> Experiment:
+        """Stops serving an arm. Its history stays, and its pending rewards still count.
+
+        `etag` is as in `update`.
+        """
+        return finish(self._management.retire_arm(name, arm, etag, timeout))
 
     def pause(self, name: str, *, timeout: float | None = None) -> Experiment:
         """The kill switch: everyone gets the control."""
@@ -254,6 +261,10 @@ class Client(BaseClient):
                 yield event
         finally:
             finish(events.aclose())
+
+    def changes(self, name: str, *, timeout: float | None = None) -> list[Change]:
+        """Returns the last 1,000 changes, oldest first: who made each, when, and what it did."""
+        return finish(self._management.changes(name, timeout))
 
     def list(self, *, timeout: float | None = None) -> list[Experiment]:
         """Returns every experiment, by name and without its arms."""

@@ -1,4 +1,4 @@
-"""The events of an experiment's log. The proto file describes every field."""
+"""An experiment's log, and its history of changes. The proto file describes every field."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -18,6 +18,25 @@ class ChangeKind(StrEnum):
     RESUMED = "resumed"
     CONCLUDED = "concluded"
     UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True, slots=True)
+class FieldChange:
+    """What a change did to one field, in words. A value that is unset is empty."""
+
+    name: str
+    before: str
+    after: str
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """One entry of an experiment's history. The name in `actor` is the caller's own claim."""
+
+    time: datetime
+    kind: ChangeKind
+    actor: str
+    fields: tuple[FieldChange, ...]
 
 
 @dataclass(frozen=True, slots=True)

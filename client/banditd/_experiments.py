@@ -125,11 +125,13 @@ class Experiment:
     metrics: tuple[Metric, ...] = ()
     segment_by: tuple[str, ...] = ()
     half_life: timedelta | None = None
+    description: str = ""
 
 
 class ChangeableSettings(TypedDict, total=False):
     """The keyword arguments of `update`. Durations are timedeltas or seconds."""
 
+    description: str | None
     control: str | None
     policy: Policy | str
     alpha: float | None

@@ -30,7 +30,9 @@ async def running(redis="memory://", folder=Path(), **environment):
 
 def caller(token=""):
     return SimpleNamespace(
-        token=lambda: token, seconds_left=lambda: 1, read=lambda: asyncio.sleep(0, b"ask")
+        header=lambda _: f"Bearer {token}",
+        seconds_left=lambda: 1,
+        read=lambda: asyncio.sleep(0, b"ask"),
     )
 
 
@@ -62,7 +64,7 @@ async def test_roles_admission_and_metrics_hold_for_any_transport(caplog):
 
 async def test_batch_rules_hold_for_any_transport():
     async with running() as service:
-        await service.management.create(experiment(2))
+        await service.management.create(experiment(2), "admin")
         first = await service.traffic.serve_one("test", ANYONE)
         reports = [("test", Report(first.id, reward=1.0))]
         batch = Batch(3, reports, [], [("absent", ANYONE), ("test", ANYONE)])

@@ -1,5 +1,4 @@
 import re
-import shutil
 import socket
 import subprocess
 import sys
@@ -11,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from banditd import Client
-from tests.support.redis_server import need
+from tests.support.node import installed_copy
 from tests.support.server import environment
 from tests.support.waiting import free_port
 
@@ -110,14 +109,21 @@ def test_the_shop_sells_while_banditd_is_down(tmp_path):
 
 
 def test_the_node_example_needs_only_the_proto_file(server, tmp_path):
-    node, npm = need("node"), need("npm")
-    for part in ("proto", "examples/node"):
-        shutil.copytree(ROOT / part, tmp_path / part, ignore=shutil.ignore_patterns("node_modules"))
-    folder = tmp_path / "examples/node"
-    install = [npm, "install", "--no-audit", "--no-fund", "--ignore-scripts", "--prefer-offline"]
-    subprocess.run(install, cwd=folder, check=True)
+    folder = installed_copy("examples/node", tmp_path)
     env = environment({"BANDITD_SERVER": server.address})
-    output = subprocess.check_output([node, "main.js"], cwd=folder, env=env, text=True, timeout=60)
+    output = subprocess.check_output(
+        ["node", "main.js"], cwd=folder, env=env, text=True, timeout=60
+    )
     assert "outcome: OUTCOME_RECORDED" in output
     arm = re.search(r"arm: (\w+)", output)[1]
     assert server.api.totals("node-example")[arm] == (1, 1, 1)
+
+
+def test_a_generated_typescript_client_calls_over_http_in_json_and_binary(server, tmp_path):
+    folder = installed_copy("examples/typescript", tmp_path)
+    env = environment({"BANDITD_URL": server.http_url})
+    for command in ("npm start", "node dist/main.js --binary"):
+        output = subprocess.check_output(command.split(), cwd=folder, env=env, text=True)
+        assert re.search(r"^(blue|green): RECORDED$", output, re.MULTILINE)
+        assert "NotFound, EXPERIMENT_NOT_FOUND: there is no experiment 'typo'" in output
+    assert sum(sum_ for _, _, sum_ in server.api.totals("typescript-example").values()) == 2

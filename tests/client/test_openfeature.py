@@ -5,23 +5,15 @@ import asyncio
 import pytest
 from openfeature import api as sdk
 from openfeature.evaluation_context import EvaluationContext
-from openfeature.provider import ProviderStatus
 from openfeature.track import TrackingEventDetails
 
 from banditd import Client
 from banditd.openfeature import BanditdProvider
 from tests.client.conftest import PATIENT
+from tests.support.flags import DEFAULTS, check_case, every_case, use
 from tests.support.waiting import free_port, wait_for
 
 USER = EvaluationContext("user-1")
-DEFAULTS = {"boolean": False, "string": "default", "integer": -1, "float": -1.0, "object": {}}
-
-
-def use(provider):
-    sdk.set_provider(provider)
-    flags = sdk.get_client()
-    wait_for(lambda: flags.get_provider_status() is ProviderStatus.READY)
-    return flags
 
 
 @pytest.fixture
@@ -47,60 +39,23 @@ def evaluate(request, flags):
     return details
 
 
-@pytest.mark.parametrize(
-    ("kind", "payload", "value"),
-    [
-        ("boolean", "true", True),
-        ("string", '"as it is"', '"as it is"'),
-        ("integer", "12", 12),
-        ("float", "0.5", 0.5),
-        ("float", "3", 3.0),
-        ("object", '{"sizes": [1, 2]}', {"sizes": [1, 2]}),
-        ("object", "[1]", [1]),
-        ("string", "", "7"),
-        ("integer", "", 7),
-    ],
-)
-def test_the_value_is_the_payload_or_else_the_arms_name(
-    evaluate, bandit, name, kind, payload, value
-):
-    bandit.create(name, {"7": payload, "other": ""})
-    details = evaluate(kind, name)
-    assert (details.value, type(details.value)) == (value, type(value))
-    assert (details.variant, details.reason, details.error_code) == ("7", "SPLIT", None)
+@every_case
+def test_flags_map_to_experiments(evaluate, bandit, name, case):
+    check_case(case, "banditd", evaluate, bandit, name)
 
 
-@pytest.mark.parametrize(
-    ("kind", "payload", "code"),
-    [
-        ("integer", "true", "TYPE_MISMATCH"),
-        ("integer", "1.5", "TYPE_MISMATCH"),
-        ("boolean", "1", "TYPE_MISMATCH"),
-        ("object", "null", "TYPE_MISMATCH"),
-        ("boolean", "yes", "PARSE_ERROR"),
-        pytest.param("object", "[" * 16_000, "PARSE_ERROR", id="deep"),
-        pytest.param("float", "9" * 400, "PARSE_ERROR", id="huge"),
-    ],
-)
-def test_a_payload_that_does_not_fit_gives_the_default(evaluate, bandit, name, kind, payload, code):
-    bandit.create(name, {"a": payload, "b": payload})
-    details = evaluate(kind, name)
-    assert (details.value, details.reason, details.error_code) == (DEFAULTS[kind], "ERROR", code)
+def test_a_number_past_any_float_gives_the_default(evaluate, bandit, name):
+    bandit.create(name, {"a": "9" * 400, "b": ""})
+    details = evaluate("float", name)
+    assert (details.value, details.reason, details.error_code) == (-1.0, "ERROR", "PARSE_ERROR")
 
 
-def test_errors_give_the_default_and_their_code(evaluate, bandit, name):
-    bandit.create(name, ["a", "b"])
-    failures = [
-        ("FLAG_NOT_FOUND", evaluate("string", "absent")),
-        ("FLAG_NOT_FOUND", evaluate("string", "not a name")),
-        ("TARGETING_KEY_MISSING", evaluate("string", name, None)),
-        ("INVALID_CONTEXT", evaluate("string", name, EvaluationContext("é" * 1000))),
-    ]
+def test_no_context_and_an_outage_give_the_default_and_their_code(evaluate, name):
+    failures = {"TARGETING_KEY_MISSING": evaluate("string", name, None)}
     use(BanditdProvider(f"127.0.0.1:{free_port()}", timeout=0.05))
-    failures.append(("GENERAL", evaluate("string", name)))
-    for code, details in failures:
+    failures["GENERAL"] = evaluate("string", name)
+    for code, details in failures.items():
         assert (details.value, details.reason, details.error_code) == ("default", "ERROR", code)
-    assert bandit.audit(name).rounds == 0
 
 
 def test_a_user_keeps_a_variant_until_a_pause_or_conclusion(evaluate, bandit, name):
@@ -156,25 +111,3 @@ async def test_an_async_evaluation_leaves_the_loop_running(flags, scripted):
     await asyncio.to_thread(wait_for, lambda: scripted.requests)
     scripted.released.set()
     assert await evaluation == "user-1"
-
-
-def test_the_evaluation_context_is_the_context_whatever_else_it_holds(evaluate, bandit, name):
-    told = {
-        "plan": "pro",
-        "beta": True,
-        "seats": 3.0,
-        "score": 0.5,
-        "tags": ["x"],
-        "url": "u" * 300,
-    }
-    clutter = {f"k{n}": "v" * 200 for n in range(200)} | {"bad name": 1, "odd": "\ud800", 7: None}
-    bandit.create(name, ["a", "b"], segment_by=list(told))
-    assert evaluate("string", name, EvaluationContext("user-1", clutter | told)).variant
-    assert {each.attribute: each.value for each in bandit.audit(name).segments} == {
-        "plan": "pro",
-        "beta": "true",
-        "seats": "3",
-        "score": "0.5",
-        "tags": "",
-        "url": "",
-    }

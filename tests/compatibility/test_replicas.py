@@ -150,6 +150,7 @@ def test_what_the_release_served_has_a_lift_and_an_edit_leaves_it_the_releases(o
         {"auto_conclude": {}},
         {"aggregation": pb.AGGREGATION_SUM},
         {"clip": True},
+        {"description": "Why"},
         {"ignore_missing": True},
         {"metrics": [{"name": "refund"}]},
         {"policy": pb.POLICY_BAYES_UCB},
@@ -199,3 +200,14 @@ def test_a_plain_experiment_stores_as_many_fields_as_in_the_release(old, api, sh
         return {part: len(each.get("hash", ())) for part, each in stored.items()}, log[1:]
 
     assert fields(api, f"{name}-new") == fields(old.api, f"{name}-old")
+
+
+def test_the_history_begins_with_this_release_and_leaves_an_experiment_the_releases(old, api, name):
+    old.api.create(name)
+    assert not api.call("ListChanges", name=name).changes
+    api.call("PauseExperiment", name=name)
+    old.api.call("ResumeExperiment", name=name)
+    api.call("AddArm", name=name, arm={"name": "c"})
+    kinds = [each.kind for each in api.call("ListChanges", name=name).changes]
+    assert kinds == [pb.CHANGE_KIND_PAUSED, pb.CHANGE_KIND_ARM_ADDED]
+    assert old.api.select(name).round == 1

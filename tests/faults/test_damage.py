@@ -173,7 +173,7 @@ def test_damage_is_logged_not_retried_and_leaves_the_kill_switch_working(rig, na
         assert client.counters.retries == 0
         client.pause(name)
         assert client.select(name).reason == "paused"
-    assert victim.server.log.count(name[:40]) in (1, 2)  # a line a minute
+    assert victim.server.log.count(f"experiment '{name[:40]}") in (1, 2)  # a line a minute
 
 
 def test_any_other_script_error_is_internal_logged_with_its_line_and_fails_alone(rig):

@@ -1,7 +1,7 @@
 """Running the samples of a page of the manual.
 
-Its `python` and `sh` blocks run in order, with its `toml` block saved as experiment.toml.
-`console` blocks are for what cannot run here.
+Its `python` and `sh` blocks run in order, and each `toml` block is saved under the name in its
+first line's comment, or else as experiment.toml. `console` blocks are for what cannot run here.
 """
 
 import os
@@ -15,9 +15,13 @@ from tests.support.redis_server import need
 from tests.support.server import environment
 
 
-def samples(page):
-    return re.findall(
-        r"^```(python|sh|toml)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE
+def samples(page, languages="python|sh|toml"):
+    return re.findall(rf"^```({languages})\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def aimed_at(server, text):
+    return text.replace("localhost:50051", server.address).replace(
+        "localhost:8080", server.http_address
     )
 
 
@@ -26,12 +30,17 @@ def run_samples(page, server, folder, env=None):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     env = environment({"PATH": path, "BANDITD_SERVER": server.address, **(env or {})})
     for language, blocks in groupby(samples(page), key=lambda block: block[0]):
-        code = "\n".join(text for _, text in blocks).replace("localhost:50051", server.address)
-        if "grpcurl" in code:
-            need("grpcurl")
+        texts = [aimed_at(server, text) for _, text in blocks]
         if language == "toml":
-            (folder / "experiment.toml").write_text(code)
+            for text in texts:
+                named = re.match(r"# (\S+\.toml)\n", text)
+                file = folder / (named[1] if named else "experiment.toml")
+                file.parent.mkdir(exist_ok=True)
+                file.write_text(text)
             continue
+        code = "\n".join(texts)
+        for program in re.findall(r"^(grpcurl|curl) ", code, re.MULTILINE):
+            need(program)
         command = [sys.executable, "-c"] if language == "python" else ["sh", "-ec"]
         done = subprocess.run(
             [*command, code], cwd=folder, env=env, input="", capture_output=True, text=True

@@ -87,6 +87,10 @@ class Server:
     def api(self):
         return Api(self.address)
 
+    def add_flags(self, *flags):
+        """For those that depend on its addresses."""
+        self._arguments += flags
+
     def launch(self):
         log = self._log_file
         self.process = _start(self._arguments, self._env, log, log, **self._how)

@@ -6,6 +6,7 @@ from datetime import datetime, timedelta, timezone
 import pytest
 from playwright.sync_api import expect
 
+from banditd import Client
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service.stats.wording import amount, roughly
 from tests.support.visitors import Visitors
@@ -198,4 +199,22 @@ def test_segments_show_their_favourite_their_lifts_and_what_was_gained(tab, serv
     gained = amount(-api.audit(name).regret.estimate)
     expect(tab.locator("#totals")).to_contain_text(re.compile(rf"best single arm\s+{gained}"))
     assert traces(tab, "regret")["This experiment"]["y"][-1] < 0
+    assert_fits_every_screen(tab)
+
+
+def test_the_description_and_the_latest_changes_are_shown_as_text(tab, server, name):
+    markup = "<img src=x onerror=alert(1)>"
+    with Client(server.address, actor=markup) as bandit:
+        bandit.create(name, ["a", "b"], description=markup)
+        for number in range(20):
+            bandit.update(name, payloads={"b": markup + "x" * 150 + str(number)})
+        visit(tab, server, name)
+        bandit.pause(name)
+    hurry_until(tab, "#history", f"Paused by admin {markup}")
+    changes = tab.locator("#history > ul > li").all_inner_texts()
+    assert len(changes) == 20
+    assert "state running → paused" in changes[0]
+    assert f"arms[b].payload {markup}{'x' * 150}18 → {markup}{'x' * 150}19" in changes[1]
+    assert f"banditd history {name} lists 22." in tab.inner_text("#history")
+    assert tab.inner_text("#description") == markup
     assert_fits_every_screen(tab)

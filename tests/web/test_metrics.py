@@ -1,3 +1,5 @@
+import time
+
 from tests.support.api import refused
 from tests.support.http import fetch, scrape
 from tests.support.server import Server
@@ -31,13 +33,59 @@ def test_metrics_count_what_happened_and_take_no_label_from_a_caller():
     assert "invented" not in str(metrics)
 
 
-def test_only_so_many_experiments_get_figures(redis):
-    with Server(redis.url) as server:
-        for index in range(201):
-            server.api.create(f"e{index}")
-        wait_for(lambda: ("banditd_experiment_pulls_total", "e0") in scrape(server))
-        metrics = scrape(server)
-    assert sum(key[0] == "banditd_experiment_pulls_total" for key in metrics) == 200
+def figures_of(server, name):
+    prefix, metrics = "banditd_experiment_", scrape(server)
+    return {
+        (metric.removeprefix(prefix), *(each for each in labels if each != name)): value
+        for (metric, *labels), value in metrics.items()
+        if metric.startswith(prefix) and name in labels and "regret" not in metric
+    }
+
+
+def test_an_experiments_state_winner_and_warnings_are_series_that_outlast_an_outage(
+    own_server, redis
+):
+    api = own_server.api
+    for name in ("won", "by-hand", "damaged"):
+        api.create(name, uniform_share=1)
+    api.report_many("won", [(each, each.arm == "b") for each in api.select_many("won", 200)])
+    api.call("Batch", rewards=[{"experiment": "won", "unit": "unknown", "reward": 1}] * 20)
+    api.call("ConcludeExperiment", name="by-hand", winner="a")
+    concluded = api.call("ListChanges", name="by-hand").changes[-1].time.ToMilliseconds() / 1000
+    redis.client.set("banditd:{damaged}:counts", "rubbish")
+
+    won = {
+        ("pulls_total",): 200,
+        ("rewards_total",): 200,
+        ("state", "running"): 1,
+        ("winner", "b"): 1,
+        ("warning", "unknown_units"): 1,
+    }
+    wait_for(lambda: figures_of(own_server, "won") == won)
+    assert figures_of(own_server, "damaged") == {("state", "unreadable"): 1}
+    assert figures_of(own_server, "by-hand") == {
+        ("pulls_total",): 0,
+        ("rewards_total",): 0,
+        ("state", "concluded"): 1,
+        ("concluded_timestamp_seconds",): concluded,
+    }
+    redis.kill()
+    stale_at = time.monotonic() + 6
+    wait_for(lambda: scrape(own_server)["banditd_redis_up",] == 0 and time.monotonic() > stale_at)
+    assert figures_of(own_server, "won") == won
+
+
+def test_past_200_experiments_running_ones_and_the_latest_concluded_keep_their_series(own_server):
+    api, names = own_server.api, [f"e{index:03}" for index in range(203)]
+    for name in names:
+        api.create(name)
+    for name in ("e000", "e002", "e003", "e001"):
+        api.call("ConcludeExperiment", name=name, winner="a")
+    api.call("PauseExperiment", name="e202")
+    wait_for(lambda: figures_of(own_server, "e201"))
+    metrics = scrape(own_server)
+    have = {key[1] for key in metrics if key[0] == "banditd_experiment_state"}
+    assert set(names) - have == {"e000", "e002", "e003"}
     assert metrics["banditd_experiments_truncated",] == 1
 
 

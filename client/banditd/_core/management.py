@@ -1,7 +1,7 @@
 """The calls that define, steer and read experiments. Client has each call's documentation."""
 
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
 
@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 from banditd._audits import Audit
 from banditd._core.state import Core
 from banditd._errors import invalid
-from banditd._events import LogEvent
+from banditd._events import Change, LogEvent
 from banditd._experiments import ChangeableSettings, Experiment, Settings
 from banditd._messages import checks, encode
 from banditd._messages.decode import decode, decode_event
@@ -38,15 +38,20 @@ class Management:
     async def get(self, name: str, timeout: Timeout) -> Experiment:
         return await self._experiment(pb.GetExperimentRequest(name=_name(name)), timeout)
 
+    async def changes(self, name: str, timeout: Timeout) -> list[Change]:
+        pages = await self._pages(pb.ListChangesRequest(name=_name(name)), timeout)
+        return [decode(Change, one) for page in pages for one in page.changes]
+
     async def list(self, timeout: Timeout) -> list[Experiment]:
-        deadline = time.monotonic() + self._seconds(timeout)
-        experiments: list[Experiment] = []
-        request = pb.ListExperimentsRequest(page_size=_PAGE_SIZE)
+        pages = await self._pages(pb.ListExperimentsRequest(page_size=_PAGE_SIZE), timeout)
+        return [decode(Experiment, one) for page in pages for one in page.experiments]
+
+    async def _pages(self, request: Any, timeout: Timeout) -> Sequence[Any]:
+        deadline, pages = time.monotonic() + self._seconds(timeout), []
         while True:
-            page = await self._call(request, deadline - time.monotonic())
-            experiments += [decode(Experiment, one) for one in page.experiments]
+            pages.append(page := await self._call(request, deadline - time.monotonic()))
             if not page.next_page_token:
-                return experiments
+                return pages
             request.page_token = page.next_page_token
 
     async def update(
@@ -68,8 +73,7 @@ class Management:
         if not mask.paths:
             raise invalid("There is nothing to update. Give at least one setting to change.")
         experiment = encode.experiment(name, changes)
-        if etag is not None:
-            experiment.etag = checks.name("etag", etag)
+        experiment.etag = _etag(etag)
         request = pb.UpdateExperimentRequest(experiment=experiment, update_mask=mask)
         return await self._experiment(request, deadline - time.monotonic())
 
@@ -81,12 +85,18 @@ class Management:
         known = [metric.name for metric in (await self.get(name, timeout)).metrics]
         return [metric for metric in listed if metric not in known]
 
-    async def add_arm(self, name: str, arm: object, timeout: Timeout) -> Experiment:
-        request = pb.AddArmRequest(name=_name(name), arm=encode.arm(arm))
+    async def add_arm(
+        self, name: str, arm: object, etag: str | None, timeout: Timeout
+    ) -> Experiment:
+        request = pb.AddArmRequest(name=_name(name), arm=encode.arm(arm), etag=_etag(etag))
         return await self._experiment(request, timeout)
 
-    async def retire_arm(self, name: str, arm: str, timeout: Timeout) -> Experiment:
-        request = pb.RetireArmRequest(name=_name(name), arm=checks.name("arm", arm))
+    async def retire_arm(
+        self, name: str, arm: str, etag: str | None, timeout: Timeout
+    ) -> Experiment:
+        request = pb.RetireArmRequest(
+            name=_name(name), arm=checks.name("arm", arm), etag=_etag(etag)
+        )
         return await self._experiment(request, timeout)
 
     async def pause(self, name: str, timeout: Timeout) -> Experiment:
@@ -157,6 +167,10 @@ class Management:
 
 def _name(name: str) -> str:
     return checks.name("name", name)
+
+
+def _etag(etag: str | None) -> str:
+    return "" if etag is None else checks.name("etag", etag)
 
 
 def _refuse_unknown(method: str, settings: Mapping[str, object], known: Any) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from urllib.parse import quote
 
 import grpc
 
@@ -19,6 +20,7 @@ class Options:
     timeout: float
     management_timeout: float
     buffer_size: int
+    actor: str | None
 
     def __post_init__(self) -> None:
         if not (self.token is None or isinstance(self.token, str) or callable(self.token)):
@@ -38,11 +40,12 @@ class Options:
         except Exception as error:
             message = f"The token function raised {type(error).__name__}."
             raise AccessDenied(message, "TOKEN_INVALID") from error
+        actor = (("banditd-actor", quote(self.actor)),) if self.actor else ()
         if not token:
-            return ()
+            return actor
         if not (isinstance(token, str) and token.isascii() and token.strip().isprintable()):
             raise AccessDenied("The token must be a string of printable ASCII.", "TOKEN_INVALID")
-        return (("authorization", f"Bearer {token.strip()}"),)
+        return ("authorization", f"Bearer {token.strip()}"), *actor
 
 
 def parse_targets(target: str | Iterable[str]) -> tuple[str, ...]:

@@ -21,7 +21,7 @@ in a google.rpc.ErrorInfo detail whose domain is "banditd":
   ABORTED              CONCURRENT_CHANGE      the etag is stale, or other changes kept winning
   DEADLINE_EXCEEDED    REQUEST_STALLED        the request took over 20 s to arrive
   OUT_OF_RANGE         CURSOR_EXPIRED         the log no longer reaches back to the cursor
-  UNAUTHENTICATED      TOKEN_INVALID          no valid bearer token was sent
+  UNAUTHENTICATED      TOKEN_INVALID          no valid bearer token, or no client certificate
   PERMISSION_DENIED    ROLE_FORBIDDEN         the token's role may not make this call
   RESOURCE_EXHAUSTED   OVERLOADED             the replica's queues are full
   RESOURCE_EXHAUSTED   STORE_FULL             Redis is at its memory limit
@@ -29,6 +29,13 @@ in a google.rpc.ErrorInfo detail whose domain is "banditd":
   UNAVAILABLE          SHUTTING_DOWN          the replica is stopping; call another
   DATA_LOSS            STATE_DAMAGED          part of the experiment's state is gone or unreadable
   INTERNAL             INTERNAL               a fault in the service, whose log has the cause
+
+Over HTTP there are also:
+
+  PERMISSION_DENIED    ORIGIN_FORBIDDEN       the page's origin is not one of `--cors-origin`
+  RESOURCE_EXHAUSTED   REQUEST_TOO_LARGE      the request is over 4 MiB, or 200,000 JSON values
+  DEADLINE_EXCEEDED    DEADLINE_EXCEEDED      the time in `connect-timeout-ms` has passed
+  UNIMPLEMENTED        UNSUPPORTED            a stream, or an unknown method, type or encoding
 
 After UNAVAILABLE or DEADLINE_EXCEEDED a call may or may not have taken effect. It is safe to send
 again if it carries a request id, or is a selection for a unit, or names a decision id. A report
@@ -554,6 +561,7 @@ class Experiment(_message.Message):
     METRICS_FIELD_NUMBER: _builtins.int
     SEGMENT_BY_FIELD_NUMBER: _builtins.int
     HALF_LIFE_FIELD_NUMBER: _builtins.int
+    DESCRIPTION_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """ASCII letters, digits, ".", "_" and "-"; 1 to 128 of them."""
     control: _builtins.str
@@ -578,7 +586,9 @@ class Experiment(_message.Message):
     winner: _builtins.str
     """Output only. Set from a conclusion until the experiment is reopened."""
     etag: _builtins.str
-    """Differs after every change. Send it to UpdateExperiment to guard against lost updates."""
+    """Differs after every change. Send it to UpdateExperiment, AddArm or RetireArm to guard against
+    lost updates.
+    """
     aggregation: Global___Aggregation.ValueType
     clip: _builtins.bool
     """A finite report outside the range counts as the nearest end, instead of being refused."""
@@ -586,6 +596,8 @@ class Experiment(_message.Message):
     """A decision with no report is no evidence, instead of being worth the default. For rewards of
     which only a sample is scored, and for those that are high and slow.
     """
+    description: _builtins.str
+    """For people: what is being tested, and why. Up to 1 KiB."""
     @_builtins.property
     def arms(self) -> _containers.RepeatedCompositeFieldContainer[Global___Arm]:
         """2 to 10,000, whose names and payloads come to at most 2 MiB."""
@@ -654,10 +666,11 @@ class Experiment(_message.Message):
         metrics: _abc.Iterable[Global___Metric] | None = ...,
         segment_by: _abc.Iterable[_builtins.str] | None = ...,
         half_life: _duration_pb2.Duration | None = ...,
+        description: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_alpha", b"_alpha", "_default_reward", b"_default_reward", "_reward_max", b"_reward_max", "_reward_min", b"_reward_min", "_sigma", b"_sigma", "alpha", b"alpha", "auto_conclude", b"auto_conclude", "create_time", b"create_time", "default_reward", b"default_reward", "half_life", b"half_life", "log_retention", b"log_retention", "reward_max", b"reward_max", "reward_min", b"reward_min", "reward_window", b"reward_window", "sigma", b"sigma", "unit_ttl", b"unit_ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alpha", b"_alpha", "_default_reward", b"_default_reward", "_reward_max", b"_reward_max", "_reward_min", b"_reward_min", "_sigma", b"_sigma", "aggregation", b"aggregation", "alpha", b"alpha", "arms", b"arms", "auto_conclude", b"auto_conclude", "clip", b"clip", "control", b"control", "create_time", b"create_time", "default_reward", b"default_reward", "etag", b"etag", "half_life", b"half_life", "ignore_missing", b"ignore_missing", "log_retention", b"log_retention", "metrics", b"metrics", "name", b"name", "policy", b"policy", "reward_max", b"reward_max", "reward_min", b"reward_min", "reward_window", b"reward_window", "segment_by", b"segment_by", "sigma", b"sigma", "state", b"state", "uniform_share", b"uniform_share", "unit_ttl", b"unit_ttl", "winner", b"winner"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alpha", b"_alpha", "_default_reward", b"_default_reward", "_reward_max", b"_reward_max", "_reward_min", b"_reward_min", "_sigma", b"_sigma", "aggregation", b"aggregation", "alpha", b"alpha", "arms", b"arms", "auto_conclude", b"auto_conclude", "clip", b"clip", "control", b"control", "create_time", b"create_time", "default_reward", b"default_reward", "description", b"description", "etag", b"etag", "half_life", b"half_life", "ignore_missing", b"ignore_missing", "log_retention", b"log_retention", "metrics", b"metrics", "name", b"name", "policy", b"policy", "reward_max", b"reward_max", "reward_min", b"reward_min", "reward_window", b"reward_window", "segment_by", b"segment_by", "sigma", b"sigma", "state", b"state", "uniform_share", b"uniform_share", "unit_ttl", b"unit_ttl", "winner", b"winner"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__alpha: _TypeAlias = _typing.Literal["alpha"]  # noqa: Y015
     _WhichOneofArgType__alpha: _TypeAlias = _typing.Literal["_alpha", b"_alpha"]  # noqa: Y015
@@ -1345,10 +1358,10 @@ class UpdateExperimentRequest(_message.Message):
     @_builtins.property
     def update_mask(self) -> _field_mask_pb2.FieldMask:
         """At least one of "arms" (sets the payloads of the arms listed, and nothing else), "control",
-        "policy", "alpha", "half_life", "uniform_share", "auto_conclude", "log_retention" and
-        "metrics". What was learnt stays. A listed field that is unset returns to its default, but no
-        metric is ever removed. A new one is measured on the decisions from then on; a known one must
-        be given in full, and only its `lower_is_better` and `guardrail` may differ.
+        "policy", "alpha", "half_life", "uniform_share", "auto_conclude", "log_retention", "metrics"
+        and "description". What was learnt stays. A listed field that is unset returns to its default,
+        but no metric is ever removed. A new one is measured on the decisions from then on; a known one
+        must be given in full, and only its `lower_is_better` and `guardrail` may differ.
         """
 
     def __init__(
@@ -1395,7 +1408,10 @@ class AddArmRequest(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     ARM_FIELD_NUMBER: _builtins.int
+    ETAG_FIELD_NUMBER: _builtins.int
     name: _builtins.str
+    etag: _builtins.str
+    """If it is set and stale, the call is ABORTED."""
     @_builtins.property
     def arm(self) -> Global___Arm:
         """A retired arm that comes back keeps its payload unless another is given."""
@@ -1405,10 +1421,11 @@ class AddArmRequest(_message.Message):
         *,
         name: _builtins.str = ...,
         arm: Global___Arm | None = ...,
+        etag: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["arm", b"arm"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arm", b"arm", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arm", b"arm", "etag", b"etag", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1444,18 +1461,22 @@ class RetireArmRequest(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     ARM_FIELD_NUMBER: _builtins.int
+    ETAG_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     arm: _builtins.str
     """The arm's name."""
+    etag: _builtins.str
+    """If it is set and stale, the call is ABORTED."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         arm: _builtins.str = ...,
+        etag: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arm", b"arm", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arm", b"arm", "etag", b"etag", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1659,6 +1680,132 @@ class DeleteExperimentResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DeleteExperimentResponse: _TypeAlias = DeleteExperimentResponse  # noqa: Y015
+
+@_typing.final
+class ListChangesRequest(_message.Message):
+    """Asks for one page of an experiment's history."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    page_size: _builtins.int
+    """Default 100; more is read as 100."""
+    page_token: _builtins.str
+    """The last page's `next_page_token`."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListChangesRequest: _TypeAlias = ListChangesRequest  # noqa: Y015
+
+@_typing.final
+class ListChangesResponse(_message.Message):
+    """One page of changes, oldest first."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHANGES_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    """Empty on the last page."""
+    @_builtins.property
+    def changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Change]: ...
+    def __init__(
+        self,
+        *,
+        changes: _abc.Iterable[Global___Change] | None = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes", b"changes", "next_page_token", b"next_page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListChangesResponse: _TypeAlias = ListChangesResponse  # noqa: Y015
+
+@_typing.final
+class Change(_message.Message):
+    """One entry of an experiment's history."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIME_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    ACTOR_FIELD_NUMBER: _builtins.int
+    FIELDS_FIELD_NUMBER: _builtins.int
+    kind: Global___ChangeKind.ValueType
+    actor: _builtins.str
+    """The caller's role and then any name that it gave in `banditd-actor`, as in "admin ann". The name
+    is the caller's own claim. An automatic conclusion has "banditd (auto_conclude)".
+    """
+    @_builtins.property
+    def time(self) -> _timestamp_pb2.Timestamp:
+        """On Redis's clock."""
+
+    @_builtins.property
+    def fields(self) -> _containers.RepeatedCompositeFieldContainer[Global___FieldChange]:
+        """For a creation, what was not left at its default. After the first 30, one more named "(more)"
+        has the number of the rest as its `after`.
+        """
+
+    def __init__(
+        self,
+        *,
+        time: _timestamp_pb2.Timestamp | None = ...,
+        kind: Global___ChangeKind.ValueType = ...,
+        actor: _builtins.str = ...,
+        fields: _abc.Iterable[Global___FieldChange] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "fields", b"fields", "kind", b"kind", "time", b"time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Change: _TypeAlias = Change  # noqa: Y015
+
+@_typing.final
+class FieldChange(_message.Message):
+    """What a change did to one field. The values are for people. One that is unset is empty, and one of
+    over 200 bytes is cut, with "…", to the part where the two begin to differ.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    BEFORE_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Such as "uniform_share", "state", "arms[blue].payload", or "arms[blue]" for whether it is active."""
+    before: _builtins.str
+    after: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        before: _builtins.str = ...,
+        after: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "before", b"before", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FieldChange: _TypeAlias = FieldChange  # noqa: Y015
 
 @_typing.final
 class ExportLogRequest(_message.Message):

@@ -282,9 +282,11 @@ class BanditService(object):
 
 
 class ExperimentServiceStub(object):
-    """Management. When tokens are set, GetExperiment, ListExperiments, ExportLog and AuditRegret need
-    the viewer or admin token, and the rest the admin token. A change is seen by the next decision
-    of every replica. Repeating a change that is already in effect succeeds and alters nothing.
+    """Management. When tokens are set, GetExperiment, ListExperiments, ListChanges, ExportLog and
+    AuditRegret need the viewer or admin token, and the rest the admin token. A change is seen by the
+    next decision of every replica. Repeating a change that is already in effect succeeds and alters
+    nothing. The metadata `banditd-actor` names who makes a change, for the history: printable text of
+    up to 128 bytes, percent-encoded where it is not ASCII.
     """
 
     def __init__(self, channel):
@@ -343,6 +345,11 @@ class ExperimentServiceStub(object):
                 request_serializer=banditd_dot_v1_dot_banditd__pb2.DeleteExperimentRequest.SerializeToString,
                 response_deserializer=banditd_dot_v1_dot_banditd__pb2.DeleteExperimentResponse.FromString,
                 _registered_method=True)
+        self.ListChanges = channel.unary_unary(
+                '/banditd.v1.ExperimentService/ListChanges',
+                request_serializer=banditd_dot_v1_dot_banditd__pb2.ListChangesRequest.SerializeToString,
+                response_deserializer=banditd_dot_v1_dot_banditd__pb2.ListChangesResponse.FromString,
+                _registered_method=True)
         self.ExportLog = channel.unary_stream(
                 '/banditd.v1.ExperimentService/ExportLog',
                 request_serializer=banditd_dot_v1_dot_banditd__pb2.ExportLogRequest.SerializeToString,
@@ -356,9 +363,11 @@ class ExperimentServiceStub(object):
 
 
 class ExperimentServiceServicer(object):
-    """Management. When tokens are set, GetExperiment, ListExperiments, ExportLog and AuditRegret need
-    the viewer or admin token, and the rest the admin token. A change is seen by the next decision
-    of every replica. Repeating a change that is already in effect succeeds and alters nothing.
+    """Management. When tokens are set, GetExperiment, ListExperiments, ListChanges, ExportLog and
+    AuditRegret need the viewer or admin token, and the rest the admin token. A change is seen by the
+    next decision of every replica. Repeating a change that is already in effect succeeds and alters
+    nothing. The metadata `banditd-actor` names who makes a change, for the history: printable text of
+    up to 128 bytes, percent-encoded where it is not ASCII.
     """
 
     def CreateExperiment(self, request, context):
@@ -433,6 +442,14 @@ class ExperimentServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListChanges(self, request, context):
+        """Lists who changed an experiment, when and how, oldest first. The last 1,000 changes are kept
+        for the experiment's life.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ExportLog(self, request, context):
         """Streams the retained log as it stood when the call began: a checkpoint (unless resuming),
         then decisions, reports, cancels and changes in order, then the totals.
@@ -502,6 +519,11 @@ def add_ExperimentServiceServicer_to_server(servicer, server):
                     request_deserializer=banditd_dot_v1_dot_banditd__pb2.DeleteExperimentRequest.FromString,
                     response_serializer=banditd_dot_v1_dot_banditd__pb2.DeleteExperimentResponse.SerializeToString,
             ),
+            'ListChanges': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListChanges,
+                    request_deserializer=banditd_dot_v1_dot_banditd__pb2.ListChangesRequest.FromString,
+                    response_serializer=banditd_dot_v1_dot_banditd__pb2.ListChangesResponse.SerializeToString,
+            ),
             'ExportLog': grpc.unary_stream_rpc_method_handler(
                     servicer.ExportLog,
                     request_deserializer=banditd_dot_v1_dot_banditd__pb2.ExportLogRequest.FromString,
@@ -521,9 +543,11 @@ def add_ExperimentServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ExperimentService(object):
-    """Management. When tokens are set, GetExperiment, ListExperiments, ExportLog and AuditRegret need
-    the viewer or admin token, and the rest the admin token. A change is seen by the next decision
-    of every replica. Repeating a change that is already in effect succeeds and alters nothing.
+    """Management. When tokens are set, GetExperiment, ListExperiments, ListChanges, ExportLog and
+    AuditRegret need the viewer or admin token, and the rest the admin token. A change is seen by the
+    next decision of every replica. Repeating a change that is already in effect succeeds and alters
+    nothing. The metadata `banditd-actor` names who makes a change, for the history: printable text of
+    up to 128 bytes, percent-encoded where it is not ASCII.
     """
 
     @staticmethod
@@ -786,6 +810,33 @@ class ExperimentService(object):
             '/banditd.v1.ExperimentService/DeleteExperiment',
             banditd_dot_v1_dot_banditd__pb2.DeleteExperimentRequest.SerializeToString,
             banditd_dot_v1_dot_banditd__pb2.DeleteExperimentResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListChanges(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/banditd.v1.ExperimentService/ListChanges',
+            banditd_dot_v1_dot_banditd__pb2.ListChangesRequest.SerializeToString,
+            banditd_dot_v1_dot_banditd__pb2.ListChangesResponse.FromString,
             options,
             channel_credentials,
             insecure,

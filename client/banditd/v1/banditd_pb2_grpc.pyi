@@ -21,7 +21,7 @@ in a google.rpc.ErrorInfo detail whose domain is "banditd":
   ABORTED              CONCURRENT_CHANGE      the etag is stale, or other changes kept winning
   DEADLINE_EXCEEDED    REQUEST_STALLED        the request took over 20 s to arrive
   OUT_OF_RANGE         CURSOR_EXPIRED         the log no longer reaches back to the cursor
-  UNAUTHENTICATED      TOKEN_INVALID          no valid bearer token was sent
+  UNAUTHENTICATED      TOKEN_INVALID          no valid bearer token, or no client certificate
   PERMISSION_DENIED    ROLE_FORBIDDEN         the token's role may not make this call
   RESOURCE_EXHAUSTED   OVERLOADED             the replica's queues are full
   RESOURCE_EXHAUSTED   STORE_FULL             Redis is at its memory limit
@@ -29,6 +29,13 @@ in a google.rpc.ErrorInfo detail whose domain is "banditd":
   UNAVAILABLE          SHUTTING_DOWN          the replica is stopping; call another
   DATA_LOSS            STATE_DAMAGED          part of the experiment's state is gone or unreadable
   INTERNAL             INTERNAL               a fault in the service, whose log has the cause
+
+Over HTTP there are also:
+
+  PERMISSION_DENIED    ORIGIN_FORBIDDEN       the page's origin is not one of `--cors-origin`
+  RESOURCE_EXHAUSTED   REQUEST_TOO_LARGE      the request is over 4 MiB, or 200,000 JSON values
+  DEADLINE_EXCEEDED    DEADLINE_EXCEEDED      the time in `connect-timeout-ms` has passed
+  UNIMPLEMENTED        UNSUPPORTED            a stream, or an unknown method, type or encoding
 
 After UNAVAILABLE or DEADLINE_EXCEEDED a call may or may not have taken effect. It is safe to send
 again if it carries a request id, or is a selection for a unit, or names a decision id. A report
@@ -159,9 +166,11 @@ class BanditServiceServicer(metaclass=_abc_1.ABCMeta):
 def add_BanditServiceServicer_to_server(servicer: BanditServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
 class ExperimentServiceStub:
-    """Management. When tokens are set, GetExperiment, ListExperiments, ExportLog and AuditRegret need
-    the viewer or admin token, and the rest the admin token. A change is seen by the next decision
-    of every replica. Repeating a change that is already in effect succeeds and alters nothing.
+    """Management. When tokens are set, GetExperiment, ListExperiments, ListChanges, ExportLog and
+    AuditRegret need the viewer or admin token, and the rest the admin token. A change is seen by the
+    next decision of every replica. Repeating a change that is already in effect succeeds and alters
+    nothing. The metadata `banditd-actor` names who makes a change, for the history: printable text of
+    up to 128 bytes, percent-encoded where it is not ASCII.
     """
 
     @_typing.overload
@@ -192,6 +201,10 @@ class ExperimentServiceStub:
     """Ends the learning: everyone gets the winner."""
     DeleteExperiment: _grpc.UnaryUnaryMultiCallable[_banditd_pb2.DeleteExperimentRequest, _banditd_pb2.DeleteExperimentResponse]
     """Removes an experiment and all its state for good. Works while Redis is full."""
+    ListChanges: _grpc.UnaryUnaryMultiCallable[_banditd_pb2.ListChangesRequest, _banditd_pb2.ListChangesResponse]
+    """Lists who changed an experiment, when and how, oldest first. The last 1,000 changes are kept
+    for the experiment's life.
+    """
     ExportLog: _grpc.UnaryStreamMultiCallable[_banditd_pb2.ExportLogRequest, _banditd_pb2.ExportLogResponse]
     """Streams the retained log as it stood when the call began: a checkpoint (unless resuming),
     then decisions, reports, cancels and changes in order, then the totals.
@@ -203,9 +216,11 @@ class ExperimentServiceStub:
 
 @_typing.type_check_only
 class ExperimentServiceAsyncStub(ExperimentServiceStub):
-    """Management. When tokens are set, GetExperiment, ListExperiments, ExportLog and AuditRegret need
-    the viewer or admin token, and the rest the admin token. A change is seen by the next decision
-    of every replica. Repeating a change that is already in effect succeeds and alters nothing.
+    """Management. When tokens are set, GetExperiment, ListExperiments, ListChanges, ExportLog and
+    AuditRegret need the viewer or admin token, and the rest the admin token. A change is seen by the
+    next decision of every replica. Repeating a change that is already in effect succeeds and alters
+    nothing. The metadata `banditd-actor` names who makes a change, for the history: printable text of
+    up to 128 bytes, percent-encoded where it is not ASCII.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -233,6 +248,10 @@ class ExperimentServiceAsyncStub(ExperimentServiceStub):
     """Ends the learning: everyone gets the winner."""
     DeleteExperiment: _aio.UnaryUnaryMultiCallable[_banditd_pb2.DeleteExperimentRequest, _banditd_pb2.DeleteExperimentResponse]  # type: ignore[assignment]
     """Removes an experiment and all its state for good. Works while Redis is full."""
+    ListChanges: _aio.UnaryUnaryMultiCallable[_banditd_pb2.ListChangesRequest, _banditd_pb2.ListChangesResponse]  # type: ignore[assignment]
+    """Lists who changed an experiment, when and how, oldest first. The last 1,000 changes are kept
+    for the experiment's life.
+    """
     ExportLog: _aio.UnaryStreamMultiCallable[_banditd_pb2.ExportLogRequest, _banditd_pb2.ExportLogResponse]  # type: ignore[assignment]
     """Streams the retained log as it stood when the call began: a checkpoint (unless resuming),
     then decisions, reports, cancels and changes in order, then the totals.
@@ -243,9 +262,11 @@ class ExperimentServiceAsyncStub(ExperimentServiceStub):
     """
 
 class ExperimentServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Management. When tokens are set, GetExperiment, ListExperiments, ExportLog and AuditRegret need
-    the viewer or admin token, and the rest the admin token. A change is seen by the next decision
-    of every replica. Repeating a change that is already in effect succeeds and alters nothing.
+    """Management. When tokens are set, GetExperiment, ListExperiments, ListChanges, ExportLog and
+    AuditRegret need the viewer or admin token, and the rest the admin token. A change is seen by the
+    next decision of every replica. Repeating a change that is already in effect succeeds and alters
+    nothing. The metadata `banditd-actor` names who makes a change, for the history: printable text of
+    up to 128 bytes, percent-encoded where it is not ASCII.
     """
 
     @_abc_1.abstractmethod
@@ -331,6 +352,16 @@ class ExperimentServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_banditd_pb2.DeleteExperimentResponse, _abc.Awaitable[_banditd_pb2.DeleteExperimentResponse]]:
         """Removes an experiment and all its state for good. Works while Redis is full."""
+
+    @_abc_1.abstractmethod
+    def ListChanges(
+        self,
+        request: _banditd_pb2.ListChangesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_banditd_pb2.ListChangesResponse, _abc.Awaitable[_banditd_pb2.ListChangesResponse]]:
+        """Lists who changed an experiment, when and how, oldest first. The last 1,000 changes are kept
+        for the experiment's life.
+        """
 
     @_abc_1.abstractmethod
     def ExportLog(

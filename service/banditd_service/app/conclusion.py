@@ -1,19 +1,18 @@
 """Concluding an experiment by its `auto_conclude` rule."""
 
-import logging
 from contextlib import suppress
+from functools import partial
 from weakref import WeakKeyDictionary
 
 from banditd_service.app.audits import Audits
 from banditd_service.app.management import Management
 from banditd_service.domain import lifecycle
 from banditd_service.domain.audit import AuditOptions
+from banditd_service.domain.changes import BY_ITSELF
 from banditd_service.domain.errors import ConcurrentChange
 from banditd_service.domain.experiment import AutoConclude, Experiment
 from banditd_service.store.catalog import Catalog, StoredExperiment
 from banditd_service.store.history import read_outline
-
-log = logging.getLogger(__name__)
 
 
 class Concluder:
@@ -37,12 +36,6 @@ class Concluder:
 
     async def _conclude(self, audited: Experiment, winner: str) -> None:
         """Only the version that was audited: not after a pause, nor a second time."""
-
-        def conclude(current: Experiment) -> lifecycle.Changed:
-            if current.etag != audited.etag:
-                raise ConcurrentChange("the experiment changed during its audit")
-            return lifecycle.conclude(current, winner, note="automatic")
-
+        conclude = partial(lifecycle.conclude, winner=winner, note="automatic")
         with suppress(ConcurrentChange):
-            await self._management.change(audited.name, conclude)
-            log.info("concluded %s on %r", audited.name, winner)
+            await self._management.change(audited.name, conclude, BY_ITSELF, audited.etag)

@@ -42,12 +42,13 @@ class Tls:
     client_ca: Path | None  # makes it mutual
 
     def context(self) -> ssl.SSLContext:
-        """For the HTTP port, which browsers reach: it asks for no client certificate."""
+        """For the HTTP port, where calls need a client certificate but pages and probes do not."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
             context.load_cert_chain(self.cert, self.key, password="")
             if self.client_ca:
                 context.load_verify_locations(self.client_ca)
+                context.verify_mode = ssl.CERT_OPTIONAL
         except OSError as error:
             raise CannotStart(
                 f"cannot use the TLS files ({error.strerror}); "
@@ -71,6 +72,7 @@ class Config:
     drain_seconds: float = 1.0  # for load balancers to see the failing health check
     tls: Tls | None = None
     allow_anonymous: bool = False
+    cors_origins: frozenset[str] = frozenset()  # as browsers write them
     seed: int | None = None
 
     @property

@@ -6,18 +6,23 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Protocol, TypeVar
+from urllib.parse import unquote
 
-from banditd_service.app.access import Access, Role
+from banditd_service.app.access import Access, Role, bearer_token
 from banditd_service.app.backlog import seconds_left
 from banditd_service.app.intake import Intake, Sender
 from banditd_service.app.metrics import Metrics
-from banditd_service.domain import limits
+from banditd_service.domain import checks, limits
 from banditd_service.domain.errors import BanditError, Internal, Overloaded
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+# Who makes the change that is being served.
+actor: ContextVar[str] = ContextVar("actor")
 
 # A method that is not listed here is the admin's alone.
 _ROLES = {
@@ -28,6 +33,7 @@ _ROLES = {
     "Stream": Role.CLIENT,
     "GetExperiment": Role.VIEWER,
     "ListExperiments": Role.VIEWER,
+    "ListChanges": Role.VIEWER,
     "ExportLog": Role.VIEWER,
     "AuditRegret": Role.VIEWER,
 }
@@ -36,7 +42,8 @@ _ROLES = {
 class Caller(Sender, Protocol):
     """What a transport knows of a call."""
 
-    def token(self) -> str: ...
+    def header(self, name: str) -> str:
+        """By its name in lower case. Empty if it was not sent."""
 
     def seconds_left(self) -> float:
         """0 once the deadline has passed, and infinite if there is none."""
@@ -106,7 +113,12 @@ class Gate:
 
     def _check(self, method: str, caller: Caller) -> None:
         if not self._access.is_open:
-            self._access.check(caller.token(), _ROLES.get(method, Role.ADMIN))
+            token = bearer_token(caller.header("authorization"))
+            self._access.check(token, _ROLES.get(method, Role.ADMIN))
+        if method not in _ROLES:
+            name = unquote(caller.header("banditd-actor")).strip()
+            checks.check_line("banditd-actor", name, limits.MAX_ACTOR_BYTES)
+            actor.set(f"admin {name}".rstrip())
         if not caller.seconds_left():  # it ran out while the call was queued
             raise asyncio.CancelledError
 

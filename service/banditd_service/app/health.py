@@ -21,25 +21,25 @@ class Health:
         self._probe = Probe(scripts, registry)
         self._outages: list[Outage] = []
         self._logged: set[Outage] = set()  # since Redis was last well
-        self._stopping = False
+        self.is_stopping = False
         self._change = asyncio.Event()
         metrics.redis_up.set_function(lambda: not self._outages)
 
     @property
     def serving(self) -> bool:
-        return not self._outages and not self._stopping
+        return not self._outages and not self.is_stopping
 
     @property
     def cause(self) -> str:
         """Why it is not serving, in words that anyone may read."""
-        if self._stopping:
+        if self.is_stopping:
             return "stopping"
         slots = ", ".join(outage.slots for outage in self._outages)
         return "Redis does not take writes" + (slots and f" for slots {slots}")
 
     def end_stream_if_stopping(self) -> None:
         """A stream would otherwise keep its replica for as long as it lasts."""
-        if self._stopping:
+        if self.is_stopping:
             raise ShuttingDown
 
     async def follow_redis(self) -> None:
@@ -61,7 +61,7 @@ class Health:
             self._announce()
 
     def stop(self) -> None:
-        self._stopping = True
+        self.is_stopping = True
         self._announce()
 
     async def changed(self) -> None:

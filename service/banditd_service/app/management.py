@@ -1,24 +1,37 @@
 """Creating, listing, changing and deleting experiments."""
 
 import asyncio
+import logging
+import re
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
+from typing import TypeVar
 
 from banditd_service.domain import checks, errors, limits
+from banditd_service.domain.changes import Authorship, RecordedChange, describe
 from banditd_service.domain.definition import complete
 from banditd_service.domain.errors import BanditError, InvalidField, quote
+from banditd_service.domain.events import ChangeKind
 from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.lifecycle import Edit
 from banditd_service.domain.settings import first_difference
 from banditd_service.pacing import Worker, give_way
 from banditd_service.stats.model.spread import noise_of
 from banditd_service.store.catalog import Catalog, StoredExperiment
-from banditd_service.store.definitions import Definitions
+from banditd_service.store.changes import read_changes
+from banditd_service.store.definitions import Activity, Definitions
 from banditd_service.store.history import read_snapshot
 from banditd_service.store.registry import Registry
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 # Upkeep forgets names that have no experiment, so it must leave a new name time to get one.
 _CREATION_GRACE_MS = 10_000
 _SUMMARIES_AT_ONCE = 25  # few enough that a selection never waits long behind them
+_CHANGE_NUMBER = re.compile(r"[0-9]{1,15}")
 
 Listed = Experiment | str  # only the name, for an experiment that cannot be read
 
@@ -30,16 +43,18 @@ class Management:
         self._catalog = catalog
         self._worker = Worker()
 
-    async def create(self, asked: Experiment) -> Experiment:
-        name = asked.name
+    async def create(self, asked: Experiment, actor: str) -> Experiment:
+        name, authorship = asked.name, await self._worker.run(Authorship.of, actor, None, asked)
         # Registered first, so that a crash cannot leave an experiment unlisted.
         await self._registry.add(name, upkeep_in_ms=_CREATION_GRACE_MS, durable=True)
-        origin, experiment = await self._definitions.create(asked)
+        origin, experiment, is_new = await self._definitions.create(asked, authorship)
+        if is_new:
+            _log_change(name, ChangeKind.CREATED, authorship)
         await self._registry.add(name)  # again, in case the grace ran out
         if difference := await self._worker.run(first_difference, origin, asked):
             raise errors.ExperimentExists(
                 f"experiment {quote(name)} was created with another definition ({difference}); "
-                "send it as first created and make changes by update, or use another name"
+                "make changes by update or `banditd apply`, or use another name"
             )
         return experiment
 
@@ -52,21 +67,10 @@ class Management:
 
     async def page(self, size: int = 0, token: str = "") -> tuple[list[Listed], str]:
         """Experiments by name, without their arms, and the next page's token."""
-        if size < 0:
-            raise InvalidField(f"page_size is {size}; use 0 for the default, or a positive number")
-        try:
-            checks.check_name("page_token", token or "-")
-        except InvalidField:
-            raise InvalidField(
-                f"page_token is {quote(token)}; pass the last page's next_page_token"
-            ) from None
-        size = min(size or limits.DEFAULT_PAGE_SIZE, limits.MAX_PAGE_SIZE)
+        size = _page_size(size, limits.MAX_PAGE_SIZE)
+        _check_token(token, checks.NAME)
         names = await self._registry.names_after(token, size + 1)
-        found: list[Listed | None] = []
-        for start in range(0, min(size, len(names)), _SUMMARIES_AT_ONCE):
-            some = names[start : min(start + _SUMMARIES_AT_ONCE, size)]
-            await give_way()
-            found += await asyncio.gather(*map(self._summary, some))
+        found = await _read_each(self._summary, names[:size])
         return list(filter(None, found)), names[size - 1] if len(names) > size else ""
 
     async def names(self) -> list[str]:
@@ -79,6 +83,23 @@ class Management:
             await give_way()
         return names
 
+    async def activities(self, names: Sequence[str]) -> dict[str, Activity | BanditError]:
+        async def read(name: str) -> Activity | BanditError:
+            try:
+                return await self._definitions.load_activity(name)
+            except BanditError as error:
+                return error.detached()
+
+        return dict(zip(names, await _read_each(read, names), strict=True))
+
+    async def changes(self, name: str, size: int, token: str) -> tuple[list[RecordedChange], str]:
+        """Oldest first, and the next page's token."""
+        size = _page_size(size, limits.MAX_CHANGES_PER_PAGE)
+        _check_token(token, _CHANGE_NUMBER)
+        read = partial(read_changes, count=size, after=int(token or 0))
+        changes, numbers, kept = await self._catalog.use(name, read)
+        return changes, str(numbers[-1]) if numbers and numbers.stop in kept else ""
+
     async def _summary(self, name: str) -> Listed | None:
         try:
             return await self._definitions.load_without_arms(name)
@@ -87,11 +108,16 @@ class Management:
         except (errors.StateDamaged, errors.FormatTooNew):
             return name
 
-    async def change(self, name: str, edit: Edit) -> Experiment:
-        """Applies an edit to the current definition, whatever other edits race with it."""
+    async def change(self, name: str, edit: Edit, actor: str, etag: str = "") -> Experiment:
+        """Applies an edit to the current definition, whatever other edits race with it; or, with
+        an etag, only to that version."""
 
         async def apply(stored: StoredExperiment) -> Experiment:
             await stored.confirm()  # so that no refusal rests on an old definition
+            if etag and etag != stored.experiment.etag:
+                raise errors.ConcurrentChange(
+                    f"etag is {quote(etag)}, but the experiment has changed since; read it again"
+                )
             changed, change = await self._worker.run(edit, stored.experiment)
             changed = await self._worker.run(complete, changed)
             if changed == stored.experiment:
@@ -100,17 +126,45 @@ class Management:
             noise = None
             if changed.needs_spread and not stored.experiment.needs_spread:
                 noise = await self._worker.run(noise_of, await read_snapshot(stored))
-            return await self._definitions.change(stored, changed, change, noise)
+            authorship = await self._worker.run(Authorship.of, actor, stored.experiment, changed)
+            changed = await self._definitions.change(stored, changed, change, authorship, noise)
+            _log_change(name, change.kind, authorship)
+            return changed
 
         experiment = await self._catalog.use(name, apply)
         await self._hasten_upkeep(name)
         return experiment
 
-    async def delete(self, name: str) -> None:
+    async def delete(self, name: str, actor: str) -> None:
         checks.check_name("name", name)
         await self._definitions.delete(name)
+        _log_change(name, "deleted", Authorship(actor, ()))
         await self._hasten_upkeep(name)  # which takes it off the list
 
     async def _hasten_upkeep(self, name: str) -> None:
         with suppress(BanditError):  # the change itself is stored, and upkeep comes in time
             await self._registry.add(name)
+
+
+def _log_change(name: str, kind: str, authorship: Authorship) -> None:
+    fields = "".join(f"; {describe(field)}" for field in authorship.fields)
+    log.info("experiment %s: %s by %r%s", name, kind.replace("_", " "), authorship.actor, fields)
+
+
+def _page_size(asked: int, most: int) -> int:
+    if asked < 0:
+        raise InvalidField(f"page_size is {asked}; use 0 for the default, or a positive number")
+    return min(asked or limits.DEFAULT_PAGE_SIZE, most)
+
+
+def _check_token(token: str, form: re.Pattern[str]) -> None:
+    if token and not form.fullmatch(token):
+        raise InvalidField(f"page_token is {quote(token)}; pass the last page's next_page_token")
+
+
+async def _read_each(read: Callable[[str], Awaitable[T]], names: Sequence[str]) -> list[T]:
+    found: list[T] = []
+    for start in range(0, len(names), _SUMMARIES_AT_ONCE):
+        await give_way()
+        found += await asyncio.gather(*map(read, names[start : start + _SUMMARIES_AT_ONCE]))
+    return found

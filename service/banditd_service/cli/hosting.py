@@ -12,15 +12,20 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from aiohttp import web
+
 from banditd_service.app import descriptors
 from banditd_service.app.access import Access
 from banditd_service.app.config import Config, Endpoint
 from banditd_service.app.service import Service, open_service
 from banditd_service.domain.errors import CannotStart
 from banditd_service.rpc.grpc.server import grpc_server
+from banditd_service.rpc.http.connect import connect_routes
+from banditd_service.rpc.http.entrance import Entrance
+from banditd_service.rpc.http.ofrep import ofrep_routes
 from banditd_service.store.redis.private import find_redis
 from banditd_service.store.redis.url import MEMORY_URL
-from banditd_service.web.server import http_server
+from banditd_service.web.server import application, http_server
 
 log = logging.getLogger(__name__)
 
@@ -31,15 +36,22 @@ class Hosted(NamedTuple):
     dashboard: str  # its URL, if there is one
 
 
+def http_application(service: Service, config: Config) -> web.Application:
+    entrance = Entrance(service, config)
+    calls = [*connect_routes(service, entrance), *ofrep_routes(service, entrance)]
+    return application(service, calls)
+
+
 @asynccontextmanager
 async def _host(config: Config, access: Access) -> AsyncIterator[Hosted]:
     async with AsyncExitStack() as stack:
         service = await stack.enter_async_context(open_service(config, access))
-        dashboard = ""
-        if config.http:
-            http = await stack.enter_async_context(http_server(service, config.http, config.tls))
-            dashboard = f"{'https' if config.tls else 'http'}://{http}"
         listen = await stack.enter_async_context(grpc_server(service, config))
+        dashboard = ""
+        if config.http:  # last, so that /readyz speaks for both ports
+            app = http_application(service, config)
+            http = await stack.enter_async_context(http_server(app, config.http, config.tls))
+            dashboard = f"{'https' if config.tls else 'http'}://{http}"
         yield Hosted(service, str(listen), dashboard)
 
 

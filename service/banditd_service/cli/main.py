@@ -15,8 +15,9 @@ from banditd_service.domain.errors import BanditError, CannotStart
 # In the order of the help. Each is the function of that name, in the module of that name.
 _LOCAL = ("demo", "serve", "simulate")
 _REMOTE = (
-    *("create", "list", "show", "select", "reward", "cancel", "audit", "update", "add-arm"),
-    *("retire-arm", "pause", "resume", "conclude", "delete", "export", "verify", "load"),
+    *("create", "apply", "list", "show", "history", "select", "reward", "cancel", "audit"),
+    *("update", "add-arm", "retire-arm", "pause", "resume", "conclude", "delete"),
+    *("export", "verify", "load"),
 )
 _UNREACHABLE_HINT = (
     ". Is that the gRPC port of a running `banditd serve`, and do both agree on TLS?"

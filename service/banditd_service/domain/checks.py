@@ -6,7 +6,7 @@ import unicodedata
 from banditd_service.domain import limits
 from banditd_service.domain.errors import InvalidField, quote
 
-_NAME = re.compile(rf"[A-Za-z0-9._-]{{1,{limits.MAX_NAME_LENGTH}}}")
+NAME = re.compile(rf"[A-Za-z0-9._-]{{1,{limits.MAX_NAME_LENGTH}}}")
 # Controls, line breaks and the overrides that reorder the text around them. Joiners stay, since
 # emoji and several scripts need them, and so do code points newer than this Python's tables.
 _UNPRINTABLE_CATEGORIES = {"Cc", "Cs", "Zl", "Zp"}
@@ -20,7 +20,7 @@ EXPORT_COLUMNS = (
 
 
 def check_name(field: str, name: str) -> None:
-    if not _NAME.fullmatch(name):
+    if not NAME.fullmatch(name):
         raise InvalidField(
             f"{field} is {quote(name)}; use 1 to {limits.MAX_NAME_LENGTH} "
             "ASCII letters, digits, '.', '_' or '-'"
@@ -41,12 +41,16 @@ def check_size(field: str, text: str, most: int) -> None:
 def check_arm_name(field: str, name: str) -> None:
     if not name.strip():
         raise InvalidField(f"{field} is {quote(name)}; give the arm a name")
-    if not name.isprintable() and any(
+    check_line(field, name, limits.MAX_ARM_NAME_BYTES)
+
+
+def check_line(field: str, text: str, most_bytes: int) -> None:
+    if not text.isprintable() and any(
         unicodedata.category(char) in _UNPRINTABLE_CATEGORIES or ord(char) in _BIDI_OVERRIDES
-        for char in name
+        for char in text
     ):
-        raise InvalidField(f"{field} is {quote(name)}; remove its unprintable characters")
-    check_size(field, name, limits.MAX_ARM_NAME_BYTES)
+        raise InvalidField(f"{field} is {quote(text)}; remove its unprintable characters")
+    check_size(field, text, most_bytes)
 
 
 def check_number(

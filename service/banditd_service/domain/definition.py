@@ -1,12 +1,13 @@
 """What holds between an experiment's settings: derived defaults and rules."""
 
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import MISSING, replace
 from typing import Any
 
 from banditd_service.domain import checks, limits
 from banditd_service.domain.errors import InvalidField, quote
 from banditd_service.domain.experiment import Aggregation, AutoConclude, Experiment, WinnerBasis
-from banditd_service.domain.settings import check_settings
+from banditd_service.domain.settings import check_settings, settings_of
 
 _SHARE_WITH_SEGMENTS = 0.05
 
@@ -31,6 +32,17 @@ def complete(asked: Experiment) -> Experiment:
     rewards = experiment.rewards
     checks.check_number("default_reward", rewards.default, rewards.low, rewards.high)
     return replace(experiment, auto_conclude=_with_basis(experiment))
+
+
+def as_stated(experiment: Experiment) -> Experiment:
+    """Undoes `complete`: without the values that it would fill in."""
+    derived = {}
+    for each in settings_of(Experiment):
+        if each.default not in (MISSING, getattr(experiment, each.attribute)):
+            with suppress(InvalidField):
+                if complete(replace(experiment, **{each.attribute: each.default})) == experiment:
+                    derived[each.attribute] = each.default
+    return replace(experiment, **derived)
 
 
 def _with_basis(experiment: Experiment) -> AutoConclude | None:

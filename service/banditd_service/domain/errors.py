@@ -10,6 +10,10 @@ def quote(text: str) -> str:
     return repr(text if len(text) <= _QUOTED_LENGTH else text[:_QUOTED_LENGTH] + "…")
 
 
+def cut(text: str, most_bytes: int) -> str:
+    return text.encode(errors="replace")[:most_bytes].decode(errors="ignore")
+
+
 class BanditError(Exception):
     """A refusal. Its message names the field, the value and the fix; its reason never changes."""
 
@@ -75,6 +79,10 @@ class RequestStalled(BanditError):
     code, reason = "DEADLINE_EXCEEDED", "REQUEST_STALLED"
 
 
+class DeadlineExceeded(BanditError):
+    code, reason = "DEADLINE_EXCEEDED", "DEADLINE_EXCEEDED"
+
+
 class ConcurrentChange(BanditError):
     code, reason = "ABORTED", "CONCURRENT_CHANGE"
 
@@ -89,6 +97,18 @@ class TokenInvalid(BanditError):
 
 class RoleForbidden(BanditError):
     code, reason = "PERMISSION_DENIED", "ROLE_FORBIDDEN"
+
+
+class OriginForbidden(BanditError):
+    code, reason = "PERMISSION_DENIED", "ORIGIN_FORBIDDEN"
+
+
+class Unsupported(BanditError):
+    code, reason = "UNIMPLEMENTED", "UNSUPPORTED"
+
+
+class RequestTooLarge(BanditError):
+    code, reason = "RESOURCE_EXHAUSTED", "REQUEST_TOO_LARGE"
 
 
 class Overloaded(BanditError):

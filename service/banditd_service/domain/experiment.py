@@ -13,7 +13,7 @@ from banditd_service.domain.settings import setting
 DEFAULT_CONFIDENCE = 0.95
 # A display has words of its own for these, and lists any other setting by its label.
 HEADLINE_SETTINGS = {
-    *("name", "arms", "control", "policy", "alpha"),
+    *("name", "description", "arms", "control", "policy", "alpha"),
     *("sigma", "reward_min", "reward_max", "default_reward"),
     *("aggregation", "clip", "ignore_missing", "metrics"),
 }
@@ -148,6 +148,13 @@ class Experiment:
     """
 
     name: str = setting(kinds.Text(checks.check_name), "The experiment.")
+    description: str = setting(
+        kinds.Text(partial(checks.check_size, most=limits.MAX_DESCRIPTION_BYTES)),
+        "What is being tested, and why.",
+        default="",
+        may_change=True,
+        since=2,
+    )
     arms: tuple[Arm, ...] = setting(
         kinds.GroupList(Arm, limits.MIN_ARMS, limits.MAX_ARMS), "Two or more arms.", may_change=True
     )

@@ -24,7 +24,6 @@ class Update:
 
     mask: Sequence[str]
     settings: Mapping[str, Any]  # by attribute
-    etag: str = ""
 
     def __post_init__(self) -> None:
         wrong = [path for path in paced(self.mask) if path not in _CHANGEABLE]
@@ -34,10 +33,6 @@ class Update:
 
 
 def update(experiment: Experiment, new: Update) -> Changed:
-    if new.etag and new.etag != experiment.etag:
-        raise errors.ConcurrentChange(
-            f"etag is {quote(new.etag)}, but the experiment has changed since; read it again"
-        )
     named = [each for each in _CHANGEABLE.values() if each.name in new.mask]
     values = {each.attribute: new.settings.get(each.attribute, each.default) for each in named}
     if "arms" in values:

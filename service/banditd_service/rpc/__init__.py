@@ -1,1 +1,1 @@
-"""The API's methods on protobuf messages, written once, and the gRPC server that binds them."""
+"""The API's methods on protobuf messages, written once, and their bindings to gRPC and HTTP."""

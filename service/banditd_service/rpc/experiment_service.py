@@ -8,6 +8,7 @@ from google.protobuf.message import Message
 
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service.app.export import export
+from banditd_service.app.gate import actor
 from banditd_service.app.management import Listed
 from banditd_service.app.service import Service
 from banditd_service.domain import lifecycle
@@ -26,7 +27,7 @@ class ExperimentService:
 
     async def create_experiment(self, request: pb.CreateExperimentRequest) -> Message:
         asked = await self._worker.run(requests.read_experiment, request.experiment)
-        return await self._respond(request, await self._management.create(asked))
+        return await self._respond(request, await self._management.create(asked, actor.get()))
 
     async def get_experiment(self, request: pb.GetExperimentRequest) -> Message:
         return await self._respond(request, await self._management.get(request.name))
@@ -37,9 +38,7 @@ class ExperimentService:
 
     async def update_experiment(self, request: pb.UpdateExperimentRequest) -> Message:
         edit = partial(lifecycle.update, new=await self._worker.run(requests.read_update, request))
-        return await self._respond(
-            request, await self._management.change(request.experiment.name, edit)
-        )
+        return await self._change(request, edit, named_by=request.experiment)
 
     async def add_arm(self, request: pb.AddArmRequest) -> Message:
         arm = requests.read_arm(request.arm)
@@ -58,8 +57,15 @@ class ExperimentService:
         return await self._change(request, partial(lifecycle.conclude, winner=request.winner))
 
     async def delete_experiment(self, request: pb.DeleteExperimentRequest) -> Message:
-        await self._management.delete(request.name)
+        await self._management.delete(request.name, actor.get())
         return pb.DeleteExperimentResponse()
+
+    async def list_changes(self, request: pb.ListChangesRequest) -> Message:
+        changes, token = await self._management.changes(
+            request.name, request.page_size, request.page_token
+        )
+        written = await self._worker.run(lambda: [write(pb.Change, each) for each in changes])
+        return pb.ListChangesResponse(changes=written, next_page_token=token)
 
     async def export_log(self, request: pb.ExportLogRequest) -> AsyncIterator[Message]:
         async for events in export(self._service.catalog, request.name, request.after):
@@ -73,8 +79,13 @@ class ExperimentService:
         _, audit = await self._service.audits.audit(request.name, options)
         return await self._worker.run(write, pb.AuditRegretResponse, audit)
 
-    async def _change(self, request: Any, edit: lifecycle.Edit) -> Message:
-        return await self._respond(request, await self._management.change(request.name, edit))
+    async def _change(self, request: Any, edit: lifecycle.Edit, named_by: Any = None) -> Message:
+        """The request, or else `named_by`, has the experiment's name and may have its etag."""
+        target = request if named_by is None else named_by
+        name, etag = target.name, getattr(target, "etag", "")
+        return await self._respond(
+            request, await self._management.change(name, edit, actor.get(), etag)
+        )
 
     async def _respond(self, request: Message, experiment: Experiment) -> Message:
         """The response to this request, of those whose one field is the experiment."""

@@ -2,16 +2,19 @@
 
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from google.protobuf.descriptor import MethodDescriptor
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service.app.service import Service
+from banditd_service.domain.errors import InvalidField
 from banditd_service.rpc.bandit_service import BanditService
 from banditd_service.rpc.experiment_service import ExperimentService
+
+M = TypeVar("M", bound=Message)
 
 
 class Method(NamedTuple):
@@ -33,3 +36,12 @@ def methods(service: Service) -> Iterator[tuple[str, list[Method]]]:
 def _method(descriptor: MethodDescriptor, handlers: object) -> Method:
     handler = getattr(handlers, re.sub(r"\B([A-Z])", r"_\1", descriptor.name).lower())
     return Method(descriptor.name, GetMessageClass(descriptor.input_type), handler, descriptor)
+
+
+def parse(request_type: type[M], data: bytes) -> M:
+    try:
+        return request_type.FromString(data)
+    except DecodeError:
+        raise InvalidField(
+            f"the request is no {request_type.__name__}; check that its text is UTF-8"
+        ) from None

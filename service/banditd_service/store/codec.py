@@ -56,7 +56,7 @@ def encode(experiment: Experiment) -> Encoded:
     named |= {"state": experiment.state, "winner": experiment.winner}
     if experiment.had_half_life:
         named["had_half_life"] = True
-    return Encoded(_dump(named), _dump(arms), max(formats))
+    return Encoded(dump(named), dump(arms), max(formats))
 
 
 def _write_named(group: object, declared: tuple[Setting, ...], formats: set[int]) -> dict[str, Any]:
@@ -87,7 +87,7 @@ def decode(name: str, etag: str, created: str, settings: str, arms: str = _NO_AR
     """Raises StateDamaged or FormatTooNew."""
     with reading(name, "meta"):
         named, listed = json.loads(settings), json.loads(arms)
-        state, winner = _known(State, named.pop("state")), str(named.pop("winner"))
+        state, winner = known(State, named.pop("state")), str(named.pop("winner"))
         had_half_life = bool(named.pop("had_half_life", False))
         named |= {"name": name, "arms": listed["arms"]}
         named |= zip(_REWARDS, named.pop("rewards"), strict=True)
@@ -113,11 +113,11 @@ def _read_named(of: type, named: dict[str, Any]) -> dict[str, Any]:
             raise KeyError(attribute)
         match each.kind:
             case kinds.PolicyChoice():
-                named[attribute] = _known(POLICIES.__getitem__, value)
+                named[attribute] = known(POLICIES.__getitem__, value)
             case kinds.Names():
                 named[attribute] = tuple(map(str, value))
             case kinds.Choice(members):
-                named[attribute] = _known(members, value)
+                named[attribute] = known(members, value)
             case kinds.Group(part) if value is not None:
                 named[attribute] = _read_row(part, value)
             case kinds.GroupList(part):
@@ -147,21 +147,21 @@ def _json_type(each: Setting) -> Any:
 
 def encode_change(change: Change) -> str:
     """Format 1 has no model."""
-    return _dump([change.kind, change.arm, change.note, *filter(None, [change.model])])
+    return dump([change.kind, change.arm, change.note, *filter(None, [change.model])])
 
 
 def decode_change(text: str) -> Change:
     """To be called while `reading`."""
     kind, arm, note, *model = json.loads(text)
-    return Change(_known(ChangeKind, kind), arm, note, *model)
+    return Change(known(ChangeKind, kind), arm, note, *model)
 
 
-def _known(look_up: Callable[[str], Any], value: Any) -> Any:
+def known(look_up: Callable[[str], Any], value: Any) -> Any:
     try:
         return look_up(value)
     except (KeyError, ValueError):
         raise UnknownFeature if isinstance(value, str) else TypeError from None
 
 
-def _dump(value: object) -> str:
+def dump(value: object) -> str:
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False)

@@ -5,13 +5,15 @@ import json
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from banditd_service.domain.changes import Authorship
 from banditd_service.domain.events import Change, ChangeKind
-from banditd_service.domain.experiment import Experiment
+from banditd_service.domain.experiment import Experiment, State
+from banditd_service.domain.limits import MAX_CHANGES_KEPT
 from banditd_service.pacing import Worker
 from banditd_service.stats.verification import handover
-from banditd_service.store import codec
+from banditd_service.store import changes, codec
 from banditd_service.store.catalog import StoredExperiment
 from banditd_service.store.damage import reading
 from banditd_service.store.lua import script
@@ -25,6 +27,19 @@ _FIRST_FORMAT_WITH_STEERING = 2  # in the log
 _LONG_ARMS = 10_000  # characters, which take about a millisecond to decode
 
 
+class Created(NamedTuple):
+    """The experiment that has a name, from one atomic step."""
+
+    origin: Experiment  # as it was created
+    current: Experiment
+    is_new: bool
+
+
+class Activity(NamedTuple):
+    state: State
+    latest_ms: int  # of its decisions, reports and changes
+
+
 class Definitions:
     def __init__(self, scripts: Scripts) -> None:
         self._scripts = scripts
@@ -32,24 +47,23 @@ class Definitions:
         self._worker = Worker()
         self._opener = ThreadPoolExecutor(1)  # which does not rest: selections wait for it
 
-    async def create(self, experiment: Experiment) -> tuple[Experiment, Experiment]:
-        """Stores it unless the name is taken.
-
-        Gives the experiment that has the name, as it was created and as it is, from the same
-        atomic step.
-        """
+    async def create(self, experiment: Experiment, authorship: Authorship) -> Created:
+        """Stores it unless the name is taken."""
         name, encoded = experiment.name, await self._worker.run(codec.encode, experiment)
         args = (
-            *(encoded.format, _new_etag(), secrets.token_hex(32)),
+            *(encoded.format, etag := _new_etag(), secrets.token_hex(32)),
             *(encoded.settings, encoded.arms, f"{encoded.settings}\n{encoded.arms}"),
             codec.encode_change(Change(ChangeKind.CREATED)),
             "".join("0" if arm.retired else "1" for arm in experiment.arms),
             experiment.half_life_ms or 0,
+            changes.encode(ChangeKind.CREATED, authorship),
         )
         keys = self._keys.used_by(experiment)
         origin, *now = await self._scripts.run(script("create"), keys, args, durable=True)
         first = name, "", "0", *str(origin).partition("\n")[::2]
-        return await self._worker.run(lambda: (codec.decode(*first), codec.decode(name, *now)))
+        return await self._worker.run(
+            lambda: Created(codec.decode(*first), codec.decode(name, *now), now[0] == etag)
+        )
 
     async def load(self, name: str) -> StoredExperiment:
         fields = await self._read(name, "arms", "secret")
@@ -74,8 +88,17 @@ class Definitions:
     async def load_without_arms(self, name: str) -> Experiment:
         return codec.decode(name, *await self._read(name))
 
+    async def load_activity(self, name: str) -> Activity:
+        *fields, clock = await self._read(name, "clock")
+        return Activity(codec.decode(name, *fields).state, int(float(clock)))
+
     async def change(
-        self, stored: StoredExperiment, changed: Experiment, change: Change, noise: float | None
+        self,
+        stored: StoredExperiment,
+        changed: Experiment,
+        change: Change,
+        authorship: Authorship,
+        noise: float | None,
     ) -> Experiment:
         """`noise` is that of the rewards so far, if the model needs it only from now on."""
         old, changed = stored.experiment, replace(changed, etag=_new_etag())
@@ -92,6 +115,7 @@ class Definitions:
         args.append(" ".join(map(str, range(len(old.metrics) + 1, len(changed.metrics) + 1))))
         args.append(json.dumps(turn) if turn else "")
         args.append(int(bool(old.segment_by) and changed.uniform_share != old.uniform_share))
+        args += changes.encode(change.kind, authorship), MAX_CHANGES_KEPT
         for added in changed.arm_changes[len(old.arm_changes) :]:
             args += added.arm + 1, int(added.active)
         keys = self._keys.used_by(old, changed)

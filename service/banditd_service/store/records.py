@@ -22,7 +22,7 @@
                   #ROUND → TIME and how many selections hold the decision, unless only its first
     reports       ROUND → TIME REPORTS MEASURE=SUM;… EVENT,…    only with a sum or a metric
 
-memory.py and segments.py say what the keys of a model and of segments hold.
+memory.py, segments.py and changes.py say how a model, segments and the history of changes are kept.
 
 Fields of `meta` that an experiment has only once it needs them:
 

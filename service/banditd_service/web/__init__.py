@@ -1,1 +1,1 @@
-"""The HTTP port: dashboard, metrics and health."""
+"""The HTTP port, with its dashboard, metrics and health."""

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -12,20 +13,41 @@ from prometheus_client.registry import Collector
 
 from banditd_service.app.audits import Audits
 from banditd_service.app.service import Service
-from banditd_service.domain import limits
-from banditd_service.domain.audit import AuditOptions, Estimate
+from banditd_service.domain import errors, limits
+from banditd_service.domain.audit import Audit, AuditOptions
 from banditd_service.domain.errors import BanditError
+from banditd_service.domain.events import ChangeKind
+from banditd_service.domain.experiment import State
+from banditd_service.domain.history import Snapshot
 from banditd_service.pacing import Worker
+from banditd_service.store.definitions import Activity
 
 _FRESH_SECONDS = 5.0
 _PATIENCE_SECONDS = 2.0  # then a scrape takes the last figures, and the next one gets these
+
+# By the name after "banditd_experiment_": the type, the help, and any label beside the experiment.
+_FAMILIES = {
+    "pulls": (CounterMetricFamily, "Pulls through all replicas.", ()),
+    "rewards": (CounterMetricFamily, "Pulls that have a reward.", ()),
+    "regret": (GaugeMetricFamily, "Regret with its 95% interval.", ("figure",)),
+    "state": (GaugeMetricFamily, "1 for the state that it is in.", ("state",)),
+    "winner": (GaugeMetricFamily, "1 for the winner that its audit names.", ("arm",)),
+    "warning": (GaugeMetricFamily, "1 for each kind of warning that it has.", ("kind",)),
+    "concluded_timestamp_seconds": (GaugeMetricFamily, "When it was concluded, if it is.", ()),
+}
+
+
+class _Figure(NamedTuple):
+    family: str
+    value: float
+    labels: tuple[str, ...] = ()
 
 
 class MetricsPage(Collector):
     def __init__(self, service: Service) -> None:
         self._service = service
         self._audits = Audits(service.catalog)
-        self._figures: dict[str, tuple[int, Estimate]] = {}
+        self._figures: dict[str, list[_Figure]] = {}
         self._worker = Worker()
         self._more = False
         self._refresh: asyncio.Task[None] | None = None
@@ -40,34 +62,64 @@ class MetricsPage(Collector):
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def _audit_all(self) -> None:
-        figures = {}
+        """While Redis is away the last figures stay, or every alert would end and fire again."""
         with suppress(BanditError):
-            names = await self._service.management.names()
-            self._more = len(names) > limits.MAX_EXPERIMENTS_IN_METRICS
-            for name in names[: limits.MAX_EXPERIMENTS_IN_METRICS]:
-                with suppress(BanditError):
-                    snapshot, audit = await self._audits.audit(name, AuditOptions())
-                    figures[name] = (snapshot.last_round, audit.regret)  # which never falls
-        self._figures = figures
+            self._figures = {name: await self._read(name) for name in await self._chosen()}
         self._fresh_until = time.monotonic() + _FRESH_SECONDS
 
+    async def _chosen(self) -> list[str]:
+        names = await self._service.management.names()
+        self._more = len(names) > limits.MAX_EXPERIMENTS_IN_METRICS
+        if self._more:
+            activities = await self._service.management.activities(names)
+            names.sort(key=lambda name: _rank(activities[name]))
+        return names[: limits.MAX_EXPERIMENTS_IN_METRICS]
+
+    async def _read(self, name: str) -> list[_Figure]:
+        try:
+            return list(_figures(*await self._audits.audit(name, AuditOptions())))
+        except errors.ExperimentNotFound:
+            return []
+        except (errors.StateDamaged, errors.FormatTooNew):
+            return [_Figure("state", 1, ("unreadable",))]
+        except BanditError:
+            return self._figures.get(name, [])
+
     def collect(self) -> Iterator[Metric]:
-        pulls = CounterMetricFamily(
-            "banditd_experiment_pulls", "Pulls through all replicas.", labels=["experiment"]
-        )
-        regret = GaugeMetricFamily(
-            "banditd_experiment_regret",
-            "Regret with its 95% interval.",
-            labels=["experiment", "figure"],
-        )
-        for name, (rounds, estimate) in self._figures.items():
-            pulls.add_metric([name], rounds)
-            for figure in ("estimate", "lower", "upper"):
-                regret.add_metric([name, figure], getattr(estimate, figure))
-        yield pulls
-        yield regret
+        families = {
+            name: kind(f"banditd_experiment_{name}", help_, labels=["experiment", *labels])
+            for name, (kind, help_, labels) in _FAMILIES.items()
+        }
+        for name, figures in self._figures.items():
+            for family, value, labels in figures:
+                families[family].add_metric([name, *labels], value)
+        yield from families.values()
         yield GaugeMetricFamily(
             "banditd_experiments_truncated",
             "1 if there are more experiments than get figures.",
             value=self._more,
         )
+
+
+def _rank(activity: Activity | BanditError) -> tuple[int, int]:
+    """Running ones first. Of the concluded the latest, whose winners may be news."""
+    if isinstance(activity, BanditError):
+        return 3 if isinstance(activity, errors.ExperimentNotFound) else 1, 0
+    if activity.state is State.CONCLUDED:
+        return 2, -activity.latest_ms
+    return 0 if activity.state is State.RUNNING else 1, 0
+
+
+def _figures(snapshot: Snapshot, audit: Audit) -> Iterator[_Figure]:
+    yield _Figure("pulls", snapshot.last_round)  # which never falls
+    yield _Figure("rewards", int(snapshot.totals.observations.sum()))
+    for end in ("estimate", "lower", "upper"):
+        yield _Figure("regret", getattr(audit.regret, end), (end,))
+    yield _Figure("state", 1, (snapshot.experiment.state.value,))
+    if audit.winner:
+        yield _Figure("winner", 1, (audit.winner,))
+    for kind in dict.fromkeys(warning.kind for warning in audit.warnings):
+        yield _Figure("warning", 1, (kind.value,))
+    if snapshot.experiment.state is State.CONCLUDED:
+        times = (at for at, change in snapshot.changes if change.kind is ChangeKind.CONCLUDED)
+        yield _Figure("concluded_timestamp_seconds", max(times, default=0) / 1000)

@@ -1,10 +1,10 @@
-"""The HTTP server: health for anyone, metrics and the dashboard for viewers."""
+"""The HTTP server: health for anyone, the API's calls by their roles, and all else for viewers."""
 
 import asyncio
 import binascii
 import socket
 from base64 import b64decode
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 
@@ -16,33 +16,52 @@ from banditd_service.app.config import Endpoint, Tls
 from banditd_service.app.descriptors import most_connections
 from banditd_service.app.service import Service
 from banditd_service.app.supervision import in_background
+from banditd_service.domain import limits
 from banditd_service.domain.errors import RoleForbidden, TokenInvalid
 from banditd_service.web.connections import Connections
 from banditd_service.web.dashboard.pages import Dashboard
 from banditd_service.web.metrics import MetricsPage
 
-_HEALTH_PATH = "/healthz"
 _SIGN_IN = "In a browser, reload and give any name, with the viewer or admin token as the password."
 
 
-@asynccontextmanager
-async def http_server(
-    service: Service, listen: Endpoint, tls: Tls | None
-) -> AsyncIterator[Endpoint]:
-    """Serves, and yields where."""
+def application(service: Service, calls: Sequence[web.RouteDef]) -> web.Application:
+    """`calls` check their own tokens."""
 
-    async def health(_: web.Request) -> web.Response:
+    async def live(_: web.Request) -> web.Response:
+        return web.Response(text="alive\n")
+
+    async def ready(_: web.Request) -> web.Response:
         if service.health.serving:
             return web.Response(text="serving\n")
         return web.Response(text=f"not serving: {service.health.cause}\n", status=503)
 
-    connections = Connections(most_connections().http)
-    app = web.Application(middlewares=[_noting(connections), _viewers_only(service.access)])
-    app.router.add_get(_HEALTH_PATH, health)
+    own = [web.get("/livez", live), web.get("/readyz", ready), web.get("/healthz", ready), *calls]
+    app = web.Application(
+        middlewares=[_viewers_only(service.access, but={route.handler for route in own})],
+        client_max_size=limits.MAX_MESSAGE_BYTES,
+    )
+    app.router.add_routes(own)
     app.router.add_get("/metrics", MetricsPage(service).get)
     app.router.add_routes(Dashboard(service).routes())
     app.on_response_prepare.append(_forbid_sniffing)
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    return app
+
+
+@asynccontextmanager
+async def http_server(
+    app: web.Application, listen: Endpoint, tls: Tls | None
+) -> AsyncIterator[Endpoint]:
+    """Serves, and yields where. On the way out it finishes the requests in flight."""
+    connections = Connections(most_connections().http)
+    app.middlewares.insert(0, _noting(connections))
+    runner = web.AppRunner(
+        app,
+        access_log=None,
+        auto_decompress=False,  # it would unpack any body, of any size, before a token is checked
+        handler_cancellation=True,  # a call whose caller has gone is dropped, as in gRPC
+        shutdown_timeout=limits.SHUTDOWN_GRACE_SECONDS / 2,  # which it waits for twice
+    )
     await runner.setup()
     async with AsyncExitStack() as stack:
         stack.push_async_callback(runner.cleanup)
@@ -86,12 +105,12 @@ async def _forbid_sniffing(_: web.Request, response: web.StreamResponse) -> None
     response.headers["X-Content-Type-Options"] = "nosniff"
 
 
-def _viewers_only(access: Access) -> Middleware:
+def _viewers_only(access: Access, but: Collection[object]) -> Middleware:
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
         authorization = request.headers.get("Authorization", "")
         try:
-            if request.path != _HEALTH_PATH:
+            if request.match_info.handler not in but:
                 access.check(_token(authorization), Role.VIEWER)
         except (TokenInvalid, RoleForbidden) as error:
             # After a 403 a browser keeps sending the same password, and never asks for another.

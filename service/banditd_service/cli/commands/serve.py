@@ -1,6 +1,8 @@
 """`banditd serve`."""
 
 import os
+import re
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
@@ -24,7 +26,12 @@ def serve(
         str, _flag("listen", "Where to serve gRPC; port 0 takes a free one.", metavar="HOST:PORT")
     ] = "127.0.0.1:50051",
     http: Annotated[
-        str, _flag("http", "Where to serve the dashboard and metrics, or off.", metavar="HOST:PORT")
+        str,
+        _flag(
+            "http",
+            "Where to serve HTTP calls, the dashboard and metrics, or off.",
+            metavar="HOST:PORT",
+        ),
     ] = "127.0.0.1:8080",
     redis: Annotated[
         str | None, _flag("redis", "The Redis to use. Default: a private one.", metavar="URL")
@@ -64,11 +71,15 @@ def serve(
     tls_cert: Annotated[Path | None, _flag("tls-cert", "A PEM certificate chain.")] = None,
     tls_key: Annotated[Path | None, _flag("tls-key", "The certificate's PEM key.")] = None,
     tls_client_ca: Annotated[
-        Path | None, _flag("tls-client-ca", "Require gRPC clients' certificates, from this CA.")
+        Path | None, _flag("tls-client-ca", "Require callers' certificates, from this CA.")
     ] = None,
     allow_anonymous: Annotated[
         bool, _flag("allow-anonymous", "Listen beyond loopback with no token set.")
     ] = False,
+    cors_origin: Annotated[
+        list[str] | None,
+        _flag("cors-origin", "Let this site's pages call over HTTP. Repeatable.", metavar="ORIGIN"),
+    ] = None,
     log_format: Annotated[LogFormat, _flag("log-format", "How to log.")] = LogFormat.TEXT,
     seed: Annotated[
         int | None, _flag("seed", "Make random choices repeatable. For tests only.")
@@ -97,6 +108,7 @@ def serve(
         drain_seconds=drain_seconds,
         tls=_tls(tls_cert, tls_key, tls_client_ca),
         allow_anonymous=allow_anonymous,
+        cors_origins=frozenset(map(_origin, " ".join(cors_origin or ()).replace(",", " ").split())),
         seed=seed,
     )
     loop.run(run_replica(config))
@@ -107,6 +119,19 @@ def _endpoint(flag: str, text: str) -> Endpoint:
     if not (host and port.isascii() and port.isdigit() and int(port) < 2**16):
         raise CannotStart(f"{flag} is {quote(text)}; use HOST:PORT, such as 127.0.0.1:50051")
     return Endpoint(host.strip("[]"), int(port))
+
+
+def _origin(text: str) -> str:
+    """As a browser writes it: in lower case and ASCII, and without a default port."""
+    from yarl import URL
+
+    with suppress(ValueError):
+        if re.fullmatch(r"[A-Za-z][A-Za-z0-9+.-]*://[^/?#@*]+/?", text):
+            return str(URL(text).origin())
+    raise CannotStart(
+        f"--cors-origin is {quote(text)}; name each site by its scheme, host and any port, "
+        "such as https://shop.example"
+    )
 
 
 def _age_ms(text: str) -> int:

@@ -1,8 +1,11 @@
 """An experiment's definition from a TOML file, as arguments for the client's `create`."""
 
+import os
 import tomllib
+from collections.abc import Iterable, Iterator
 from dataclasses import MISSING
 from difflib import get_close_matches
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,32 @@ from banditd_service.domain import kinds
 from banditd_service.domain.errors import InvalidField, quote
 from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.settings import settings_of
+
+_MAX_FILES = 10_000
+
+
+def find_experiment_files(paths: Iterable[Path]) -> list[Path]:
+    """The files that are named, and the TOML files anywhere under the folders; each once."""
+    found: dict[str, Path] = {}
+    for path in paths:
+        files = sorted(islice(_files_under(path), _MAX_FILES + 1)) if path.is_dir() else [path]
+        if not files:
+            raise InvalidField(f"{path} has no .toml file; name the folder of your experiments")
+        found |= {os.path.realpath(file): file for file in files}
+        if len(found) > _MAX_FILES:
+            raise InvalidField(f"there are over {_MAX_FILES:,} files; apply fewer at once")
+    return list(found.values())
+
+
+def _files_under(folder: Path) -> Iterator[Path]:
+    """Not hidden ones, which editors, macOS and Kubernetes leave there."""
+    for path in folder.iterdir():
+        if path.name.startswith("."):
+            continue
+        if path.is_dir() and not path.is_symlink():
+            yield from _files_under(path)
+        elif path.suffix.lower() == ".toml":
+            yield path
 
 
 def read_experiment_file(path: Path) -> dict[str, Any]:

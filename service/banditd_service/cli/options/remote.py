@@ -1,5 +1,6 @@
 """How commands reach a server: the options that they share, and a client made from them."""
 
+import getpass
 import inspect
 import os
 from collections.abc import Callable
@@ -47,6 +48,7 @@ class Remote:
             credentials=self.credentials(),
             timeout=_TIMEOUT_SECONDS,
             management_timeout=_TIMEOUT_SECONDS,
+            actor=os.environ.get("BANDITD_ACTOR") or _login_name(),
         )
 
     def token(self) -> str | None:
@@ -68,6 +70,13 @@ class Remote:
         return grpc.ssl_channel_credentials(
             *(path.read_bytes() if path else None for path in files)
         )
+
+
+def _login_name() -> str | None:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have none
+        return None
 
 
 def remote_command(command: Callable[..., None]) -> Callable[..., None]:

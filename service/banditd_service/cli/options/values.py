@@ -18,7 +18,7 @@ POLICY_NAMES = [policy.value for policy in banditd.Policy if policy is not bandi
 POLICY_HELP = f"One of {', '.join(POLICY_NAMES)}."
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}
-_DURATION = re.compile(r"([0-9]{1,8}(?:\.[0-9]+)?) ?(ms|s|m|h|d)")
+_DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(ms|s|m|h|d)")
 
 
 def duration(field: str, text: str) -> timedelta:

@@ -36,6 +36,7 @@ def print_experiment(experiment: Experiment) -> None:
         rewards.append(f"by default {experiment.default_reward:g}")
     facts: dict[str, object] = {
         "experiment": experiment.name,
+        "description": " ".join(experiment.description.split()),
         "state": state_of(experiment),
         "policy": f"{experiment.policy}{alpha}",
         "rewards": ", ".join([*rewards, *traits(experiment)]),

@@ -3,19 +3,17 @@
 import asyncio
 import math
 from collections.abc import AsyncIterator
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 
-from banditd_service.app.access import bearer_token
 from banditd_service.app.gate import Gate
-from banditd_service.domain.errors import BanditError, InvalidField
+from banditd_service.domain.errors import BanditError
 from banditd_service.rpc.messages.errors import write_status
-from banditd_service.rpc.methods import Method
+from banditd_service.rpc.methods import Method, parse
 
 Context = grpc.aio.ServicerContext[Any, Any]
-M = TypeVar("M", bound=Message)
 
 
 class GrpcCaller:
@@ -23,9 +21,8 @@ class GrpcCaller:
         self._context = context
         self.connection = context.peer
 
-    def token(self) -> str:
-        metadata = dict(self._context.invocation_metadata() or ())
-        return bearer_token(str(metadata.get("authorization", "")))
+    def header(self, name: str) -> str:
+        return str(dict(self._context.invocation_metadata() or ()).get(name, ""))
 
     def seconds_left(self) -> float:
         left: float | None = self._context.time_remaining()
@@ -87,15 +84,6 @@ class Binding:
 
     def _serve(self, data: bytes) -> Any:
         return self._handler(parse(self._request_type, data))
-
-
-def parse(request_type: type[M], data: bytes) -> M:
-    try:
-        return request_type.FromString(data)
-    except DecodeError:
-        raise InvalidField(
-            f"the request is no {request_type.__name__}; check that its text is UTF-8"
-        ) from None
 
 
 async def refuse(context: Context, error: BanditError) -> None:

@@ -17,8 +17,6 @@ from banditd_service.rpc.grpc.shedding import Shedder
 from banditd_service.rpc.grpc.standard import standard_handlers
 from banditd_service.rpc.methods import methods
 
-_GRACE_SECONDS = 5
-
 
 @asynccontextmanager
 async def grpc_server(service: Service, config: Config) -> AsyncIterator[Endpoint]:
@@ -40,7 +38,7 @@ async def grpc_server(service: Service, config: Config) -> AsyncIterator[Endpoin
             yield replace(config.listen, port=port)
     finally:
         service.gate.intake.close()
-        await server.stop(_GRACE_SECONDS)
+        await server.stop(limits.SHUTDOWN_GRACE_SECONDS)
 
 
 def _options(config: Config) -> dict[str, int]:

@@ -9,7 +9,8 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from banditd_service.app.service import Service
 from banditd_service.domain.errors import BanditError
-from banditd_service.rpc.grpc.binding import Context, GrpcCaller, abort, parse, refuse
+from banditd_service.rpc.grpc.binding import Context, GrpcCaller, abort, refuse
+from banditd_service.rpc.methods import parse
 
 _Status = health_pb2.HealthCheckResponse
 _Handler = Callable[[AsyncIterator[Any], Context], Awaitable[Any]]

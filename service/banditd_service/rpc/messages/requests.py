@@ -23,7 +23,7 @@ def read_experiment(message: pb.Experiment) -> Experiment:
 
 def read_update(request: pb.UpdateExperimentRequest) -> Update:
     mask = list(dict.fromkeys(paced(request.update_mask.paths)))
-    update = Update(mask, {}, request.experiment.etag)  # checks the mask
+    update = Update(mask, {})  # checks the mask
     return replace(update, settings=_settings(Experiment, request.experiment, update.mask))
 
 

@@ -4,8 +4,8 @@
 -- ARGV   its etag, and how many keys and arms it has; the format that the new definition needs, the
 --        new etag, settings and arms; the change for the log; the arms whose payloads change; the
 --        metrics that are added; what steer.lua takes, or ''; a 1 if it has segments and its
---        uniform share changes, or a 0; if an arm is added or retired, its number and a 1 or a 0
---        for whether it is now active
+--        uniform share changes, or a 0; the entry for the history, and how many that keeps; if an
+--        arm is added or retired, its number and a 1 or a 0 for whether it is now active
 -- reply  empty
 local experiment = require('experiment')
 local protocol = require('protocol')
@@ -15,7 +15,8 @@ local format = string.format
 local CHANGES_KEPT = 100
 local key_count, arm_count, needed = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
 local etag, settings, arms, change, edited, new_metrics, turn = unpack(ARGV, 5, 11)
-local reshared, arm, active = ARGV[12] == '1', tonumber(ARGV[13]), ARGV[14]
+local reshared, for_history, history_size = ARGV[12] == '1', ARGV[13], tonumber(ARGV[14])
+local arm, active = tonumber(ARGV[15]), ARGV[16]
 
 local context, refusal = experiment.open(ARGV[1], key_count)
 if not context then return refusal end
@@ -61,6 +62,7 @@ end
 local entry = format(protocol.CHANGE_ENTRY, context.now, change)
 local edits, changes = edited ~= '' and edits_after(), latest_changes_with(entry)
 local starts = new_metrics ~= '' and metric_starts_after()
+local recorded = protocol.read_number('meta', redis.call('HGET', key.meta, 'recorded') or 0) + 1
 local drops_memory = turn ~= '' and require('steer')(context, cjson.decode(turn))
 
 server.write_even_when_full()
@@ -68,7 +70,10 @@ head.events = head.events + 1
 redis.call('XADD', key.log, format(protocol.POSITION, head.rounds, head.events), 'e', entry)
 -- The format never goes back, since the log may hold what the newer one wrote.
 experiment.save_head(context, 'format', math.max(needed, head.format),
-  'etag', etag, 'settings', settings, 'arms', arms, 'changes', changes)
+  'etag', etag, 'settings', settings, 'arms', arms, 'changes', changes, 'recorded', recorded,
+  format(protocol.HISTORY_FIELD, recorded),
+  format(protocol.HISTORY_ENTRY, context.now, for_history))
+redis.call('HDEL', key.meta, format(protocol.HISTORY_FIELD, recorded - history_size))
 server.start_hashes(unpack(KEYS, key_count + 1))
 experiment.save_fields(context)
 if drops_memory then redis.call('UNLINK', key.model) end

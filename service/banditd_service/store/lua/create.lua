@@ -2,7 +2,7 @@
 --
 -- KEYS   the new experiment's
 -- ARGV   its format, etag, secret, settings, arms and origin; the change for the log; a 1 or a 0
---        for each arm, for whether it is active; its half-life, or 0
+--        for each arm, for whether it is active; its half-life, or 0; the entry for its history
 -- reply  the origin, etag, time of creation, settings and arms of the experiment that now exists
 local experiment = require('experiment')
 local protocol = require('protocol')
@@ -10,6 +10,7 @@ local server = require('server')
 local format = string.format
 
 local storage_format, etag, secret, settings, arms, origin, change, active, half_life = unpack(ARGV)
+local for_history = ARGV[10]
 local key = experiment.keys()
 
 local function create(now)
@@ -17,7 +18,9 @@ local function create(now)
   redis.call('HSET', key.meta, 'format', storage_format, 'etag', etag, 'secret', secret,
     'created', now, 'settings', settings, 'arms', arms, 'origin', origin, 'rounds', 0,
     'events', 1, 'clock', now, 'late', 0, 'bucket', 0, 'bucket_end', 0, 'merges', 0,
-    'log_start', start, 'checkpoint_at', '0-0', 'checkpoint_time', now, 'rewarded_from', 0)
+    'log_start', start, 'checkpoint_at', '0-0', 'checkpoint_time', now, 'rewarded_from', 0,
+    'recorded', 1, format(protocol.HISTORY_FIELD, 1),
+    format(protocol.HISTORY_ENTRY, now, for_history))
   local records = {}
   for arm = 1, #active do
     records[arm] = format(protocol.RECORD, string.sub(active, arm, arm), 0, 0, 0)

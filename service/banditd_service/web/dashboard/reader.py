@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 
 from banditd_service.app.audits import Audits
 from banditd_service.app.service import Service
 from banditd_service.domain.audit import AuditOptions
 from banditd_service.domain.errors import BanditError, ExperimentNotFound, StoreUnavailable
 from banditd_service.pacing import Worker, give_way
+from banditd_service.store.changes import read_changes
 from banditd_service.web.dashboard.cache import BriefCache
 from banditd_service.web.dashboard.listing import Listing, Row, summarize
 from banditd_service.web.dashboard.paging import Page
@@ -16,9 +18,12 @@ from banditd_service.web.dashboard.views import Details, details
 
 log = logging.getLogger(__name__)
 
+_CHANGES_SHOWN = 20
+
 
 class Reader:
     def __init__(self, service: Service) -> None:
+        self._catalog = service.catalog
         self._audits = Audits(service.catalog)
         self._worker = Worker()
         self._management = service.management
@@ -53,4 +58,7 @@ class Reader:
 
     async def _read_details(self, name: str) -> Details:
         snapshot, audit = await self._audits.audit(name, AuditOptions(include_timeline=True))
-        return await self._worker.run(details, snapshot, audit)
+        history = await self._catalog.use(
+            name, partial(read_changes, count=_CHANGES_SHOWN, after=None)
+        )
+        return await self._worker.run(details, snapshot, audit, history)

@@ -10,6 +10,7 @@ from banditd_service.domain.history import Snapshot
 from banditd_service.domain.settings import settings_of
 from banditd_service.stats.audit.regret import coverage
 from banditd_service.stats.wording import Format, describe_cuts
+from banditd_service.store.changes import ChangePage
 from banditd_service.web.dashboard.charts.lift import LiftPlot, lift_plot
 from banditd_service.web.dashboard.charts.regret import RegretChart, regret_chart
 from banditd_service.web.dashboard.charts.share import ShareChart, share_chart
@@ -38,6 +39,7 @@ class Details:
     other_settings: Mapping[str, str]
     harming: Collection[str]  # the arms that harm a guardrail
     caveats: str
+    history: ChangePage
 
     @property
     def gain_over_best(self) -> Estimate:
@@ -58,7 +60,7 @@ class ArmTable:
         return [arm.name for arm in self.rows if not arm.retired][:_ARMS_IN_SEGMENTS]
 
 
-def details(snapshot: Snapshot, audit: Audit) -> Details:
+def details(snapshot: Snapshot, audit: Audit, history: ChangePage) -> Details:
     experiment = snapshot.experiment
 
     def rank(arm: ArmAudit) -> tuple[bool, bool, bool, float, float, int]:
@@ -87,6 +89,7 @@ def details(snapshot: Snapshot, audit: Audit) -> Details:
         other_settings=_other_settings(experiment),
         harming={each.arm for each in audit.warnings if each.kind is WarningKind.GUARDRAIL},
         caveats=f"{describe_cuts(audit.arms)} {coverage(snapshot)}".strip(),
+        history=history,
     )
 
 

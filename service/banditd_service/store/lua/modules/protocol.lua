@@ -32,6 +32,7 @@ local protocol = {
   WORKINGS = '%.17g,%d,%s,%s,%s', -- worth, measure, the value sent, the earlier sum, event
   CANCELS_ENTRY = 'x %d', -- time
   CHANGE_ENTRY = 'c %d %s', -- time, change
+  HISTORY_ENTRY = '%d %s', -- time, the rest as in changes.py
   BUCKET = '%d %d %d %d', -- first round, start, end, stretch
   CELL_NAME = '%d %d %d', -- first round, arm, kind
   CELL = '%d %d %.17g %.17g', -- pulls, observations, sum, squares
@@ -39,8 +40,9 @@ local protocol = {
   MERGE = '%d %d %d', -- the two buckets' first rounds, the next arm to move
   REPORTS = '%d %d %s %s', -- the decision's time, how many reports, their sums, their events
   REPORTS_SUM = '%d=%.17g;', -- measure, sum
-  -- The names of fields, each by an arm, a group, a measure, a word or a round.
+  -- The names of fields, each by an arm, a group, a measure, a word, a round or a change.
   EXTRAS_FIELD = 'extras:%d', GROUP_FIELD = 'group:%d', LATE_FIELD = 'late:%d',
+  HISTORY_FIELD = 'recorded:%d',
   UNMEASURED_FIELD = 'unmeasured:%d', CANCELLED_FIELD = 'c%d', HOLDERS_FIELD = '#%d',
   VALUE_FIELD = '%d %s', SEGMENT = '%d/%s', -- attribute, and its value or that value's number
 

@@ -1,0 +1,67 @@
+# Every replica reports the same figures for an experiment, so these take their maximum.
+groups:
+  - name: banditd
+    rules:
+      # An experiment may conclude by itself between two scrapes, so this lasts an hour beyond that.
+      - alert: BanditdWinner
+        expr: |
+          max by (job, experiment, arm) (banditd_experiment_winner)
+          unless on (job, experiment)
+          (time() - banditd_experiment_concluded_timestamp_seconds > 3600)
+        labels:
+          severity: info
+        annotations:
+          summary: "{{ $labels.arm }} has won {{ $labels.experiment }}."
+          description: "`banditd audit {{ $labels.experiment }}` says by how much."
+
+      - alert: BanditdGuardrailHarmed
+        expr: |
+          max by (job, experiment) (banditd_experiment_warning{kind="guardrail"})
+          and on (job, experiment) banditd_experiment_state{state="running"}
+        labels:
+          severity: warning
+        annotations:
+          summary: "An arm of {{ $labels.experiment }} has harmed a guardrail."
+          description: "`banditd audit {{ $labels.experiment }}` names it."
+
+      # An hour with no reward, where its pulls should have earned over 20 at the experiment's usual
+      # rate; or none ever. If your rewards come later than that, or in bursts, lengthen both 1h.
+      - alert: BanditdRewardsStopped
+        expr: |
+          (
+            max by (job, experiment) (
+              increase(banditd_experiment_pulls_total[1h])
+              * banditd_experiment_rewards_total / banditd_experiment_pulls_total
+            ) > 20
+            and max by (job, experiment) (increase(banditd_experiment_rewards_total[1h])) == 0
+            or max by (job, experiment) (banditd_experiment_warning{kind="no_rewards"})
+          )
+          and on (job, experiment) banditd_experiment_state{state="running"}
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.experiment }} gives out arms, but no rewards arrive."
+          description: "Check that the application still reports them, within the window."
+
+      - alert: BanditdOverloaded
+        expr: |
+          sum by (job, instance) (
+            rate(banditd_calls_shed_total[5m])
+            or rate(banditd_calls_total{code=~"RESOURCE_EXHAUSTED|DEADLINE_EXCEEDED"}[5m])
+          ) > 0.01 * sum by (job, instance) (rate(banditd_calls_total[5m]))
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} sheds, refuses or is late with over 1% of its calls."
+          description: "Add replicas or use batches, and check whether Redis is slow or full."
+
+      - alert: BanditdRedisDown
+        expr: banditd_redis_up == 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Redis does not take writes from {{ $labels.instance }}."
+          description: "Applications get their fallbacks. The replica's log has the cause."

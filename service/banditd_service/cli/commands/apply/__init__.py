@@ -1,0 +1,55 @@
+"""`banditd apply`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from banditd import Client
+from banditd_service.cli.files.experiment import find_experiment_files
+from banditd_service.cli.output import AsJson, print_json, printable, say
+from banditd_service.domain.changes import describe
+from banditd_service.domain.experiment import State
+
+if TYPE_CHECKING:
+    from banditd_service.cli.commands.apply.plans import Plan
+
+
+def apply(
+    client: Client,
+    paths: Annotated[
+        list[Path], typer.Argument(help="TOML files, or folders of them.", show_default=False)
+    ],
+    check: Annotated[
+        bool, typer.Option("--check", help="Change nothing, and exit with 1 if anything differs.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Create each experiment in these files, or bring it into line with its file."""
+    from banditd_service.cli.commands.apply.plans import carry_out, plan_all
+
+    plans, problems = plan_all(client, find_experiment_files(paths))
+    if problems:
+        sys.exit("\n".join(printable(f"error: {each}") for each in problems))
+    for plan in plans:
+        if not check:
+            carry_out(client, plan)
+        if not as_json:
+            _print(plan, check)
+    if as_json:
+        print_json(
+            {"name": each.after.name, "action": each.action, "fields": each.fields}
+            for each in plans
+        )
+    if check and any(plan.fields for plan in plans):
+        raise typer.Exit(1)
+
+
+def _print(plan: "Plan", is_check: bool) -> None:
+    done = {"create": "created", "update": "updated", "none": "unchanged"}[plan.action]
+    would = "would be " if is_check and plan.fields else ""
+    state = "" if plan.after.state is State.RUNNING else f", and stays {plan.after.state}"
+    say(f"{plan.after.name}: {would}{done}{state}", "bold" if plan.fields else "")
+    for field in plan.fields:
+        say(f"  {describe(field)}")

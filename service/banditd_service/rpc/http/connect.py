@@ -1,0 +1,73 @@
+"""Every unary method by the Connect protocol: https://connectrpc.com/docs/protocol"""
+
+from base64 import b64encode
+from collections.abc import Iterator
+from functools import partial
+
+from aiohttp import web
+from google.protobuf.json_format import MessageToDict
+
+from banditd.v1 import banditd_pb2 as pb
+from banditd_service.app.service import Service
+from banditd_service.domain.errors import BanditError, Unsupported, quote
+from banditd_service.rpc.http.entrance import Entrance
+from banditd_service.rpc.http.json_bodies import JSON, read_message, write_message
+from banditd_service.rpc.messages.errors import error_info, write_status
+from banditd_service.rpc.methods import Method, methods, parse
+
+_PROTO = "application/proto"
+_STATUSES = {
+    **dict.fromkeys(("INVALID_ARGUMENT", "FAILED_PRECONDITION", "OUT_OF_RANGE"), 400),
+    "UNAUTHENTICATED": 401,
+    "PERMISSION_DENIED": 403,
+    "NOT_FOUND": 404,
+    **dict.fromkeys(("ALREADY_EXISTS", "ABORTED"), 409),
+    "RESOURCE_EXHAUSTED": 429,
+    **dict.fromkeys(("INTERNAL", "DATA_LOSS"), 500),
+    "UNIMPLEMENTED": 501,
+    "UNAVAILABLE": 503,
+    "DEADLINE_EXCEEDED": 504,
+}
+
+
+class _UnknownContentType(Unsupported):
+    """The protocol gives this an HTTP status of its own."""
+
+
+def connect_routes(service: Service, entrance: Entrance) -> Iterator[web.RouteDef]:
+    for name, of_service in methods(service):
+        for method in of_service:
+            if not method.descriptor.server_streaming:
+                path, answer = f"/{name}/{method.name}", partial(_answer, method)
+                yield entrance.route(path, method.name, answer, _refuse)
+    yield entrance.route(f"/{pb.DESCRIPTOR.package}.{{other:.*}}", None, _no_method, _refuse)
+
+
+async def _answer(method: Method, request: web.Request, body: bytes) -> web.Response:
+    kind = request.content_type
+    if kind == JSON:
+        response = await method.handler(await read_message(method.request_type, body))
+        return web.Response(body=await write_message(response), content_type=JSON)
+    if kind == _PROTO:
+        response = await method.handler(parse(method.request_type, body))
+        return web.Response(body=response.SerializeToString(), content_type=_PROTO)
+    raise _UnknownContentType(f"content-type is {quote(kind)}; use {JSON} or {_PROTO}")
+
+
+async def _no_method(request: web.Request, _: bytes) -> web.Response:
+    raise Unsupported(
+        f"{quote(request.match_info['other'])} is no unary method of the API; "
+        "check its name, or use gRPC for a stream"
+    )
+
+
+def _refuse(_: web.Request, error: BanditError) -> web.Response:
+    info = error_info(error)
+    detail = {
+        "type": info.DESCRIPTOR.full_name,
+        "value": b64encode(info.SerializeToString()).decode().rstrip("="),
+        "debug": MessageToDict(info),
+    }
+    body = {"code": error.code.lower(), "message": write_status(error).message, "details": [detail]}
+    status = 415 if isinstance(error, _UnknownContentType) else _STATUSES[error.code]
+    return web.json_response(body, status=status)

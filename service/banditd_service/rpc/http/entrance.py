@@ -1,0 +1,143 @@
+"""How a call over HTTP reaches the gate, and what keeps other sites' pages from making one.
+
+A browser sends `Origin` with every POST, and a page cannot forge it. So a call that has one is
+refused unless it was named, even if it is the service's own: a site can point its name at this
+machine. Only a bearer token counts, never the dashboard's sign-in, which a browser adds unasked.
+"""
+
+import asyncio
+import math
+import re
+import zlib
+from collections.abc import Awaitable, Callable
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from banditd_service.app.config import Config
+from banditd_service.app.service import Service
+from banditd_service.domain import errors, limits
+from banditd_service.domain.errors import BanditError, InvalidField, quote
+
+Answer = Callable[[web.Request, bytes], Awaitable[web.Response]]
+Refuse = Callable[[web.Request, BanditError], web.Response]
+
+_MILLISECONDS = re.compile(r"[0-9]{1,10}")
+_PREFLIGHT_SECONDS = "7200"  # the longest that Chromium remembers one
+_TOO_LARGE = f"the request is over {limits.MAX_MESSAGE_BYTES // 2**20} MiB; send less at once"
+
+
+class Entrance:
+    def __init__(self, service: Service, config: Config) -> None:
+        self._gate, self._health = service.gate, service.health
+        self._origins = config.cors_origins
+        self._needs_certificate = bool(config.tls and config.tls.client_ca)
+
+    def route(self, path: str, method: str | None, answer: Answer, refuse: Refuse) -> web.RouteDef:
+        """Its calls pass the gate as this method of the API. With none, `answer` must refuse."""
+
+        async def handle(request: web.Request) -> web.Response:
+            origin = request.headers.get("Origin")
+            try:
+                self._check_origin(origin)
+                if origin and request.method == "OPTIONS":
+                    response = _preflight(request)
+                elif method:
+                    response = await self._call(method, request, answer)
+                else:
+                    response = await answer(request, b"")
+            except BanditError as error:
+                response = refuse(request, error.detached())
+                if isinstance(error, errors.TokenInvalid):
+                    response.headers["WWW-Authenticate"] = 'Bearer realm="banditd"'
+            if origin in self._origins:
+                response.headers["Access-Control-Allow-Origin"] = origin
+            if self._health.is_stopping:  # so that the caller's next call goes to another replica
+                response.force_close()
+            return response
+
+        return web.route("*", path, handle)
+
+    def _check_origin(self, origin: str | None) -> None:
+        if origin is not None and origin not in self._origins:
+            raise errors.OriginForbidden(
+                f"pages of {quote(origin)} may not call; name it with `banditd serve --cors-origin`"
+            )
+
+    async def _call(self, method: str, request: web.Request, answer: Answer) -> web.Response:
+        if request.method != "POST":
+            raise errors.Unsupported(f"the request is a {quote(request.method)}; use POST")
+        if self._needs_certificate and not request.get_extra_info("peercert"):
+            raise errors.TokenInvalid("no client certificate was shown; calls need one here")
+        try:
+            async with asyncio.timeout(_timeout_seconds(request)) as deadline:
+                caller = _Caller(request, deadline)
+                return await self._gate.unary(method, caller, lambda body: answer(request, body))
+        except TimeoutError:
+            raise errors.DeadlineExceeded(
+                "no answer came within connect-timeout-ms; the call may have taken effect"
+            ) from None
+
+
+class _Caller:
+    def __init__(self, request: web.Request, deadline: asyncio.Timeout) -> None:
+        self._request, self._deadline = request, deadline
+
+    def connection(self) -> str:
+        return f"HTTP {id(self._request.protocol)}"
+
+    def header(self, name: str) -> str:
+        return self._request.headers.get(name, "")
+
+    def seconds_left(self) -> float:
+        """0 only once the timeout has fired, since it is what ends the call."""
+        if (end := self._deadline.when()) is None:
+            return math.inf
+        left = max(end - asyncio.get_running_loop().time(), math.ulp(0))
+        return 0 if self._deadline.expired() else left
+
+    async def read(self) -> bytes:
+        coding = self.header("content-encoding").lower() or "identity"
+        if coding not in ("identity", "gzip"):
+            raise errors.Unsupported(f"content-encoding is {quote(coding)}; use gzip or identity")
+        if (self._request.content_length or 0) > limits.MAX_MESSAGE_BYTES:
+            raise errors.RequestTooLarge(_TOO_LARGE)
+        try:
+            body = await self._request.read()
+        except web.HTTPRequestEntityTooLarge:
+            raise errors.RequestTooLarge(_TOO_LARGE) from None
+        except (HttpProcessingError, web.RequestPayloadError, OSError):
+            raise InvalidField("the request's body is broken off; send it again") from None
+        return _gunzip(body) if body and coding == "gzip" else body
+
+
+def _gunzip(data: bytes) -> bytes:
+    """No further than the limit: a few kilobytes can hold gigabytes."""
+    unpacker = zlib.decompressobj(16 + zlib.MAX_WBITS)
+    try:
+        body = unpacker.decompress(data, limits.MAX_MESSAGE_BYTES + 1)
+    except zlib.error:
+        body = b""
+    if len(body) > limits.MAX_MESSAGE_BYTES:
+        raise errors.RequestTooLarge(_TOO_LARGE)
+    if not unpacker.eof or unpacker.unused_data:
+        raise InvalidField("the request is not one whole gzip stream; check its content-encoding")
+    return body
+
+
+def _timeout_seconds(request: web.Request) -> float | None:
+    text = request.headers.get("connect-timeout-ms")
+    if text is not None and not _MILLISECONDS.fullmatch(text):
+        raise InvalidField(f"connect-timeout-ms is {quote(text)}; use milliseconds, such as 250")
+    return None if text is None else int(text) / 1000
+
+
+def _preflight(request: web.Request) -> web.Response:
+    """A named origin may send any header, such as those that tracing adds."""
+    asked = request.headers.get("Access-Control-Request-Headers", "")
+    headers = {
+        "Access-Control-Allow-Methods": "POST",
+        "Access-Control-Allow-Headers": asked if asked.isascii() else "",
+        "Access-Control-Max-Age": _PREFLIGHT_SECONDS,
+    }
+    return web.Response(status=204, headers=headers)

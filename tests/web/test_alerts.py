@@ -1,0 +1,62 @@
+"""The rules in deploy/prometheus, under Prometheus itself."""
+
+import json
+import re
+import shutil
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from tests.support.http import fetch
+from tests.support.redis_server import need
+from tests.support.release import ROOT
+from tests.support.samples import aimed_at
+from tests.support.server import Server
+from tests.support.waiting import free_port, wait_for
+
+DEPLOY = ROOT / "deploy/prometheus"
+
+
+def test_each_rule_fires_when_it_should_and_only_then():
+    cases = Path(__file__).with_name("alerts_test.yml")
+    for arguments in ("check", "config", DEPLOY / "prometheus.yml"), ("test", "rules", cases):
+        done = subprocess.run([need("promtool"), *arguments], capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_rules_read_only_series_that_the_service_has(server):
+    declared = set(re.findall(r"# TYPE (\w+)", fetch(f"{server.http_url}/metrics")[1]))
+    assert set(re.findall(r"banditd_\w+", (DEPLOY / "alerts.yml").read_text())) <= declared
+
+
+def test_prometheus_tells_of_a_winner_that_concluded_before_any_scrape_and_of_a_guardrail(tmp_path):
+    def firing():
+        with suppress(OSError, ValueError):  # it is starting
+            alerts = json.loads(fetch(f"http://{address}/api/v1/alerts")[1])["data"]["alerts"]
+            return {each["annotations"]["summary"] for each in alerts if each["state"] == "firing"}
+
+    address, winner = f"127.0.0.1:{free_port()}", 'Größe "XL" \\'
+    command = [
+        need("prometheus"),
+        "--config.file=prometheus.yml",
+        f"--web.listen-address={address}",
+    ]
+    with Server() as server:
+        api = server.api
+        api.create("won", ["a", winner], uniform_share=1, auto_conclude={})
+        api.report_many("won", [(each, each.arm == winner) for each in api.select_many("won", 200)])
+        refund = {"name": "refund", "guardrail": True, "lower_is_better": True}
+        api.create("harmed", "abc", uniform_share=1, metrics=[refund])
+        refunds = [(each, each.arm == "b") for each in api.select_many("harmed", 300)]
+        api.report_many("harmed", refunds, metric="refund")
+        wait_for(lambda: api.get("won").winner)
+
+        shutil.copy(DEPLOY / "alerts.yml", tmp_path)
+        config = aimed_at(server, (DEPLOY / "prometheus.yml").read_text())
+        (tmp_path / "prometheus.yml").write_text(config.replace("15s", "2s"))
+        with subprocess.Popen([*command, "--storage.tsdb.path=data"], cwd=tmp_path) as prometheus:
+            try:
+                told = {f"{winner} has won won.", "An arm of harmed has harmed a guardrail."}
+                wait_for(lambda: firing() == told, "both alerts")
+            finally:
+                prometheus.kill()

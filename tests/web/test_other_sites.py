@@ -1,0 +1,111 @@
+"""Pages of other origins, in Chromium."""
+
+import threading
+from contextlib import contextmanager
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.api import Api
+from tests.support.http import path_of
+from tests.support.release import ROOT
+from tests.support.samples import aimed_at, samples
+from tests.support.server import Server
+from tests.support.waiting import wait_for
+from tests.web.browsing import new_tab
+
+CALL = """async ([url, body, options]) => {
+    const headers = {"content-type": "application/json", ...options.headers};
+    try {
+        const response = await fetch(url, {method: "POST", body, ...options, headers});
+        return [response.status, await response.text()];
+    } catch {
+        return [0, ""];
+    }
+}"""
+FORM = """url => {
+    document.body.innerHTML = `<form method=post enctype=text/plain action="${url}">
+        <input name='{"name": "signup", "etag": "' value='"}'></form>`;
+    document.forms[0].submit();
+}"""
+
+
+@contextmanager
+def site(folder):
+    """Serves a folder, and yields its origin."""
+    handler = partial(SimpleHTTPRequestHandler, directory=folder)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.02]).start()
+        try:
+            yield f"http://localhost:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+@pytest.fixture
+def page(browser):
+    with new_tab(browser) as page:
+        yield page
+
+
+def test_the_manuals_page_selects_and_rewards(page, tmp_path):
+    ((_, html),) = samples(ROOT / "docs/http.md", "html")
+    with site(tmp_path) as origin, Server("memory://", "--cors-origin", origin) as server:
+        patient = html.replace("timeout(1000)", "timeout(60000)")
+        (tmp_path / "index.html").write_text(aimed_at(server, patient))
+        page.goto(origin)
+        expect(page.get_by_role("button")).to_have_text("Join")  # there is no experiment yet
+
+        server.api.create("signup", ["Try it free", "Join"])
+        for _ in range(2):
+            page.reload()
+            expect(page.get_by_role("button")).to_have_text("Try it free")
+        page.get_by_role("button").click()
+        wait_for(
+            lambda: server.api.totals("signup") == {"Try it free": (1, 1, 1), "Join": (0, 0, 0)}
+        )
+
+        headers = {"authorization": "Bearer any", "connect-timeout-ms": "60000", "traceparent": "0"}
+        call = [server.http_url + path_of("SelectArm"), '{"experiment": "x"}', {"headers": headers}]
+        status, text = page.evaluate(CALL, call)
+        assert (status, "EXPERIMENT_NOT_FOUND" in text) == (404, True)
+
+
+def try_to_pause(page, url):
+    """In each way that a page has. Gives the statuses that it could read."""
+    body = '{"name": "signup"}'
+    ways = [{}, {"credentials": "include"}, {"mode": "no-cors", "credentials": "include"}]
+    ways += [{"headers": {"content-type": "text/plain"}}, {"referrerPolicy": "no-referrer"}]
+    statuses = {page.evaluate(CALL, [url, body, way])[0] for way in ways}
+    page.evaluate("([url, body]) => navigator.sendBeacon(url, body)", [url, body])
+    with page.expect_navigation():
+        page.evaluate(FORM, url)
+    return statuses
+
+
+def test_with_no_token_a_site_that_was_not_named_can_change_nothing(page, tmp_path):
+    with site(tmp_path) as origin, Server() as server:
+        before, url = server.api.create("signup"), server.http_url + path_of("PauseExperiment")
+        page.goto(origin)
+        assert try_to_pause(page, url) == {0}
+        assert "ORIGIN_FORBIDDEN" in page.content()
+        # To the browser, a site that has pointed its name at the service is of the same origin.
+        page.goto(f"{server.http_url}/livez")
+        assert try_to_pause(page, url) == {403}
+        assert server.api.get("signup") == before
+
+
+def test_a_remembered_sign_in_authorises_no_write_even_from_a_named_origin(page, tmp_path):
+    server = Server(env={"BANDITD_ADMIN_TOKEN": "secret"})
+    with site(tmp_path) as origin:
+        server.add_flags("--cors-origin", f"{origin},{server.http_url}")
+        with server, Api(server.address, "secret") as api:
+            before, url = api.create("signup"), server.http_url + path_of("PauseExperiment")
+            page.goto(f"http://ann:secret@{server.http_address}/")
+            assert page.goto(f"{server.http_url}/metrics").status == 200  # by the remembered one
+            assert try_to_pause(page, url) == {401}
+            page.goto(origin)
+            assert try_to_pause(page, url) == {0, 401}
+            assert api.get("signup") == before
