@@ -26,13 +26,19 @@ groups:
 
       # An hour with no reward, where its pulls should have earned over 20 at the experiment's usual
       # rate; or none ever. If your rewards come later than that, or in bursts, lengthen both 1h.
+      # The outage itself lowers that rate, so once firing it goes on until a reward arrives.
       - alert: BanditdRewardsStopped
         expr: |
           (
-            max by (job, experiment) (
-              increase(banditd_experiment_pulls_total[1h])
-              * banditd_experiment_rewards_total / banditd_experiment_pulls_total
-            ) > 20
+            (
+              max by (job, experiment) (
+                increase(banditd_experiment_pulls_total[1h])
+                * banditd_experiment_rewards_total / banditd_experiment_pulls_total
+              ) > 20
+              or max by (job, experiment) (
+                ALERTS{alertname="BanditdRewardsStopped", alertstate="firing"}
+              )
+            )
             and max by (job, experiment) (increase(banditd_experiment_rewards_total[1h])) == 0
             or max by (job, experiment) (banditd_experiment_warning{kind="no_rewards"})
           )
@@ -44,12 +50,17 @@ groups:
           summary: "{{ $labels.experiment }} gives out arms, but no rewards arrive."
           description: "Check that the application still reports them, within the window."
 
+      # An HTTP caller that gives up counts as CANCELLED. A batch whose items are refused counts as OK.
       - alert: BanditdOverloaded
         expr: |
           sum by (job, instance) (
             rate(banditd_calls_shed_total[5m])
             or rate(banditd_calls_total{code=~"RESOURCE_EXHAUSTED|DEADLINE_EXCEEDED"}[5m])
+            or rate(banditd_calls_total{code="CANCELLED", method!~"Stream|ExportLog"}[5m])
           ) > 0.01 * sum by (job, instance) (rate(banditd_calls_total[5m]))
+          or sum by (job, instance) (
+            rate(banditd_batch_item_errors_total{code="RESOURCE_EXHAUSTED"}[5m])
+          ) > 0.01 * sum by (job, instance) (rate(banditd_batch_items_sum[5m]))
         for: 5m
         labels:
           severity: critical
@@ -65,3 +76,13 @@ groups:
         annotations:
           summary: "Redis does not take writes from {{ $labels.instance }}."
           description: "Applications get their fallbacks. The replica's log has the cause."
+
+      # A replica cannot start without Redis, and then has no series of its own to say so.
+      - alert: BanditdReplicaDown
+        expr: up{job="banditd"} == 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} cannot be scraped."
+          description: "It is down, it cannot reach Redis to start, or the viewer token is wrong."

@@ -58,7 +58,9 @@ def test_a_folder_is_created_checked_changed_and_then_left_alone(api, command, s
         return done.returncode, [line for line in done.stdout.splitlines() if line[0] != " "]
 
     save(FIRST)
-    save('arms = ["x", "y"]', "team/other.TOML", f"{name}-2")
+    save('arms = ["x", "y"]', "../linked/deep/other.TOML", f"{name}-2")
+    (folder / "team").symlink_to("../linked")
+    (folder / "team/loop").symlink_to(folder)
     for ignored in ("README.md", "._first.toml", ".git/config.toml"):
         save("rubbish", ignored)
     assert outcome("--check") == (1, [f"{name}: would be created", f"{name}-2: would be created"])
@@ -134,6 +136,8 @@ def test_every_mistake_is_named_and_nothing_is_applied(api, command, save, folde
         fixed + 'policy = "best"': "policy is 'best'",
         fixed + 'control = "z"': "control is 'z'",
         fixed + f'description = "{"x" * 1025}"': "description has 1,025 bytes",
+        fixed + f"alpha = {'[' * 2000}": "not valid TOML",
+        fixed + f"alpha = {'9' * 5001}": "not valid TOML",
         fixed + "polcy = 1": "did you mean 'policy'",
     }
     for number, text in enumerate(mistakes, 10):
@@ -147,7 +151,7 @@ def test_every_mistake_is_named_and_nothing_is_applied(api, command, save, folde
     *lines, twice = done.stderr.splitlines()
     assert (done.returncode, done.stdout) == (1, "")
     for number, (line, words) in enumerate(zip(lines, mistakes.values(), strict=True), 10):
-        assert line.startswith(f"error: {folder}/{number}.toml: ")
+        assert line.startswith(f"error: {folder}/{number}.toml")
         assert words in line
     assert "0.toml defines" in twice
     assert command("show", name).returncode == 1
@@ -198,6 +202,31 @@ def test_a_run_stops_when_another_gets_in_between(command, run, save, monkeypatc
     with pytest.raises(ConcurrentChange, match="someone else changed"):
         run("apply", save(SECOND))
     assert command("apply", "--check", theirs).returncode == 0
+
+
+def test_a_run_notices_a_change_to_what_it_had_left_alone(
+    api, run, save, folder, name, monkeypatch
+):
+    run("apply", save('arms = ["a", "b"]'))
+    save('arms = ["a", "b"]', "second.toml", f"{name}-2")
+    before_call(monkeypatch, 1, partial(api.update, name, control="b"))
+    with pytest.raises(ConcurrentChange, match=f"history {name}`"):
+        run("apply", folder)
+
+
+def test_a_step_on_the_way_that_the_service_would_refuse_fails_the_check(api, command, save, name):
+    api.create(name, [{"name": str(n), "payload": "x" * 16_000} for n in range(131)])
+    arms = [str(n) for n in range(131)]
+    file = save(f'arms = [{{ name = "new", payload = "{"x" * 2000}" }}, {json.dumps(arms)[1:]}')
+    assert f"{file}: arms has 2," in command("apply", "--check", file).stderr
+
+
+def test_any_actor_is_made_to_fit(api, server, name):
+    api.create(name)
+    banditd(
+        "pause", name, "--server", server.address, env={"BANDITD_ACTOR": "a\n b\x1b" + "é" * 99}
+    )
+    assert api.call("ListChanges", name=name).changes[-1].actor == "admin a b\\x1b" + "é" * 60
 
 
 @pytest.mark.parametrize("theirs", ["another definition", "the same, changed since"])

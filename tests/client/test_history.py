@@ -1,5 +1,6 @@
 from datetime import timedelta
 
+import grpc
 import pytest
 
 from banditd import AsyncClient, AutoConclude, ChangeKind, Client, Conflict, FieldChange
@@ -12,7 +13,8 @@ def test_the_last_thousand_changes_outlive_the_log(server, shared_redis, name):
         for number in range(1, 1003):
             server.api.update(name, description=str(number))
         bandit.pause(name)
-        wait_for(lambda: not any(event.HasField("change") for event in server.api.export(name)))
+        # Only the checkpoint and the totals. An export that the trimming overtakes fails.
+        wait_for(lambda: len(server.api.export(name)) == 2, ignoring=[grpc.RpcError])
         *updates, pause = bandit.changes(name)
     assert [int(each.fields[0].after) for each in updates] == list(range(4, 1003))
     assert (pause.kind, pause.actor) == (ChangeKind.PAUSED, "admin Zoë")

@@ -84,8 +84,10 @@ def test_binary_gzip_a_charset_and_a_byte_order_mark_all_work(server, name):
         post(server, "SelectArm", text, content_type="Application/JSON; charset=utf-8"),
         post(server, "SelectArm", b"\xef\xbb\xbf" + text),
         post(server, "SelectArm", iter([text[:5], text[5:]])),
+        post(server, "SelectArm", text, content_type="application/json; a*" + "(;" * 3000),
+        post(server, "SelectArm", {"experiment": name, "context": {"x": '",[{' * 100_000}}),
     ]
-    assert [each.json["round"] for each in replies] == ["2", "3", "4", "5"]
+    assert [each.json["round"] for each in replies] == ["2", "3", "4", "5", "6", "7"]
 
 
 def test_long_messages_come_whole(server, name):
@@ -139,6 +141,8 @@ REFUSALS = {
         "4 MiB",
     ),
     "many values": ({"body": {"excludeArms": [""] * 200_000}}, TOO_LARGE, "200,000"),
+    "nested lists": ({"body": {"x": [[[[[]]]]] * 60_000}}, TOO_LARGE, "200,000"),
+    "an open string": ({"body": b'"' + b'\\"' * 2**20}, INVALID, "not valid JSON"),
     "another coding": ({"content_encoding": "br"}, UNSUPPORTED, "gzip"),
     "a GET": ({"verb": "GET"}, UNSUPPORTED, "POST"),
     "a form": ({"content_type": "text/plain"}, (415, *UNSUPPORTED[1:]), "application/json"),
@@ -152,6 +156,34 @@ def test_a_bad_request_is_refused_with_its_cause(server, request_, error, words)
     assert reply.error == error
     assert words in reply.json["message"]
     assert len(reply.body) < 4000
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"autoConclude": []},
+        {"autoConclude": ""},
+        {"policy": 2.9},
+        {"uniformShare": True},
+        {"uniformShare": 0.1, "uniform_share": 0.9},
+        {"metrics": [{"name": "m", "max": True}]},
+        {"metrics": {"name": "m"}},
+        {"rewardWindow": 3600},
+    ],
+)
+def test_a_value_of_the_wrong_type_is_never_guessed_at(server, name, fields):
+    experiment = {"name": name, "arms": [{"name": "a"}, {"name": "b"}], **fields}
+    assert post(server, "CreateExperiment", {"experiment": experiment}).error == INVALID
+
+
+def test_a_change_is_logged_though_its_caller_gave_up(own_server, redis):
+    own_server.api.create("shop")
+    redis.client.client_pause(1000)
+    assert (
+        post(own_server, "DeleteExperiment", {"name": "shop"}, connect_timeout_ms="300").status
+        == 504
+    )
+    wait_for(lambda: "experiment shop: deleted by 'admin'" in own_server.log)
 
 
 @pytest.mark.parametrize("path", ["ExportLog", "Stream", "/banditd.v1.BanditService/Select"])

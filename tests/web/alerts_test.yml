@@ -42,9 +42,9 @@ tests:
   - name: rewards have stopped only where some were to be expected
     interval: 1m
     input_series:
-      - { series: 'banditd_experiment_pulls_total{experiment="stopped"}', values: 0+100x200 }
-      - { series: 'banditd_experiment_rewards_total{experiment="stopped"}', values: 0+5x100 500x99 }
-      - { series: 'banditd_experiment_state{experiment="stopped", state="running"}', values: 1x200 }
+      - { series: 'banditd_experiment_pulls_total{experiment="stopped"}', values: 0+20x700 }
+      - { series: 'banditd_experiment_rewards_total{experiment="stopped"}', values: 0+1x100 100x499 101+1x99 }
+      - { series: 'banditd_experiment_state{experiment="stopped", state="running"}', values: 1x700 }
       - { series: 'banditd_experiment_pulls_total{experiment="rare"}', values: 0+100x200 }
       - { series: 'banditd_experiment_rewards_total{experiment="rare"}', values: 0x50 3x149 }
       - { series: 'banditd_experiment_state{experiment="rare", state="running"}', values: 1x200 }
@@ -65,7 +65,9 @@ tests:
         eval_time: 175m
         exp_samples:
           - *never
-          - { labels: '{alertname="BanditdRewardsStopped", experiment="stopped"}', value: 1 }
+          - &stopped { labels: '{alertname="BanditdRewardsStopped", experiment="stopped"}', value: 1 }
+      - { expr: *firing, eval_time: 595m, exp_samples: [*stopped] }
+      - { expr: *firing, eval_time: 605m, exp_samples: [] }
 
   - name: overload is shed, refused or late calls, beyond a trickle
     interval: 1m
@@ -76,6 +78,10 @@ tests:
       - { series: 'banditd_calls_shed_total{instance="refuses"}', values: 0x20 }
       - { series: 'banditd_calls_total{instance="refuses", code="RESOURCE_EXHAUSTED"}', values: 0+8x20 }
       - { series: 'banditd_calls_total{instance="refuses", code="DEADLINE_EXCEEDED"}', values: 0+8x20 }
+      - { series: 'banditd_calls_total{instance="left", code="CANCELLED", method="SelectArm"}', values: 0+90x20 }
+      - { series: 'banditd_batch_items_sum{instance="full"}', values: 0+1000x20 }
+      - { series: 'banditd_batch_item_errors_total{instance="full", code="RESOURCE_EXHAUSTED"}', values: 0+20x20 }
+      - { series: 'banditd_calls_total{instance="well", code="CANCELLED", method="Stream"}', values: 0+90x20 }
       - { series: 'banditd_calls_total{instance="well", code="OK"}', values: 0+1000x20 }
       - { series: 'banditd_calls_shed_total{instance="well"}', values: 0+2x20 }
       - { series: 'banditd_calls_total{instance="well", code="NOT_FOUND"}', values: 0+500x20 }
@@ -86,14 +92,19 @@ tests:
         exp_samples:
           - { labels: '{alertname="BanditdOverloaded", instance="sheds"}', value: 1 }
           - { labels: '{alertname="BanditdOverloaded", instance="refuses"}', value: 1 }
+          - { labels: '{alertname="BanditdOverloaded", instance="left"}', value: 1 }
+          - { labels: '{alertname="BanditdOverloaded", instance="full"}', value: 1 }
 
-  - name: Redis is down for longer than a failover
+  - name: Redis or a replica is down for longer than a failover
     interval: 30s
     input_series:
       - { series: 'banditd_redis_up{instance="down"}', values: 1 1 0x10 }
       - { series: 'banditd_redis_up{instance="failover"}', values: 1x5 0 1x5 }
+      - { series: 'up{job="banditd", instance="gone"}', values: 0x10 }
+      - { series: 'up{job="another", instance="gone too"}', values: 0x10 }
     promql_expr_test:
       - expr: *firing
         eval_time: 3m
         exp_samples:
           - { labels: '{alertname="BanditdRedisDown", instance="down"}', value: 1 }
+          - { labels: '{alertname="BanditdReplicaDown", instance="gone"}', value: 1 }

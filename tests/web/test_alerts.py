@@ -26,7 +26,8 @@ def test_each_rule_fires_when_it_should_and_only_then():
 
 def test_the_rules_read_only_series_that_the_service_has(server):
     declared = set(re.findall(r"# TYPE (\w+)", fetch(f"{server.http_url}/metrics")[1]))
-    assert set(re.findall(r"banditd_\w+", (DEPLOY / "alerts.yml").read_text())) <= declared
+    read = re.findall(r"banditd_\w+", (DEPLOY / "alerts.yml").read_text())
+    assert {name.removesuffix("_sum") for name in read} <= declared
 
 
 def test_prometheus_tells_of_a_winner_that_concluded_before_any_scrape_and_of_a_guardrail(tmp_path):

@@ -52,6 +52,8 @@ def test_an_experiments_state_winner_and_warnings_are_series_that_outlast_an_out
     api.call("Batch", rewards=[{"experiment": "won", "unit": "unknown", "reward": 1}] * 20)
     api.call("ConcludeExperiment", name="by-hand", winner="a")
     concluded = api.call("ListChanges", name="by-hand").changes[-1].time.ToMilliseconds() / 1000
+    for method in ("PauseExperiment", "ResumeExperiment", "PauseExperiment"):
+        api.call(method, name="by-hand")
     redis.client.set("banditd:{damaged}:counts", "rubbish")
 
     won = {
@@ -66,7 +68,7 @@ def test_an_experiments_state_winner_and_warnings_are_series_that_outlast_an_out
     assert figures_of(own_server, "by-hand") == {
         ("pulls_total",): 0,
         ("rewards_total",): 0,
-        ("state", "concluded"): 1,
+        ("state", "paused"): 1,
         ("concluded_timestamp_seconds",): concluded,
     }
     redis.kill()
@@ -79,9 +81,9 @@ def test_past_200_experiments_running_ones_and_the_latest_concluded_keep_their_s
     api, names = own_server.api, [f"e{index:03}" for index in range(203)]
     for name in names:
         api.create(name)
-    for name in ("e000", "e002", "e003", "e001"):
+    api.call("PauseExperiment", name="e000")
+    for name in ("e002", "e003", "e001"):
         api.call("ConcludeExperiment", name=name, winner="a")
-    api.call("PauseExperiment", name="e202")
     wait_for(lambda: figures_of(own_server, "e201"))
     metrics = scrape(own_server)
     have = {key[1] for key in metrics if key[0] == "banditd_experiment_state"}

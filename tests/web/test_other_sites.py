@@ -53,7 +53,7 @@ def page(browser):
 def test_the_manuals_page_selects_and_rewards(page, tmp_path):
     ((_, html),) = samples(ROOT / "docs/http.md", "html")
     with site(tmp_path) as origin, Server("memory://", "--cors-origin", origin) as server:
-        patient = html.replace("timeout(1000)", "timeout(60000)")
+        patient = html.replace("1000", "60000")
         (tmp_path / "index.html").write_text(aimed_at(server, patient))
         page.goto(origin)
         expect(page.get_by_role("button")).to_have_text("Join")  # there is no experiment yet

@@ -3,10 +3,10 @@
 import asyncio
 import logging
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from banditd_service.domain import checks, errors, limits
 from banditd_service.domain.changes import Authorship, RecordedChange, describe
@@ -20,7 +20,7 @@ from banditd_service.pacing import Worker, give_way
 from banditd_service.stats.model.spread import noise_of
 from banditd_service.store.catalog import Catalog, StoredExperiment
 from banditd_service.store.changes import read_changes
-from banditd_service.store.definitions import Activity, Definitions
+from banditd_service.store.definitions import Activity, Created, Definitions
 from banditd_service.store.history import read_snapshot
 from banditd_service.store.registry import Registry
 
@@ -42,14 +42,14 @@ class Management:
         self._registry = registry
         self._catalog = catalog
         self._worker = Worker()
+        self._writes: set[asyncio.Task[Any]] = set()
 
     async def create(self, asked: Experiment, actor: str) -> Experiment:
         name, authorship = asked.name, await self._worker.run(Authorship.of, actor, None, asked)
         # Registered first, so that a crash cannot leave an experiment unlisted.
         await self._registry.add(name, upkeep_in_ms=_CREATION_GRACE_MS, durable=True)
-        origin, experiment, is_new = await self._definitions.create(asked, authorship)
-        if is_new:
-            _log_change(name, ChangeKind.CREATED, authorship)
+        write = self._definitions.create(asked, authorship)
+        origin, experiment, _ = await self._logged(write, name, ChangeKind.CREATED, authorship)
         await self._registry.add(name)  # again, in case the grace ran out
         if difference := await self._worker.run(first_difference, origin, asked):
             raise errors.ExperimentExists(
@@ -127,9 +127,8 @@ class Management:
             if changed.needs_spread and not stored.experiment.needs_spread:
                 noise = await self._worker.run(noise_of, await read_snapshot(stored))
             authorship = await self._worker.run(Authorship.of, actor, stored.experiment, changed)
-            changed = await self._definitions.change(stored, changed, change, authorship, noise)
-            _log_change(name, change.kind, authorship)
-            return changed
+            write = self._definitions.change(stored, changed, change, authorship, noise)
+            return await self._logged(write, name, change.kind, authorship)
 
         experiment = await self._catalog.use(name, apply)
         await self._hasten_upkeep(name)
@@ -137,18 +136,31 @@ class Management:
 
     async def delete(self, name: str, actor: str) -> None:
         checks.check_name("name", name)
-        await self._definitions.delete(name)
-        _log_change(name, "deleted", Authorship(actor, ()))
+        await self._logged(self._definitions.delete(name), name, "deleted", Authorship(actor, ()))
         await self._hasten_upkeep(name)  # which takes it off the list
+
+    async def _logged(
+        self, write: Coroutine[Any, Any, T], name: str, kind: str, authorship: Authorship
+    ) -> T:
+        """A write that has begun is finished and logged, even if its caller has gone."""
+
+        def finish(task: asyncio.Task[T]) -> None:
+            self._writes.remove(task)
+            if task.cancelled() or task.exception():
+                return
+            if not isinstance(result := task.result(), Created) or result.is_new:
+                fields = "".join(f"; {describe(field)}" for field in authorship.fields)
+                done = kind.replace("_", " ")
+                log.info("experiment %s: %s by %r%s", name, done, authorship.actor, fields)
+
+        self._writes.add(task := asyncio.create_task(write))
+        task.add_done_callback(finish)
+        await asyncio.wait([task])
+        return task.result()
 
     async def _hasten_upkeep(self, name: str) -> None:
         with suppress(BanditError):  # the change itself is stored, and upkeep comes in time
             await self._registry.add(name)
-
-
-def _log_change(name: str, kind: str, authorship: Authorship) -> None:
-    fields = "".join(f"; {describe(field)}" for field in authorship.fields)
-    log.info("experiment %s: %s by %r%s", name, kind.replace("_", " "), authorship.actor, fields)
 
 
 def _page_size(asked: int, most: int) -> int:

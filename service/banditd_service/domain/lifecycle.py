@@ -15,6 +15,8 @@ Changed = tuple[Experiment, Change]
 Edit = Callable[[Experiment], Changed]
 Group = TypeVar("Group", Arm, Metric)
 
+AFTER_A_PAUSE = "resumed"  # the note of a conclusion that only comes back into effect
+
 _CHANGEABLE = {each.name: each for each in settings_of(Experiment) if each.may_change}
 
 
@@ -143,7 +145,7 @@ def resume(experiment: Experiment, reopen: bool) -> Changed:
             f"the experiment is concluded on {quote(experiment.winner)}; set reopen to run it again"
         )
     elif experiment.winner:
-        return conclude(experiment, experiment.winner, note="resumed")
+        return conclude(experiment, experiment.winner, note=AFTER_A_PAUSE)
     return replace(experiment, state=State.RUNNING), Change(ChangeKind.RESUMED)
 
 

@@ -19,6 +19,7 @@ from banditd_service.domain.errors import BanditError
 from banditd_service.domain.events import ChangeKind
 from banditd_service.domain.experiment import State
 from banditd_service.domain.history import Snapshot
+from banditd_service.domain.lifecycle import AFTER_A_PAUSE
 from banditd_service.pacing import Worker
 from banditd_service.store.definitions import Activity
 
@@ -33,7 +34,11 @@ _FAMILIES = {
     "state": (GaugeMetricFamily, "1 for the state that it is in.", ("state",)),
     "winner": (GaugeMetricFamily, "1 for the winner that its audit names.", ("arm",)),
     "warning": (GaugeMetricFamily, "1 for each kind of warning that it has.", ("kind",)),
-    "concluded_timestamp_seconds": (GaugeMetricFamily, "When it was concluded, if it is.", ()),
+    "concluded_timestamp_seconds": (
+        GaugeMetricFamily,
+        "When it was concluded, until it is reopened.",
+        (),
+    ),
 }
 
 
@@ -101,13 +106,11 @@ class MetricsPage(Collector):
         )
 
 
-def _rank(activity: Activity | BanditError) -> tuple[int, int]:
-    """Running ones first. Of the concluded the latest, whose winners may be news."""
+def _rank(activity: Activity | BanditError) -> tuple[bool, int]:
+    """First those that run, or may. Of the rest the latest, whose winners may be news."""
     if isinstance(activity, BanditError):
-        return 3 if isinstance(activity, errors.ExperimentNotFound) else 1, 0
-    if activity.state is State.CONCLUDED:
-        return 2, -activity.latest_ms
-    return 0 if activity.state is State.RUNNING else 1, 0
+        return isinstance(activity, errors.ExperimentNotFound), 0
+    return (False, 0) if activity.state is State.RUNNING else (True, -activity.latest_ms)
 
 
 def _figures(snapshot: Snapshot, audit: Audit) -> Iterator[_Figure]:
@@ -120,6 +123,10 @@ def _figures(snapshot: Snapshot, audit: Audit) -> Iterator[_Figure]:
         yield _Figure("winner", 1, (audit.winner,))
     for kind in dict.fromkeys(warning.kind for warning in audit.warnings):
         yield _Figure("warning", 1, (kind.value,))
-    if snapshot.experiment.state is State.CONCLUDED:
-        times = (at for at, change in snapshot.changes if change.kind is ChangeKind.CONCLUDED)
+    if snapshot.experiment.winner:  # a pause does not undo a conclusion, nor its end make a new one
+        times = (
+            at
+            for at, change in snapshot.changes
+            if change.kind is ChangeKind.CONCLUDED and change.note != AFTER_A_PAUSE
+        )
         yield _Figure("concluded_timestamp_seconds", max(times, default=0) / 1000)

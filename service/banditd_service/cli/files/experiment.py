@@ -23,7 +23,9 @@ def find_experiment_files(paths: Iterable[Path]) -> list[Path]:
     """The files that are named, and the TOML files anywhere under the folders; each once."""
     found: dict[str, Path] = {}
     for path in paths:
-        files = sorted(islice(_files_under(path), _MAX_FILES + 1)) if path.is_dir() else [path]
+        files = (
+            sorted(islice(_files_under(path, set()), _MAX_FILES + 1)) if path.is_dir() else [path]
+        )
         if not files:
             raise InvalidField(f"{path} has no .toml file; name the folder of your experiments")
         found |= {os.path.realpath(file): file for file in files}
@@ -32,13 +34,16 @@ def find_experiment_files(paths: Iterable[Path]) -> list[Path]:
     return list(found.values())
 
 
-def _files_under(folder: Path) -> Iterator[Path]:
-    """Not hidden ones, which editors, macOS and Kubernetes leave there."""
+def _files_under(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Not hidden ones, which editors, macOS and Kubernetes leave there. Links may form a loop."""
+    if folder.resolve() in seen:
+        return
+    seen.add(folder.resolve())
     for path in folder.iterdir():
         if path.name.startswith("."):
             continue
-        if path.is_dir() and not path.is_symlink():
-            yield from _files_under(path)
+        if path.is_dir():
+            yield from _files_under(path, seen)
         elif path.suffix.lower() == ".toml":
             yield path
 
@@ -47,7 +52,7 @@ def read_experiment_file(path: Path) -> dict[str, Any]:
     text = read_text(path, "TOML", ("utf_8", "utf_16"))
     try:
         return _table("", tomllib.loads(text), Experiment)
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise InvalidField(f"{path} is not valid TOML: {error}") from None
     except InvalidField as error:
         raise InvalidField(f"{path}: {error}") from None

@@ -13,7 +13,9 @@ import grpc
 import typer
 
 from banditd import Client
-from banditd_service.domain.errors import InvalidField
+from banditd_service.cli.output import printable
+from banditd_service.domain.errors import InvalidField, cut
+from banditd_service.domain.limits import MAX_ACTOR_BYTES
 
 _TIMEOUT_SECONDS = 10.0
 _TOKEN_VARIABLES = (
@@ -48,7 +50,7 @@ class Remote:
             credentials=self.credentials(),
             timeout=_TIMEOUT_SECONDS,
             management_timeout=_TIMEOUT_SECONDS,
-            actor=os.environ.get("BANDITD_ACTOR") or _login_name(),
+            actor=_actor() or None,
         )
 
     def token(self) -> str | None:
@@ -72,11 +74,13 @@ class Remote:
         )
 
 
-def _login_name() -> str | None:
+def _actor() -> str:
+    """Made to fit, so that no name can stand in the way of a pause."""
     try:
-        return getpass.getuser()
+        name = os.environ.get("BANDITD_ACTOR") or getpass.getuser()
     except (KeyError, OSError):  # a container's user may have none
-        return None
+        return ""
+    return cut(printable(" ".join(name.split())), MAX_ACTOR_BYTES)
 
 
 def remote_command(command: Callable[..., None]) -> Callable[..., None]:

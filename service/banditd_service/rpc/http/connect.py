@@ -10,7 +10,7 @@ from google.protobuf.json_format import MessageToDict
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service.app.service import Service
 from banditd_service.domain.errors import BanditError, Unsupported, quote
-from banditd_service.rpc.http.entrance import Entrance
+from banditd_service.rpc.http.entrance import Entrance, media_type
 from banditd_service.rpc.http.json_bodies import JSON, read_message, write_message
 from banditd_service.rpc.messages.errors import error_info, write_status
 from banditd_service.rpc.methods import Method, methods, parse
@@ -44,7 +44,7 @@ def connect_routes(service: Service, entrance: Entrance) -> Iterator[web.RouteDe
 
 
 async def _answer(method: Method, request: web.Request, body: bytes) -> web.Response:
-    kind = request.content_type
+    kind = media_type(request)
     if kind == JSON:
         response = await method.handler(await read_message(method.request_type, body))
         return web.Response(body=await write_message(response), content_type=JSON)

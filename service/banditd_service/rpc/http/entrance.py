@@ -79,6 +79,11 @@ class Entrance:
             ) from None
 
 
+def media_type(request: web.Request) -> str:
+    """aiohttp's own reading of the parameters can fail, or take half a second."""
+    return request.headers.get("Content-Type", "").partition(";")[0].strip().lower()
+
+
 class _Caller:
     def __init__(self, request: web.Request, deadline: asyncio.Timeout) -> None:
         self._request, self._deadline = request, deadline

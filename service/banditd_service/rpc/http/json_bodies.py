@@ -1,8 +1,9 @@
 """JSON to and from messages, in slices where it is long: protobuf converts it in plain Python."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from google.protobuf.json_format import MessageToDict, ParseDict
@@ -18,6 +19,7 @@ M = TypeVar("M", bound=Message)
 JSON = "application/json"
 
 _SHORT_BYTES = 16_000  # which are converted within a few milliseconds
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
 
 _worker = Worker()
 _convert = partial(MessageToDict, always_print_fields_with_no_presence=True)
@@ -34,6 +36,7 @@ async def read_json(data: bytes, convert: Callable[[dict[str, Any]], T]) -> T:
 async def read_message(request_type: type[M], data: bytes) -> M:
     def convert(values: dict[str, Any]) -> M:
         try:
+            _check_types(values, request_type.DESCRIPTOR)
             return ParseDict(values, request_type())
         except Exception as error:  # it has a ParseError, but lets others through
             problem = " ".join(str(error).split())
@@ -50,34 +53,70 @@ async def write_message(message: Message) -> bytes:
 
 
 class _Object(dict[str, Any]):
-    """Whoever walks many of these gives way between them."""
+    """Whoever makes or walks many of these gives way between them."""
+
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        super().__init__(paced(pairs))
+        if len(self) < len(pairs):
+            raise ValueError("an object has the same key twice")
 
     def __iter__(self) -> Iterator[str]:
         return iter(paced(super().__iter__()))
 
 
+_decode = json.JSONDecoder(object_pairs_hook=_Object).decode
+
+
 def _load(data: bytes) -> dict[str, Any]:
-    values = 0
-
-    def make_object(pairs: list[tuple[str, Any]]) -> _Object:
-        nonlocal values
-        values += 1 + sum(1 + len(each) if type(each) is list else 1 for _, each in paced(pairs))
-        if values > limits.MAX_JSON_VALUES:
-            raise RequestTooLarge(
-                f"the request has over {limits.MAX_JSON_VALUES:,} JSON values; send less at once"
-            )
-        if len(made := _Object(pairs)) < len(pairs):
-            raise ValueError("an object has the same key twice")
-        return made
-
+    if len(data) > limits.MAX_JSON_VALUES:
+        _check_count(data)
     try:
-        loaded = json.loads(data or b"{}", object_pairs_hook=make_object)
+        loaded = _decode(text := data.decode("utf-8-sig") or "{}")
     except (ValueError, RecursionError) as error:
         raise InvalidField(f"the request is not valid JSON: {error}") from None
     if not isinstance(loaded, dict):
-        start = quote(data[:200].decode(errors="replace"))
-        raise InvalidField(f"the request is {start}; send a JSON object")
+        raise InvalidField(f"the request is {quote(text)}; send a JSON object")
     return loaded
+
+
+def _check_count(data: bytes) -> None:
+    """Before parsing, which cannot be stopped. Outside strings, a mark precedes each value."""
+    most = limits.MAX_JSON_VALUES
+    bare = _STRING.sub(b"", data, count=2 * most)  # a key and a value each
+    if sum(map(bare.count, b",[{")) > most:
+        raise RequestTooLarge(f"the request has over {most:,} JSON values; send less at once")
+
+
+def _check_types(values: dict[str, Any], descriptor: Any) -> None:
+    """protobuf would read `[]` as a message, 2.9 as an enum and, for now, true as a number."""
+    fields, seen = _json_types(descriptor), set()
+    for key in values:
+        if key not in fields or (given := values[key]) is None:
+            continue
+        field, types, wanted = fields[key]
+        if field in seen:
+            raise ValueError(f"{field.name} is given twice")
+        seen.add(field)
+        for value in paced(given) if field.is_repeated and type(given) is list else (given,):
+            if type(value) not in types:
+                raise ValueError(f"{key} is {quote(json.dumps(value))}; use {wanted}")
+            if type(value) is _Object:
+                _check_types(value, field.message_type)
+
+
+@cache
+def _json_types(descriptor: Any) -> dict[str, tuple[Any, tuple[type, ...], str]]:
+    """By both of a field's names. Only for the fields that protobuf is lax with."""
+    found: dict[str, tuple[Any, tuple[type, ...], str]] = {}
+    for field in descriptor.fields:
+        kind, names = field.message_type, (field.name, field.json_name)
+        if kind and kind.file is descriptor.file and not kind.GetOptions().map_entry:
+            found |= dict.fromkeys(names, (field, (_Object,), "an object"))
+        elif field.enum_type:
+            found |= dict.fromkeys(names, (field, (str, int), "the name of one of its values"))
+        elif field.type == field.TYPE_DOUBLE:
+            found |= dict.fromkeys(names, (field, (float, int, str), "a number"))
+    return found
 
 
 def _dump(message: Message) -> bytes:

@@ -17,7 +17,7 @@ from banditd_service.domain.errors import BanditError, InvalidField, quote
 from banditd_service.domain.experiment import Arm
 from banditd_service.domain.traffic import Reason, Select
 from banditd_service.pacing import paced
-from banditd_service.rpc.http.entrance import Entrance
+from banditd_service.rpc.http.entrance import Entrance, media_type
 from banditd_service.rpc.http.json_bodies import JSON, read_json
 
 _FLAGS = "/ofrep/v1/evaluate/flags"
@@ -55,8 +55,8 @@ def ofrep_routes(service: Service, entrance: Entrance) -> Iterator[web.RouteDef]
 
 
 async def _evaluate(service: Service, request: web.Request, body: bytes) -> web.Response:
-    if request.content_type != JSON:
-        raise errors.Unsupported(f"content-type is {quote(request.content_type)}; use {JSON}")
+    if (kind := media_type(request)) != JSON:
+        raise errors.Unsupported(f"content-type is {quote(kind)}; use {JSON}")
     name, select = request.match_info["key"], await read_json(body, _select)
     if not checks.NAME.fullmatch(name):
         raise errors.ExperimentNotFound(f"there is no experiment {quote(name)}; check the name")

@@ -12,7 +12,7 @@ local protocol = require('protocol')
 local server = require('server')
 local format = string.format
 
-local CHANGES_KEPT = 100
+local CHANGES_DRAWN = 100 -- on the dashboard's charts
 local key_count, arm_count, needed = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
 local etag, settings, arms, change, edited, new_metrics, turn = unpack(ARGV, 5, 11)
 local reshared, for_history, history_size = ARGV[12] == '1', ARGV[13], tonumber(ARGV[14])
@@ -56,7 +56,7 @@ local function latest_changes_with(entry)
     lines[#lines + 1] = line
   end
   lines[#lines + 1] = entry .. '\n'
-  return table.concat(lines, '', math.max(#lines - CHANGES_KEPT + 1, 1))
+  return table.concat(lines, '', math.max(#lines - CHANGES_DRAWN + 1, 1))
 end
 
 local entry = format(protocol.CHANGE_ENTRY, context.now, change)

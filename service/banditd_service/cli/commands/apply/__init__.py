@@ -27,22 +27,26 @@ def apply(
     as_json: AsJson = False,
 ) -> None:
     """Create each experiment in these files, or bring it into line with its file."""
-    from banditd_service.cli.commands.apply.plans import carry_out, plan_all
+    from banditd_service.cli.commands.apply.plans import carry_out, confirm, plan_all
 
     plans, problems = plan_all(client, find_experiment_files(paths))
     if problems:
         sys.exit("\n".join(printable(f"error: {each}") for each in problems))
-    for plan in plans:
-        if not check:
-            carry_out(client, plan)
-        if not as_json:
-            _print(plan, check)
-    if as_json:
-        print_json(
-            {"name": each.after.name, "action": each.action, "fields": each.fields}
-            for each in plans
-        )
-    if check and any(plan.fields for plan in plans):
+    done = []
+    try:
+        for plan in plans:
+            if not check:
+                carry_out(client, plan)
+            done.append({"name": plan.after.name, "action": plan.action, "fields": plan.fields})
+            if not as_json:
+                _print(plan, check)
+    finally:
+        if as_json:
+            print_json(done)
+    if not check:
+        for plan in plans:
+            confirm(client, plan)
+    elif any(plan.fields for plan in plans):
         raise typer.Exit(1)
 
 

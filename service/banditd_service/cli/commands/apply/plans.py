@@ -58,16 +58,28 @@ def plan_all(client: banditd.Client, files: Sequence[Path]) -> tuple[list[Plan],
 
 
 def carry_out(client: banditd.Client, plan: Plan) -> None:
-    name = plan.after.name
     try:
-        if not plan.fields or not any(differences(from_service(_send(client, plan)), plan.after)):
-            return
+        if plan.fields:
+            _send(client, plan)
     except banditd.Conflict as conflict:
-        if conflict.reason not in (errors.ConcurrentChange.reason, errors.ExperimentExists.reason):
-            raise
-    raise errors.ConcurrentChange(
-        f"someone else changed {quote(name)} during this run, which stopped there; "
-        f"see `banditd history {name}`, and apply again if your files still hold"
+        if conflict.reason in (errors.ConcurrentChange.reason, errors.ExperimentExists.reason):
+            raise _overtaken(plan) from None
+        raise
+
+
+def confirm(client: banditd.Client, plan: Plan) -> None:
+    """For the end of a run. Another may have changed what this one had done, or had left alone."""
+    live = _live(client, plan.after.name)
+    if not live or any(
+        differences(live, replace(plan.after, state=live.state, winner=live.winner))
+    ):
+        raise _overtaken(plan)
+
+
+def _overtaken(plan: Plan) -> errors.ConcurrentChange:
+    return errors.ConcurrentChange(
+        f"someone else changed {quote(plan.after.name)} during this run; "
+        f"see `banditd history {plan.after.name}`, and apply again if your files still hold"
     )
 
 
@@ -96,6 +108,7 @@ def _plan(live: Experiment | None, wanted: Experiment) -> Plan:
     added = [name for name in active if name not in serving]
     for name in added:
         after, _ = lifecycle.add_arm(after, active[name])
+    complete(after)  # the service checks each step, and payloads have yet to shrink
 
     settings = {
         each.attribute: getattr(wanted, each.attribute)
@@ -141,22 +154,20 @@ def _find(experiment: Experiment, name: str) -> Arm | None:
     return experiment.arms[experiment.arm_index[name]] if name in experiment.arm_index else None
 
 
-def _send(client: banditd.Client, plan: Plan) -> banditd.Experiment:
-    """Gives the experiment as the last call left it."""
+def _send(client: banditd.Client, plan: Plan) -> None:
     name, arguments = plan.after.name, to_arguments(plan.after)
     if plan.before is None:
-        return client.create(**arguments)
+        client.create(**arguments)
+        return
     etag, arms = plan.before.etag, {arm.name: arm for arm in arguments["arms"]}
     for arm in plan.added:
-        etag = (last := client.add_arm(name, arms[arm], etag=etag)).etag
+        etag = client.add_arm(name, arms[arm], etag=etag).etag
     if plan.updated or plan.payloads:
         # To `update`, None means "leave it" and False "off". Alpha goes with its policy.
         settings: dict[str, Any] = {
             key: False if arguments[key] is None and key != "alpha" else arguments[key]
             for key in plan.updated
         }
-        last = client.update(name, payloads=plan.payloads or None, etag=etag, **settings)
-        etag = last.etag
+        etag = client.update(name, payloads=plan.payloads or None, etag=etag, **settings).etag
     for arm in plan.retired:
-        etag = (last := client.retire_arm(name, arm, etag=etag)).etag
-    return last
+        etag = client.retire_arm(name, arm, etag=etag).etag
