@@ -8,6 +8,13 @@ const transport = createConnectTransport({
   baseUrl: process.env.BANDITD_URL ?? "http://localhost:8080",
   useBinaryFormat: process.argv.includes("--binary"),
   defaultTimeoutMs: 5000,
+  interceptors: [
+    (next) => (request) => {
+      const token = process.env.BANDITD_TOKEN;
+      if (token) request.header.set("authorization", `Bearer ${token}`);
+      return next(request);
+    },
+  ],
 });
 const bandit = createClient(BanditService, transport);
 const experiments = createClient(ExperimentService, transport);

@@ -75,6 +75,7 @@ def test_a_folder_is_created_checked_changed_and_then_left_alone(api, command, s
     checked = command("apply", folder, "--check")
     assert (checked.returncode, api.get(name)) == (1, before)
     assert "  arms[b].payload: 'old' -> 'new'" in checked.stdout
+    assert "A new payload discards the arm's comparisons" in checked.stdout
     assert command("apply", folder).stdout == checked.stdout.replace("would be ", "")
     assert outcome("--check")[0] == 0
 
@@ -138,6 +139,8 @@ def test_every_mistake_is_named_and_nothing_is_applied(api, command, save, folde
         fixed + f'description = "{"x" * 1025}"': "description has 1,025 bytes",
         fixed + f"alpha = {'[' * 2000}": "not valid TOML",
         fixed + f"alpha = {'9' * 5001}": "not valid TOML",
+        "arms = [10, 50]": "arms[0] is 10; use a name in quotes",
+        'arms = ["a", { name = "b", payload = { size = 1 } }]': "payload is a table; use text",
         fixed + "polcy = 1": "did you mean 'policy'",
     }
     for number, text in enumerate(mistakes, 10):
@@ -147,7 +150,7 @@ def test_every_mistake_is_named_and_nothing_is_applied(api, command, save, folde
     save(fixed, "0.toml")
     save(fixed, "twice.toml")
 
-    done = command("apply", folder)
+    done = command("apply", folder, "--json")
     *lines, twice = done.stderr.splitlines()
     assert (done.returncode, done.stdout) == (1, "")
     for number, (line, words) in enumerate(zip(lines, mistakes.values(), strict=True), 10):
@@ -308,5 +311,6 @@ def test_a_viewer_may_check_but_not_apply_and_the_actor_is_the_login_name(save, 
 
         assert "would be created" in run("v", "apply", "--check", file).stdout
         assert "use the admin token" in run("v", "apply", file).stderr
+        assert "BANDITD_TOKEN" in run("wrong", "apply", file).stderr
         run("a", "apply", file)
         assert "created by admin jürgen" in run("v", "history", name).stdout

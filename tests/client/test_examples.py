@@ -11,7 +11,7 @@ import pytest
 
 from banditd import Client
 from tests.support.node import installed_copy
-from tests.support.server import environment
+from tests.support.server import Server, environment
 from tests.support.waiting import free_port
 
 ROOT = Path(__file__).parents[2]
@@ -119,11 +119,18 @@ def test_the_node_example_needs_only_the_proto_file(server, tmp_path):
     assert server.api.totals("node-example")[arm] == (1, 1, 1)
 
 
-def test_a_generated_typescript_client_calls_over_http_in_json_and_binary(server, tmp_path):
+@pytest.fixture
+def guarded():
+    with Server(env={"BANDITD_ADMIN_TOKEN": "secret"}) as server:
+        server.api.metadata = [("authorization", "Bearer secret")]
+        yield server
+
+
+def test_a_generated_typescript_client_calls_over_http_in_json_and_binary(guarded, tmp_path):
     folder = installed_copy("examples/typescript", tmp_path)
-    env = environment({"BANDITD_URL": server.http_url})
+    env = environment({"BANDITD_URL": guarded.http_url, "BANDITD_TOKEN": "secret"})
     for command in ("npm start", "node dist/main.js --binary"):
         output = subprocess.check_output(command.split(), cwd=folder, env=env, text=True)
         assert re.search(r"^(blue|green): RECORDED$", output, re.MULTILINE)
         assert "NotFound, EXPERIMENT_NOT_FOUND: there is no experiment 'typo'" in output
-    assert sum(sum_ for _, _, sum_ in server.api.totals("typescript-example").values()) == 2
+    assert sum(sum_ for _, _, sum_ in guarded.api.totals("typescript-example").values()) == 2

@@ -1,5 +1,7 @@
 """Requests that fail leave nothing behind, and large experiments meet no cliff."""
 
+import json
+
 import grpc
 import psutil
 import pytest
@@ -7,6 +9,7 @@ from grpc_health.v1 import health_pb2
 
 from banditd.v1 import banditd_pb2 as pb
 from tests.support.api import refused, responses
+from tests.support.http import post
 from tests.support.proxy import Proxy
 from tests.support.server import Server
 
@@ -59,6 +62,22 @@ def test_memory_stays_level_under_large_requests_that_fail(own_server, error):
     path, request, code = ERRORS[error]
     method, data = own_server.api.channel.unary_unary(path), request.SerializeToString()
     assert {method.future(data, timeout=60).code() for _ in range(40)} == {grpc.StatusCode[code]}
+    assert psutil.Process(own_server.process.pid).memory_info().rss < 200_000_000
+
+
+@pytest.mark.parametrize(
+    ("path", "request_", "status"),
+    [
+        ("SelectArm", {"experiment": "known", "context": {"x": HUGE}}, 200),
+        ("SelectArm", {"experiment": "known", "unit": HUGE}, 400),
+        ("SelectArm", {"typo": HUGE}, 400),
+        ("/ofrep/v1/evaluate/flags/known", {"context": {"targetingKey": HUGE}}, 400),
+    ],
+    ids=["served", "a field", "another message", "a flag"],
+)
+def test_and_so_it_does_over_http(own_server, path, request_, status):
+    body = json.dumps(request_)
+    assert {post(own_server, path, body).status for _ in range(25)} == {status}
     assert psutil.Process(own_server.process.pid).memory_info().rss < 200_000_000
 
 

@@ -213,8 +213,8 @@ def test_the_description_and_the_latest_changes_are_shown_as_text(tab, server, n
     hurry_until(tab, "#history", f"Paused by admin {markup}")
     changes = tab.locator("#history > ul > li").all_inner_texts()
     assert len(changes) == 20
-    assert "state running → paused" in changes[0]
-    assert f"arms[b].payload {markup}{'x' * 150}18 → {markup}{'x' * 150}19" in changes[1]
+    assert "state: running → paused" in changes[0]
+    assert f"arms[b].payload: {markup}{'x' * 150}18 → {markup}{'x' * 150}19" in changes[1]
     assert f"banditd history {name} lists 22." in tab.inner_text("#history")
     assert tab.inner_text("#description") == markup
     assert_fits_every_screen(tab)

@@ -56,7 +56,7 @@ def test_the_manuals_page_selects_and_rewards(page, tmp_path):
         patient = html.replace("1000", "60000")
         (tmp_path / "index.html").write_text(aimed_at(server, patient))
         page.goto(origin)
-        expect(page.get_by_role("button")).to_have_text("Join")  # there is no experiment yet
+        expect(page.get_by_role("button")).to_have_text("Sign up")  # there is no experiment yet
 
         server.api.create("signup", ["Try it free", "Join"])
         for _ in range(2):
@@ -95,6 +95,7 @@ def test_with_no_token_a_site_that_was_not_named_can_change_nothing(page, tmp_pa
         page.goto(f"{server.http_url}/livez")
         assert try_to_pause(page, url) == {403}
         assert server.api.get("signup") == before
+        assert f"refused a page of '{origin}', which is no --cors-origin" in server.log
 
 
 def test_a_remembered_sign_in_authorises_no_write_even_from_a_named_origin(page, tmp_path):

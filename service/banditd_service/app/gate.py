@@ -62,9 +62,9 @@ class Gate:
         """Raises only a BanditError, for the transport to send, or CancelledError once the caller
         has gone."""
         started, code = time.perf_counter(), "OK"
+        before = seconds_left.set(caller.seconds_left)
         try:
             self._check(method, caller)
-            seconds_left.set(caller.seconds_left)
             response = await self._admit(await self.intake.read_request(caller), serve)
             if not caller.seconds_left():
                 code = "DEADLINE_EXCEEDED"  # which is what the caller saw
@@ -73,6 +73,7 @@ class Gate:
             code = _code_of(error, caller)
             raise _for_transport(error, method) from None
         finally:
+            seconds_left.reset(before)  # or task and caller would hold each other, and the request
             self._metrics.count_call(method, code, time.perf_counter() - started)
 
     async def _admit(self, request: bytes, serve: Callable[[bytes], Awaitable[T]]) -> T:

@@ -19,9 +19,12 @@ _REMOTE = (
     *("update", "add-arm", "retire-arm", "pause", "resume", "conclude", "delete"),
     *("export", "verify", "load"),
 )
-_UNREACHABLE_HINT = (
-    ". Is that the gRPC port of a running `banditd serve`, and do both agree on TLS?"
-)
+_HINTS = {
+    "UNREACHABLE": (
+        ". Is that the gRPC port of a running `banditd serve`, and do both agree on TLS?"
+    ),
+    "TOKEN_INVALID": ". This command takes it from BANDITD_TOKEN.",
+}
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -59,8 +62,7 @@ def run() -> None:
     try:
         app(prog_name="banditd")
     except banditd.BanditError as error:
-        hint = _UNREACHABLE_HINT if error.reason == "UNREACHABLE" else ""
-        sys.exit(printable(f"error: {error}{hint}"))
+        sys.exit(printable(f"error: {error}{_HINTS.get(error.reason, '')}"))
     except (BanditError, CannotStart) as error:
         sys.exit(printable(f"error: {error}"))
     except OSError as error:

@@ -41,14 +41,19 @@ class Connections:
             with suppress(OSError):
                 await loop.connect_accepted_socket(protocol, accepted, ssl=tls)
 
+        def take(accepted: socket.socket) -> None:
+            self._allow(accepted, limits.MAX_SENDING_SECONDS)
+            self._make_room()
+            self._handshakes.add(task := asyncio.create_task(shake_hands(accepted)))
+            task.add_done_callback(self._handshakes.remove)
+
         while True:
-            with suppress(ConnectionError):  # it gave up while it waited
-                accepted, _ = await loop.sock_accept(listener)
-                self._allow(accepted, limits.MAX_SENDING_SECONDS)
-                self._make_room()
-                self._handshakes.add(task := asyncio.create_task(shake_hands(accepted)))
-                task.add_done_callback(self._handshakes.remove)
-                await asyncio.sleep(0)  # for the one that made room to close
+            with suppress(BlockingIOError, ConnectionError):  # no more wait, or one gave up
+                take((await loop.sock_accept(listener))[0])
+                # A busy event loop comes round seldom. The spare descriptors bound the burst.
+                for _ in range(self._most // 8):
+                    take(listener.accept()[0])
+            await asyncio.sleep(0)  # for those that made room to close
 
     def note_request(self, transport: asyncio.BaseTransport) -> None:
         if known := self._known.get(transport.get_extra_info("socket").fileno()):

@@ -22,6 +22,7 @@ from banditd_service.web.connections import Connections
 from banditd_service.web.dashboard.pages import Dashboard
 from banditd_service.web.metrics import MetricsPage
 
+_BACKLOG = 4096  # SOMAXCONN is 128 in some builds, and a caller beyond it waits for a second
 _SIGN_IN = "In a browser, reload and give any name, with the viewer or admin token as the password."
 
 
@@ -86,7 +87,7 @@ def _listeners(listen: Endpoint) -> Iterator[socket.socket]:
     flags = 0 if listen.ip else socket.AI_ADDRCONFIG
     found = socket.getaddrinfo(listen.host, listen.port, type=socket.SOCK_STREAM, flags=flags)
     for family, address in dict.fromkeys((each[0], each[4]) for each in found):
-        listener = socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
         listener.setblocking(False)
         yield listener
 

@@ -17,6 +17,7 @@ from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.settings import settings_of
 
 _MAX_FILES = 10_000
+_OTHER_TYPES: dict[type, str] = {list: "a list", dict: "a table"}
 
 
 def find_experiment_files(paths: Iterable[Path]) -> list[Path]:
@@ -113,5 +114,10 @@ def _group(field: str, value: Any, of: type) -> Any:
 
 def _expect(field: str, value: Any, types: tuple[type, ...], wanted: str) -> Any:
     if type(value) not in types:
-        raise InvalidField(f"{field} is {quote(str(value))}; use {wanted}")
+        shown = (
+            quote(value)
+            if type(value) is str
+            else _OTHER_TYPES.get(type(value)) or str(value).lower()
+        )
+        raise InvalidField(f"{field} is {shown}; use {wanted}")
     return value

@@ -24,7 +24,9 @@ _DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(ms|s|m|h|d)")
 def duration(field: str, text: str) -> timedelta:
     found = _DURATION.fullmatch("0s" if text == "0" else text.strip())
     if not found:
-        raise InvalidField(f"{field} is {quote(text)}; use a duration such as 30s, 15m, 2h or 7d")
+        raise InvalidField(
+            f"{field} is {quote(text)}; use a duration with one unit, such as 30s, 90m, 2h or 7d"
+        )
     return timedelta(seconds=float(found[1]) * _SECONDS[found[2]])
 
 

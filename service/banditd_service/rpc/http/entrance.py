@@ -6,8 +6,10 @@ machine. Only a bearer token counts, never the dashboard's sign-in, which a brow
 """
 
 import asyncio
+import logging
 import math
 import re
+import time
 import zlib
 from collections.abc import Awaitable, Callable
 
@@ -19,11 +21,14 @@ from banditd_service.app.service import Service
 from banditd_service.domain import errors, limits
 from banditd_service.domain.errors import BanditError, InvalidField, quote
 
+log = logging.getLogger(__name__)
+
 Answer = Callable[[web.Request, bytes], Awaitable[web.Response]]
 Refuse = Callable[[web.Request, BanditError], web.Response]
 
 _MILLISECONDS = re.compile(r"[0-9]{1,10}")
 _PREFLIGHT_SECONDS = "7200"  # the longest that Chromium remembers one
+_QUIET_SECONDS = 60  # between log lines on refused origins
 _TOO_LARGE = f"the request is over {limits.MAX_MESSAGE_BYTES // 2**20} MiB; send less at once"
 
 
@@ -31,6 +36,7 @@ class Entrance:
     def __init__(self, service: Service, config: Config) -> None:
         self._gate, self._health = service.gate, service.health
         self._origins = config.cors_origins
+        self._quiet_until = -math.inf
         self._needs_certificate = bool(config.tls and config.tls.client_ca)
 
     def route(self, path: str, method: str | None, answer: Answer, refuse: Refuse) -> web.RouteDef:
@@ -60,6 +66,10 @@ class Entrance:
 
     def _check_origin(self, origin: str | None) -> None:
         if origin is not None and origin not in self._origins:
+            # A browser shows a page no reason, so the log gives it.
+            if (now := time.monotonic()) > self._quiet_until:
+                self._quiet_until = now + _QUIET_SECONDS
+                log.warning("refused a page of %s, which is no --cors-origin", quote(origin))
             raise errors.OriginForbidden(
                 f"pages of {quote(origin)} may not call; name it with `banditd serve --cors-origin`"
             )

@@ -68,8 +68,7 @@ _decode = json.JSONDecoder(object_pairs_hook=_Object).decode
 
 
 def _load(data: bytes) -> dict[str, Any]:
-    if len(data) > limits.MAX_JSON_VALUES:
-        _check_count(data)
+    _check_count(data)
     try:
         loaded = _decode(text := data.decode("utf-8-sig") or "{}")
     except (ValueError, RecursionError) as error:
@@ -82,9 +81,13 @@ def _load(data: bytes) -> dict[str, Any]:
 def _check_count(data: bytes) -> None:
     """Before parsing, which cannot be stopped. Outside strings, a mark precedes each value."""
     most = limits.MAX_JSON_VALUES
-    bare = _STRING.sub(b"", data, count=2 * most)  # a key and a value each
-    if sum(map(bare.count, b",[{")) > most:
+    # A value and its key are two strings at most.
+    if _marks(data) > most and _marks(_STRING.sub(b"", data, count=2 * most)) > most:
         raise RequestTooLarge(f"the request has over {most:,} JSON values; send less at once")
+
+
+def _marks(data: bytes) -> int:
+    return sum(map(data.count, b",[{"))
 
 
 def _check_types(values: dict[str, Any], descriptor: Any) -> None:

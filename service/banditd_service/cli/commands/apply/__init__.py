@@ -15,6 +15,11 @@ from banditd_service.domain.experiment import State
 if TYPE_CHECKING:
     from banditd_service.cli.commands.apply.plans import Plan
 
+_EDIT_WARNING = (
+    "  A new payload discards the arm's comparisons so far, and any win that rests on them. "
+    "To keep them, add a new arm instead."
+)
+
 
 def apply(
     client: Client,
@@ -57,3 +62,5 @@ def _print(plan: "Plan", is_check: bool) -> None:
     say(f"{plan.after.name}: {would}{done}{state}", "bold" if plan.fields else "")
     for field in plan.fields:
         say(f"  {describe(field)}")
+    if plan.payloads:
+        say(_EDIT_WARNING, "yellow")
