@@ -25,7 +25,7 @@ def duration(field: str, text: str) -> timedelta:
     found = _DURATION.fullmatch("0s" if text == "0" else text.strip())
     if not found:
         raise InvalidField(
-            f"{field} is {quote(text)}; use a duration with one unit, such as 30s, 90m, 2h or 7d"
+            f"{field} is {quote(text)}; use a duration such as 30s, 90m, 2h or 7d, with one unit"
         )
     return timedelta(seconds=float(found[1]) * _SECONDS[found[2]])
 
