@@ -68,15 +68,15 @@ def test_memory_stays_level_under_large_requests_that_fail(own_server, error):
 @pytest.mark.parametrize(
     ("path", "request_", "status"),
     [
-        ("SelectArm", {"experiment": "known", "context": {"x": HUGE}}, 200),
-        ("SelectArm", {"experiment": "known", "unit": HUGE}, 400),
+        ("SelectArm", {"experiment": "known"}, 200),
+        ("SelectArm", {"experiment": "absent"}, 404),
         ("SelectArm", {"typo": HUGE}, 400),
         ("/ofrep/v1/evaluate/flags/known", {"context": {"targetingKey": HUGE}}, 400),
     ],
-    ids=["served", "a field", "another message", "a flag"],
+    ids=["served", "not found", "another message", "a flag"],
 )
 def test_and_so_it_does_over_http(own_server, path, request_, status):
-    body = json.dumps(request_)
+    body = json.dumps(request_).ljust(len(HUGE))
     assert {post(own_server, path, body).status for _ in range(25)} == {status}
     assert psutil.Process(own_server.process.pid).memory_info().rss < 200_000_000
 

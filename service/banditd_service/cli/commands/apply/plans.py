@@ -69,10 +69,8 @@ def carry_out(client: banditd.Client, plan: Plan) -> None:
 
 def confirm(client: banditd.Client, plan: Plan) -> None:
     """For the end of a run. Another may have changed what this one had done, or had left alone."""
-    live = _live(client, plan.after.name)
-    if not live or any(
-        differences(live, replace(plan.after, state=live.state, winner=live.winner))
-    ):
+    live, meant = _live(client, plan.after.name), plan.after
+    if not live or any(differences(live, replace(meant, state=live.state, winner=live.winner))):
         raise _overtaken(plan)
 
 
