@@ -127,7 +127,8 @@ def test_a_misspelt_attribute_is_named_and_luck_is_not_taken_for_personalising(a
 
 
 def test_an_arm_that_is_worse_overall_is_not_called_harmful_while_a_segment_needs_it(api, name):
-    api.create(name, policy="POLICY_BAYES_UCB", uniform_share=0.5, **BY_DEVICE)
+    # At this share personalising clearly earns less than 'a' alone. At 0.5 they would tie.
+    api.create(name, policy="POLICY_BAYES_UCB", uniform_share=0.8, **BY_DEVICE)
     Visitors(api, name, [{"device": "phone"}] * 3 + [{"device": "desktop"}], suits).come(4000)
     audit = api.audit(name)
     assert (audit.winner, list(audit.warnings)) == ("a", [])
