@@ -39,7 +39,7 @@ MAX_EXCLUDED_BYTES = 16_000  # so that 200 selections fit one message
 
 MAX_BATCH_ITEMS = 10_000
 MAX_MESSAGE_BYTES = 4 * 1024 * 1024
-MAX_JSON_VALUES = 200_000  # of one request; a full batch with contexts has half as many
+MAX_JSON_VALUES = 200_000  # of one request; room for 20 in each item of a full batch
 MAX_ITEM_ERROR_BYTES = 400  # so that a batch whose items all fail fits one message
 
 DEFAULT_PAGE_SIZE = 100

@@ -12,7 +12,7 @@ from banditd_service.app.service import Service
 from banditd_service.domain.errors import BanditError, Unsupported, quote
 from banditd_service.rpc.http.entrance import Entrance, media_type
 from banditd_service.rpc.http.json_bodies import JSON, read_message, write_message
-from banditd_service.rpc.messages.errors import error_info, write_status
+from banditd_service.rpc.messages.errors import error_info, status_message
 from banditd_service.rpc.methods import Method, methods, parse
 
 _PROTO = "application/proto"
@@ -68,6 +68,6 @@ def _refuse(_: web.Request, error: BanditError) -> web.Response:
         "value": b64encode(info.SerializeToString()).decode().rstrip("="),
         "debug": MessageToDict(info),
     }
-    body = {"code": error.code.lower(), "message": write_status(error).message, "details": [detail]}
+    body = {"code": error.code.lower(), "message": status_message(error), "details": [detail]}
     status = 415 if isinstance(error, _UnknownContentType) else _STATUSES[error.code]
     return web.json_response(body, status=status)

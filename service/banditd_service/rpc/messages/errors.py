@@ -15,10 +15,13 @@ _STATUS_MESSAGE_BYTES = 1200
 
 def write_status(error: BanditError) -> Any:
     """A google.rpc.Status, for a call that fails whole."""
-    message = cut(str(error), _STATUS_MESSAGE_BYTES)
-    status = status_pb2.Status(code=code_pb2.Code.Value(error.code), message=message)
+    status = status_pb2.Status(code=code_pb2.Code.Value(error.code), message=status_message(error))
     status.details.add().Pack(error_info(error))
     return status
+
+
+def status_message(error: BanditError) -> str:
+    return cut(str(error), _STATUS_MESSAGE_BYTES)
 
 
 def error_info(error: BanditError) -> Any:
