@@ -25,7 +25,8 @@ from banditd_service.rpc.http.entrance import Entrance
 from banditd_service.rpc.http.ofrep import ofrep_routes
 from banditd_service.store.redis.private import find_redis
 from banditd_service.store.redis.url import MEMORY_URL
-from banditd_service.web.server import application, http_server
+from banditd_service.web.listening import http_server
+from banditd_service.web.server import application
 
 log = logging.getLogger(__name__)
 

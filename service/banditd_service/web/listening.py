@@ -1,0 +1,71 @@
+"""Serving an application on the HTTP port."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from banditd_service.app.config import Endpoint, Tls
+from banditd_service.app.descriptors import most_connections
+from banditd_service.app.supervision import in_background
+from banditd_service.domain import limits
+from banditd_service.web.connections import Connections
+
+_BACKLOG = 4096  # SOMAXCONN is 128 in some builds, and a caller beyond it waits for a second
+
+
+@asynccontextmanager
+async def http_server(
+    app: web.Application, listen: Endpoint, tls: Tls | None
+) -> AsyncIterator[Endpoint]:
+    """Serves, and yields where. On the way out it finishes the requests in flight."""
+    connections = Connections(most_connections().http)
+    app.middlewares.insert(0, _noting(connections))
+    runner = web.AppRunner(
+        app,
+        access_log=None,
+        auto_decompress=False,  # it would unpack any body, of any size, before a token is checked
+        handler_cancellation=True,  # a call whose caller has gone is dropped, as in gRPC
+        shutdown_timeout=limits.SHUTDOWN_GRACE_SECONDS / 2,  # which it waits for twice
+    )
+    await runner.setup()
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(runner.cleanup)
+        ssl_context = tls.context() if tls else None
+        try:
+            listeners = [stack.enter_context(each) for each in _listeners(listen)]
+        except OSError as error:
+            raise listen.unavailable("--http", error) from None
+
+        async def accept() -> None:
+            assert runner.server
+            async with asyncio.TaskGroup() as group:
+                for each in listeners:
+                    group.create_task(connections.accept(each, runner.server, ssl_context))
+
+        async with in_background(accept):
+            yield replace(listen, port=listeners[0].getsockname()[1])
+
+
+def _listeners(listen: Endpoint) -> Iterator[socket.socket]:
+    """A name such as localhost may have several addresses, of which the machine may lack a kind."""
+    flags = 0 if listen.ip else socket.AI_ADDRCONFIG
+    found = socket.getaddrinfo(listen.host, listen.port, type=socket.SOCK_STREAM, flags=flags)
+    for family, address in dict.fromkeys((each[0], each[4]) for each in found):
+        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
+        listener.setblocking(False)
+        yield listener
+
+
+def _noting(connections: Connections) -> Middleware:
+    @web.middleware
+    async def note(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.transport:
+            connections.note_request(request.transport)
+        return await handler(request)
+
+    return note
