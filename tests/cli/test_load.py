@@ -3,12 +3,15 @@ import signal
 import subprocess
 
 import grpc
+import psutil
 import pytest
 
 from banditd.v1 import banditd_pb2 as pb
-from banditd_service.cli.commands.load.callers import StreamCaller, open_channel
+from banditd_service.cli.commands.load.callers import StreamCaller, grpc_methods
+from banditd_service.cli.options.remote import Remote
+from tests.support.certificates import write_certificates
 from tests.support.server import BANDITD, Server, banditd, environment
-from tests.support.waiting import wait_for
+from tests.support.waiting import free_port, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +43,64 @@ def test_each_mode_checks_its_totals_and_removes_its_experiment(target, mode):
     assert scratch_names(target) == []
 
 
+@pytest.mark.parametrize(
+    ("mode", "is_http"), [("unary", True), ("batch", True), ("unary", False), ("stream", False)]
+)
+def test_units_that_return_are_pulled_and_rewarded_once(target, mode, is_http):
+    flags = ["--mode", mode, "--units", 20, "--attributes", 2, "--duration", "0.4s", "--json"]
+    flags += ["--http", target.http_address] * is_http
+    report = json.loads(banditd("load", "--server", target.address, *flags).stdout)
+    assert 0 < report["decisions"] - report["sticky"] == report["rewards"] <= 20
+    assert report["sticky"] > 0
+    assert (report["errors"], report["mismatches"]) == ({}, [])
+
+
+def test_contexts_reach_the_experiment_over_several_connections(target):
+    process, name = start(target, "--duration", "60s", "--attributes", "2")
+
+    def connections():
+        return len(psutil.Process(process.pid).net_connections())
+
+    try:
+        wait_for(lambda: len(target.api.audit(name).segments) == 10, "five values of each")
+        wait_for(lambda: connections() >= 16, "connections")
+    finally:
+        process.terminate()
+        process.communicate(timeout=60)
+
+
+def test_http_takes_the_token_and_the_certificates(tmp_path):
+    files, token = write_certificates(tmp_path), {"BANDITD_ADMIN_TOKEN": "a" * 32}
+    tls = ["--tls-cert", files / "server.pem", "--tls-key", files / "server.key"]
+    with Server("memory://", *tls, "--tls-client-ca", files / "ca.pem", env=token) as server:
+        flags = ["--server", server.address, "--http", server.http_address, "--concurrency", 2]
+        flags += ["--ca", files / "ca.pem", "--cert", files / "client.pem"]
+        flags += ["--key", files / "client.key", "--duration", "0.2s", "--json"]
+        report = json.loads(banditd("load", *flags, env=token).stdout)
+    assert report["decisions"] == report["rewards"] > 0
+    assert report["errors"] == {}
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--http {unused}", "where a call failed"),
+        ("--http {grpc}", "where a call failed"),
+        ("--http http://{http}", "use HOST:PORT"),
+        ("--http ,", "use HOST:PORT"),
+        ("--http {http} --mode stream", "--http has no streams"),
+        ("--attributes 1 --arms 101", "with --attributes give at most 100"),
+    ],
+)
+def test_a_run_that_cannot_work_is_refused_and_leaves_nothing(target, flags, words):
+    unused = f"127.0.0.1:{free_port()}"
+    flags = flags.format(unused=unused, grpc=target.address, http=target.http_address)
+    done = banditd("load", "--server", target.address, *flags.split(), check=False)
+    assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
+    assert words in done.stderr
+    assert scratch_names(target) == []
+
+
 def test_a_fixed_rate_sends_no_more_than_its_schedule(target):
     flags = ["--mode", "batch", "--batch-size", 5, "--rate", 50, "--duration", "1s"]
     shown = banditd("load", "--server", target.address, *flags).stdout
@@ -55,9 +116,10 @@ def test_totals_that_differ_from_the_ledger_fail_the_run(target):
     assert [line.split()[0] for line in report["mismatches"]] == [stranger.arm]
 
 
-@pytest.mark.parametrize("mode", ["unary", "stream"])
-def test_a_restart_shows_as_errors_while_the_totals_still_agree(target, mode):
-    process, _ = start(target, "--duration", "3s", "--mode", mode, "--batch-size", "5")
+@pytest.mark.parametrize("flags", ["--mode unary", "--mode stream", "--units 300 --http {}"])
+def test_a_restart_shows_as_errors_while_the_totals_still_agree(target, flags):
+    flags = flags.format(target.http_address).split()
+    process, _ = start(target, "--duration", "3s", "--batch-size", "5", *flags)
     target.kill()
     target.start()
     report = json.loads(process.communicate(timeout=60)[0])
@@ -67,8 +129,8 @@ def test_a_restart_shows_as_errors_while_the_totals_still_agree(target, mode):
 async def test_a_write_to_a_stream_whose_service_has_just_died_is_unavailable():
     for _ in range(4):  # it races gRPC's own notice of the loss
         with Server() as server:
-            async with open_channel(server.address, None) as channel:
-                caller = StreamCaller(channel, ())
+            async with grpc_methods(Remote(), server.address) as methods:
+                caller = StreamCaller(methods)
                 await caller.send(pb.BatchRequest())
                 server.kill()
                 with pytest.raises(grpc.RpcError) as failure:

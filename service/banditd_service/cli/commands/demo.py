@@ -19,7 +19,7 @@ from banditd_service.cli.files.columns import (
     SegmentColumns,
     name_columns,
 )
-from banditd_service.cli.options.values import POLICY_HELP
+from banditd_service.cli.options.values import PolicyName
 from banditd_service.cli.output import (
     AsJson,
     console,
@@ -59,7 +59,7 @@ def demo(
         float | None, typer.Option(help="The greatest reward, for a column of amounts.")
     ] = None,
     test: Annotated[str | None, typer.Option(help="Which test, if the CSV has several.")] = None,
-    policy: Annotated[str, typer.Option(help=POLICY_HELP)] = "ucb1",
+    policy: PolicyName = "ucb1",
     seed: Annotated[int, typer.Option(help="Seeds the visitors and the policy.")] = 1,
     keep: Annotated[
         bool, typer.Option("--keep", help="Keep serving, and visitors coming, until Ctrl-C.")

@@ -3,6 +3,7 @@
 import getpass
 import inspect
 import os
+import ssl
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
@@ -63,15 +64,32 @@ class Remote:
                 return tokens[0]
         return None
 
+    def authorization(self) -> tuple[tuple[str, str], ...]:
+        """As headers, for calls that are made without a client."""
+        return (("authorization", f"Bearer {token}"),) if (token := self.token()) else ()
+
     def credentials(self) -> grpc.ChannelCredentials | None:
-        files = (self.ca, self.key, self.cert)
-        if (self.key is None) != (self.cert is None):
-            raise InvalidField("a client certificate is half set up; pass both --cert and --key")
-        if not self.tls and not any(files):
+        if not self._uses_tls():
             return None
+        files = (self.ca, self.key, self.cert)
         return grpc.ssl_channel_credentials(
             *(path.read_bytes() if path else None for path in files)
         )
+
+    def ssl_context(self) -> ssl.SSLContext | None:
+        """The same for HTTP."""
+        if not self._uses_tls():
+            return None
+        context = ssl.create_default_context(cafile=self.ca)
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Python 3.13 refuses CAs that gRPC takes
+        if self.cert:
+            context.load_cert_chain(self.cert, self.key, password="")
+        return context
+
+    def _uses_tls(self) -> bool:
+        if (self.key is None) != (self.cert is None):
+            raise InvalidField("a client certificate is half set up; pass both --cert and --key")
+        return self.tls or bool(self.ca or self.cert)
 
 
 def _actor() -> str:

@@ -16,6 +16,7 @@ ArmName = Annotated[str, typer.Argument(help="The arm.", show_default=False)]
 # From the client, since the service's own list would load numpy for every command.
 POLICY_NAMES = [policy.value for policy in banditd.Policy if policy is not banditd.Policy.UNKNOWN]
 POLICY_HELP = f"One of {', '.join(POLICY_NAMES)}."
+PolicyName = Annotated[str, typer.Option(metavar="NAME", help=POLICY_HELP)]
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 _DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(ms|s|m|h|d)")

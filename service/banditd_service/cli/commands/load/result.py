@@ -30,6 +30,7 @@ class Latency:
 class LoadResult:
     seconds: float
     decisions: int
+    sticky: int  # of the decisions
     rewards: int
     decisions_per_second: float
     select_latency_ms: Latency | None
@@ -50,11 +51,13 @@ def result_of(acknowledged: Acknowledged, audit: Audit) -> LoadResult:
         ):
             if theirs != ours[arm.name]:
                 mismatches.append(f"{arm.name} has {theirs} {what}, {ours[arm.name]} acknowledged")
+    decisions = acknowledged.pulls.total() + acknowledged.sticky
     return LoadResult(
         seconds=acknowledged.seconds,
-        decisions=acknowledged.pulls.total(),
+        decisions=decisions,
+        sticky=acknowledged.sticky,
         rewards=acknowledged.observations.total(),
-        decisions_per_second=acknowledged.pulls.total() / acknowledged.seconds,
+        decisions_per_second=decisions / acknowledged.seconds,
         select_latency_ms=Latency.of(acknowledged.select_seconds),
         reward_latency_ms=Latency.of(acknowledged.reward_seconds),
         errors=dict(acknowledged.errors),
@@ -66,10 +69,11 @@ def result_of(acknowledged: Acknowledged, audit: Audit) -> LoadResult:
 
 def print_result(result: LoadResult) -> None:
     regret = result.regret
+    sticky = f" ({result.sticky:,} of them sticky)" if result.sticky else ""
     print_facts(
         {
             "throughput": f"{result.decisions_per_second:,.0f} decisions/s, each with its reward",
-            "sent": f"{result.decisions:,} decisions and {result.rewards:,} rewards "
+            "sent": f"{result.decisions:,} decisions{sticky} and {result.rewards:,} rewards "
             f"in {result.seconds:.1f} s",
             "select calls": result.select_latency_ms,
             "reward calls": result.reward_latency_ms,
