@@ -5,9 +5,13 @@ import os
 import sys
 
 
-def main() -> None:
+def prepare_interpreter() -> None:
     gc.set_threshold(20_000)  # the imports, or one batch, make far more objects than the default
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # read when gRPC is imported
+
+
+def main() -> None:
+    prepare_interpreter()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         from banditd_service.cli.main import run

@@ -52,12 +52,12 @@ def banditd(*arguments, env=None, check=True):
     return done
 
 
-def refusal(*flags, env=None):
-    """The one line with which `serve` refuses to start."""
+def refusal(*flags, env=None, after=None):
+    """The one line with which `serve` refuses to start, perhaps `after` a warning's words."""
     defaults = ("--listen", "127.0.0.1:0", "--http", "off")
     done = banditd("serve", *defaults, *flags, env=env, check=False)
     assert done.returncode == 1
-    (line,) = done.stderr.splitlines()
+    (line,) = (each for each in done.stderr.splitlines() if not (after and after in each))
     return line
 
 

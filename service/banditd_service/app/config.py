@@ -1,10 +1,12 @@
 """All that an operator can set. `banditd serve` gives each a flag, a variable and its help."""
 
 import errno
+import socket
 import ssl
 from dataclasses import dataclass, field
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
+from typing import Any
 
 from banditd_service.domain.errors import CannotStart
 
@@ -25,6 +27,12 @@ class Endpoint:
     @property
     def is_loopback(self) -> bool:
         return self.ip.is_loopback if self.ip else self.host == "localhost"
+
+    def addresses(self) -> list[tuple[socket.AddressFamily, tuple[Any, ...]]]:
+        """A name such as localhost may have several, of which the machine may lack a kind."""
+        flags = 0 if self.ip else socket.AI_ADDRCONFIG
+        found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM, flags=flags)
+        return list(dict.fromkeys((each[0], each[4]) for each in found))
 
     def unavailable(self, flag: str, error: Exception) -> CannotStart:
         in_use = isinstance(error, OSError) and error.errno == errno.EADDRINUSE
@@ -52,7 +60,8 @@ class Tls:
         except OSError as error:
             raise CannotStart(
                 f"cannot use the TLS files ({error.strerror}); "
-                "give PEM files, with a key that has no password and matches the certificate"
+                "give --tls-cert, --tls-key and any --tls-client-ca as PEM files, "
+                "with a key that has no password and matches the certificate"
             ) from None
         return context
 
@@ -74,6 +83,10 @@ class Config:
     allow_anonymous: bool = False
     cors_origins: frozenset[str] = frozenset()  # as browsers write them
     seed: int | None = None
+    workers: int = 1
+    is_worker: bool = (
+        False  # no flag: a parent sets it, once it holds the ports and has tried Redis
+    )
 
     @property
     def is_loopback(self) -> bool:

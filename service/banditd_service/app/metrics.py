@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 
 from prometheus_client import (
     CollectorRegistry,
@@ -21,7 +21,9 @@ _LAG_SAMPLE_SECONDS = 0.025
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, page_from_parent: Callable[[], Awaitable[bytes]] | None = None) -> None:
+        """A worker's instruments are only a part of its replica's, which its parent adds up."""
+        self.page_from_parent = page_from_parent
         disable_created_metrics()  # type: ignore[no-untyped-call]
         registry = self.registry = CollectorRegistry()
         ProcessCollector(registry=registry)

@@ -44,8 +44,10 @@ class Service:
 
 
 @asynccontextmanager
-async def open_service(config: Config, access: Access) -> AsyncIterator[Service]:
-    metrics = Metrics()
+async def open_service(
+    config: Config, access: Access, metrics: Metrics | None = None
+) -> AsyncIterator[Service]:
+    metrics = metrics or Metrics()
     async with open_storage(config, metrics.redis_seconds.observe) as scripts:
         service = Service(config, access, metrics, scripts)
         await service.health.check_redis()

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 
 from banditd_service.app.config import Config
 from banditd_service.app.supervision import in_background
@@ -18,15 +19,22 @@ from banditd_service.store.scripts import Scripts
 log = logging.getLogger(__name__)
 
 _INSTALL_REDIS = "install Redis or Valkey (apt install redis-server, brew install redis)"
+_NO_REPLICAS = "--wait-replicas needs a Redis that has replicas; pass --redis"
 
 
 @asynccontextmanager
 async def open_storage(config: Config, observe: Callable[[float], None]) -> AsyncIterator[Scripts]:
     """`observe` gets the seconds of each script's round trip."""
     async with AsyncExitStack() as stack:
-        url = parse_url(config.redis or await _default_url(config, stack))
-        if config.wait_replicas and (url.layout is Layout.MEMORY or not config.redis):
-            raise CannotStart("--wait-replicas needs a Redis that has replicas; pass --redis")
+        config = await stack.enter_async_context(with_redis(config))
+        assert config.redis
+        url = parse_url(config.redis)
+        if url.layout is Layout.MEMORY and config.wait_replicas:
+            raise CannotStart(_NO_REPLICAS)
+        if url.layout is Layout.MEMORY and config.workers > 1:
+            raise CannotStart(
+                f"workers cannot share {MEMORY_URL}; pass another --redis, or leave out --workers"
+            )
         router = Router(url, config.wait_replicas)
         stack.push_async_callback(router.close)
         scripts = Scripts(router, KeySpace(config.key_prefix), observe)
@@ -36,19 +44,28 @@ async def open_storage(config: Config, observe: Callable[[float], None]) -> Asyn
             raise CannotStart(f"{url.label}: {error}; {advice_on(str(error))}") from None
         warnings = await inspect(router, needs_wait=config.wait_replicas > 0)
         await check_commands(scripts)
-        for warning in warnings:
-            log.warning("%s", warning)
+        if not config.is_worker:  # whose parent has given them
+            for warning in warnings:
+                log.warning("%s", warning)
         async with in_background(router.follow_failovers):
             yield scripts
 
 
-async def _default_url(config: Config, stack: AsyncExitStack) -> str:
-    if find_redis():
-        redis = await stack.enter_async_context(private_redis(config.data_dir))
-        await stack.enter_async_context(in_background(redis.restart_when_ended))
-        log.info("keeping state in %s", config.data_dir)
-        return redis.url
-    if not config.is_loopback:
+@asynccontextmanager
+async def with_redis(config: Config) -> AsyncIterator[Config]:
+    """Yields settings that name a Redis: the one given, or else a private one, or else memory."""
+    if config.redis:
+        yield config
+    elif config.wait_replicas:
+        raise CannotStart(_NO_REPLICAS)
+    elif find_redis():
+        async with private_redis(config.data_dir) as redis, in_background(redis.restart_when_ended):
+            log.info("keeping state in %s", config.data_dir)
+            yield replace(config, redis=redis.url)
+    elif not config.is_loopback:
         raise CannotStart(f"there is no Redis to keep state in; pass --redis, or {_INSTALL_REDIS}")
-    log.warning("state is in memory and nothing is kept; to keep it, %s", _INSTALL_REDIS)
-    return MEMORY_URL
+    elif config.workers > 1:
+        raise CannotStart(f"--workers needs a Redis to share; pass --redis, or {_INSTALL_REDIS}")
+    else:
+        log.warning("state is in memory and nothing is kept; to keep it, %s", _INSTALL_REDIS)
+        yield replace(config, redis=MEMORY_URL)

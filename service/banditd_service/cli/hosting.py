@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from aiohttp import web
 from banditd_service.app import descriptors
 from banditd_service.app.access import Access
 from banditd_service.app.config import Config, Endpoint
+from banditd_service.app.metrics import Metrics
 from banditd_service.app.service import Service, open_service
 from banditd_service.domain.errors import CannotStart
 from banditd_service.rpc.grpc.server import grpc_server
@@ -33,8 +35,19 @@ log = logging.getLogger(__name__)
 
 class Hosted(NamedTuple):
     service: Service
-    address: str
-    dashboard: str  # its URL, if there is one
+    config: Config  # with the ports that were taken
+
+    @property
+    def address(self) -> str:
+        return str(self.config.listen)
+
+    @property
+    def dashboard(self) -> str:
+        return _dashboard(self.config)
+
+
+def _dashboard(config: Config) -> str:
+    return f"{'https' if config.tls else 'http'}://{config.http}"
 
 
 def http_application(service: Service, config: Config) -> web.Application:
@@ -44,16 +57,19 @@ def http_application(service: Service, config: Config) -> web.Application:
 
 
 @asynccontextmanager
-async def _host(config: Config, access: Access) -> AsyncIterator[Hosted]:
+async def host(
+    config: Config, access: Access, metrics: Metrics | None = None
+) -> AsyncIterator[Hosted]:
     async with AsyncExitStack() as stack:
-        service = await stack.enter_async_context(open_service(config, access))
+        service = await stack.enter_async_context(open_service(config, access, metrics))
         listen = await stack.enter_async_context(grpc_server(service, config))
-        dashboard = ""
+        http = None
         if config.http:  # last, so that /readyz speaks for both ports
             app = http_application(service, config)
-            http = await stack.enter_async_context(http_server(app, config.http, config.tls))
-            dashboard = f"{'https' if config.tls else 'http'}://{http}"
-        yield Hosted(service, str(listen), dashboard)
+            http = await stack.enter_async_context(
+                http_server(app, config.http, config.tls, shared=config.is_worker)
+            )
+        yield Hosted(service, replace(config, listen=listen, http=http))
 
 
 @asynccontextmanager
@@ -64,12 +80,20 @@ async def throwaway_service(seed: int) -> AsyncIterator[tuple[Hosted, str]]:
         config = Config(
             anywhere, anywhere, None if program else MEMORY_URL, Path(folder), seed=seed
         )
-        async with _host(config, Access({})) as hosted:
+        async with host(config, Access({})) as hosted:
             yield hosted, Path(program).name if program else "fakeredis"
 
 
 async def run_replica(config: Config) -> None:
     """Serves until a signal, and then drains."""
+    async with host(config, prepare(config)) as hosted:
+        signals = watch_signals()
+        tune_interpreter()
+        await drain(hosted.service, config, await until_signal(hosted.config, signals))
+
+
+def prepare(config: Config) -> Access:
+    """What a replica does before it looks for Redis."""
     access = Access(os.environ)
     if access.is_open and not config.is_loopback and not config.allow_anonymous:
         raise CannotStart(
@@ -79,26 +103,32 @@ async def run_replica(config: Config) -> None:
     if config.tls:
         config.tls.context()  # gRPC's own report of bad files is hard to read
     descriptors.raise_limit()
-
-    async with _host(config, access) as (service, address, dashboard):
-        signals = _watch_signals()
-        _tune_interpreter()
-        log.info("serving gRPC on %s%s", address, dashboard and f", dashboard on {dashboard}")
-
-        received = await signals.get()
-        log.info("stopping on %s", received.name)
-        service.health.stop()
-        if received is signal.SIGTERM:  # Ctrl-C has a person behind it, not a load balancer
-            await asyncio.sleep(config.drain_seconds)
+    return access
 
 
-def _watch_signals() -> asyncio.Queue[signal.Signals]:
+async def until_signal(config: Config, signals: asyncio.Queue[signal.Signals]) -> signal.Signals:
+    """Logs the start and the end of service."""
+    workers = f" with {config.workers} workers" if config.workers > 1 else ""
+    dashboard = f", dashboard on {_dashboard(config)}" if config.http else ""
+    log.info("serving gRPC on %s%s%s", config.listen, workers, dashboard)
+    received = await signals.get()
+    log.info("stopping on %s", received.name)
+    return received
+
+
+async def drain(service: Service, config: Config, received: signal.Signals) -> None:
+    service.health.stop()
+    if received is signal.SIGTERM:  # Ctrl-C has a person behind it, not a load balancer
+        await asyncio.sleep(config.drain_seconds)
+
+
+def watch_signals() -> asyncio.Queue[signal.Signals]:
     signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     return signals
 
 
-def _tune_interpreter() -> None:
+def tune_interpreter() -> None:
     sys.setswitchinterval(0.001)  # how long the event loop waits for a thread that is computing
     gc.freeze()  # collections skip all that the imports left

@@ -20,7 +20,7 @@ _BACKLOG = 4096  # SOMAXCONN is 128 in some builds, and a caller beyond it waits
 
 @asynccontextmanager
 async def http_server(
-    app: web.Application, listen: Endpoint, tls: Tls | None
+    app: web.Application, listen: Endpoint, tls: Tls | None, *, shared: bool = False
 ) -> AsyncIterator[Endpoint]:
     """Serves, and yields where. On the way out it finishes the requests in flight."""
     connections = Connections(most_connections().http)
@@ -37,7 +37,7 @@ async def http_server(
         stack.push_async_callback(runner.cleanup)
         ssl_context = tls.context() if tls else None
         try:
-            listeners = [stack.enter_context(each) for each in _listeners(listen)]
+            listeners = [stack.enter_context(each) for each in _listeners(listen, shared)]
         except OSError as error:
             raise listen.unavailable("--http", error) from None
 
@@ -51,12 +51,9 @@ async def http_server(
             yield replace(listen, port=listeners[0].getsockname()[1])
 
 
-def _listeners(listen: Endpoint) -> Iterator[socket.socket]:
-    """A name such as localhost may have several addresses, of which the machine may lack a kind."""
-    flags = 0 if listen.ip else socket.AI_ADDRCONFIG
-    found = socket.getaddrinfo(listen.host, listen.port, type=socket.SOCK_STREAM, flags=flags)
-    for family, address in dict.fromkeys((each[0], each[4]) for each in found):
-        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
+def _listeners(listen: Endpoint, shared: bool) -> Iterator[socket.socket]:
+    for family, address in listen.addresses():
+        listener = socket.create_server(address, family=family, backlog=_BACKLOG, reuse_port=shared)
         listener.setblocking(False)
         yield listener
 

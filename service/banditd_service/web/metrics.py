@@ -49,22 +49,26 @@ class _Figure(NamedTuple):
 
 
 class MetricsPage(Collector):
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, instruments: Collector | None = None) -> None:
+        """`instruments` stand in for the service's own."""
         self._service = service
+        self._instruments = instruments or service.metrics.registry
         self._audits = Audits(service.catalog)
         self._figures: dict[str, list[_Figure]] = {}
         self._worker = Worker()
         self._more = False
         self._refresh: asyncio.Task[None] | None = None
         self._fresh_until = 0.0
-        service.metrics.registry.register(self)
 
     async def get(self, _: web.Request) -> web.Response:
+        body = await (self._service.metrics.page_from_parent or self.write)()
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+    async def write(self) -> bytes:
         if self._refresh is None or (self._refresh.done() and time.monotonic() > self._fresh_until):
             self._refresh = asyncio.create_task(self._audit_all())
         await asyncio.wait([self._refresh], timeout=_PATIENCE_SECONDS)
-        body = await self._worker.run(generate_latest, self._service.metrics.registry)
-        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+        return await self._worker.run(generate_latest, self)
 
     async def _audit_all(self) -> None:
         """While Redis is away the last figures stay, or every alert would end and fire again."""
@@ -91,6 +95,7 @@ class MetricsPage(Collector):
             return self._figures.get(name, [])
 
     def collect(self) -> Iterator[Metric]:
+        yield from self._instruments.collect()
         families = {
             name: kind(f"banditd_experiment_{name}", help_, labels=["experiment", *labels])
             for name, (kind, help_, labels) in _FAMILIES.items()

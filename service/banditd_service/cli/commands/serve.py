@@ -33,6 +33,9 @@ def serve(
             metavar="HOST:PORT",
         ),
     ] = "127.0.0.1:8080",
+    workers: Annotated[
+        int, _flag("workers", "Processes that share the ports; one for each core.", min=1, max=64)
+    ] = Config.workers,
     redis: Annotated[
         str | None, _flag("redis", "The Redis to use. Default: a private one.", metavar="URL")
     ] = None,
@@ -91,6 +94,7 @@ def serve(
     the files that the same variables name with _FILE at the end.
     """
     from banditd_service.cli.hosting import run_replica
+    from banditd_service.cli.workers.parent import run_parent
 
     configure_logs(log_format)
     data_home = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share").expanduser()
@@ -110,8 +114,9 @@ def serve(
         allow_anonymous=allow_anonymous,
         cors_origins=frozenset(map(_origin, " ".join(cors_origin or ()).replace(",", " ").split())),
         seed=seed,
+        workers=workers,
     )
-    loop.run(run_replica(config))
+    loop.run(run_replica(config) if workers == 1 else run_parent(config, log_format))
 
 
 def _endpoint(flag: str, text: str) -> Endpoint:

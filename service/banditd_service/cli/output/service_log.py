@@ -14,13 +14,16 @@ class LogFormat(StrEnum):
 
 
 class _Formatter(logging.Formatter):
-    def __init__(self, kind: LogFormat) -> None:
+    def __init__(self, kind: LogFormat, worker: int | None) -> None:
         super().__init__()
+        self._worker = worker
         self._kind = kind
 
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         level, message = record.levelname.lower(), record.getMessage()
+        if self._worker:
+            message = f"worker {self._worker}: {message}"
         trace = self.formatException(record.exc_info) if record.exc_info else ""
         if self._kind is LogFormat.JSON:
             entry = {"time": time, "level": level, "message": message}
@@ -28,9 +31,9 @@ class _Formatter(logging.Formatter):
         return f"{time} {level}: {printable(message)}\n{trace}".rstrip()
 
 
-def configure_logs(kind: LogFormat) -> None:
+def configure_logs(kind: LogFormat, worker: int | None = None) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter(kind))
+    handler.setFormatter(_Formatter(kind, worker))
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.getLogger("banditd_service").setLevel(logging.INFO)
     # It would quote malformed requests, authorization headers included.

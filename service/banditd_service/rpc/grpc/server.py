@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import grpc
 
-from banditd_service.app.config import Config, Endpoint, Tls
+from banditd_service.app.config import Config, Endpoint
 from banditd_service.app.descriptors import most_connections
 from banditd_service.app.service import Service
 from banditd_service.app.supervision import in_background
@@ -31,7 +31,7 @@ async def grpc_server(service: Service, config: Config) -> AsyncIterator[Endpoin
     server = grpc.aio.server(
         handlers=[shedder], options=[*shedder.options.items(), *_options(config).items()]
     )
-    port = _listen(server, config.listen, config.tls)
+    port = _listen(server, config)
     await server.start()
     try:
         async with in_background(shedder.follow):
@@ -44,7 +44,8 @@ async def grpc_server(service: Service, config: Config) -> AsyncIterator[Endpoin
 def _options(config: Config) -> dict[str, int]:
     age_ms = config.max_connection_age_ms
     return {
-        "grpc.so_reuseport": 0,  # or a second server would silently share the port
+        # A second server would silently share the port, unless a parent is holding it.
+        "grpc.so_reuseport": int(config.is_worker),
         "grpc.max_receive_message_length": limits.MAX_MESSAGE_BYTES,
         # Probing grows the window of a stream that is not being read, and so what it can hold.
         "grpc.http2.bdp_probe": 0,
@@ -56,11 +57,13 @@ def _options(config: Config) -> dict[str, int]:
     } | ({"grpc.max_connection_age_ms": age_ms} if age_ms else {})
 
 
-def _listen(server: grpc.aio.Server, listen: Endpoint, tls: Tls | None) -> int:
+def _listen(server: grpc.aio.Server, config: Config) -> int:
+    listen, tls = config.listen, config.tls
     try:
         # gRPC reports a failure at length and on standard error, so try the address first.
-        family = socket.AF_INET6 if ":" in listen.host else socket.AF_INET
-        socket.create_server((listen.host, listen.port), family=family).close()
+        if not config.is_worker:  # whose parent has
+            family = socket.AF_INET6 if ":" in listen.host else socket.AF_INET
+            socket.create_server((listen.host, listen.port), family=family).close()
         if tls is None:
             return server.add_insecure_port(str(listen))
         credentials = grpc.ssl_server_credentials(
