@@ -74,7 +74,8 @@ class BanditServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ReportReward(self, request, context):
-        """Credits a decision with its reward or a metric: at most once, unless that is a sum.
+        """Reports a decision's reward, or one of its metrics. Only the first report of each counts,
+        unless its aggregation is SUM.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -98,8 +99,8 @@ class BanditServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Stream(self, request_iterator, context):
-        """Answers each batch with one message, in order. The next batch is read only once the answer
-        to the last one is on its way. A batch that Batch would refuse whole ends the stream.
+        """Answers each batch with one message, in order. The next batch is read only once the answer to
+        the last one is on its way. A batch that Batch would refuse as a whole ends the stream.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -285,8 +286,8 @@ class ExperimentServiceStub(object):
     """Management. When tokens are set, GetExperiment, ListExperiments, ListChanges, ExportLog and
     AuditRegret need the viewer or admin token, and the rest the admin token. A change is seen by the
     next decision of every replica. Repeating a change that is already in effect succeeds and alters
-    nothing. The metadata `banditd-actor` names who makes a change, for the history: printable text of
-    up to 128 bytes, percent-encoded where it is not ASCII.
+    nothing. The metadata `banditd-actor` names who makes a change, for the history: printable text
+    of up to 128 bytes, percent-encoded where it is not ASCII.
     """
 
     def __init__(self, channel):
@@ -366,13 +367,13 @@ class ExperimentServiceServicer(object):
     """Management. When tokens are set, GetExperiment, ListExperiments, ListChanges, ExportLog and
     AuditRegret need the viewer or admin token, and the rest the admin token. A change is seen by the
     next decision of every replica. Repeating a change that is already in effect succeeds and alters
-    nothing. The metadata `banditd-actor` names who makes a change, for the history: printable text of
-    up to 128 bytes, percent-encoded where it is not ASCII.
+    nothing. The metadata `banditd-actor` names who makes a change, for the history: printable text
+    of up to 128 bytes, percent-encoded where it is not ASCII.
     """
 
     def CreateExperiment(self, request, context):
-        """Creates an experiment. Sending the definition it was created with succeeds again and undoes
-        no later change; any other definition under that name is ALREADY_EXISTS.
+        """Creates an experiment. Repeating the call with the same definition succeeds, and does not undo
+        any change made since. Another definition under that name is ALREADY_EXISTS.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -451,8 +452,9 @@ class ExperimentServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ExportLog(self, request, context):
-        """Streams the retained log as it stood when the call began: a checkpoint (unless resuming),
-        then decisions, reports, cancels and changes in order, then the totals.
+        """Streams the retained log as it stood when the call began. It opens with a checkpoint of the
+        counts at that point, unless you are resuming. Then come decisions, reports, cancels and
+        changes in order, and last the totals.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -546,8 +548,8 @@ class ExperimentService(object):
     """Management. When tokens are set, GetExperiment, ListExperiments, ListChanges, ExportLog and
     AuditRegret need the viewer or admin token, and the rest the admin token. A change is seen by the
     next decision of every replica. Repeating a change that is already in effect succeeds and alters
-    nothing. The metadata `banditd-actor` names who makes a change, for the history: printable text of
-    up to 128 bytes, percent-encoded where it is not ASCII.
+    nothing. The metadata `banditd-actor` names who makes a change, for the history: printable text
+    of up to 128 bytes, percent-encoded where it is not ASCII.
     """
 
     @staticmethod
