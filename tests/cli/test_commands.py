@@ -1,8 +1,12 @@
+import re
 import subprocess
 import sys
 
 import pytest
+from typer.main import get_command
+from typer.testing import CliRunner
 
+from banditd_service.cli.main import app
 from banditd_service.domain.errors import InvalidField
 from tests.support.server import banditd
 from tests.support.waiting import free_port
@@ -58,7 +62,65 @@ def test_an_audit_opens_with_its_verdict_and_its_json_is_strict(run, api, name):
 
 def test_an_audit_of_many_arms_shows_the_most_pulled(run, api, name):
     api.create(name, map(str, range(50)))
-    assert "30 arms with fewer pulls are left out" in run("audit", name)
+    assert "and 30 less-pulled arms; --json has all" in run("audit", name)
+
+
+def test_a_terminal_gets_some_of_many_arms_and_files_get_all(run, api, name, tmp_path):
+    api.create(name, [f"arm{number}" for number in range(300)], control="arm299")
+    shown = run("show", name)
+    assert len(re.findall(r"^arm\d", shown, re.MULTILINE)) == 50
+    assert re.search(r"arm299 +control", shown)
+    assert shown.endswith("… and 250 more arms; --json has all.\n")
+    assert len(run("show", name, "--json")["arms"]) == 300
+
+    (file := tmp_path / "many.toml").write_text(run("show", name, "--toml"))
+    run("delete", name)
+    applied = run("apply", file).splitlines()
+    assert (len(applied), applied[-1]) == (54, "… and 250 more arm changes; --json has all.")
+
+
+def test_an_update_warns_of_a_payload_that_it_changes(run, server, name):
+    run("create", name, "a", "b", "--payload", "a=old")
+
+    def warning(payload):
+        line = ["update", name, "--payload", payload, "--json", "--server", server.address]
+        return CliRunner().invoke(app, line).stderr
+
+    assert warning("a=old") == ""
+    assert "discards the arm's comparisons so far, and any win" in warning("a=new")
+
+
+@pytest.mark.parametrize(("share", "is_written"), [(0, False), (0.2, True)])
+def test_a_file_has_the_adaptive_basis_only_where_it_is_a_choice(
+    run, name, tmp_path, share, is_written
+):
+    run("create", name, "a", "b", "--basis", "adaptive", "--uniform-share", share)
+    (file := tmp_path / "shown.toml").write_text(run("show", name, "--toml"))
+    assert ("basis =" in file.read_text()) is is_written
+    assert "unchanged" in run("apply", "--check", file)
+
+
+def test_rewards_that_cancel_are_shown_as_zero(run, name):
+    run(
+        "create", name, "a", "b", "--reward-min", -1, "--default-reward", 0, "--metrics", "m,min=-1"
+    )
+    for unit, value in enumerate([0.1, 0.1, 0.2, 0.2, -0.3, -0.3]):
+        run("select", name, "--unit", unit)
+        run("reward", name, value, "--unit", unit, "--metric", "m")
+        receipt = run("reward", name, value, "--unit", unit)
+    assert re.search("mean +0$", receipt)
+    assert 0 < run("audit", name, "--json")["arms"][0]["mean"] < 1e-15
+    shown = run("audit", name, "--include-pending")
+    assert not re.search(r"\de-\d", shown), shown
+
+
+def test_help_explains_every_flag_and_names_no_python_type():
+    for name, command in {"": get_command(app), **get_command(app).commands}.items():
+        shown = CliRunner().invoke(app, [*name.split(), "--help"], catch_exceptions=False).stdout
+        assert not re.search(r"[<{]|\b(bool|int|str|float|None)\b", shown), shown
+        flags = [flag for each in command.params for flag in each.opts if flag.startswith("-")]
+        assert all(flag in shown for flag in flags)
+        assert all(each.help for each in command.params)
 
 
 def test_a_failure_is_one_line_and_a_failing_status(server):

@@ -5,7 +5,9 @@ import subprocess
 import sys
 
 import pytest
+from typer.testing import CliRunner
 
+from banditd_service.cli.main import app
 from banditd_service.domain.errors import InvalidField
 from tests.cli.simulating import document, policies, run
 
@@ -192,7 +194,6 @@ def test_a_tests_name_stays_text_in_the_table_and_the_plot(counts, tmp_path):
         ("--counts x.csv --sigma 1", "clicks are Bernoulli"),
         ("--means .5,.6 --policy greedy", "use one of ucb1, kl-ucb"),
         ("--means .5,.6 --policy imed --sigma 1", "only UCB1"),
-        ("--means .5,.6 --policy imed --alpha 1", "only UCB1"),
         ("--means .5,.6 --horizon 0", "--horizon is 0"),
         ("--means .5,.6 --half-life 0", "--half-life is 0"),
         ("--means .5,.6 --means-after .6,.5", "use DECISIONS=MEANS"),
@@ -213,6 +214,33 @@ def test_a_tests_name_stays_text_in_the_table_and_the_plot(counts, tmp_path):
 def test_bad_input_is_refused_with_the_fix(flags, message):
     with pytest.raises(InvalidField, match=message):
         run(flags)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--half-life 7d", "no clock; give the number of decisions that you make in 7d"),
+        ("--delay 90m", "no clock"),
+        ("--horizon 1,5", "'1,5' is no number of decisions"),
+        ("--horizon inf", "'inf' is no number of decisions"),
+    ],
+)
+def test_time_is_counted_in_decisions(flags, words):
+    result = CliRunner().invoke(app, ["simulate", "--means", ".1,.2", *flags.split()])
+    assert result.exit_code == 2
+    assert words in result.stderr
+
+
+def test_numbers_and_lists_are_taken_as_people_write_them():
+    result = document("--means .1,.2 --horizon 1,000 --delay 1e1 --runs 1 --policy imed,ucb1")
+    assert (result["rounds"], result["delay"]) == (1000, 10)
+    assert [each["policy"] for each in result["policies"]] == ["imed", "ucb1"]
+
+
+def test_what_only_rounding_leaves_is_shown_as_zero():
+    shown = run("--means .7,.1,.3,.9 --horizon 4 --runs 3 --policy ucb1")
+    assert re.search(r"realized regret .*\n gain over even split +0 ± 0 *\n.* \+0.0%", shown)
+    assert "e-1" not in shown
 
 
 def test_importing_the_command_loads_neither_numpy_nor_plotly():

@@ -157,6 +157,12 @@ def test_an_arm_that_a_context_lacks_is_average_there(file):
     assert "missing from 1 of 3 contexts" in invoke(flags, *BY_DEVICE).stderr
 
 
+def test_segment_columns_may_have_commas_between_them_or_in_quotes(file):
+    counts = file('os,"size, cm",' + HEADER + "ios,9,a,30,2\nios,9,b,30,6\n")
+    result = document(f"{counts} --horizon 10 {QUICK}", "--segment-column", 'os, "size, cm"')
+    assert result["segment_by"] == ["os", "size__cm"]
+
+
 def test_contexts_too_thin_to_trust_are_pointed_out(file):
     chance = random.Random(0)
     rows = (f"{n % 300},{'ab'[n // 300 % 2]},{chance.random() < 0.3}\n" for n in range(3000))

@@ -3,13 +3,15 @@
 import sys
 from importlib import import_module
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import banditd
+from banditd_service.cli.help import CommandWithHelp, GroupWithHelp, spelling
 from banditd_service.cli.options.remote import remote_command
 from banditd_service.cli.output import printable
+from banditd_service.cli.refusals import as_typed
 from banditd_service.domain.errors import BanditError, CannotStart
 
 # In the order of the help. Each is the function of that name, in the module of that name.
@@ -26,11 +28,25 @@ _HINTS = {
     "TOKEN_INVALID": ". This command takes it from BANDITD_TOKEN.",
 }
 
+
+class _Command(CommandWithHelp):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (banditd.InvalidArgument, banditd.Conflict, banditd.NotFound) as refusal:
+            if not ctx.params.get("file"):  # whose keys are the API's fields
+                spellings = {str(each.name): spelling(each) for each in self.params}
+                refusal.args = (as_typed(str(refusal), spellings),)
+            raise
+
+
 app = typer.Typer(
+    cls=GroupWithHelp,
+    rich_markup_mode=None,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["--help", "-h"]},
+    context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
 )
 
 for name in (*_LOCAL, *_REMOTE):
@@ -38,6 +54,7 @@ for name in (*_LOCAL, *_REMOTE):
     command = getattr(import_module(f"banditd_service.cli.commands.{function}"), function)
     app.command(
         name,
+        cls=_Command,
         rich_help_panel="On this machine" if name in _LOCAL else "With a server",
         context_settings={"ignore_unknown_options": name == "reward"},  # a reward may be -1
     )(command if name in _LOCAL else remote_command(command))

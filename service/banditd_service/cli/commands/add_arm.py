@@ -17,7 +17,8 @@ def add_arm(
     arm: ArmName,
     payload: Annotated[str, typer.Option(help="Returned with the arm.")] = "",
     prior: Annotated[
-        str | None, typer.Option(metavar="pulls=N,mean=N", help="What is believed of it.")
+        str | None,
+        typer.Option(metavar="pulls=N,mean=N", help="What is believed of it beforehand."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -22,7 +22,10 @@ def audit(
     ] = None,
     true_mean: Annotated[
         list[str] | None,
-        typer.Option(metavar="ARM=MEAN", help="In a simulation, give one for each arm."),
+        typer.Option(
+            metavar="ARM=MEAN",
+            help="If the means are known, for the true regret. Give one for each arm.",
+        ),
     ] = None,
     timeline: Annotated[bool, typer.Option("--timeline", help="Add regret over time.")] = False,
     include_pending: Annotated[

@@ -13,10 +13,13 @@ from banditd_service.domain.errors import InvalidField
 def cancel(
     client: Client,
     name: Name,
-    decision_id: Annotated[str | None, typer.Option(help="The decision.")] = None,
-    unit: Annotated[str | None, typer.Option(help="Or the unit that has it.")] = None,
+    decision_id: Annotated[
+        str | None, typer.Option(metavar="ID", help="The decision, as `select` gave it.")
+    ] = None,
+    unit: Annotated[str | None, typer.Option(metavar="ID", help="Or the unit that has it.")] = None,
     request_id: Annotated[
-        str | None, typer.Option(help="Or the selection that made it, within a minute.")
+        str | None,
+        typer.Option(metavar="ID", help="Or the selection that made it, within a minute."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -25,7 +25,10 @@ def create(
     client: Client,
     name: Annotated[str | None, typer.Argument(help="The experiment.")] = None,
     arms: Annotated[list[str] | None, typer.Argument(help="Two or more arms.")] = None,
-    file: Annotated[Path | None, typer.Option(help="Take all from this TOML file.")] = None,
+    file: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Take the whole definition from this TOML file."),
+    ] = None,
     payload: Payloads = None,
     prior: Annotated[
         list[str] | None,
@@ -36,7 +39,10 @@ def create(
     as_json: AsJson = False,
     **flags: Any,
 ) -> None:
-    """Create an experiment. Repeating the same definition is harmless."""
+    """Create an experiment. Repeating the same definition is harmless.
+
+    A DURATION has one unit, as in 30s, 90m, 2h or 7d.
+    """
     payloads = pairs("--payload", payload or (), arms or ())
     priors = read_priors(prior or (), arms or ())
     settings: dict[str, Any] = {} if name is None else {"name": name}
@@ -44,7 +50,7 @@ def create(
         settings["arms"] = [Arm(arm, payloads.get(arm, ""), prior=priors.get(arm)) for arm in arms]
     settings |= read_flags(AT_CREATION, flags)
     if file and settings:
-        raise InvalidField(f"--file is given beside {next(iter(settings))}; put it in the file")
+        raise InvalidField("--file is given beside a name, arms or settings; put them in the file")
     if not file and len(arms or ()) < 2:
         raise InvalidField("give two or more arms, as in `banditd create NAME ARM ARM`, or --file")
     experiment = client.create(**(read_experiment_file(file) if file else settings))

@@ -7,12 +7,7 @@ import typer
 
 from banditd import Client
 from banditd_service.cli.options.values import Name
-from banditd_service.cli.output import (
-    AsJson,
-    print_json,
-    printable,
-    say,
-)
+from banditd_service.cli.output import AsJson, print_json, printable, say
 
 
 def delete(

@@ -23,11 +23,12 @@ from banditd_service.cli.options.values import PolicyName
 from banditd_service.cli.output import (
     AsJson,
     console,
+    denoised,
     figure,
+    note,
     plain,
     print_json,
     print_table,
-    printable,
     say,
 )
 from banditd_service.cli.output.audits import print_audit
@@ -46,7 +47,8 @@ _KEEP_PAUSE_SECONDS = 0.25
 
 def demo(
     counts: Annotated[
-        Path | None, typer.Option(help="Take arms and rewards from a CSV of past results.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Take arms and rewards from a CSV of past results."),
     ] = None,
     arm_column: ArmColumn = None,
     reward_column: RewardColumn = None,
@@ -58,7 +60,9 @@ def demo(
     reward_max: Annotated[
         float | None, typer.Option(help="The greatest reward, for a column of amounts.")
     ] = None,
-    test: Annotated[str | None, typer.Option(help="Which test, if the CSV has several.")] = None,
+    test: Annotated[
+        str | None, typer.Option(metavar="ID", help="Which test, if the CSV has several.")
+    ] = None,
     policy: PolicyName = "ucb1",
     seed: Annotated[int, typer.Option(help="Seeds the visitors and the policy.")] = 1,
     keep: Annotated[
@@ -86,8 +90,8 @@ def demo(
                 f"{counts} has {len(others) + 1:,} tests; pick one, such as --test {first.name}"
             )
         visitors = Visitors(source, first.arms, first.contexts, seed)
-    for note in source.notes:
-        console(stderr=True).print(printable(note), soft_wrap=True)
+    for assumed in source.notes:
+        note(assumed)
     loop.run(loop.interruptible(_run(visitors, policy, seed, keep, as_json)))
 
 
@@ -153,9 +157,9 @@ def _print_result(audit: Audit, visitors: "Visitors", as_json: bool) -> None:
     rows = [
         (
             label,
-            figure(reward),
-            figure(best - reward),
-            f"{reward / even - 1:+.1%}" if even > 0 else "-",
+            figure(denoised(reward, best, even)),
+            figure(denoised(best - reward, best, even)),
+            f"{reward / even - 1:+z.1%}" if even > 0 else "-",
         )
         for label, reward in expected.items()
     ]

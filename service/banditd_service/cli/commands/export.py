@@ -42,7 +42,7 @@ def export(
         str | None, typer.Option(metavar="CURSOR", help="Resume after the row with this cursor.")
     ] = None,
     settled: Annotated[
-        bool, typer.Option("--settled", help="Stop where rewards may still come.")
+        bool, typer.Option("--settled", help="Only decisions whose reward window has closed.")
     ] = False,
     events: Annotated[
         bool, typer.Option("--events", help="Write the log's own events, as JSON Lines.")

@@ -6,23 +6,27 @@ import typer
 
 from banditd import Client
 from banditd_service.cli.options.values import Name
-from banditd_service.cli.output import (
-    AsJson,
-    figure,
-    print_facts,
-    print_json,
-)
+from banditd_service.cli.output import AsJson, denoised, figure, print_facts, print_json
 from banditd_service.domain.errors import InvalidField
 
 
 def reward(
     client: Client,
     name: Name,
-    value: Annotated[float, typer.Argument(help="The reward.", show_default=False)],
-    decision_id: Annotated[str | None, typer.Option(help="The decision that earned it.")] = None,
-    unit: Annotated[str | None, typer.Option(help="Or the unit whose decision did.")] = None,
-    metric: Annotated[str | None, typer.Option(help="Report this metric instead.")] = None,
-    event_id: Annotated[str | None, typer.Option(help="Counts once towards a sum.")] = None,
+    value: Annotated[float, typer.Argument(help="The reward.")],
+    decision_id: Annotated[
+        str | None, typer.Option(metavar="ID", help="The decision that earned it.")
+    ] = None,
+    unit: Annotated[
+        str | None, typer.Option(metavar="ID", help="Or the unit whose decision did.")
+    ] = None,
+    metric: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Report this metric instead of the reward.")
+    ] = None,
+    event_id: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="Such as an order number; each counts once in a sum."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Report a reward, or a metric."""
@@ -36,6 +40,7 @@ def reward(
         raise InvalidField("a reward goes to one decision; pass either --decision-id or --unit")
     if as_json:
         return print_json(receipt)
-    arm = {"arm": receipt.arm, "observations": receipt.observations, "mean": figure(receipt.mean)}
+    mean = figure(denoised(receipt.mean, value))
+    arm = {"arm": receipt.arm, "observations": receipt.observations, "mean": mean}
     nobody = {"because": "the unit has no decision"}
     return print_facts({"outcome": receipt.outcome, **(arm if receipt.arm else nobody)})

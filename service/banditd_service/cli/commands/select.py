@@ -8,28 +8,32 @@ import typer
 
 from banditd import AccessDenied, Client
 from banditd_service.cli.options.values import Name
-from banditd_service.cli.output import (
-    AsJson,
-    figure,
-    print_facts,
-    print_json,
-)
+from banditd_service.cli.output import AsJson, figure, print_facts, print_json
 from banditd_service.domain.errors import InvalidField, quote
 
 
 def select(
     client: Client,
     name: Name,
-    unit: Annotated[str | None, typer.Option(help="Who it is for; they keep the arm.")] = None,
-    force_arm: Annotated[str | None, typer.Option(help="Preview this arm; no pull.")] = None,
-    request_id: Annotated[str | None, typer.Option(help="Makes a repeat harmless.")] = None,
+    unit: Annotated[
+        str | None, typer.Option(metavar="ID", help="The user, who then keeps this arm.")
+    ] = None,
+    force_arm: Annotated[
+        str | None, typer.Option(metavar="ARM", help="Preview this arm; it counts for nothing.")
+    ] = None,
+    request_id: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="A repeat within a minute gets the same answer."),
+    ] = None,
     exclude_arms: Annotated[
         list[str] | None,
         typer.Option(metavar="ARM", help="Not these arms. Repeat it, or use commas."),
     ] = None,
     context: Annotated[
         list[str] | None,
-        typer.Option(metavar="ATTRIBUTE=VALUE", help="Who is asking. Repeatable."),
+        typer.Option(
+            metavar="ATTRIBUTE=VALUE", help="What is known of the user, for segments. Repeatable."
+        ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -8,26 +8,30 @@ from typing import Annotated
 from typer import Option
 
 from banditd_service.cli.files.csv_table import Column, column_key
+from banditd_service.cli.options.values import listed
 from banditd_service.domain.errors import InvalidField, quote
 from banditd_service.domain.limits import MAX_ATTRIBUTES
 
 ArmColumn = Annotated[
-    str | None, Option(metavar="NAME", help="The file's column of arms. Default: arm.")
+    str | None, Option(metavar="NAME", help="The column of arms in --counts. Default: arm.")
 ]
 RewardColumn = Annotated[
     str | None,
     Option(
         metavar="NAME",
-        help="Its rewards. Without --pulls-column, each row is one decision. Default: clicks.",
+        help="The column of rewards. Without --pulls-column, each row is one decision. "
+        "Default: clicks.",
     ),
 ]
 PullsColumn = Annotated[
     str | None,
-    Option(metavar="NAME", help="How many decisions a row adds up. Default: impressions."),
+    Option(
+        metavar="NAME", help="The column with a row's number of decisions. Default: impressions."
+    ),
 ]
 SegmentColumns = Annotated[
     list[str] | None,
-    Option(metavar="NAME", help="An attribute to learn the best arm by. Repeatable."),
+    Option(metavar="NAME", help="A column to learn the best arm by. Repeat it, or use commas."),
 ]
 
 
@@ -63,9 +67,9 @@ def name_columns(
     for option, value in given.items():
         if file is None and value is not None:
             raise InvalidField(f"{option} is set without --counts; give the file, or remove it")
-    if len(segments := segments or ()) > MAX_ATTRIBUTES:
+    if len(segments := listed("--segment-column", segments)) > MAX_ATTRIBUTES:
         raise InvalidField(
-            f"--segment-column is given {len(segments)} times; give at most {MAX_ATTRIBUTES}"
+            f"--segment-column names {len(segments)} columns; give at most {MAX_ATTRIBUTES}"
         )
     has_pulls = reward is None or pulls is not None
     columns = Columns(

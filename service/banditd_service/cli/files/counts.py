@@ -68,10 +68,10 @@ def _rows_by_test(table: Table, rows: Rows) -> dict[str, Ints]:
 
 def _pick(path: Path, tests: dict[str, Ints], test: str) -> Ints:
     if "" in tests:
-        raise InvalidField(f"test is {quote(test)}, but {path} has no test column; leave it out")
+        raise InvalidField(f"--test is {quote(test)}, but {path} has no test column; drop it")
     if test not in tests:
         shown = ", ".join(map(quote, list(tests)[:4])) + (", …" if len(tests) > 4 else "")
-        raise InvalidField(f"test is {quote(test)}, which is not in {path}; use one of {shown}")
+        raise InvalidField(f"--test is {quote(test)}, which is not in {path}; use one of {shown}")
     return tests[test]
 
 

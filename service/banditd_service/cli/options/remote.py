@@ -37,12 +37,19 @@ def _option(name: str, help_: str, **more: Any) -> Any:
 @dataclass(frozen=True, slots=True)
 class Remote:
     server: Annotated[
-        str, _option("server", "One replica, or several with commas.", metavar="HOST:PORT")
+        str,
+        _option("server", "The service's gRPC port, or several with commas.", metavar="HOST:PORT"),
     ] = "127.0.0.1:50051"
     tls: Annotated[bool, _option("tls", "Use TLS. The next three imply it.")] = False
-    ca: Annotated[Path | None, _option("ca", "Trust this CA, not the public ones.")] = None
-    cert: Annotated[Path | None, _option("cert", "A client certificate, for mutual TLS.")] = None
-    key: Annotated[Path | None, _option("key", "The client certificate's key.")] = None
+    ca: Annotated[
+        Path | None, _option("ca", "Trust this CA, not the public ones.", metavar="FILE")
+    ] = None
+    cert: Annotated[
+        Path | None, _option("cert", "A client certificate, for mutual TLS.", metavar="FILE")
+    ] = None
+    key: Annotated[Path | None, _option("key", "The client certificate's key.", metavar="FILE")] = (
+        None
+    )
 
     def client(self) -> Client:
         return Client(

@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 import banditd
-from banditd_service.cli.options.values import POLICY_HELP, client_type, duration, pairs
+from banditd_service.cli.options.values import POLICY_HELP, client_type, duration, listed, pairs
 from banditd_service.domain import kinds
 from banditd_service.domain.errors import InvalidField, quote
 from banditd_service.domain.experiment import Experiment, Prior
@@ -55,16 +55,15 @@ def read_flags(
             is_off = each.default is None and value.strip().lower() == "off"
             value = False if is_off else duration(_flag(each), value)
         elif isinstance(each.kind, kinds.Names):
-            value = [name.strip() for text in value or () for name in text.split(",")] or None
+            value = listed(_flag(each), value) or None
         elif isinstance(each.kind, kinds.GroupList):
             known = {group.name: group for group in getattr(current, each.name, ())}
             value = [_group(each, each.kind.of, text, known) for text in value] if value else None
         elif isinstance(each.kind, kinds.Group):
             parts = read_flags(_parts(each), flags)
             if parts and value is False:
-                raise InvalidField(
-                    f"--no-{_flag(each)[2:]} is given beside {next(iter(parts))}; drop one"
-                )
+                part = next(_flag(one) for one in _parts(each) if one.name in parts)
+                raise InvalidField(f"--no-{_flag(each)[2:]} is given beside {part}; drop one")
             if parts or value:
                 group = getattr(current, each.name, None) or client_type(each.kind.of)()
                 value = replace(group, **parts)
@@ -131,7 +130,7 @@ def _option(each: Setting, show_default: bool) -> Any:
             if parts := _parts(each):
                 help_ += f" Implied by {', '.join(map(_flag, parts))}."
             switch = f"{_flag(each)}/--no-{_flag(each)[2:]}"
-            return Annotated[bool | None, typer.Option(switch, help=help_, show_default=False)]
+            return Annotated[bool | None, typer.Option(switch, help=help_)]
         case kinds.GroupList():
             option = typer.Option(help=help_ + " Repeatable.", metavar="NAME,…")
             return Annotated[list[str] | None, option]
@@ -147,7 +146,7 @@ def _option(each: Setting, show_default: bool) -> Any:
             return Annotated[str | None, typer.Option(help=help_, metavar="|".join(members))]
         case kinds.PolicyChoice():
             help_ = POLICY_HELP + " Default: ucb1." * show_default
-            return Annotated[str | None, typer.Option(help=help_)]
+            return Annotated[str | None, typer.Option(help=help_, metavar="NAME")]
         case kinds.Text(metavar=metavar):
             return Annotated[str | None, typer.Option(help=help_, metavar=metavar)]
     raise TypeError(f"{each.name} has a kind that no flag can give")

@@ -1,7 +1,9 @@
 """Names, policies, durations and pairs as people type them."""
 
+import csv
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Annotated, Any
 
@@ -10,8 +12,8 @@ import typer
 import banditd
 from banditd_service.domain.errors import InvalidField, quote
 
-Name = Annotated[str, typer.Argument(help="The experiment.", show_default=False)]
-ArmName = Annotated[str, typer.Argument(help="The arm.", show_default=False)]
+Name = Annotated[str, typer.Argument(help="The experiment.")]
+ArmName = Annotated[str, typer.Argument(help="The arm.")]
 
 # From the client, since the service's own list would load numpy for every command.
 POLICY_NAMES = [policy.value for policy in banditd.Policy if policy is not banditd.Policy.UNKNOWN]
@@ -29,6 +31,27 @@ def duration(field: str, text: str) -> timedelta:
             f"{field} is {quote(text)}; use a duration such as 30s, 90m, 2h or 7d, with one unit"
         )
     return timedelta(seconds=float(found[1]) * _SECONDS[found[2]])
+
+
+def decisions(text: str | int) -> int:
+    """A parser for typer. It takes 10000, 10,000 and 1e4."""
+    if _DURATION.fullmatch(text := str(text).strip()):
+        raise typer.BadParameter(
+            f"a simulation has no clock; give the number of decisions that you make in {text}"
+        )
+    with suppress(ValueError):
+        if (number := float(re.sub(r",(?=\d{3}(,|$))", "", text))).is_integer():
+            return int(number)
+    raise typer.BadParameter(f"{quote(text)} is no number of decisions; give one such as 5000")
+
+
+def listed(flag: str, texts: Iterable[str] | None) -> list[str]:
+    """The names in a flag that is repeated or has commas. As in CSV, double quotes keep a comma."""
+    try:
+        rows = [next(csv.reader([text], skipinitialspace=True)) or [""] for text in texts or ()]
+    except csv.Error:
+        raise InvalidField(f"{flag} has a line break; put commas between the names") from None
+    return [name.strip() for row in rows for name in row]
 
 
 def client_type(group: type) -> Any:

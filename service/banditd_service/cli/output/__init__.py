@@ -12,7 +12,12 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from banditd_service.stats.wording import count
+
+MOST_ROWS = 50  # of a list of arms
+
 _NARROWEST_TABLE = 110
+_NOISE = 1e-12  # what rounding may leave of a number, as a share of it
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -61,6 +66,17 @@ def say(text: str = "", style: str = "") -> None:
     out.print(printable(text), style=style, soft_wrap=not out.is_terminal)
 
 
+def note(text: str, style: str = "") -> None:
+    """On standard error, which leaves JSON whole."""
+    console(stderr=True).print(printable(text), style=style, soft_wrap=True)
+
+
+def print_rest(number: int, noun: str) -> None:
+    """Ends a list that was cut short, if it was."""
+    if number > 0:
+        say(f"… and {count(number, noun)}; --json has all.", "dim")
+
+
 def print_table(
     headers: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1
 ) -> None:
@@ -82,6 +98,12 @@ def print_facts(facts: dict[str, object]) -> None:
     for name, value in facts.items():
         if value not in (None, ""):
             print(f"{name:{width}}  {printable(str(value))}")
+
+
+def denoised(value: float, *sources: float) -> float:
+    """0 in place of what rounding leaves when numbers of the size of `sources` cancel."""
+    scale = max((abs(each) for each in sources if math.isfinite(each)), default=0)
+    return 0.0 if abs(value) < _NOISE * scale else value
 
 
 def figure(value: float | None) -> str:

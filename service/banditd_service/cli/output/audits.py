@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from banditd import ArmAudit, Audit, Estimate, MetricAudit, SegmentArmAudit, SegmentAudit
-from banditd_service.cli.output import figure, print_table, say
+from banditd_service.cli.output import denoised, figure, print_rest, print_table, say
 from banditd_service.stats.wording import (
     Format,
     count,
@@ -33,11 +33,7 @@ def print_audit(result: Audit, *, is_early_look: bool = False) -> None:
     _print_arms(arms[:_ARMS_SHOWN], interval)
     if cuts := describe_cuts(result.arms):
         say(cuts, "dim")
-    if len(arms) > _ARMS_SHOWN:
-        say(
-            f"{len(arms) - _ARMS_SHOWN:,} arms with fewer pulls are left out; --json has all.",
-            "dim",
-        )
+    print_rest(len(arms) - _ARMS_SHOWN, "less-pulled arm")
     say()
     bounds = result.bounds
     exact = {
@@ -74,10 +70,14 @@ def _print_lifts(arms: Sequence[ArmAudit], interval: str, is_early_look: bool) -
 
 def _print_metrics(arms: Sequence[ArmAudit], interval: str) -> None:
     for by_arm in zip(*(arm.metrics for arm in arms), strict=True):
-        show = format_for([each.mean for each in by_arm], digits=_DIGITS)
+        widths = [
+            each.difference.upper - each.difference.lower for each in by_arm if each.difference
+        ]
+        means = [denoised(each.mean, *widths) for each in by_arm]
+        show = format_for(means, digits=_DIGITS)
         rows = [
-            (_name(arm), f"{each.observations:,}", show(each.mean), *_margins(each))
-            for arm, each in zip(arms, by_arm, strict=True)
+            (_name(arm), f"{each.observations:,}", show(mean), *_margins(each))
+            for arm, each, mean in zip(arms, by_arm, means, strict=True)
         ]
         headers = ("reports", "mean", "lift", interval, "difference", interval)
         print_table((f"metric {by_arm[0].name}", *headers), rows)
@@ -111,7 +111,7 @@ def _margins(of: ArmAudit | MetricAudit | SegmentArmAudit) -> tuple[str, ...]:
 
 
 def _print_arms(arms: Sequence[ArmAudit], interval: str) -> None:
-    means = [arm.estimate for arm in arms]
+    means = [denoised(arm.estimate, arm.lower, arm.upper) for arm in arms]
     show = format_for(means, *((arm.lower, arm.upper) for arm in arms), digits=_DIGITS)
     has_cancels = any(arm.cancelled for arm in arms)
     rows = [
@@ -135,5 +135,7 @@ def _name(arm: ArmAudit) -> str:
 
 
 def _with_interval(value: Estimate | ArmAudit, show: Format | None = None) -> tuple[str, str]:
-    show = show or format_for((value.lower, value.upper), digits=_DIGITS)
-    return show(value.estimate), f"{show(value.lower)} to {show(value.upper)}"
+    figures = value.estimate, value.lower, value.upper
+    estimate, lower, upper = (denoised(each, *figures) for each in figures)
+    show = show or format_for((lower, upper), digits=_DIGITS)
+    return show(estimate), f"{show(lower)} to {show(upper)}"

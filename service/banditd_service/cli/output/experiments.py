@@ -3,12 +3,24 @@
 from datetime import timedelta
 from typing import Any
 
-from banditd import Experiment, State
-from banditd_service.cli.output import print_facts, print_json, print_table, say
+from banditd import Arm, Experiment, State
+from banditd_service.cli.output import (
+    MOST_ROWS,
+    print_facts,
+    print_json,
+    print_rest,
+    print_table,
+    say,
+)
 from banditd_service.domain import experiment as declared
 from banditd_service.domain import kinds
 from banditd_service.domain.settings import settings_of
 from banditd_service.stats.wording import describe_metric, traits
+
+EDIT_WARNING = (
+    "A new payload discards the arm's comparisons so far, and any win that rests on them. "
+    "To keep them, add a new arm instead."
+)
 
 _PAYLOAD_SHOWN = 60
 
@@ -48,18 +60,25 @@ def print_experiment(experiment: Experiment) -> None:
     facts["created"] = f"{experiment.create_time:%Y-%m-%d %H:%M:%S} UTC"
     print_facts(facts | {"etag": experiment.etag})
     say()
-    rows = []
-    for arm in experiment.arms:
-        roles = {
-            "control": arm.name == experiment.control,
-            "winner": arm.name == experiment.winner,
-            "retired": arm.retired,
-        }
-        cut = "…" if len(arm.payload) > _PAYLOAD_SHOWN else ""
-        status = ", ".join(role for role, has in roles.items() if has)
-        prior = f", prior {_shown(kinds.Group(declared.Prior), arm.prior)}" if arm.prior else ""
-        rows.append((arm.name, (status or "active") + prior, arm.payload[:_PAYLOAD_SHOWN] + cut))
+    arms = list(experiment.arms)
+    if len(arms) > MOST_ROWS:
+        named = experiment.control, experiment.winner
+        arms.sort(key=lambda arm: (arm.name not in named, arm.retired))
+    rows = [_arm_row(experiment, arm) for arm in arms[:MOST_ROWS]]
     print_table(("arm", "status", "payload"), rows, text_columns=3)
+    print_rest(len(arms) - MOST_ROWS, "more arm")
+
+
+def _arm_row(experiment: Experiment, arm: Arm) -> tuple[str, str, str]:
+    roles = {
+        "control": arm.name == experiment.control,
+        "winner": arm.name == experiment.winner,
+        "retired": arm.retired,
+    }
+    cut = "…" if len(arm.payload) > _PAYLOAD_SHOWN else ""
+    status = ", ".join(role for role, has in roles.items() if has)
+    prior = f", prior {_shown(kinds.Group(declared.Prior), arm.prior)}" if arm.prior else ""
+    return arm.name, (status or "active") + prior, arm.payload[:_PAYLOAD_SHOWN] + cut
 
 
 def _shown(kind: kinds.Kind, value: Any) -> str:

@@ -12,7 +12,10 @@ from banditd_service.domain.settings import settings_of
 
 def as_toml_file(experiment: Experiment) -> str:
     """Without the settings that are at their defaults, or characters that steer a terminal."""
-    text = tomli_w.dumps(_table(as_stated(experiment)))
+    table = _table(as_stated(experiment))
+    if experiment.auto_conclude and not experiment.uniform_share:
+        del table["auto_conclude"]["basis"]  # there is only one that it can be
+    text = tomli_w.dumps(table)
     return "".join(
         char if char.isprintable() or char == "\n" else f"\\U{ord(char):08x}" for char in text
     )

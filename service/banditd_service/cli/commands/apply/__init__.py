@@ -8,24 +8,18 @@ import typer
 
 from banditd import Client
 from banditd_service.cli.files.experiment import find_experiment_files
-from banditd_service.cli.output import AsJson, print_json, printable, say
+from banditd_service.cli.output import MOST_ROWS, AsJson, print_json, print_rest, printable, say
+from banditd_service.cli.output.experiments import EDIT_WARNING
 from banditd_service.domain.changes import describe
 from banditd_service.domain.experiment import State
 
 if TYPE_CHECKING:
     from banditd_service.cli.commands.apply.plans import Plan
 
-_EDIT_WARNING = (
-    "  A new payload discards the arm's comparisons so far, and any win that rests on them. "
-    "To keep them, add a new arm instead."
-)
-
 
 def apply(
     client: Client,
-    paths: Annotated[
-        list[Path], typer.Argument(help="TOML files, or folders of them.", show_default=False)
-    ],
+    paths: Annotated[list[Path], typer.Argument(help="TOML files, or folders of them.")],
     check: Annotated[
         bool, typer.Option("--check", help="Change nothing, and exit with 1 if anything differs.")
     ] = False,
@@ -60,7 +54,10 @@ def _print(plan: "Plan", is_check: bool) -> None:
     would = "would be " if is_check and plan.fields else ""
     state = "" if plan.after.state is State.RUNNING else f", and stays {plan.after.state}"
     say(f"{plan.after.name}: {would}{done}{state}", "bold" if plan.fields else "")
-    for field in plan.fields:
+    of_arms = [field for field in plan.fields if field.name.startswith("arms[")]
+    others = [field for field in plan.fields if not field.name.startswith("arms[")]
+    for field in (*others, *of_arms[:MOST_ROWS]):
         say(f"  {describe(field)}")
+    print_rest(len(of_arms) - MOST_ROWS, "more arm change")
     if plan.payloads:
-        say(_EDIT_WARNING, "yellow")
+        say(f"  {EDIT_WARNING}", "yellow")

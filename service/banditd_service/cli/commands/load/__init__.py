@@ -38,10 +38,13 @@ def load(
     ] = "10s",
     concurrency: Annotated[
         int | None,
-        typer.Option(min=1, max=10_000, help="Most calls in flight. Default: 64 unary, else 4."),
+        typer.Option(
+            min=1, max=10_000, help="Most calls in flight. Default: 64 for unary, else 4."
+        ),
     ] = None,
     rate: Annotated[
-        float | None, typer.Option(help="Decisions a second, on a fixed schedule.")
+        float | None,
+        typer.Option(help="Decisions a second, on a fixed schedule. Default: as fast as it can."),
     ] = None,
     batch_size: Annotated[
         int,

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from banditd import InvalidArgument
 from banditd_service.cli.files.columns import (
     ArmColumn,
     PullsColumn,
@@ -13,8 +14,8 @@ from banditd_service.cli.files.columns import (
     SegmentColumns,
     name_columns,
 )
-from banditd_service.cli.options.values import POLICY_HELP, POLICY_NAMES
-from banditd_service.cli.output import console, printable, wide_console
+from banditd_service.cli.options.values import POLICY_HELP, POLICY_NAMES, decisions, listed
+from banditd_service.cli.output import AsJson, console, note, printable, wide_console
 from banditd_service.domain import checks, limits
 from banditd_service.domain.audit import Standard
 from banditd_service.domain.definition import define
@@ -27,6 +28,10 @@ _LONG_HORIZON = 500_000
 _MAX_HORIZON = 10**9
 _MAX_DELAY = 10**7
 _MAX_RUNS = 10**6  # over all tests
+
+
+def _in_decisions(help_: str) -> Any:
+    return Option(parser=decisions, metavar="DECISIONS", help=help_)
 
 
 def simulate(
@@ -53,11 +58,13 @@ def simulate(
     ] = None,
     policy: Annotated[
         list[str] | None,
-        Option(metavar="NAME", help=f"{POLICY_HELP} Repeat for more. Default: all."),
+        Option(metavar="NAME", help=f"{POLICY_HELP} Repeat it, or use commas. Default: all."),
     ] = None,
     horizon: Annotated[
         int | None,
-        Option(help=f"Decisions in a run. Default: {_DEFAULT_HORIZON:,}, or a test's impressions."),
+        _in_decisions(
+            f"The length of a run. Default: {_DEFAULT_HORIZON:,}, or a test's impressions."
+        ),
     ] = None,
     sigma: Annotated[
         float | None,
@@ -77,11 +84,13 @@ def simulate(
     ] = None,
     half_life: Annotated[
         int | None,
-        Option(help="Decisions after which one has half its weight. Default: none is forgotten."),
+        _in_decisions(
+            "The age at which a decision has half its weight. Default: none is forgotten."
+        ),
     ] = None,
-    delay: Annotated[int, Option(help="Decisions made before a reward arrives.")] = 0,
+    delay: Annotated[int, _in_decisions("How late a reward arrives.")] = 0,
     uniform_share: Annotated[float, Option(help="The share of decisions drawn uniformly.")] = 0.0,
-    confidence: Annotated[float, Option(help="For naming a winner.")] = DEFAULT_CONFIDENCE,
+    confidence: Annotated[float, Option(help="How sure a winner must be.")] = DEFAULT_CONFIDENCE,
     tolerance: Annotated[
         float, Option(help="By how much a winner may be worse than the best arm.")
     ] = 0.0,
@@ -93,7 +102,7 @@ def simulate(
     plot: Annotated[
         Path | None, Option(metavar="FILE", help="Draw regret and the bounds to this HTML file.")
     ] = None,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Compare policies on known means, with no server: which one, and how much traffic?"""
     from rich.progress import Progress
@@ -129,7 +138,7 @@ def simulate(
     checks.check_number("--runs", runs, 1, _MAX_RUNS // tests)
     plan = study.Plan(source.scenarios, runs, delay, seed, Standard(confidence, tolerance))
     settings = {"uniform_share": uniform_share, "half_life_ms": half_life and half_life * ROUND_MS}
-    experiments = _experiments(policy, alpha, source.settings | settings)
+    experiments = _experiments(listed("--policy", policy), alpha, source.settings | settings)
     if plot is not None and plot.suffix.lower() not in (".html", ".htm"):
         raise InvalidField(f"--plot is {quote(str(plot))}; name a file that ends in .html")
     if plot is not None and (plot.is_dir() or not plot.parent.is_dir()):
@@ -137,12 +146,10 @@ def simulate(
 
     results = []
     stderr = console(stderr=True)
-    for note in source.notes:
-        stderr.print(printable(note), soft_wrap=True)
+    for assumed in source.notes:
+        note(assumed)
     if horizon is None and (longest := plan.looks[-1]) >= _LONG_HORIZON:
-        stderr.print(
-            f"A run has the file's {longest:,} decisions. For a quicker one, give --horizon."
-        )
+        note(f"A run has the file's {longest:,} decisions. For a quicker one, give --horizon.")
     with Progress(console=stderr, transient=True, disable=not stderr.is_terminal) as progress:
         task = progress.add_task("", total=plan.rounds * runs * len(experiments))
         for experiment in experiments:
@@ -162,7 +169,7 @@ def simulate(
 
 
 def _experiments(
-    names: Sequence[str] | None,
+    names: Sequence[str],
     alpha: float | None,
     settings: dict[str, Any],
 ) -> list[Experiment]:
@@ -177,16 +184,19 @@ def _experiments(
         policies = [policy for policy in policies if not policy.needs_range]
     # Among several policies, alpha is for those that take it. If none does, `define` refuses it.
     taking_alpha = [policy for policy in policies if "alpha" in policy.parameters] or policies
-    return [
-        define(
-            name="simulation",
-            arms=(Arm("a"), Arm("b")),
-            policy=policy,
-            alpha=alpha if policy in taking_alpha else None,
-            **settings,
-        )
-        for policy in policies
-    ]
+    try:
+        return [
+            define(
+                name="simulation",
+                arms=(Arm("a"), Arm("b")),
+                policy=policy,
+                alpha=alpha if policy in taking_alpha else None,
+                **settings,
+            )
+            for policy in policies
+        ]
+    except InvalidField as refusal:  # as a service would give it, so that its fields become flags
+        raise InvalidArgument(str(refusal)) from None
 
 
 def _policy_name(typed: str) -> str:

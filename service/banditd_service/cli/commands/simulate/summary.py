@@ -9,13 +9,12 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from banditd_service.cli.output import denoised
 from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.rewards import Bounded
 from banditd_service.stats.simulation.runs import ROUND_MS
 from banditd_service.stats.simulation.study import LOOKS, Measured, Performance, Plan
 from banditd_service.stats.wording import amount, count, percent
-
-_ROUNDING = 1e-12
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,10 +107,10 @@ class SimulationSummary:
         relative, bounds = self._relative(result.gain.mean), result.bounds
         median = result.median_winner_round
         return {
-            "pseudo-regret": _measured(result.pseudo_regret),
-            "realized regret": _measured(result.realized_regret),
-            "gain over even split": _measured(result.gain),
-            "  in percent": "" if relative is None else f"{relative:+.1%}",
+            "pseudo-regret": self._measured(result.pseudo_regret),
+            "realized regret": self._measured(result.realized_regret),
+            "gain over even split": self._measured(result.gain),
+            "  in percent": "" if relative is None else f"{relative:+z.1%}",
             "dependent bound": _bound(bounds.problem_dependent),
             "independent bound": _bound(bounds.problem_independent),
             "Lai–Robbins": _bound(bounds.lai_robbins),
@@ -143,14 +142,18 @@ class SimulationSummary:
         ]
 
     def _gain(self, gain: float) -> str:
-        gain = 0.0 if gain < _ROUNDING * abs(self.plan.even_split_reward) else gain
+        gain = self._denoised(max(gain, 0))
         relative = self._relative(gain)
-        return amount(gain) + ("" if relative is None else f" ({relative:+.1%})")
+        return amount(gain) + ("" if relative is None else f" ({relative:+z.1%})")
 
+    def _measured(self, figure: Measured) -> str:
+        mean = amount(self._denoised(figure.mean))
+        if (error := figure.standard_error) is None:
+            return mean
+        return f"{mean} ± {amount(float(f'{self._denoised(error):.2g}'))}"
 
-def _measured(figure: Measured) -> str:
-    error = figure.standard_error
-    return amount(figure.mean) + ("" if error is None else f" ± {amount(float(f'{error:.2g}'))}")
+    def _denoised(self, reward: float) -> float:
+        return denoised(reward, self.plan.even_split_reward, self.plan.even_split_regret())
 
 
 def _bound(value: float | None) -> str:

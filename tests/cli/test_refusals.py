@@ -1,0 +1,93 @@
+"""A refusal names what the user typed: a flag, an argument or a file's key."""
+
+import shlex
+
+import pytest
+
+import banditd
+from tests.cli import simulating
+
+LONG = "x" * 20_000
+
+
+@pytest.fixture
+def refusal(run, name):
+    def of(line):
+        command, *rest = shlex.split(line.replace("LONG", LONG))
+        with pytest.raises(banditd.BanditError) as refused:
+            run(command, name, *rest)
+        return str(refused.value)
+
+    return of
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--reward-window 100d", "--reward-window is 100d; use 1s to 90d"),
+        ("--uniform-share 2", "--uniform-share is 2.0; use a number"),
+        ("--reward-min 3", "--reward-max is 1.0; make it greater than --reward-min, 3.0"),
+        ("--sigma 1 --reward-max 3", "--sigma is set beside --reward-min or --reward-max;"),
+        ("--sigma 1 --clip", "--sigma is set, but --clip needs a range; give --reward-max"),
+        ("--sigma 1", "--default-reward is missing; with --sigma, say"),
+        ("--sigma 1", "or set --ignore-missing"),
+        ("--confidence 95", "--confidence is 95.0"),
+        ("--basis randomized", "--basis is randomized and --uniform-share is 0; set a uniform"),
+        ("--auto-conclude --segment-by d", "--auto-conclude is set beside --segment-by, and"),
+        ("--segment-by 'd e'", "--segment-by is 'd e'"),
+        ("--policy best", "--policy is 'best'"),
+        ("--payload b=LONG", "--payload has 20,000 bytes"),
+        ("--prior b,pulls=5,mean=7", "--prior mean is 7.0"),
+        ("--metrics m,min=1,max=2,aggregation=sum", "--metrics aggregation is sum"),
+        ("--metrics time", "--metrics name is 'time'"),
+        ("a", "ARMS has 'a' twice; give each arm its own name"),
+        ("''", "ARMS is ''; give the arm a name"),
+    ],
+)
+def test_create_names_its_flags(refusal, flags, words):
+    assert words in refusal(f"create a b {flags}")
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("create a b --metrics event_id --unit-ttl 2d", "(--unit-ttl was '90d', not '2d')"),
+        ("update --half-life 1ms", "--half-life is 0.001s"),
+        ("update --etag old --alpha 3", "--etag is 'old', but the experiment has changed"),
+        ("select --force-arm c", "--force-arm is 'c', which is no arm"),
+        ("select --exclude-arms a,b", "--exclude-arms has every active arm"),
+        ("reward 5 --unit ann", "VALUE is 5.0"),
+        ("reward 1 --decision-id x", "--decision-id is 'x'"),
+        ("audit --true-mean a=1", "--true-mean lacks 'b'"),
+        ("audit --true-mean a=7", "--true-mean 'a' is 7.0"),
+        ("add-arm a --payload new", "ARM is 'a', which is active with another payload"),
+        ("retire-arm a", "ARM is 'a', the control; make another arm the control first"),
+        ("conclude c", "WINNER is 'c'"),
+        ("export --after x", "--after is 'x'"),
+        # Users' own words stay as they are.
+        ('update --control "set half_life or alpha"', "--control is 'set half_life or alpha',"),
+        ('update --control "it\'s (alpha is 2)"', '--control is "it\'s (alpha is 2)",'),
+        ("reward 5 --unit ann --metric event_id", "the value of metric event_id is 5.0"),
+        ("reward 1 --unit ann --metric m", "use one of event_id, or"),
+    ],
+)
+def test_the_other_commands_name_theirs(run, refusal, name, line, words):
+    run("create", name, "a", "b", "--metrics", "event_id")
+    assert words in refusal(line)
+
+
+def test_a_concluded_experiment_names_the_flag_that_reopens_it(run, refusal, name):
+    run("create", name, "a", "b")
+    run("conclude", name, "a")
+    assert "set --reopen to run it again" in refusal("resume")
+
+
+def test_a_simulation_names_its_flags():
+    with pytest.raises(banditd.InvalidArgument, match=r"^--alpha is set, but only UCB1"):
+        simulating.run("--means .1,.2 --policy imed --alpha 1")
+
+
+def test_a_file_keeps_its_keys(run, name, tmp_path):
+    (file := tmp_path / "a.toml").write_text(f'name="{name}"\narms=["a","b"]\nuniform_share=2')
+    with pytest.raises(banditd.InvalidArgument, match=r"^uniform_share is 2"):
+        run("create", "--file", file)
