@@ -78,17 +78,17 @@ class Pool:
                 ending = await self._run(number)
             except CannotStart as error:
                 if not self._started.done():
-                    return self._started.set_exception(error)
+                    self._started.set_exception(error)
+                    self._stopping.set()
                 ending = f"worker {number} cannot start: {error}"
             if self._stopping.is_set():
-                return None
+                return
             if time.monotonic() > began + _RECOVERED_SECONDS:
                 pause = _SHORTEST_PAUSE_SECONDS
             log.error("%s; it is replaced in %g s", ending, pause)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._stopping.wait(), pause)
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-        return None
 
     async def _run(self, number: int) -> str:
         """Says how the worker ended."""
@@ -96,13 +96,12 @@ class Pool:
         config = replace(self._config, is_worker=True, seed=seed)
         try:
             worker = WorkerProcess(Assignment(number, config, self._log_format), self._totals)
-        except OSError as error:
-            raise CannotStart(f"cannot run a worker ({error.strerror}); lower --workers") from None
-        self._workers[number] = worker
-        try:
+            self._workers[number] = worker
             how = await worker.run(lambda: self._note_serving(number, worker), self._page)
+        except OSError as error:
+            raise CannotStart(f"cannot run a worker process: {error.strerror}") from None
         finally:
-            del self._workers[number]
+            self._workers.pop(number, None)
         ending = f"worker {number} (process {worker.pid}) {how}"
         if worker.fault or not self._started.done():
             raise CannotStart(worker.fault or f"{ending} while banditd was starting")

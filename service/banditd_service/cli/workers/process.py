@@ -63,8 +63,8 @@ class WorkerProcess:
         return f"ended with status {status}"
 
     async def read(self) -> None:
-        """Brings its share of the totals up to date."""
-        if self._link:
+        """Brings its share of the totals up to date. Until it serves, its gauges mean nothing."""
+        if self._link and self.is_serving:
             with suppress(LinkError):
                 reading = await self._link.call("reading")
                 if self._link.is_open:  # or it is retired already, and would count twice
