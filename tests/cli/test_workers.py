@@ -68,10 +68,11 @@ def private_server(*flags):
         flags = "--workers", 2, "--data-dir", Path(folder, "data"), *flags
         with Server(None, *flags, env={"TMPDIR": temporary}, under=["setsid"]) as server:
             server.temporary = temporary
-            family = psutil.Process(server.process.pid).children(recursive=True)
+            parent = psutil.Process(server.process.pid)
+            family = parent.children(recursive=True)
             yield server
             if server.process.poll() is None:
-                family += workers_of(server)
+                family += parent.children(recursive=True)
         for process in family:
             wait_for(lambda each=process: has_ended(each), f"the end of {process}")
         assert list(temporary.iterdir()) == []
