@@ -47,7 +47,8 @@ def audit(
     )
     if as_json:
         return print_json(result)
-    return print_audit(result, is_early_look=include_pending)
+    metrics = client.get(name).metrics if result.arms[0].metrics else ()
+    return print_audit(result, metrics, is_early_look=include_pending)
 
 
 def _true_means(client: Client, name: str, texts: list[str]) -> dict[str, float]:

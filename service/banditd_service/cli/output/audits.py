@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from banditd import ArmAudit, Audit, Estimate, MetricAudit, SegmentArmAudit, SegmentAudit
+from banditd import ArmAudit, Audit, Estimate, Metric, MetricAudit, SegmentArmAudit, SegmentAudit
 from banditd_service.cli.output import denoised, figure, print_rest, print_table, say
 from banditd_service.stats.wording import (
     Format,
@@ -18,7 +18,9 @@ _ARMS_SHOWN, _ARMS_SHOWN_IN_SEGMENT = 20, 4
 _DIGITS = 4
 
 
-def print_audit(result: Audit, *, is_early_look: bool = False) -> None:
+def print_audit(
+    result: Audit, metrics: Sequence[Metric] = (), *, is_early_look: bool = False
+) -> None:
     say(result.verdict, "bold")
     for warning in result.warnings:
         say(f"Warning, {warning.kind.name}: {warning.message}", "yellow")
@@ -28,7 +30,7 @@ def print_audit(result: Audit, *, is_early_look: bool = False) -> None:
     if len(arms) > _ARMS_SHOWN:
         arms.sort(key=lambda arm: (arm.name != result.leader, -arm.pulls))
     _print_lifts(arms[:_ARMS_SHOWN], interval, is_early_look)
-    _print_metrics(arms[:_ARMS_SHOWN], interval)
+    _print_metrics(arms[:_ARMS_SHOWN], metrics, interval)
     _print_segments(result.segments, interval)
     _print_arms(arms[:_ARMS_SHOWN], interval)
     if cuts := describe_cuts(result.arms):
@@ -68,12 +70,10 @@ def _print_lifts(arms: Sequence[ArmAudit], interval: str, is_early_look: bool) -
         say()
 
 
-def _print_metrics(arms: Sequence[ArmAudit], interval: str) -> None:
+def _print_metrics(arms: Sequence[ArmAudit], metrics: Sequence[Metric], interval: str) -> None:
+    ranges = {metric.name: (metric.min, metric.max) for metric in metrics}
     for by_arm in zip(*(arm.metrics for arm in arms), strict=True):
-        widths = [
-            each.difference.upper - each.difference.lower for each in by_arm if each.difference
-        ]
-        means = [denoised(each.mean, *widths) for each in by_arm]
+        means = [denoised(each.mean, *ranges.get(each.name, ())) for each in by_arm]
         show = format_for(means, digits=_DIGITS)
         rows = [
             (_name(arm), f"{each.observations:,}", show(mean), *_margins(each))

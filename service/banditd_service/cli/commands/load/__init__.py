@@ -7,12 +7,13 @@ from typing import Annotated
 
 import typer
 
+from banditd._core import parse_targets
 from banditd_service.cli import loop
 from banditd_service.cli.commands.load.callers import CALLERS, Mode, grpc_methods
 from banditd_service.cli.commands.load.generator import Acknowledged, Generator, Workload
 from banditd_service.cli.commands.load.result import print_result, result_of
 from banditd_service.cli.options.remote import Remote
-from banditd_service.cli.options.values import PolicyName, duration
+from banditd_service.cli.options.values import PolicyName, duration, listed
 from banditd_service.cli.output import AsJson, print_json
 from banditd_service.domain import checks, limits
 from banditd_service.domain.errors import InvalidField
@@ -131,16 +132,12 @@ async def _generate(
     remote: Remote, http: str | None, workload: Workload, mode: Mode, concurrency: int
 ) -> Acknowledged:
     if http is None:
-        ways = [grpc_methods(remote, each) for each in _addresses(remote.server) * _CONNECTIONS]
+        ways = [grpc_methods(remote, each) for each in parse_targets(remote.server) * _CONNECTIONS]
     else:
         from banditd_service.cli.commands.load.http import http_methods
 
-        ways = [http_methods(remote, each) for each in _addresses(http) or [http]]
+        ways = [http_methods(remote, each) for each in listed("--http", [http])]
     async with AsyncExitStack() as stack:
         opened = [await stack.enter_async_context(way) for way in ways[:concurrency]]
         callers = map(CALLERS[mode], islice(cycle(opened), concurrency))
         return await Generator(workload).run(list(callers))
-
-
-def _addresses(text: str) -> list[str]:
-    return text.replace(",", " ").split()

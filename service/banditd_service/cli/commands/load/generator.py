@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import grpc
 
+from banditd._errors import from_item
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service.cli.commands.load.callers import Caller
 
-_CODE_NAMES = {code.value[0]: code.name for code in grpc.StatusCode}
 _WORTH_RESENDING = {"UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED", "RESOURCE_EXHAUSTED"}
 _RESEND_SECONDS = 15  # well inside the minute for which a request id is remembered
 _RESEND_PAUSE_SECONDS = 0.1
@@ -154,7 +154,7 @@ class Generator:
                 answer = await caller.send(request)
                 results: Sequence[pb.SelectResult | pb.RewardResult]
                 results = answer.selects or answer.rewards
-                codes = {_CODE_NAMES[r.error.code] for r in results if r.HasField("error")}
+                codes = {from_item(r.error).code for r in results if r.HasField("error")}
             except grpc.aio.AioRpcError as error:
                 codes = {error.code().name}
             self._acknowledged.errors.update(codes)

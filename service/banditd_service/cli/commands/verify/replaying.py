@@ -66,7 +66,7 @@ def replay_log(experiment: banditd.Experiment, events: Iterator[banditd.LogEvent
 
 
 def _in_domain(of: type, settings: object) -> Any:
-    """The service's own value for one of the client's."""
+    """The service's own value for one of the client's. Unchecked: what is stored is replayed."""
     return of(
         **{
             each.attribute: _value(each.kind, getattr(settings, each.name))
