@@ -15,7 +15,7 @@ from banditd._messages import items
 
 
 class AsyncClient(BaseClient):
-    """The same as Client, with await. It merges concurrent selections and rewards into batches.
+    """The same as Client, with await. It merges the calls of concurrent tasks into batches.
 
     It may be made before there is an event loop, and used on several.
     """

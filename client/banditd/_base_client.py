@@ -7,6 +7,7 @@ import grpc
 
 from banditd._core import Core, Management, Options, Serving, Transport, parse_targets
 from banditd._decisions import Counters, Decision, EventId, Unit
+from banditd._experiments import Duration
 from banditd._messages import checks, items
 
 
@@ -23,6 +24,7 @@ class BaseClient:
         management_timeout: float = 30.0,
         buffer_size: int = 10_000,
         actor: str | None = None,
+        sticky_cache: Duration | None = None,
     ) -> None:
         """Makes a client. It connects at its first call.
 
@@ -34,6 +36,9 @@ class BaseClient:
             management_timeout: The default deadline for every other call.
             buffer_size: How many rewards `report_later` holds before it drops new ones.
             actor: Who makes the changes, for the experiments' history.
+            sticky_cache: For how long a unit's repeat selections are answered from memory, as
+                seconds, a timedelta or text such as "30s"; at most a day. A pause or any other
+                change made elsewhere reaches that unit up to that much later. Off by default.
         """
         options = Options(
             parse_targets(target),
@@ -43,6 +48,7 @@ class BaseClient:
             checks.timeout("management_timeout", management_timeout),
             buffer_size,
             None if actor is None else checks.name("actor", actor),
+            checks.duration("sticky_cache", 0 if sticky_cache is None else sticky_cache),
         )
         self._core = Core(options, self._transport)
         self._serving, self._management = Serving(self._core), Management(self._core)

@@ -14,7 +14,10 @@ from banditd._messages import items
 
 
 class Client(BaseClient):
-    """A client of banditd. Make one and share it: it is safe across threads and forks."""
+    """A client of banditd. Make one and share it: it is safe across threads and forks.
+
+    It merges the selections and rewards of concurrent threads into batches.
+    """
 
     _transport = BlockingTransport
 
@@ -47,7 +50,7 @@ class Client(BaseClient):
             request_id: For retries of your own: a repeat within a minute gets the first answer.
             exclude_arms: Arms that this request cannot show, such as those out of stock.
             context: Who is asking, such as {"device": "phone"}, for an experiment with
-                `segment_by`. An integer counts as its digits, and a bool as "true" or "false".
+                `segment_by`. Values count as text: 2.0 as "2", and True as "true".
             timeout: Seconds, in place of the client's.
         """
         return finish(
@@ -159,7 +162,8 @@ class Client(BaseClient):
 
         `arms` is names or Arms, or a mapping from name to payload. The settings are the fields of
         Experiment, such as `policy`, `reward_max`, `reward_window` and `uniform_share`. Durations
-        are timedeltas or seconds. What is left out or None takes its default in the proto file.
+        are timedeltas, seconds or text such as "1h". What is left out or None takes its default in
+        the proto file.
         """
         return finish(self._management.create(name, arms, settings, timeout))
 

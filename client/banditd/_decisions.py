@@ -8,7 +8,7 @@ from uuid import UUID
 
 from banditd._experiments import Arm
 
-Context: TypeAlias = Mapping[str, str | int | bool | None]
+Context: TypeAlias = Mapping[str, str | int | float | bool | UUID | None]
 Unit: TypeAlias = str | int | UUID
 EventId: TypeAlias = str | int | UUID
 

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from datetime import datetime, timedelta
 from enum import StrEnum
-from typing import Literal, TypedDict
+from typing import Literal, TypeAlias, TypedDict
 
 from banditd._audits import WinnerBasis
+
+Duration: TypeAlias = timedelta | float | str  # a number is seconds, and text is such as "1h"
 
 
 class Policy(StrEnum):
@@ -82,7 +84,7 @@ class AutoConclude:
 
     confidence: float | None = None
     tolerance: float = 0.0
-    min_duration: timedelta | float | None = None
+    min_duration: Duration | None = None
     basis: WinnerBasis | str | None = None
 
     def __eq__(self, other: object) -> bool:
@@ -129,16 +131,16 @@ class Experiment:
 
 
 class ChangeableSettings(TypedDict, total=False):
-    """The keyword arguments of `update`. Durations are timedeltas or seconds."""
+    """The keyword arguments of `update`."""
 
     description: str | None
     control: str | None
     policy: Policy | str
     alpha: float | None
-    half_life: timedelta | float | Literal[False] | None
+    half_life: Duration | Literal[False] | None
     uniform_share: float | None
     auto_conclude: AutoConclude | bool | None
-    log_retention: timedelta | float | None
+    log_retention: Duration | None
     metrics: Sequence[Metric | str] | None
 
 
@@ -149,8 +151,8 @@ class Settings(ChangeableSettings, total=False):
     reward_max: float | None
     sigma: float | None
     default_reward: float | None
-    reward_window: timedelta | float | None
-    unit_ttl: timedelta | float | None
+    reward_window: Duration | None
+    unit_ttl: Duration | None
     aggregation: Aggregation | str | None
     clip: bool | None
     ignore_missing: bool | None

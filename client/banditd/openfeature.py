@@ -156,8 +156,6 @@ def _attributes(context: EvaluationContext) -> dict[str, str]:
     """
     usable = []
     for name, value in context.attributes.items():
-        if isinstance(value, float):
-            value = int(value) if value.is_integer() else repr(value)
         with suppress(InvalidArgument):
             size = len((text := checks.context_value(name, value)).encode())
             if _NAME.fullmatch(checks.text("name", name)) and size <= _MAX_VALUE_BYTES:

@@ -1,11 +1,13 @@
 import inspect
 import uuid
+from datetime import timedelta
 from decimal import Decimal
 
 import numpy as np
 import pytest
 
 from banditd import Arm, AsyncClient, AutoConclude, Client, InvalidArgument, Selection
+from tests.client.conftest import PATIENT
 
 BAD_CALLS = {
     "experiment must be a string, not int": lambda c: c.select(7),
@@ -32,7 +34,9 @@ BAD_CALLS = {
     "arms must be a list.* not set": lambda c: c.create("e", {"a", "b"}),
     "payload must be a string, not dict": lambda c: c.create("e", {"a": {}, "b": {}}),
     "Choose one of ucb1, kl-ucb, imed, thompson": lambda c: c.create("e", ["a"], policy="greedy"),
-    "reward_window must be a timedelta": lambda c: c.create("e", ["a"], reward_window="1h"),
+    "reward_window must be a timedelta": lambda c: c.create("e", ["a"], reward_window=[1]),
+    "half_life cannot be '1h30m'.* one unit": lambda c: c.update("e", half_life="1h30m"),
+    "log_retention cannot be '999": lambda c: c.update("e", log_retention="999999999.9999999999d"),
     "unit_ttl cannot be inf": lambda c: c.create("e", ["a"], unit_ttl=float("inf")),
     "min_duration cannot be": lambda c: c.update(
         "e", auto_conclude=AutoConclude(min_duration=1e20)
@@ -79,6 +83,23 @@ def test_units_and_rewards_take_the_types_that_applications_have(connect, script
     assert [client.select("e", unit=unit).arm for unit in units] == ["0", "7", str(key), "é"]
     rewards = [True, np.float32(0.5), Decimal("0.25"), 0]
     assert [client.report("e~id", reward).mean for reward in rewards] == [1, 0.5, 0.25, 0]
+
+
+def test_a_duration_may_be_given_as_on_the_command_line(connect, server, name):
+    client = connect(server.address)
+    rule = AutoConclude(min_duration="1.5 d")
+    made = client.create(name, ["a", "b"], reward_window="90m", unit_ttl="7d", auto_conclude=rule)
+    assert (made.reward_window, made.unit_ttl) == (timedelta(minutes=90), timedelta(days=7))
+    assert made.auto_conclude.min_duration == timedelta(hours=36)
+    assert client.update(name, half_life="2500ms").half_life == timedelta(seconds=2.5)
+
+
+def test_a_number_in_a_context_is_sent_as_ofrep_reads_it(scripted):
+    numbers = [2, 2.0, -0.0, 41.5, 1e-7, np.float64(0.1), np.float32(0.5), float("inf")]
+    with Client(scripted.address, timeout=PATIENT) as client:
+        client.select_many(Selection("e", context={"x": number}) for number in numbers)
+    sent = [one.context["x"] for one in scripted.requests[0].selects]
+    assert sent == ["2", "2", "0", "41.5", "1e-07", "0.1", "0.5", "inf"]
 
 
 def test_a_malformed_item_fails_alone(connect, scripted):

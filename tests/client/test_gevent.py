@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -38,6 +39,10 @@ def show(page):
 """
 
 
+def calls_in(request):
+    return max(len(getattr(request, "selects", ())), 1)
+
+
 @pytest.mark.parametrize("setup", ["plain", "preloaded", "init_gevent"])
 def test_pages_are_served_while_other_calls_wait_for_a_hung_service(scripted, tmp_path, setup):
     (tmp_path / "pages.py").write_text(APP)
@@ -59,7 +64,7 @@ def test_pages_are_served_while_other_calls_wait_for_a_hung_service(scripted, tm
             get("reward")
             wait_for(lambda: scripted.requests)
             waiting = visitors.map(get, pages)
-            wait_for(lambda: len(scripted.requests) > len(pages))
+            wait_for(lambda: sum(map(calls_in, scripted.requests)) > len(pages))
             assert get("unrelated")["rewards_waiting"] == 1
         finally:
             scripted.released.set()
@@ -88,3 +93,19 @@ assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
     assert (done.returncode, done.stderr) == (0, "")
     batches = [one for one in scripted.requests if isinstance(one, pb.BatchRequest)]
     assert sorted(item.reward for batch in batches for item in batch.rewards) == [1, 2]
+
+
+@pytest.mark.parametrize("has_patched_locks", [True, False])
+def test_a_greenlet_that_is_killed_strands_no_other(scripted, has_patched_locks):
+    program = f"""
+from gevent import monkey; monkey.patch_all(thread={has_patched_locks})
+import gevent, banditd
+client = banditd.Client({scripted.address!r}, timeout=20)
+calls = [gevent.spawn(client.select, "e", unit=unit) for unit in range(10)]
+gevent.sleep(0.1)
+calls.pop().kill()  # it has the latest deadline, so it is sending for the others
+print(*(call.get().arm for call in calls))
+"""
+    scripted.before = lambda _: time.sleep(0.3)
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("0 1 2 3 4 5 6 7 8\n", "")

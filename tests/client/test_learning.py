@@ -43,7 +43,7 @@ def test_every_way_to_select_takes_a_context(bandit, server, name):
     ("context", "words"),
     [
         ("phone", "a mapping"),
-        ({"age": 41.5}, r"context\['age'\] must be"),
+        ({"age": [41]}, r"context\['age'\] must be"),
         ({1: "x"}, "attribute must be a string"),
         ({"x": "\ud800"}, "surrogate"),
         ({"x": "v" * 16_000}, "too long"),

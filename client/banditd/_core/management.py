@@ -1,8 +1,8 @@
 """The calls that define, steer and read experiments. Client has each call's documentation."""
 
 import time
-from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from contextlib import aclosing, contextmanager
 from typing import Any
 
 from google.protobuf.field_mask_pb2 import FieldMask
@@ -33,10 +33,11 @@ class Management:
     ) -> Experiment:
         _refuse_unknown("create", settings, Settings)
         experiment = encode.experiment(name, {"arms": arms, **settings})
-        return await self._experiment(pb.CreateExperimentRequest(experiment=experiment), timeout)
+        return await self._change(name, pb.CreateExperimentRequest(experiment=experiment), timeout)
 
     async def get(self, name: str, timeout: Timeout) -> Experiment:
-        return await self._experiment(pb.GetExperimentRequest(name=_name(name)), timeout)
+        response = await self._call(pb.GetExperimentRequest(name=_name(name)), timeout)
+        return decode(Experiment, response.experiment)
 
     async def changes(self, name: str, timeout: Timeout) -> list[Change]:
         pages = await self._pages(pb.ListChangesRequest(name=_name(name)), timeout)
@@ -75,7 +76,7 @@ class Management:
         experiment = encode.experiment(name, changes)
         experiment.etag = _etag(etag)
         request = pb.UpdateExperimentRequest(experiment=experiment, update_mask=mask)
-        return await self._experiment(request, deadline - time.monotonic())
+        return await self._change(name, request, deadline - time.monotonic())
 
     async def _without_known_names(self, name: str, metrics: object, timeout: Timeout) -> object:
         """A bare name is sent as the default settings, which would switch a guardrail off."""
@@ -89,7 +90,7 @@ class Management:
         self, name: str, arm: object, etag: str | None, timeout: Timeout
     ) -> Experiment:
         request = pb.AddArmRequest(name=_name(name), arm=encode.arm(arm), etag=_etag(etag))
-        return await self._experiment(request, timeout)
+        return await self._change(name, request, timeout)
 
     async def retire_arm(
         self, name: str, arm: str, etag: str | None, timeout: Timeout
@@ -97,23 +98,24 @@ class Management:
         request = pb.RetireArmRequest(
             name=_name(name), arm=checks.name("arm", arm), etag=_etag(etag)
         )
-        return await self._experiment(request, timeout)
+        return await self._change(name, request, timeout)
 
     async def pause(self, name: str, timeout: Timeout) -> Experiment:
-        return await self._experiment(pb.PauseExperimentRequest(name=_name(name)), timeout)
+        return await self._change(name, pb.PauseExperimentRequest(name=_name(name)), timeout)
 
     async def resume(self, name: str, reopen: bool, timeout: Timeout) -> Experiment:
         request = pb.ResumeExperimentRequest(name=_name(name), reopen=checks.flag("reopen", reopen))
-        return await self._experiment(request, timeout)
+        return await self._change(name, request, timeout)
 
     async def conclude(self, name: str, winner: str, timeout: Timeout) -> Experiment:
         request = pb.ConcludeExperimentRequest(
             name=_name(name), winner=checks.name("winner", winner)
         )
-        return await self._experiment(request, timeout)
+        return await self._change(name, request, timeout)
 
     async def delete(self, name: str, timeout: Timeout) -> None:
-        await self._call(pb.DeleteExperimentRequest(name=_name(name)), timeout)
+        with self._outdating(name):
+            await self._call(pb.DeleteExperimentRequest(name=_name(name)), timeout)
 
     async def audit(
         self,
@@ -161,8 +163,18 @@ class Management:
         deadline = time.monotonic() + self._seconds(timeout)
         return await self._core.state().retrier.call(method, request, deadline)
 
-    async def _experiment(self, request: Message, timeout: Timeout) -> Experiment:
-        return decode(Experiment, (await self._call(request, timeout)).experiment)
+    async def _change(self, name: str, request: Message, timeout: Timeout) -> Experiment:
+        with self._outdating(name):
+            return decode(Experiment, (await self._call(request, timeout)).experiment)
+
+    @contextmanager
+    def _outdating(self, name: str) -> Iterator[None]:
+        """Drops the experiment's cached decisions afterwards. A call that fails may yet count."""
+        try:
+            yield
+        finally:
+            if cache := self._core.state().sticky_cache:
+                cache.forget(name)
 
 
 def _name(name: str) -> str:

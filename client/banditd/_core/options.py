@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from datetime import timedelta
 from urllib.parse import quote
 
 import grpc
@@ -21,6 +22,7 @@ class Options:
     management_timeout: float
     buffer_size: int
     actor: str | None
+    sticky_cache: timedelta
 
     def __post_init__(self) -> None:
         if not (self.token is None or isinstance(self.token, str) or callable(self.token)):
@@ -32,6 +34,8 @@ class Options:
         for name in ("timeout", "management_timeout", "buffer_size"):
             if getattr(self, name) <= 0:
                 raise invalid(f"{name} must be above 0.")
+        if not timedelta(0) <= self.sticky_cache <= timedelta(days=1):
+            raise invalid("sticky_cache must be from 0, which is off, to 1 day.")
 
     def metadata(self) -> Metadata:
         """The headers for one call, with the token as it is now. No error quotes the token."""

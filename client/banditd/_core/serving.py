@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Hashable
 from typing import Any
 
 from banditd import _errors
@@ -15,7 +15,6 @@ from banditd._errors import BanditError, DeadlineExceeded, InvalidArgument, Unav
 from banditd._experiments import Arm
 from banditd._messages import checks, items
 from banditd._messages.items import Item
-from banditd.v1 import banditd_pb2 as pb
 
 # When more experiments than this are in trouble the cause is common to them, and a batch for each
 # would add to it.
@@ -29,7 +28,7 @@ class Serving:
     def __init__(self, core: Core) -> None:
         self._state = core.state
         self._timeout = core.options.timeout
-        self._send = _send_merged if core.transport is AsyncioTransport else _send_alone
+        self._is_async = core.transport is AsyncioTransport
 
     async def select(
         self,
@@ -46,12 +45,18 @@ class Serving:
             experiment, unit, fallback, force_arm, request_id, exclude_arms, context
         )
         state, began = self._state(), time.monotonic()
-        seconds = self._timeout if timeout is None else checks.timeout("timeout", timeout)
+        seconds = self._seconds(timeout)
+        cache = state.sticky_cache
+        if cache and (cached := cache.get(item, began)):
+            return cached
         result: Decision | BanditError | None = None
         if fallback is not None:
             result = _known_outage(state, experiment, began)
         if result is None:
+            version = cache.version if cache else 0
             result = await self._send(state, item, seconds)
+            if cache:
+                cache.put(item, result, began, version)
             if type(result) is Decision and not state.breaker.troubled:
                 return result
             self._learn(state, experiment, result, began, seconds)
@@ -63,8 +68,9 @@ class Serving:
     async def report(self, item: Item | None, timeout: float | None) -> Receipt:
         if item is None:  # it is for a fallback
             return items.IGNORED
-        seconds = self._timeout if timeout is None else checks.timeout("timeout", timeout)
-        result: Receipt | BanditError = await self._send(self._state(), item, seconds)
+        result: Receipt | BanditError = await self._send(
+            self._state(), item, self._seconds(timeout)
+        )
         if isinstance(result, BanditError):
             raise result
         return result
@@ -72,8 +78,13 @@ class Serving:
     async def cancel(self, item: Item | None, timeout: float | None) -> bool:
         if item is None:  # it is for a fallback
             return False
-        # In a batch, whose id makes a retry safe even if the unit has a new decision by then.
-        await self._send_slots(self._state(), slots := [item], timeout)
+        state = self._state()
+        try:
+            # In a batch, whose id makes a retry safe even if the unit has a new decision by then.
+            await self._send_slots(state, slots := [item], timeout)
+        finally:
+            if state.sticky_cache:
+                state.sticky_cache.forget_cancelled(item)
         result: Any = slots[0]
         if isinstance(result, BanditError):
             raise result
@@ -87,23 +98,28 @@ class Serving:
         self, selections: object, timeout: float | None
     ) -> list[Decision | BanditError]:
         state, began = self._state(), time.monotonic()
+        cache = state.sticky_cache
+        version = cache.version if cache else 0
         slots: list[Any] = []
         asked: list[tuple[str, str | Arm | None]] = []
         for one in checks.listed("selections", selections):
             slot, experiment, fallback = _selection(one)
-            if fallback is not None:
+            cached = cache.get(slot, began) if cache and isinstance(slot, dict) else None
+            if not cached and fallback is not None:
                 slot = _known_outage(state, experiment, began) or slot
-            slots.append(slot)
+            slots.append(cached or slot)
             asked.append((experiment, fallback))
         items_sent = slots.copy()
         try:
             sent = await self._send_slots(state, slots, timeout)
-        except asyncio.CancelledError:  # the answers of earlier batches are lost with it
+        except (asyncio.CancelledError, KeyboardInterrupt):  # earlier batches' answers are lost
             for cancel in filter(None, map(items.cancel_unseen, items_sent, slots)):
                 state.canceller.add(cancel)
             raise
-        seconds = self._timeout if timeout is None else timeout
+        seconds = self._seconds(timeout)
         for index in sent:
+            if cache:
+                cache.put(items_sent[index], slots[index], began, version)
             if type(slots[index]) is not Decision or state.breaker.troubled:
                 self._learn(state, asked[index][0], slots[index], began, seconds)
         return [
@@ -126,9 +142,18 @@ class Serving:
 
     async def close(self, timeout: float) -> None:
         state, seconds = self._state(), checks.timeout("timeout", timeout)
-        if self._send is _send_merged:
-            await state.merger().drop_unwanted()
+        if self._is_async:
+            await state.task_merger().drop_unwanted()
         await state.retrier.transport.run(lambda: state.close(seconds))
+
+    def _seconds(self, timeout: float | None) -> float:
+        return self._timeout if timeout is None else checks.timeout("timeout", timeout)
+
+    def _send(self, state: ProcessState, item: Item, seconds: float) -> Awaitable[Any]:
+        """Gives the item's result or error. Calls that are made at the same time share a batch."""
+        merger = state.task_merger() if self._is_async else state.thread_merger
+        key = _batch_key(state, item["experiment"], seconds)
+        return merger.submit(item, time.monotonic() + seconds, key)
 
     async def _send_slots(
         self, state: ProcessState, slots: list[Any], timeout: float | None
@@ -163,35 +188,17 @@ class Serving:
             state.breaker.failed(experiment, result, began, time.monotonic())
 
 
-async def _send_alone(state: ProcessState, item: Item, seconds: float) -> Any:
-    """Gives the item's result, or returns its error."""
-    deadline, own_id = time.monotonic() + seconds, ""
-    try:
-        if items.is_reward(item):
-            reward = pb.ReportRewardRequest(**item)
-            return items.receipt(item, await state.retrier.call("ReportReward", reward, deadline))
-        selection = pb.SelectArmRequest(**item)
-        if not selection.request_id:
-            selection.request_id = own_id = items.new_request_id()
-        return items.decision(item, await state.retrier.call("SelectArm", selection, deadline))
-    except BanditError as error:
-        if own_id and _errors.is_in_doubt(error):
-            state.canceller.add(items.cancel_request(item["experiment"], own_id))
-        return error
-
-
-def _send_merged(state: ProcessState, item: Item, seconds: float) -> Awaitable[Any]:
-    """As `_send_alone`, in one batch with the calls that are made at the same time."""
+def _batch_key(state: ProcessState, experiment: str, seconds: float) -> Hashable:
+    """Only calls with the same key may share a batch."""
     # A batch is as slow as its slowest item, so an experiment in trouble travels alone.
-    troubled, key = state.breaker.troubled, ""
-    if item["experiment"] in troubled:
-        key = item["experiment"] if len(troubled) <= _MOST_TRAVELLING_ALONE else _ALL_TROUBLED
+    troubled, group = state.breaker.troubled, ""
+    if experiment in troubled:
+        group = experiment if len(troubled) <= _MOST_TRAVELLING_ALONE else _ALL_TROUBLED
     # A batch waits for a silent replica for half of its longest timeout before it tries another,
     # which must leave time for the shortest.
-    timeout_class = 0
     if len(state.replicas) > 1 and seconds > 0:
-        timeout_class = round(math.log2(seconds) * _TIMEOUT_CLASSES_PER_DOUBLING)
-    return state.merger().submit(item, time.monotonic() + seconds, (key, timeout_class))
+        return group, round(math.log2(seconds) * _TIMEOUT_CLASSES_PER_DOUBLING)
+    return group
 
 
 def _selection(one: object) -> tuple[Item | BanditError, str, str | Arm | None]:

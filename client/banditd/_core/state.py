@@ -6,13 +6,15 @@ import time
 
 from banditd._core.batches.buffer import RewardBuffer
 from banditd._core.batches.canceller import Canceller
-from banditd._core.batches.merger import Merger
+from banditd._core.batches.task_merger import TaskMerger
+from banditd._core.batches.thread_merger import ThreadMerger
 from banditd._core.breaker import Breaker
 from banditd._core.calls.replicas import Replicas
 from banditd._core.calls.retries import Retrier
 from banditd._core.calls.transport import BlockingTransport, Channels, Transport
 from banditd._core.counting import Counting
 from banditd._core.options import Options
+from banditd._core.sticky_cache import StickyCache
 
 
 class ProcessState:
@@ -24,21 +26,24 @@ class ProcessState:
         self.channels = Channels(options)
         self.replicas = Replicas(options, self.channels)
         self.retrier = Retrier(transport(self.channels), self.replicas, self.counting)
-        background = Retrier(BlockingTransport(self.channels), self.replicas, self.counting)
-        self.buffer = RewardBuffer(background, options, self.counting)
-        self.canceller = Canceller(background)
+        blocking = Retrier(BlockingTransport(self.channels), self.replicas, self.counting)
+        self.buffer = RewardBuffer(blocking, options, self.counting)
+        self.canceller = Canceller(blocking)
+        self.thread_merger = ThreadMerger(blocking, self.canceller.add)
+        seconds = options.sticky_cache.total_seconds()
+        self.sticky_cache = StickyCache(seconds) if seconds else None
         self._patience = options.timeout
-        self._mergers: dict[asyncio.AbstractEventLoop, Merger] = {}
+        self._task_mergers: dict[asyncio.AbstractEventLoop, TaskMerger] = {}
 
-    def merger(self) -> Merger:
+    def task_merger(self) -> TaskMerger:
         """That of the running event loop."""
         loop = asyncio.get_running_loop()
-        merger = self._mergers.get(loop)
+        merger = self._task_mergers.get(loop)
         if merger is None:
-            for old in self._mergers.copy():
+            for old in self._task_mergers.copy():
                 if old.is_closed():
-                    self._mergers.pop(old, None)
-            merger = self._mergers[loop] = Merger(self.retrier, self.canceller.add)
+                    self._task_mergers.pop(old, None)
+            merger = self._task_mergers[loop] = TaskMerger(self.retrier, self.canceller.add)
         return merger
 
     def flush(self, timeout: float) -> bool:
@@ -53,6 +58,8 @@ class ProcessState:
         self.buffer.close(timeout)
         self.canceller.flush(end - time.monotonic(), self._patience)
         self.channels.close()
+        if self.sticky_cache:
+            self.sticky_cache.forget()
 
 
 class Core:

@@ -4,10 +4,12 @@ import math
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
+from numbers import Real
 from typing import SupportsFloat, SupportsIndex
 from uuid import UUID
 
 from banditd._errors import InvalidArgument, invalid
+from banditd._messages import durations
 
 # No name or id that the service accepts is longer, and a batch of such fits in one message.
 _MAX_NAME_LENGTH = 1024
@@ -74,12 +76,20 @@ def context(given: object, beside: Sequence[str] = ()) -> dict[str, str]:
 
 
 def context_value(attribute: str, value: object) -> str:
+    """As text, and the same as over OFREP: 2, 2.0 and "2" are one value."""
     if type(value) is str and value.isascii():
         return value
     if value is None or isinstance(value, bool):
         return {None: "", True: "true", False: "false"}[value]
     field = f"context[{reprlib.repr(attribute)}]"
-    return text(field, value) if isinstance(value, str) else identifier(field, value)
+    if isinstance(value, str):
+        return text(field, value)
+    if isinstance(value, UUID | SupportsIndex):
+        return identifier(field, value)
+    if not isinstance(value, Real):
+        raise wrong_type(field, "a string, a number, a bool, a UUID or None", value)
+    real = number(field, value)
+    return str(int(real) if real.is_integer() else real)
 
 
 def unit(value: object) -> str:
@@ -120,12 +130,15 @@ def flag(field: str, value: object) -> bool:
 def duration(field: str, value: object) -> timedelta:
     if isinstance(value, timedelta):
         return value
-    if isinstance(value, bool) or not isinstance(value, SupportsFloat):
-        raise wrong_type(field, "a timedelta or a number of seconds", value)
+    if isinstance(value, bool) or not isinstance(value, str | SupportsFloat):
+        raise wrong_type(field, 'a timedelta, a number of seconds or text such as "1h"', value)
     try:
-        return timedelta(seconds=float(value))
-    except (OverflowError, ValueError):
-        raise invalid(f"{field} cannot be {reprlib.repr(value)} seconds.") from None
+        read = durations.parse(value) if isinstance(value, str) else timedelta(seconds=float(value))
+    except (OverflowError, TypeError, ValueError):
+        read = None
+    if read is None:
+        raise invalid(f"{field} cannot be {reprlib.repr(value)}. Use {durations.ADVICE}.")
+    return read
 
 
 def timeout(field: str, value: object) -> float:

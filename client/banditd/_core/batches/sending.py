@@ -1,6 +1,5 @@
-"""Sends items as one batch, and again unchanged while some of them meet an outage."""
+"""Sends one item or a batch, and again unchanged while it meets an outage."""
 
-import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -17,6 +16,25 @@ MAX_ITEMS = 200
 
 # Takes the cancel for selections that may have been made, but whose answers never came.
 Abandon = Callable[[Item], None]
+
+
+async def send_alone(retrier: Retrier, item: Item, deadline: float, abandon: Abandon) -> Any:
+    """Gives the result of a selection or reward, or returns its error."""
+    own_id = ""
+    try:
+        if is_reward(item):
+            reward = pb.ReportRewardRequest(**item)
+            return messages.receipt(item, await retrier.call("ReportReward", reward, deadline))
+        selection = pb.SelectArmRequest(**item)
+        if "request_id" not in item:
+            selection.request_id = own_id = messages.new_request_id()
+        return messages.decision(item, await retrier.call("SelectArm", selection, deadline))
+    except BaseException as error:
+        if own_id and (not isinstance(error, BanditError) or _errors.is_in_doubt(error)):
+            abandon(messages.cancel_request(item["experiment"], own_id))
+        if isinstance(error, BanditError):
+            return error
+        raise
 
 
 async def send_batch(
@@ -85,8 +103,9 @@ async def send_batch(
             settle(index, error or _errors.copy_of(failure))
         if None in unsettled.values():
             return failure
-    except asyncio.CancelledError:
-        is_in_doubt = True
+    except BaseException as interruption:
+        # Not while the collector frees a task of a closed loop: any lock may be held then.
+        is_in_doubt = not isinstance(interruption, GeneratorExit)
         raise
     finally:
         if abandon and (unwanted or is_in_doubt):

@@ -16,29 +16,30 @@ class _ForkLock:
         self.reset()
 
     def reset(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # quicker to take than through its condition
+        self._changed = threading.Condition(self._lock)
         self._calls = 0
         self._forks = 0
 
     def enter(self) -> None:
-        with self._changed:
+        with self._lock:
             while self._forks:
                 self._changed.wait()
             self._calls += 1
 
     def leave(self) -> None:
-        with self._changed:
+        with self._lock:
             self._calls -= 1
             if self._forks:
                 self._changed.notify_all()
 
     def before_fork(self) -> None:
-        with self._changed:
+        with self._lock:
             self._forks += 1
             self._changed.wait_for(lambda: not self._calls, _MAX_WAIT)
 
     def after_fork(self) -> None:
-        with self._changed:
+        with self._lock:
             self._forks -= 1
             self._changed.notify_all()
 

@@ -27,6 +27,14 @@ def cooperate_with_gevent() -> None:
         _let_forked_children_exit()
 
 
+def lock_stalls_greenlets() -> bool:
+    """Whether gevent runs with real locks. A greenlet that waits for one stops all the others."""
+    monkey = sys.modules.get("gevent.monkey")
+    if monkey is None:
+        return False
+    return bool(monkey.is_module_patched("socket") and not monkey.is_module_patched("threading"))
+
+
 @cache
 def _let_forked_children_exit() -> None:
     """Has them skip the destructors of C libraries, once Python has shut down as usual.

@@ -94,6 +94,8 @@ class Replicas:
     def pick(self, tried: Container[Replica], now: float) -> tuple[Replica, bool]:
         """The best replica not yet tried, and whether a trusted one is left besides."""
         self._last_used = now
+        if len(self._all) == 1:
+            return self._all[0], False
         untried = [replica for replica in self._all if replica not in tried]
         trusted = [replica for replica in untried if replica.trusted(now)]
         best = trusted or [replica for replica in untried if not replica.suspect] or untried

@@ -39,14 +39,14 @@ class Retrier:
         self._replicas = replicas
         self._counting = counting
 
-    async def call(
+    def call(
         self,
         method: str,
         request: object,
         deadline: float,
         accept: Callable[[Any], None] | None = None,
-    ) -> Any:
-        """Returns the response. `accept` sees each one, and raises Unavailable to have another."""
+    ) -> Awaitable[Any]:
+        """Gives the response. `accept` sees each one, and raises Unavailable to have another."""
 
         async def attempt(replica: Replica, timeout: float) -> Any:
             response = await self.transport.call(replica.target, method, request, timeout)
@@ -55,7 +55,7 @@ class Retrier:
                 accept(response)
             return response
 
-        return await self._retry(attempt, deadline)
+        return self._retry(attempt, deadline)
 
     async def stream(
         self, method: str, request: object, timeout: float

@@ -78,8 +78,10 @@ class Channels:
         send, metadata = self._methods[target][method], self._options.metadata()
         fork_lock.enter()
         try:
-            with self.translated(target):
-                return send(request, metadata=metadata, timeout=timeout, **flags)
+            return send(request, metadata=metadata, timeout=timeout, **flags)
+        except (grpc.RpcError, ValueError):
+            with self.translated(target):  # only now, since entering it takes microseconds
+                raise
         finally:
             fork_lock.leave()
 

@@ -73,7 +73,7 @@ class _Queue:
     in_flight: dict[_PendingBatch, asyncio.Task[None]] = field(default_factory=dict)
 
 
-class Merger:
+class TaskMerger:
     def __init__(self, retrier: Retrier, abandon: Abandon) -> None:
         self._retrier = retrier
         self._abandon = abandon

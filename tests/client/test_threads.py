@@ -1,0 +1,161 @@
+"""Threads that share one Client."""
+
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import pytest
+
+from banditd import Client, DeadlineExceeded, NotFound
+from banditd._core.batches import thread_merger
+from banditd.v1 import banditd_pb2 as pb
+from tests.client.conftest import PATIENT
+from tests.client.scripted import Refusal
+from tests.support.waiting import wait_for
+
+
+def batches(scripted):
+    return [one for one in scripted.requests if isinstance(one, pb.BatchRequest) and one.selects]
+
+
+def cancels(scripted):
+    sent = (one for one in scripted.requests if isinstance(one, pb.BatchRequest))
+    return [one.decision_id or one.request_id for batch in sent for one in batch.cancels]
+
+
+class Crowd:
+    """Keeps two calls in flight, so that later ones queue until `go`."""
+
+    def __init__(self, client, threads, scripted):
+        self.client, self.threads, self._gate = client, threads, threading.Event()
+        scripted.reward = lambda _: self._gate.wait() and pb.ReportRewardResponse()
+        for _ in range(2):
+            threads.submit(client.report, "e~id", 1)
+        wait_for(lambda: len(scripted.requests) == 2)
+
+    def queued(self):
+        return len(self.client._core.state().thread_merger._queues[""]._waiting)
+
+    def select(self, experiment="e", **options):
+        before = self.queued()
+        call = self.threads.submit(self.client.select, experiment, **options)
+        wait_for(lambda: self.queued() > before or call.done(), "the call to queue")
+        return call
+
+    def go(self):
+        self._gate.set()
+
+
+@pytest.fixture
+def crowd(scripted, monkeypatch):
+    monkeypatch.setattr(thread_merger, "_MAX_QUEUE_TIME", PATIENT)
+    with ThreadPoolExecutor(256) as threads, Client(scripted.address, timeout=PATIENT) as client:
+        crowd = Crowd(client, threads, scripted)
+        yield crowd
+        crowd.go()
+        scripted.released.set()
+
+
+def test_every_decision_and_reward_of_many_threads_counts_once(server, name):
+    def visit(unit):
+        decision = client.select(name, unit=unit)
+        assert client.report(decision, 1).arm == decision.arm
+        assert client.select(name, unit=unit).id == decision.id
+        return decision.round
+
+    server.api.create(name)
+    with Client(server.address, timeout=PATIENT) as client, ThreadPoolExecutor(32) as threads:
+        assert sorted(threads.map(visit, range(300))) == list(range(1, 301))
+    pulls, observations, _ = map(sum, zip(*server.api.totals(name).values(), strict=True))
+    assert pulls == observations == 300
+
+
+def test_a_lone_call_is_sent_by_its_own_thread_and_in_no_batch(scripted):
+    senders = []
+    with Client(scripted.address, token=lambda: senders.append(threading.get_ident())) as client:
+        for _ in range(5):
+            client.select("e", timeout=PATIENT)
+    assert senders == [threading.get_ident()] * 5
+    assert not batches(scripted)
+
+
+def test_queued_calls_share_batches_and_get_their_own_answers(crowd, scripted):
+    calls = [crowd.threads.submit(crowd.client.select, "e", unit=unit) for unit in range(230)]
+    wait_for(lambda: crowd.queued() == 230)
+    crowd.go()
+    assert [call.result().arm for call in calls] == [str(unit) for unit in range(230)]
+    assert sorted(len(batch.selects) for batch in batches(scripted)) == [30, 200]
+
+
+def test_a_call_fails_or_falls_back_alone_and_a_retry_repeats_the_batch(crowd, scripted):
+    answer = scripted.select
+
+    def select(request):
+        if request.experiment == "missing":
+            raise Refusal("NOT_FOUND", "EXPERIMENT_NOT_FOUND")
+        if len(batches(scripted)) == 1:
+            raise Refusal("UNAVAILABLE", "STORE_UNAVAILABLE")
+        return answer(request)
+
+    scripted.select = select
+    failed, fell_back = crowd.select("missing"), crowd.select("missing", fallback="blue")
+    good = crowd.select(unit="fine")
+    crowd.go()
+    assert type(failed.exception()) is NotFound
+    assert (fell_back.result().arm, good.result().arm) == ("blue", "fine")
+    first, second = batches(scripted)
+    assert first == second
+
+
+def test_each_keeps_its_deadline_and_only_who_gave_up_is_cancelled(crowd, scripted):
+    scripted.before = lambda request: request in batches(scripted) and scripted.hang()
+    patient, hasty = crowd.select(unit="patient"), crowd.select(unit="hasty", timeout=1.5)
+    crowd.go()
+    assert type(hasty.exception()) is DeadlineExceeded
+    assert not patient.done()
+    scripted.released.set()
+    assert patient.result().id == "e~id1"
+    assert crowd.client.flush()
+    assert cancels(scripted) == ["e~id2"]
+
+
+def test_a_call_that_ends_in_the_queue_costs_no_pull_and_strands_nobody(crowd, scripted):
+    kept = crowd.select(unit="kept")
+    assert crowd.client.select("e", unit="expired", fallback="a", timeout=0).is_fallback
+    assert kept.result().round == 1
+    assert not batches(scripted)
+
+
+def test_calls_that_hang_hold_up_no_others(scripted):
+    with ThreadPoolExecutor() as threads, Client(scripted.address, timeout=PATIENT) as client:
+        crowd = Crowd(client, threads, scripted)
+        try:
+            assert [client.select("e").round for _ in range(3)] == [1, 2, 3]
+        finally:
+            crowd.go()
+
+
+@pytest.mark.parametrize("role", ["sender", "passenger"])
+def test_an_interrupted_caller_strands_nobody_and_its_decision_is_cancelled(crowd, scripted, role):
+    def interrupt():
+        wait_for(lambda: crowd.queued() == 3)
+        crowd.go()
+        wait_for(lambda: batches(scripted))
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    scripted.before = lambda request: request in batches(scripted) and scripted.hang()
+    others = [crowd.select(unit=unit) for unit in "ab"]
+    crowd.threads.submit(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        crowd.client.select("e", timeout=PATIENT * 2 if role == "sender" else PATIENT / 2)
+    scripted.released.set()
+    assert [call.result().arm for call in others] == ["a", "b"]
+    assert crowd.client.flush()
+    assert cancels(scripted) == [batches(scripted)[0].request_id if role == "sender" else "e~id3"]
+
+
+def test_closing_ends_the_calls_in_flight_and_those_in_the_queue(crowd):
+    calls = [crowd.select() for _ in range(3)]
+    crowd.client.close()
+    assert not wait(calls, PATIENT / 2).not_done
+    assert {call.exception().reason for call in calls} == {"CLIENT_CLOSED"}
