@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import banditd
+from banditd._messages import durations
 from banditd_service.domain.errors import InvalidField, quote
 
 Name = Annotated[str, typer.Argument(help="The experiment.")]
@@ -20,22 +21,16 @@ POLICY_NAMES = [policy.value for policy in banditd.Policy if policy is not bandi
 POLICY_HELP = f"One of {', '.join(POLICY_NAMES)}."
 PolicyName = Annotated[str, typer.Option(metavar="NAME", help=POLICY_HELP)]
 
-_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}
-_DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(ms|s|m|h|d)")
-
 
 def duration(field: str, text: str) -> timedelta:
-    found = _DURATION.fullmatch("0s" if text == "0" else text.strip())
-    if not found:
-        raise InvalidField(
-            f"{field} is {quote(text)}; use a duration such as 30s, 90m, 2h or 7d, with one unit"
-        )
-    return timedelta(seconds=float(found[1]) * _SECONDS[found[2]])
+    if (parsed := durations.parse(text)) is None:
+        raise InvalidField(f"{field} is {quote(text)}; use {durations.ADVICE}")
+    return parsed
 
 
 def decisions(text: str | int) -> int:
     """A parser for typer. It takes 10000, 10,000 and 1e4."""
-    if _DURATION.fullmatch(text := str(text).strip()):
+    if durations.parse(text := str(text).strip()):
         raise typer.BadParameter(
             f"a simulation has no clock; give the number of decisions that you make in {text}"
         )
