@@ -163,7 +163,7 @@ def test_going_back_to_the_default_keeps_the_newer_format(old, newer, run, name,
 
 def test_a_new_setting_is_checked_compared_and_read_from_files(old, run, name, stored, tmp_path):
     too_long = run("create", name, "a", "b", "--warm-up", "2m", check=False)
-    assert "warm_up is 2m; use 0s to 1m" in too_long.stderr
+    assert "--warm-up is 2m; use 0s to 1m" in too_long.stderr
     file = tmp_path / "experiment.toml"
     file.write_text(
         f'name = "{name}"\narms = ["a", "b"]\nuniform_share = 1\n[auto_conclude]\nquietly = true'
@@ -171,7 +171,7 @@ def test_a_new_setting_is_checked_compared_and_read_from_files(old, run, name, s
     assert json.loads(run("create", "--file", file, "--json").stdout)["auto_conclude"]["quietly"]
     check_the_release_refuses(old, name, stored)
     other = run("create", name, "a", "b", "--uniform-share", 1, "--auto-conclude", check=False)
-    assert "auto_conclude.quietly was 'on', not 'off'" in other.stderr
+    assert "--quietly was 'on', not 'off'" in other.stderr
 
 
 def test_a_new_policy_is_served_verified_and_simulated(old, newer, run, name, stored):

@@ -1,15 +1,31 @@
-"""Load through the blocking Client, be it the working tree's or the release's."""
+"""Load through the Python clients, be they the working tree's or the release's. Each gives a rate."""
 
+import asyncio
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
-from banditd import Client
+from banditd import AsyncClient, Client
+
+
+def many_tasks(address, name, tasks, each):
+    async def run():
+        async with AsyncClient(address, timeout=10) as client:
+
+            async def work():
+                for _ in range(each):
+                    await client.select(name)
+
+            await client.get(name)
+            started = time.perf_counter()
+            await asyncio.gather(*(work() for _ in range(tasks)))
+            return tasks * each / (time.perf_counter() - started)
+
+    return asyncio.run(run())
 
 
 def many_threads(address, name, threads, each):
-    """Decisions a second through one Client. It makes exactly `threads * each` pulls."""
     all_started = threading.Barrier(threads + 1, timeout=60)
     with Client(address, timeout=10) as client, ThreadPoolExecutor(threads) as pool:
 
@@ -28,23 +44,21 @@ def many_threads(address, name, threads, each):
 
 
 def lone_calls(address, name, calls):
-    """The median milliseconds of a selection with nothing else in flight. Each is a pull."""
     with Client(address, timeout=10) as client:
         client.get(name)
-        return _median_ms(client, name, None, calls)
+        return _median_rate(client, name, None, calls)
 
 
 def returning_unit(address, name, calls):
-    """The median milliseconds of an answer from the sticky cache. It makes one pull."""
     with Client(address, timeout=10, sticky_cache="1h") as client:
         client.select(name, unit="returning")
-        return _median_ms(client, name, "returning", calls)
+        return _median_rate(client, name, "returning", calls)
 
 
-def _median_ms(client, name, unit, calls):
+def _median_rate(client, name, unit, calls):
     seconds = []
     for _ in range(calls):
         started = time.perf_counter()
         client.select(name, unit=unit)
         seconds.append(time.perf_counter() - started)
-    return median(seconds) * 1000
+    return 1 / median(seconds)

@@ -1,6 +1,6 @@
 """Load generators. Each sends a fixed amount to loopback and gives its rate."""
 
-import asyncio
+import json
 import random
 import re
 import select
@@ -17,30 +17,40 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from banditd import AsyncClient
 from banditd.v1 import banditd_pb2 as pb
 
 
 class Run(NamedTuple):
     rate: float  # calls a second
-    median_ms: float
+    median_rate: float  # one over the median latency
     answer_bytes: int
 
 
-def h2load(address, method, request, calls, in_flight):
+def h2load(address, method, request, calls, in_flight, connections=1):
     """h2load cannot see a gRPC status, so callers check the effect of the calls."""
     body = request.SerializeToString()
+    flags = [f"-c{connections}", f"-m{in_flight // connections}"]
+    flags += ["-Hcontent-type: application/grpc", "-Hte: trailers"]
+    return _h2load(address, method, b"\0" + len(body).to_bytes(4) + body, calls, flags)
+
+
+def h2load_json(address, method, request, calls, in_flight):
+    """Over HTTP/1.1, which takes a connection for each call in flight."""
+    flags = ["--h1", f"-c{in_flight}", "-Hcontent-type: application/json"]
+    return _h2load(address, method, json.dumps(request).encode(), calls, flags)
+
+
+def _h2load(address, method, body, calls, flags):
     with tempfile.TemporaryDirectory() as folder:
         data, log = Path(folder, "request"), Path(folder, "log")
-        data.write_bytes(b"\0" + len(body).to_bytes(4) + body)
-        command = ["h2load", f"-n{calls}", f"-m{in_flight}", f"-d{data}", f"--log-file={log}"]
-        command += ["-Hcontent-type: application/grpc", "-Hte: trailers"]
+        data.write_bytes(body)
+        command = ["h2load", f"-n{calls}", f"-d{data}", f"--log-file={log}", *flags]
         command += [f"http://{address}/banditd.v1.BanditService/{method}"]
         report = subprocess.run(command, capture_output=True, text=True, timeout=900).stdout
         microseconds = [int(line.split()[2]) for line in log.read_text().splitlines()]
     assert f" {calls} succeeded" in report, report
     rate, size = re.search(r"([\d.]+) req/s", report)[1], re.search(r"\((\d+)\) data", report)[1]
-    return Run(float(rate), median(microseconds) / 1000, int(size))
+    return Run(float(rate), 1e6 / median(microseconds), int(size))
 
 
 @contextmanager
@@ -102,17 +112,3 @@ def select_then_reward(api, name, batches, contexts=({},), size=100, in_flight=4
     with ThreadPoolExecutor(in_flight) as pool:
         list(pool.map(work, range(in_flight)))
     return batches * size / (time.perf_counter() - started)
-
-
-async def many_tasks(address, name, tasks, each):
-    """Decisions a second through one AsyncClient."""
-    async with AsyncClient(address, timeout=10) as client:
-
-        async def work():
-            for _ in range(each):
-                await client.select(name)
-
-        await client.get(name)
-        started = time.perf_counter()
-        await asyncio.gather(*(work() for _ in range(tasks)))
-        return tasks * each / (time.perf_counter() - started)

@@ -77,10 +77,10 @@ def refusing(stand):
 def under_strain(scratch):
     """Prints a table, and says whether every target in it was met."""
     print_header("measure", "banditd", "target")
-    with Stand(scratch / "strain", "everysec") as stand:
+    with Stand(scratch / "strain") as stand:
         stand.pairs(old := stand.fresh(), 5000)  # half a million decisions, and their rewards
         met = [beside(stand, "export", old), beside(stand, "verify", old), refusing(stand)]
         met += [overloaded(stand, *row) for row in _LEAST_GOODPUT.items()]
-    with Stand(scratch / "short", "everysec", flags=_SHORT_QUEUE.split()) as stand:
+    with Stand(scratch / "short", flags=_SHORT_QUEUE.split()) as stand:
         met += [overloaded(stand, *row, f" and `{_SHORT_QUEUE}`") for row in _LEAST_GOODPUT.items()]
     return all(met)

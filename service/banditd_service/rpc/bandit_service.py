@@ -1,11 +1,13 @@
 """BanditService: selections, rewards and cancels, from their messages and back."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from functools import lru_cache
 from hashlib import blake2b
 from typing import Any
 
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service.app.service import Service
+from banditd_service.domain.errors import BanditError
 from banditd_service.domain.limits import MAX_EXCLUDED_ARMS
 from banditd_service.domain.traffic import (
     ANYONE,
@@ -14,6 +16,7 @@ from banditd_service.domain.traffic import (
     Cancel,
     Cancellation,
     Decision,
+    Reason,
     Receipt,
     Report,
     Select,
@@ -29,8 +32,7 @@ class BanditService:
 
     async def select_arm(self, request: pb.SelectArmRequest) -> pb.SelectArmResponse:
         decision: Any = await self._traffic.serve_one(*_select(request))
-        _write_decision(response := pb.SelectArmResponse(), decision)
-        return response
+        return _write_decision(decision)
 
     async def report_reward(self, request: pb.ReportRewardRequest) -> pb.ReportRewardResponse:
         receipt: Any = await self._traffic.serve_one(*_report(request))
@@ -56,7 +58,7 @@ class BanditService:
 
     async def _serve_batch(self, request: pb.BatchRequest, response: pb.BatchResponse) -> None:
         receipts, cancels, decisions = await self._traffic.serve_batch(_batch(request))
-        add_reward, add_select = response.rewards.add, response.selects.add
+        add_reward = response.rewards.add
         for receipt in receipts:
             if isinstance(receipt, Receipt):
                 _write_receipt(add_reward().response, receipt)
@@ -67,21 +69,27 @@ class BanditService:
                 response.cancels.add(response={"cancelled": cancel.cancelled})
             else:
                 response.cancels.add(error=write_item_error(cancel))
-        for decision in decisions:
-            if isinstance(decision, Decision):
-                _write_decision(add_select().response, decision)
-            else:
-                add_select(error=write_item_error(decision))
+        _write_decisions(response, decisions)
 
 
 def _batch(request: pb.BatchRequest) -> Batch:
     rewards, cancels, selects = request.rewards, request.cancels, request.selects
     size = len(rewards) + len(cancels) + len(selects)
-    batch = Batch(size, map(_report, rewards), map(_cancel, cancels), map(_select, selects))
+    batch = Batch(size, map(_report, rewards), map(_cancel, cancels), _selects(selects))
     if request.request_id:
         fingerprint = blake2b(request.SerializeToString(deterministic=True), digest_size=8)
         batch.id = BatchId(request.request_id, fingerprint.hexdigest())
     return batch
+
+
+def _selects(requests: Iterable[pb.SelectArmRequest]) -> Iterator[tuple[str, Select]]:
+    """Selections for anyone are all alike, and to compare one costs less than to read it."""
+    for_anyone = None
+    for request in requests:
+        if request != for_anyone:
+            named = _select(request)
+            for_anyone = request if named[1] is ANYONE else None
+        yield named
 
 
 def _select(request: pb.SelectArmRequest) -> tuple[str, Select]:
@@ -112,7 +120,8 @@ def _cancel(request: pb.CancelDecisionRequest) -> tuple[str, Cancel]:
     return request.experiment, Cancel(*target, request.if_given_once)
 
 
-def _write_decision(response: pb.SelectArmResponse, decision: Decision) -> None:
+def _write_decision(decision: Decision) -> pb.SelectArmResponse:
+    response = pb.SelectArmResponse()
     response.arm = decision.arm.name
     response.decision_id = decision.id
     response.round = decision.round
@@ -121,6 +130,36 @@ def _write_decision(response: pb.SelectArmResponse, decision: Decision) -> None:
         response.payload = decision.arm.payload
     if decision.propensity is not None:
         response.propensity = decision.propensity
+    return response
+
+
+def _write_decisions(response: pb.BatchResponse, results: Sequence[Decision | BanditError]) -> None:
+    """Messages that are parsed one after another add up. So what many decisions have in common is
+    copied in as bytes, which costs far less than to set each field."""
+    forms = [
+        _form(each.arm.name, each.reason, each.propensity)
+        if isinstance(each, Decision)
+        else _in_batch(pb.SelectResult(error=write_item_error(each)))
+        for each in results
+    ]
+    response.MergeFromString(b"".join(forms))
+    for written, each in zip(response.selects, results, strict=True):
+        if isinstance(each, Decision):
+            form = written.response
+            form.decision_id, form.round = each.id, each.round
+            if each.arm.payload:
+                form.payload = each.arm.payload
+
+
+@lru_cache(maxsize=16_384)
+def _form(arm: str, reason: Reason, propensity: float | None) -> bytes:
+    """A decision that is yet to be filled in."""
+    form = pb.SelectArmResponse(arm=arm, reason=REASONS[reason], propensity=propensity)
+    return _in_batch(pb.SelectResult(response=form))
+
+
+def _in_batch(result: pb.SelectResult) -> bytes:
+    return pb.BatchResponse(selects=[result]).SerializeToString()
 
 
 def _write_receipt(response: pb.ReportRewardResponse, receipt: Receipt) -> None:

@@ -16,10 +16,10 @@ from banditd_service.store.lua import script
 from banditd_service.store.redis.router import Keys, Script
 from banditd_service.store.scripts import Scripts, Stale
 from banditd_service.store.serving.ids import Signer
+from banditd_service.store.serving.turns import Turns
 
 T = TypeVar("T")
 
-_CALLS_AT_ONCE = 2  # Redis runs one while the answer to the other is read
 _CACHE_IS_FULL = (
     "the experiments do not all fit the cache, so some are read again; raise --cache-mb"
 )
@@ -36,8 +36,7 @@ class StoredExperiment:
     serve_settings: str
     size: int  # roughly what it takes in memory, in bytes
     largest_arm: int  # its name and payload, in bytes
-    # Script calls are short and an experiment has few at Redis at once, so none starves another.
-    turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_CALLS_AT_ONCE))
+    turns: Turns = field(default_factory=Turns)
 
     def run(
         self, lua: Script, args: Sequence[str | int] = (), *, durable: bool = False

@@ -45,7 +45,7 @@ local function run(kind, items)
     tokens[1] =
       format(protocol.DECISIONS_HEADER, context.stamp, context.head.rounds, context.settings.odds)
   end
-  for item in string.gmatch(items, '%S+') do
+  for item in string.gmatch(items, '[^ ]+') do
     count = count + 1
     if item == protocol.REFUSED then
       tokens[count] = item

@@ -1,7 +1,7 @@
 """Takes one caller's items for one experiment through lua/serve.lua, in as many calls as needed."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from random import Random
 from typing import Any
 
@@ -11,6 +11,7 @@ from banditd_service.domain.traffic import ANYONE, BatchId, Cancel, Item, Report
 from banditd_service.store.catalog import StoredExperiment
 from banditd_service.store.lua import script
 from banditd_service.store.serving import protocol
+from banditd_service.store.serving.turns import Job
 
 # Items go in pieces that end at multiples of this, whatever a script call got done. A resent
 # batch therefore meets its remembered answers at the same positions, on any replica and release.
@@ -25,27 +26,6 @@ _KINDS: dict[type, tuple[str, Callable[..., str]]] = {
     Report: (protocol.REWARD, protocol.reward_item),
     Cancel: (protocol.CANCEL, protocol.cancel_item),
 }
-
-
-@dataclass(slots=True)
-class _Job:
-    """Consecutive items of one kind that are remembered, or not, together."""
-
-    kind: str
-    memo: str
-    fingerprint: str
-    items: list[str]
-
-    def read(self, stored: StoredExperiment, answer: str) -> Sequence[Any]:
-        """A result for each item that was reached; None for one that was refused."""
-        results = (
-            protocol.read_decisions(stored.experiment, stored.signer, answer)
-            if self.kind == protocol.SELECT
-            else protocol.read_receipts(stored.experiment, answer)
-        )
-        if not 0 < len(results) <= len(self.items):
-            raise ValueError(answer)
-        return results
 
 
 class ItemsInProgress:
@@ -64,23 +44,17 @@ class ItemsInProgress:
 
     async def complete(self, stored: StoredExperiment) -> None:
         """Goes on until every item has its result. After Stale, call it with the new version."""
-        lua = script("serve", stored.experiment.policy)
+        send = partial(_send, stored, self._seeds)
         while len(self.results) < len(self._items):
             jobs = self._next_jobs(stored)
-            args: list[str | int] = [stored.serve_settings]
-            args += _NONCES.getrandbits(32), self._seeds.getrandbits(31)
-            for job in jobs:
-                args += job.kind, job.memo, job.fingerprint, " ".join(job.items)
-            async with stored.turns:
-                answers = await stored.run(lua, args, durable=True)
-            self._accept(stored, jobs, answers)
+            self._accept(stored, jobs, await stored.turns.run(jobs, send))
 
     def fail_rest(self, error: BanditError) -> None:
         self.results += [error] * (len(self._items) - len(self.results))
 
-    def _next_jobs(self, stored: StoredExperiment) -> list[_Job]:
+    def _next_jobs(self, stored: StoredExperiment) -> list[Job]:
         experiment, signer, start = stored.experiment, stored.signer, len(self.results)
-        jobs: list[_Job] = []
+        jobs: list[Job] = []
         run: list[str] = []
         run_kind = ""
         piece = self._items[start : start + _PIECE - start % _PIECE]
@@ -93,10 +67,10 @@ class ItemsInProgress:
             if item.request_id and not isinstance(item, Cancel):
                 run_kind, run = "", []
                 memo = signer.digest(item.request_id)
-                jobs.append(_Job(kind, memo, protocol.fingerprint(experiment, signer, item), run))
+                jobs.append(Job(kind, memo, protocol.fingerprint(experiment, signer, item), run))
             elif kind != run_kind:
                 run_kind, run = kind, []
-                jobs.append(_Job(kind, *self._batch_memo(stored, position), run))
+                jobs.append(Job(kind, *self._batch_memo(stored, position), run))
             try:
                 if item.request_id:
                     checks.check_size("request_id", item.request_id, limits.MAX_REQUEST_ID_BYTES)
@@ -106,7 +80,7 @@ class ItemsInProgress:
                 run.append(protocol.REFUSED)
         return jobs
 
-    def _accept(self, stored: StoredExperiment, jobs: list[_Job], answers: Sequence[str]) -> None:
+    def _accept(self, stored: StoredExperiment, jobs: list[Job], answers: Sequence[str]) -> None:
         """There are answers to the first jobs, of which only the last may be short of items."""
         results = self.results
         for job, answer in zip(jobs, answers, strict=False):
@@ -115,9 +89,9 @@ class ItemsInProgress:
                 return
             if job.memo:  # the answer may be a remembered one
                 with stored.reading("requests"):
-                    read = job.read(stored, answer)
+                    read = _read(stored, job, answer)
             else:
-                read = job.read(stored, answer)
+                read = _read(stored, job, answer)
             if not all(read):
                 read = [each or self._refusal(at) for at, each in enumerate(read, len(results))]
             results += read
@@ -138,6 +112,25 @@ class ItemsInProgress:
             self.results.append(_reused(item.request_id))
         elif self._batch:
             self.fail_rest(_reused(self._batch.request_id))
+
+
+def _send(stored: StoredExperiment, seeds: Random, jobs: Sequence[Job]) -> Awaitable[Sequence[str]]:
+    args: list[str | int] = [stored.serve_settings, _NONCES.getrandbits(32), seeds.getrandbits(31)]
+    for job in jobs:
+        args += job.kind, job.memo, job.fingerprint, " ".join(job.items)
+    return stored.run(script("serve", stored.experiment.policy), args, durable=True)
+
+
+def _read(stored: StoredExperiment, job: Job, answer: str) -> Sequence[Any]:
+    """A result for each item that was reached; None for one that was refused."""
+    results = (
+        protocol.read_decisions(stored.experiment, stored.signer, answer)
+        if job.kind == protocol.SELECT
+        else protocol.read_receipts(stored.experiment, answer)
+    )
+    if not 0 < len(results) <= len(job.items):
+        raise ValueError(answer)
+    return results
 
 
 def _reused(request_id: str) -> RequestIdReused:

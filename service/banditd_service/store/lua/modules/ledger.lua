@@ -10,19 +10,27 @@ local function open(context)
   local key, head, settings = context.key, context.head, context.settings
   local default, ignore_missing = settings.default, settings.ignore_missing
   local is_active, pulls, observations, sums = {}, {}, {}, {} -- by arm, for those loaded so far
-  local changed = {}
+  local active = {} -- in order, once all are loaded
+  local changed, has_changed = {}, {} -- the arms whose counts this call has changed: a list, a set
+
+  local function note_change(arm)
+    if not has_changed[arm] then changed[#changed + 1], has_changed[arm] = arm, true end
+  end
 
   -- Takes in consecutive arms, but keeps what this call has already counted.
   -- It fails on counts that cannot be, and on anything but numbers.
   local function take_in(first, count, records)
-    local numbers = protocol.read_records(records, count)
-    for arm = first, first + count - 1 do
+    local numbers, arm = protocol.read_records(records, count), first
+    for i = 1, 4 * count, 4 do
       if not pulls[arm] then
-        local i = 4 * (arm - first)
-        is_active[arm], pulls[arm] = numbers[i + 1] == 1, numbers[i + 2]
-        observations[arm], sums[arm] = numbers[i + 3], numbers[i + 4] + 0
-        if observations[arm] < 0 or pulls[arm] < observations[arm] then error() end
+        local its_pulls, observed = numbers[i + 1], numbers[i + 2]
+        if observed < 0 or its_pulls < observed then error() end
+        is_active[arm] = numbers[i] == 1
+        pulls[arm] = its_pulls
+        observations[arm] = observed
+        sums[arm] = numbers[i + 3] + 0
       end
+      arm = arm + 1
     end
   end
 
@@ -42,7 +50,7 @@ local function open(context)
   -- Loads every arm and returns the active ones, in order.
   local function load_active_arms()
     load(1, settings.arms, redis.call('GET', key.counts))
-    local active, count = {}, 0
+    local count = 0
     for arm = 1, settings.arms do
       if is_active[arm] then
         count = count + 1
@@ -60,15 +68,21 @@ local function open(context)
   end
 
   -- A run of events of one kind shares one entry, whose id is its last event's position.
-  local entries, entry, length = {}, nil, 0
+  local entries, entry, entry_opening, length = {}, nil, nil, 0
 
+  local function end_entry()
+    if entry then entry.id = format(protocol.POSITION, head.rounds, head.events) end
+  end
+
+  -- Before the head is moved past the event.
   local function log(opening, token)
-    if not entry or entry[1] ~= opening then
-      entry, length = {opening}, 1
+    if opening ~= entry_opening then
+      end_entry()
+      entry, entry_opening, length = {opening}, opening, 1
       entries[#entries + 1] = entry
     end
     length = length + 1
-    entry[length], entry.rounds, entry.events = token, head.rounds, head.events
+    entry[length] = token
   end
 
   local cell_names, additions, by_bucket = {}, {}, {}
@@ -91,19 +105,25 @@ local function open(context)
   end
 
   local opening, bucket, new_bucket -- the same for all the pulls of one call
+  local addition_for = {} -- by a pull's token, which tells its arm and kind
 
-  -- Counts and logs the next round as a pull of a loaded arm, and returns the round.
-  local function pull(arm, kind, token)
-    local round = head.rounds + 1
+  local function first_pull_like(arm, kind, token)
     if not opening then
       opening = format(protocol.DECISIONS_ENTRY, context.stamp, settings.odds)
-      bucket, new_bucket = history.bucket_for_new(context, round)
+      bucket, new_bucket = history.bucket_for_new(context, head.rounds + 1)
     end
-    head.rounds, pulls[arm], changed[arm] = round, pulls[arm] + 1, true
-    local addition = addition_to(bucket, arm, kind)
+    note_change(arm)
+    addition_for[token] = addition_to(bucket, arm, kind)
+    return addition_for[token]
+  end
+
+  -- Counts and logs the next round as a pull of a loaded arm.
+  local function pull(arm, kind, token)
+    local addition = addition_for[token] or first_pull_like(arm, kind, token)
     addition[1] = addition[1] + 1
+    pulls[arm] = pulls[arm] + 1
     log(opening, token)
-    return round
+    head.rounds = head.rounds + 1
   end
 
   local rewards_opening
@@ -114,39 +134,40 @@ local function open(context)
     local new, was = earlier and 0 or 1, earlier or 0
     if kind < protocol.KINDS then
       observations[arm], sums[arm] = observations[arm] + new, sums[arm] + (value - was)
-      changed[arm] = true
+      note_change(arm)
     end
     local add = addition_to(its_bucket, arm, kind)
     add[2], add[3] = add[2] + new, add[3] + (value - was)
     add[4] = add[4] + (value * value - was * was)
-    head.events = head.events + 1
     rewards_opening = rewards_opening or format(protocol.REWARDS_ENTRY, context.now)
     log(rewards_opening, token)
+    head.events = head.events + 1
   end
 
   -- Takes back and logs a pull of a loaded arm.
   local function cancel(its_bucket, arm, kind, token)
-    pulls[arm], changed[arm] = pulls[arm] - 1, true
+    pulls[arm] = pulls[arm] - 1
+    note_change(arm)
     local addition = addition_to(its_bucket, arm, kind)
     addition[1] = addition[1] - 1
+    log(format(protocol.CANCELS_ENTRY, context.now), token)
     head.events, head.cancelled = head.events + 1, head.cancelled + 1
     experiment.set(context, 'meta', 'cancelled', head.cancelled)
-    log(format(protocol.CANCELS_ENTRY, context.now), token)
   end
 
   -- Says whether there was anything to save.
   local function save()
     if #entries == 0 then return false end
     local cells = history.cells_after(context, cell_names, additions) -- the last read
+    end_entry()
     for _, each in ipairs(entries) do
-      local id = format(protocol.POSITION, each.rounds, each.events)
-      redis.call('XADD', key.log, id, 'e', table.concat(each, ' '))
+      redis.call('XADD', key.log, each.id, 'e', table.concat(each, ' '))
     end
     experiment.save_head(context)
-    for arm in pairs(changed) do
-      local active = is_active[arm] and 1 or 0
+    for _, arm in ipairs(changed) do
+      local flag = is_active[arm] and 1 or 0
       redis.call('SETRANGE', key.counts, (arm - 1) * protocol.RECORD_BYTES,
-        format(protocol.RECORD, active, pulls[arm], observations[arm], sums[arm]))
+        format(protocol.RECORD, flag, pulls[arm], observations[arm], sums[arm]))
     end
     redis.call('HSET', key.cells, unpack(cells))
     if new_bucket then history.save_bucket(context, new_bucket) end
@@ -155,6 +176,7 @@ local function open(context)
 
   return {
     pulls = pulls, observations = observations, sums = sums, mean = mean,
+    active = active, changed = changed,
     load_arm = load_arm, load_active_arms = load_active_arms,
     pull = pull, report = report, cancel = cancel, save = save,
   }

@@ -59,7 +59,9 @@ local function plain(context, tallies, memory)
       tried = tried + 1
       untried = active[tried + 1]
     end
-    view.eligible, view.untried, view.t = active, untried, head.rounds - head.cancelled + 1
+    view.eligible = active
+    view.untried = untried or false
+    view.t = head.rounds - head.cancelled + 1
     if excluded then narrow_view(excluded) end
     return view
   end
@@ -82,6 +84,7 @@ function model.load(context)
   local faded = settings.fades and require('faded')(context, memory)
   local tallies = faded or context.ledger
   local loaded = plain(context, tallies, memory)
+  loaded.is_ledger = not (memory or settings.ignore_missing or settings.priors)
   if faded then loaded = faded.kept_by(loaded) end
   if settings.ignore_missing then loaded = require('missing')(loaded, context, tallies) end
   if settings.needs_spread then loaded = require('spread')(loaded, context, tallies, memory) end

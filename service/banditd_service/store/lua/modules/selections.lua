@@ -3,6 +3,8 @@ local experiment = require('experiment')
 local protocol = require('protocol')
 local format, numerals = string.format, protocol.numerals
 
+local MANY_ARMS = 100
+
 local selections = {}
 
 -- A unit's latest decision, cancelled or not, with its arm, round and time, unless it is too old.
@@ -19,27 +21,36 @@ end
 -- Takes the context of serve.lua. Returns a function from an item to its answer's token.
 function selections.open(context, model, policy)
   local settings, ledger, share = context.settings, context.ledger, context.settings.share
+  local view_for, on_pull, count_pull = model.view, model.on_pull, ledger.pull
+  local choose, cost, parameters = policy.choose, policy.cost, settings.parameters
 
   -- The policy's choice or, if it tosses a coin, the two arms that it may choose.
-  local function candidates_in(view)
-    if view.untried then return view.untried end
-    context.work = context.work + #view.eligible * policy.cost
-    return policy.choose(view, settings.parameters)
+  local function score_all(view)
+    context.work = context.work + #view.eligible * cost
+    return choose(view, parameters)
   end
+
+  local candidates_in = settings.arms >= MANY_ARMS and policy.index and model.is_ledger
+    and require('shortlist')(context, policy, score_all) or score_all
+
+  local its_letter = policy.is_random and protocol.BY_RANDOM_POLICY or protocol.BY_POLICY
 
   -- These two give an arm, and the letter from which its propensity follows.
   local function ask_policy(view)
+    if view.untried then return view.untried, protocol.BY_POLICY end
     local first, second = candidates_in(view)
     if second then return math.random() < 0.5 and first or second, protocol.BY_COIN end
-    local is_drawn = policy.is_random and not view.untried
-    return first, is_drawn and protocol.BY_RANDOM_POLICY or protocol.BY_POLICY
+    return first, its_letter
   end
 
   local function draw_uniformly(view)
     local arm = view.eligible[math.random(#view.eligible)]
     if share == 1 then return arm, protocol.BY_CHANCE end
-    if policy.is_random and not view.untried then return arm, protocol.BESIDE_RANDOM_POLICY end
-    local first, second = candidates_in(view)
+    local first, second = view.untried, nil
+    if not first then
+      if policy.is_random then return arm, protocol.BESIDE_RANDOM_POLICY end
+      first, second = candidates_in(view)
+    end
     if arm ~= first and arm ~= second then return arm, protocol.BY_CHANCE end
     return arm, second and protocol.BESIDE_COIN or protocol.BY_BOTH
   end
@@ -49,7 +60,7 @@ function selections.open(context, model, policy)
   local function pull(unit, excluded, who)
     local values = who and values_of(who)
     local kind = share > 0 and math.random() < share and 1 or 0
-    local view = model.view(excluded and excluded.arms, values)
+    local view = view_for(excluded and excluded.arms, values)
     local arm, letter = (kind == 1 and draw_uniformly or ask_policy)(view)
     local token = letter .. numerals[arm]
     if excluded then
@@ -57,9 +68,10 @@ function selections.open(context, model, policy)
       kind, token = kind + 2 * group, token .. format(protocol.EXCLUSIONS, group, excluded.listed)
     end
     if values then token = token .. values end
-    local round = ledger.pull(arm, kind, token)
-    model.on_pull(arm, values, kind)
+    count_pull(arm, kind, token)
+    on_pull(arm, values, kind)
     if unit then
+      local round = context.head.rounds
       local decision = format(protocol.DECISION, context.stamp, round, arm, kind, values or '')
       experiment.set(context, 'units', unit, decision)
     end

@@ -10,15 +10,24 @@ local policy = {cost = 1}
 function policy.choose(view, parameters)
   local eligible, n, mean = view.eligible, view.n, view.mean
   local exploration = parameters.alpha * log(view.t)
-  local best, best_index = nil, -math.huge
+  local best, best_n, best_index = nil, nil, -math.huge
   for i = 1, #eligible do
     local arm = eligible[i]
-    local index = mean[arm] + sqrt(exploration / n[arm])
-    if index > best_index or (index == best_index and n[arm] < n[best]) then
-      best, best_index = arm, index
+    local its_n = n[arm]
+    local index = mean[arm] + sqrt(exploration / its_n)
+    if index > best_index
+        or index == best_index and (its_n < best_n or arm < best and its_n == best_n) then
+      best, best_n, best_index = arm, its_n, index
     end
   end
   return best
+end
+
+-- What `choose` maximises at t, as a function of n and mean. It is for modules/shortlist.lua, which
+-- also gives `choose` its arms in any order.
+function policy.index(t, parameters)
+  local exploration = parameters.alpha * log(t)
+  return function(n, mean) return mean + sqrt(exploration / n) end
 end
 
 return policy
