@@ -20,12 +20,8 @@ def define(**settings: Any) -> Experiment:
 def complete(asked: Experiment) -> Experiment:
     """Fills in the defaults that depend on other settings, and checks the whole."""
     check_settings(replace(asked, default_reward=None))  # its limits are known only below
-    experiment = replace(
-        asked, control=asked.control or asked.arms[0].name, **_reward_defaults(asked)
-    )
-    experiment = replace(experiment, **_parameter_defaults(experiment))
+    experiment = _with_defaults(asked)
     if experiment.segment_by:
-        experiment = replace(experiment, uniform_share=asked.uniform_share or _SHARE_WITH_SEGMENTS)
         _check_segments(experiment)
     _check_arms(experiment)
     _check_measures(experiment)
@@ -39,10 +35,22 @@ def as_stated(experiment: Experiment) -> Experiment:
     derived = {}
     for each in settings_of(Experiment):
         if each.default not in (MISSING, getattr(experiment, each.attribute)):
+            unstated = replace(experiment, **{each.attribute: each.default})
             with suppress(InvalidField):
-                if complete(replace(experiment, **{each.attribute: each.default})) == experiment:
+                if _with_defaults(unstated) == experiment:
                     derived[each.attribute] = each.default
     return replace(experiment, **derived)
+
+
+def _with_defaults(asked: Experiment) -> Experiment:
+    """Unlike the checks, this does not go through the arms, so it is cheap to repeat."""
+    experiment = replace(
+        asked, control=asked.control or asked.arms[0].name, **_reward_defaults(asked)
+    )
+    experiment = replace(experiment, **_parameter_defaults(experiment))
+    if experiment.segment_by:
+        return replace(experiment, uniform_share=asked.uniform_share or _SHARE_WITH_SEGMENTS)
+    return experiment
 
 
 def _with_basis(experiment: Experiment) -> AutoConclude | None:
