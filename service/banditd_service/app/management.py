@@ -93,7 +93,7 @@ class Management:
         return dict(zip(names, await _read_each(read, names), strict=True))
 
     async def changes(self, name: str, size: int, token: str) -> tuple[list[RecordedChange], str]:
-        """Oldest first, and the next page's token."""
+        """A page of the history, oldest first, and the next page's token."""
         size = _page_size(size, limits.MAX_CHANGES_PER_PAGE)
         _check_token(token, _CHANGE_NUMBER)
         read = partial(read_changes, count=size, after=int(token or 0))

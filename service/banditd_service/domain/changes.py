@@ -27,7 +27,7 @@ class FieldChange:
 
 @dataclass(frozen=True, slots=True)
 class Authorship:
-    """What the history has of a change beyond its time and kind."""
+    """Who made a change, and what it did to each field."""
 
     actor: str
     fields: tuple[FieldChange, ...]
@@ -50,7 +50,7 @@ class RecordedChange:
 
 
 def differences(before: Experiment | None, after: Experiment) -> Iterator[FieldChange]:
-    """Between two versions. With none before, what the experiment does not leave at its default."""
+    """How two versions differ. With none before, the settings that are off their defaults."""
     if before:
         yield from _change("state", before.state, after.state)
         yield from _change("winner", before.winner, after.winner)

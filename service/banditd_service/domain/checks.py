@@ -12,7 +12,7 @@ NAME = re.compile(rf"[A-Za-z0-9._-]{{1,{limits.MAX_NAME_LENGTH}}}")
 _UNPRINTABLE_CATEGORIES = {"Cc", "Cs", "Zl", "Zp"}
 _BIDI_OVERRIDES = {*range(0x202A, 0x202F), *range(0x2066, 0x206A)}
 
-# Of an export. Each metric adds one of its own name.
+# The columns of an export. Each metric adds one under its own name, so it cannot have these names.
 EXPORT_COLUMNS = (
     *("time", "round", "arm", "reason", "propensity", "reward", "delay", "status"),
     *("decision_id", "cursor", "exclude_arms"),

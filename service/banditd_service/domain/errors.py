@@ -21,8 +21,11 @@ class BanditError(Exception):
     reason: ClassVar[str]
 
     def detached(self) -> Self:
-        """For keeping as a value. Its frames hold the request, and with the keeper among them they
-        would make a cycle, which stays until the collector runs."""
+        """The error without its traceback, for keeping as a value.
+
+        The traceback's frames hold the request. If one of them also holds the error, that is a
+        cycle, and the request stays in memory until the collector runs.
+        """
         self.__traceback__ = self.__context__ = None
         return self
 

@@ -31,7 +31,7 @@ class Workings:
     """How a report that was summed or clipped came to its decision's worth."""
 
     value: float  # as it was sent
-    earlier: float | None = None  # the sum of the decision's earlier reports, not held
+    earlier: float | None = None  # the sum of the earlier reports, before it is cut to the range
     event: str = ""  # a keyed hash of its id
 
 

@@ -260,12 +260,12 @@ class Experiment:
 
     @cached_property
     def remembers_reports(self) -> bool:
-        """Whether a decision needs more than one bit for what was reported of it."""
+        """Whether a decision's reports are kept in full, and not only as a bit for "rewarded"."""
         return self.aggregation is Aggregation.SUM or bool(self.metrics)
 
     @property
     def fades(self) -> bool:
-        """Whether decisions have weights."""
+        """Whether the model weighs decisions by their age, as it does after any half-life."""
         return self.had_half_life or self.half_life_ms is not None
 
     @property
@@ -300,6 +300,10 @@ class Experiment:
     @cached_property
     def arm_index(self) -> dict[str, int]:
         return {arm.name: index for index, arm in enumerate(self.arms)}
+
+    @property
+    def control_index(self) -> int:
+        return self.arm_index[self.control]
 
     @cached_property
     def active_arms(self) -> tuple[int, ...]:

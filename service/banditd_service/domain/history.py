@@ -34,10 +34,12 @@ LONGEST_PERIOD_MS = HOUR_MS
 PERIOD_DECISIONS = 1000
 _PERIOD_DECISIONS_PER_ARM = 25
 
-FOLDED_SETS, FOLDED_COLUMNS = 4, 14  # sets for each measure
+FOLDED_SETS = 4  # of sums, for each measure; see stats/audit/periods.py
+FOLDED_COLUMNS = 14  # of a folded row: its set, its two arms and their sums
 
 # Decisions with the same exclusions make a group, and are compared only with each other. Group 0
-# has no exclusions, and this one has those that found no room and are compared with none.
+# has no exclusions. This group takes the decisions for whose exclusions no group was free, and they
+# are left out of comparisons.
 UNMATCHED = 1
 _MOST_GROUPS = 126
 _FEWEST_GROUPS = 4
@@ -72,6 +74,10 @@ class Tallies:
     pulls: NDArray[Any]
     observations: NDArray[Any]
     reward_sum: NDArray[np.float64]
+
+    @property
+    def columns(self) -> tuple[NDArray[Any], ...]:
+        return self.pulls, self.observations, self.reward_sum
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,18 +132,18 @@ class Outline:
 
     @cached_property
     def ends_ms(self) -> list[int]:
-        """When each bucket really ended, or now. The next one may have opened before its time."""
+        """When each bucket ended: as planned, or sooner if the next one opened. Never after now."""
         starts = [*(bucket.start_ms for bucket in self.buckets), self.now_ms]
         return [min(each.end_ms, end) for each, end in zip(self.buckets, starts[1:], strict=True)]
 
     @cached_property
     def settled(self) -> NDArray[np.bool_]:
-        """For each bucket."""
+        """For each bucket, whether its window has closed."""
         return np.array(list(map(self.is_settled, self.buckets)), dtype=bool)
 
     @cached_property
     def periods(self) -> list[range]:
-        """The buckets of each, by index. One bucket that is too long is a period of its own."""
+        """The indexes of each period's buckets. A bucket that is too long is a period by itself."""
         enough, starts = period_decisions(len(self.experiment.arms)), [0]
         for place, bucket in enumerate(self.buckets[1:], 1):
             first = self.buckets[starts[-1]]
@@ -199,7 +205,8 @@ class Snapshot(Outline):
     totals: Tallies
     cells: Cells
     extras: Extras
-    metric_cells: tuple[Cells, ...] = ()  # each with the rows of `cells`, less the pulls before it
+    # Each has the same rows as `cells`, but no pulls from before its metric was added.
+    metric_cells: tuple[Cells, ...] = ()
     # What the folded periods showed. stats/audit/periods.py makes these rows, and describes them.
     folded: NDArray[np.float64] = field(default_factory=lambda: np.empty((0, FOLDED_COLUMNS)))
     late_rewards: int = 0
@@ -225,8 +232,9 @@ class Snapshot(Outline):
     def is_costed(self) -> NDArray[np.bool_]:
         """For each cell, whether regret and gain cover it.
 
-        An excluded arm was no alternative, and its mean is that of other visitors. And uniform
-        decisions stand for personalised ones only where they are a steady share of them.
+        They leave out decisions with exclusions: an excluded arm could not have been given, and
+        its mean comes from other visitors. With segments they also leave out all before the last
+        change of the uniform share, since uniform decisions are a fair sample only at one share.
         """
         after = self.reshared_at if self.personalises else 0
         is_recent = np.array([bucket.first_round > after for bucket in self.buckets], dtype=bool)
@@ -242,9 +250,9 @@ def period_decisions(arms: int) -> int:
 
 
 def widest_unsettled_ms(experiment: Experiment) -> int:
-    """A decision settles with its bucket, so this is also how long settling may lag.
+    """The most time that an unsettled bucket may span, and so how late a decision may settle.
 
-    It is longer than a period only where a long window times many arms would make too many cells.
+    That is longer than a period only where a long window times many arms would make too many cells.
     """
     window = experiment.reward_window_ms
     affordable = window * len(experiment.arms) // _MOST_UNSETTLED_CELLS
@@ -252,7 +260,7 @@ def widest_unsettled_ms(experiment: Experiment) -> int:
 
 
 def slot_ms(experiment: Experiment) -> int:
-    """Of a segment's cells. A decision settles with its slot."""
+    """The time that one of a segment's cells spans. A decision there settles with its slot."""
     return experiment.reward_window_ms // _SLOTS_PER_WINDOW
 
 

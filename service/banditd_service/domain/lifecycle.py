@@ -13,7 +13,7 @@ from banditd_service.pacing import paced
 
 Changed = tuple[Experiment, Change]
 Edit = Callable[[Experiment], Changed]
-Group = TypeVar("Group", Arm, Metric)
+_Group = TypeVar("_Group", Arm, Metric)
 
 AFTER_A_PAUSE = "resumed"  # the note of a conclusion that only comes back into effect
 
@@ -41,11 +41,10 @@ def update(experiment: Experiment, new: Update) -> Changed:
         values["arms"] = _edited_arms(experiment, values["arms"])
     if "metrics" in values:
         values["metrics"] = _with_metrics(experiment, values["metrics"])
-    if "policy" in values:  # the old policy's parameters go with it
-        values = (
-            dict.fromkeys(experiment.parameters.keys() - values["policy"].parameters.keys())
-            | values
-        )
+    if "policy" in values:
+        # Parameters that the new policy does not take are unset, unless the update names them.
+        for name in experiment.parameters.keys() - values["policy"].parameters.keys():
+            values.setdefault(name, None)
     if "half_life_ms" in values:
         values["had_half_life"] = experiment.fades and values["half_life_ms"] is None
     note = ", ".join(each.name for each in named)
@@ -53,7 +52,7 @@ def update(experiment: Experiment, new: Update) -> Changed:
 
 
 def _edited_arms(experiment: Experiment, edits: Sequence[Arm]) -> tuple[Arm, ...]:
-    """Those listed take the settings of an arm that may change, and nothing else."""
+    """All the arms. Each one that is listed takes its changeable settings from the list."""
     arms = list(experiment.arms)
     for edit in paced(edits):
         index = experiment.find_arm("arms[].name", edit.name)
@@ -62,7 +61,7 @@ def _edited_arms(experiment: Experiment, edits: Sequence[Arm]) -> tuple[Arm, ...
 
 
 def _with_metrics(experiment: Experiment, listed: Sequence[Metric]) -> tuple[Metric, ...]:
-    """New ones are appended, and none is removed."""
+    """All the metrics. A new one is appended, a known one is edited, and none is removed."""
     known = {metric.name: metric for metric in experiment.metrics}
     new = []
     for metric in listed:
@@ -78,7 +77,7 @@ def _with_metrics(experiment: Experiment, listed: Sequence[Metric]) -> tuple[Met
     return *known.values(), *new
 
 
-def _edited(group: Group, edit: Group) -> Group:
+def _edited(group: _Group, edit: _Group) -> _Group:
     kind: Any = type(group)
     attributes = (each.attribute for each in settings_of(kind) if each.may_change)
     return replace(group, **{each: getattr(edit, each) for each in attributes})

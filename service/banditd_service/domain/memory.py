@@ -35,8 +35,8 @@ class Memory:
     squares: NDArray[np.float64]  # of all scaled rewards, along an axis of length 1
     # Rows by arm: the pulls, the observations, the sum of the rewards, and the weight of the prior.
     arms: NDArray[np.float64]
-    # Rows by `segment_row`, each of two lines: the pulls and then each arm's expected reward; the
-    # sum of the scaled rewards and then each arm's.
+    # Rows by `segment_row`, each of two lines. The first has all pulls, then each arm's expected
+    # reward. The second has the sum of all scaled rewards, and then each arm's.
     segments: NDArray[np.float64]
 
     @classmethod
@@ -59,11 +59,11 @@ class Memory:
         return before + (time_ms - since_ms) / half_life_ms if later and half_life_ms else before
 
     def weight(self, time_ms: int) -> float:
-        """Of a decision made then, which is no later than the last `advance`."""
+        """The weight of a decision made at a time no later than the last `advance`."""
         return float(2 ** (self.elapsed(time_ms) - self.unit_at))
 
     def advance(self, now_ms: int) -> float:
-        """Gives the weight of a decision made now, having kept that from growing too large."""
+        """The weight of a decision made now. It first rebases, if that would be too large."""
         if self.elapsed(now_ms) > self.unit_at + _MOST_DOUBLINGS:
             self.rebase(now_ms)
         return self.weight(now_ms)
@@ -81,7 +81,7 @@ class Memory:
             del self.paces[:-_PACES_KEPT]
 
     def of_first(self, bandits: int) -> "Memory":
-        """It takes over from this one."""
+        """The memory of the first so many bandits. It shares their sums with this one."""
         sums = self.squares[:bandits], self.arms[:bandits], self.segments[:bandits]
         return Memory(self.paces, self.unit_at, *sums)
 

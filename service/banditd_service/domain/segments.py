@@ -7,10 +7,11 @@ from numpy.typing import NDArray
 
 from banditd_service.domain.limits import MAX_VALUES
 
-# Values are numbered from 1 in the order of their first decisions. These two are always there.
-OTHER, MISSING = 0, MAX_VALUES + 1
+# Values are numbered from 1 in the order of their first decisions. Two more numbers are reserved:
+# for all values after the first MAX_VALUES, and for a context that lacks the attribute.
+OTHER, _MISSING = 0, MAX_VALUES + 1
 OTHER_NAME = "(other)"
-RESERVED = {OTHER_NAME: OTHER, "": MISSING}
+RESERVED = {OTHER_NAME: OTHER, "": _MISSING}
 NUMBERS = MAX_VALUES + 2
 
 
@@ -22,7 +23,7 @@ class Segment:
     number: int
     value: str
     pulls: NDArray[np.int64]  # by arm
-    # Its uniform decisions without exclusions, in slots of time. When each slot ends; and by slot
-    # and arm, the pulls, the observations, and the sum and squares of the reported rewards.
+    # Its uniform decisions without exclusions are also counted in slots of time.
     slot_ends_ms: NDArray[np.int64]
+    # By slot and arm: the pulls, the observations, and the reported rewards' sum and squares.
     uniform: NDArray[np.float64]

@@ -88,7 +88,7 @@ class ExperimentService:
         )
 
     async def _respond(self, request: Message, experiment: Experiment) -> Message:
-        """The response to this request, of those whose one field is the experiment."""
+        """The response type that goes with the request, holding just the experiment."""
         name = type(request).__name__.replace("Request", "Response")
         response_type: Callable[..., Message] = getattr(pb, name)
         return response_type(experiment=await self._worker.run(write, pb.Experiment, experiment))

@@ -18,8 +18,8 @@ from banditd_service.store.lua import script
 
 class ChangePage(NamedTuple):
     changes: list[RecordedChange]
-    numbers: range  # theirs
-    kept: range  # those of all that there are
+    numbers: range  # of these changes
+    kept: range  # the numbers of all changes that are still kept
 
 
 def encode(kind: ChangeKind, authorship: Authorship) -> str:
@@ -27,7 +27,7 @@ def encode(kind: ChangeKind, authorship: Authorship) -> str:
 
 
 async def read_changes(stored: StoredExperiment, count: int, after: int | None) -> ChangePage:
-    """So many after a number or, with none, the latest. Oldest first."""
+    """Up to `count` changes, oldest first: those after a number or, without one, the latest."""
     (recorded,) = await stored.run(script("read"), ("meta", "recorded"))
     with stored.reading("meta"):
         kept = range(1, int(recorded or 0) + 1)[-MAX_CHANGES_KEPT:]

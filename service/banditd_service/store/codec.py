@@ -104,6 +104,11 @@ def decode(name: str, etag: str, created: str, settings: str, arms: str = _NO_AR
         )
 
 
+def decode_origin(name: str, settings: str, arms: str = _NO_ARMS) -> Experiment:
+    """The definition as it was asked for at its creation, which has no etag and no time."""
+    return decode(name, "", "0", settings, arms)
+
+
 def _read_named(of: type, named: dict[str, Any]) -> dict[str, Any]:
     declared = {each.attribute: each for each in settings_of(of)}
     if not named.keys() <= declared.keys():  # going on would drop them at the next change
@@ -146,7 +151,7 @@ def _json_type(each: Setting) -> Any:
 
 
 def encode_change(change: Change) -> str:
-    """Format 1 has no model."""
+    """The model is left out when it is empty, since format 1 does not know it."""
     return dump([change.kind, change.arm, change.note, *filter(None, [change.model])])
 
 
@@ -157,6 +162,7 @@ def decode_change(text: str) -> Change:
 
 
 def known(look_up: Callable[[str], Any], value: Any) -> Any:
+    """Looks up a stored name. One that is not found comes from a later release."""
     try:
         return look_up(value)
     except (KeyError, ValueError):

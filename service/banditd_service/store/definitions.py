@@ -28,7 +28,7 @@ _LONG_ARMS = 10_000  # characters, which take about a millisecond to decode
 
 
 class Created(NamedTuple):
-    """The experiment that has a name, from one atomic step."""
+    """The experiment that holds the name after a create, whether or not that create made it."""
 
     origin: Experiment  # as it was created
     current: Experiment
@@ -60,10 +60,9 @@ class Definitions:
         )
         keys = self._keys.used_by(experiment)
         origin, *now = await self._scripts.run(script("create"), keys, args, durable=True)
-        first = name, "", "0", *str(origin).partition("\n")[::2]
-        return await self._worker.run(
-            lambda: Created(codec.decode(*first), codec.decode(name, *now), now[0] == etag)
-        )
+        settings, _, arms = str(origin).partition("\n")
+        first = await self._worker.run(codec.decode_origin, name, settings, arms)
+        return Created(first, await self._worker.run(codec.decode, name, *now), now[0] == etag)
 
     async def load(self, name: str) -> StoredExperiment:
         fields = await self._read(name, "arms", "secret")
@@ -100,7 +99,7 @@ class Definitions:
         authorship: Authorship,
         noise: float | None,
     ) -> Experiment:
-        """`noise` is that of the rewards so far, if the model needs it only from now on."""
+        """`noise` is that of the rewards so far. Give it if the change makes the model need it."""
         old, changed = stored.experiment, replace(changed, etag=_new_etag())
         encoded = await self._worker.run(codec.encode, changed)
         turn = await self._worker.run(_turn, old, changed, noise)
@@ -108,14 +107,20 @@ class Definitions:
             logged = handover.steering_of(changed) | {"noise": noise}
             change = replace(change, model=handover.write(logged))
         needed = max(encoded.format, _FIRST_FORMAT_WITH_STEERING if change.model else 1)
-        args: list[str | int] = [old.etag, len(stored.keys.names), len(old.arms), needed]
-        args += changed.etag, encoded.settings, encoded.arms, codec.encode_change(change)
         both = enumerate(zip(old.arms, changed.arms, strict=False), 1)
-        args.append(" ".join(str(arm) for arm, (was, now) in both if was.payload != now.payload))
-        args.append(" ".join(map(str, range(len(old.metrics) + 1, len(changed.metrics) + 1))))
-        args.append(json.dumps(turn) if turn else "")
-        args.append(int(bool(old.segment_by) and changed.uniform_share != old.uniform_share))
-        args += changes.encode(change.kind, authorship), MAX_CHANGES_KEPT
+        edited_arms = [arm for arm, (was, now) in both if was.payload != now.payload]
+        new_metrics = range(len(old.metrics) + 1, len(changed.metrics) + 1)
+        is_reshared = bool(old.segment_by) and changed.uniform_share != old.uniform_share
+        args: list[str | int] = [
+            *(old.etag, len(stored.keys.names), len(old.arms)),
+            *(needed, changed.etag, encoded.settings, encoded.arms),
+            codec.encode_change(change),
+            " ".join(map(str, edited_arms)),
+            " ".join(map(str, new_metrics)),
+            json.dumps(turn) if turn else "",
+            int(is_reshared),
+            *(changes.encode(change.kind, authorship), MAX_CHANGES_KEPT),
+        ]
         for added in changed.arm_changes[len(old.arm_changes) :]:
             args += added.arm + 1, int(added.active)
         keys = self._keys.used_by(old, changed)
@@ -140,8 +145,10 @@ def _turn(old: Experiment, new: Experiment, noise: float | None) -> dict[str, ob
         turn["noise"] = noise
     if new.fades and len(new.arms) > len(old.arms):
         turn["new_arm"] = len(new.arms)
-    settings = protocol.settings_table(new) | {"arms": len(old.arms)} if turn else None
-    return turn and turn | {"settings": settings, "half_life": new.half_life_ms or 0}
+    if turn:
+        turn["settings"] = protocol.settings_table(new) | {"arms": len(old.arms)}
+        turn["half_life"] = new.half_life_ms or 0
+    return turn
 
 
 def _new_etag() -> str:

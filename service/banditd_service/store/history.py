@@ -109,7 +109,7 @@ def _tallies(table: Table) -> Tallies:
 
 
 def _cells(table: Table, outline: Outline) -> list[Cells]:
-    """For each measure."""
+    """The stored cells, placed in the outline's buckets: the reward's, then each metric's."""
     arms, measures = len(outline.experiment.arms), len(outline.experiment.measures)
     # Not the placeholder, nor a bucket opened since the first page.
     table = table[(table[:, 0] >= 1) & (table[:, 0] <= outline.last_round)]

@@ -31,7 +31,7 @@ async def read_ends(stored: StoredExperiment) -> tuple[Event, Event]:
     args = ("ends", len(stored.experiment.arms))
     now_ms, start, end, numbered, origin = await stored.run(script("read"), args)
     values = await _values(stored, numbered)
-    first = handover.steering_of(codec.decode(stored.experiment.name, "", "0", origin))
+    first = handover.steering_of(codec.decode_origin(stored.experiment.name, origin))
     if "\n" not in end:  # no steering and no memory: the definition says all
         first = {}
     with stored.reading("checkpoints"):

@@ -20,13 +20,13 @@ from banditd_service.store.values import read_segment_name
 
 
 def fields_of(experiment: Experiment, segments: Iterable[str]) -> list[str]:
-    """Those that a view needs, for a context with any of these."""
+    """The fields of `model` that a view needs, for a context with any of these segments."""
     arms = range(1, len(experiment.arms) + 1) if experiment.fades else ()
     return ["paces", "squares", "everyone", *map(str, arms), *segments]
 
 
 def read_memory(experiment: Experiment, stored: Mapping[str, str | None], at_ms: int) -> Memory:
-    """Of one bandit, as of that time. To be called while `reading`."""
+    """The stored memory, faded to that time. To be called while `reading`."""
     memory = Memory.empty(experiment, (1, len(experiment.arms)))
     rows = {
         name: np.array(json.loads(text), dtype=np.float64)

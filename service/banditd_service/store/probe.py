@@ -56,7 +56,7 @@ class Probe:
         return None
 
     async def _needed_among(self, failing: set[Slots]) -> set[Slots]:
-        """All of them, if the list of experiments cannot be read.
+        """The failing shards that hold an experiment; all, if the list of those cannot be read.
 
         It goes by slots, as a shard may have moved to another address since it was tried.
         """

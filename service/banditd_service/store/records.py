@@ -141,14 +141,15 @@ def read_mark(text: str) -> tuple[int, Position, str]:
 
 
 def split_checkpoint(text: str) -> tuple[str, str, str, str]:
-    """What follows its mark: the counts, the extras, the steering and the model's memory."""
+    """What follows a checkpoint's mark: counts, extras, steering and the model's memory."""
     ledger, steering, memory = text.split("\n") if "\n" in text else (text, "", "")
     counts, semicolon, extras = ledger.partition(";")
     return counts, semicolon + extras, steering, memory
 
 
 def read_extras(experiment: Experiment, text: str) -> Extras:
-    # With one more in front, each measure has three numbers.
+    # After a 0 in front, each measure has three numbers: observations, sum and clipped. For the
+    # reward, the cancels stand in the place of the sum.
     table = np.zeros((len(experiment.arms), 3 * len(experiment.measures)))
     for record in text.split(";")[1:]:
         arm, *numbers = record.split()
@@ -190,7 +191,7 @@ def read_edits(experiment: Experiment, text: str | None) -> dict[int, int]:
 
 
 def read_metric_starts(experiment: Experiment, text: str | None) -> dict[int, int]:
-    """By measure."""
+    """For each metric that was added later, by its measure: the last round before that."""
     measures = range(len(experiment.measures))
     return {measures.index(int(each)): int(at) for each, at in json.loads(text or "{}").items()}
 

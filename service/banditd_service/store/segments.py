@@ -28,7 +28,7 @@ _Counted = tuple[int, int, str, NDArray[np.int64]]  # a Segment without its cell
 async def read_fields(
     stored: StoredExperiment, part: str, names: Sequence[str]
 ) -> list[str | None]:
-    """Of one of the hashes, in pages, so that no script call is long."""
+    """Reads fields of one of the hashes, in pages, so that no script call is long."""
     found: list[str | None] = []
     for first in range(0, len(names), _FIELDS_PER_PAGE):
         page = names[first : first + _FIELDS_PER_PAGE]
@@ -69,7 +69,7 @@ async def read_segments(stored: StoredExperiment) -> tuple[tuple[Segment, ...], 
 def _counted(
     known: Sequence[tuple[int, int, str]], texts: Sequence[str | None], arms: int
 ) -> list[_Counted]:
-    """Those with any pulls, the commonest first."""
+    """The known values that have any pulls, the commonest first."""
     table = np.zeros((len(known), arms), dtype=np.int64)
     for row, text in paced(zip(table, texts, strict=True)):
         pulls = json.loads(text or "[]")

@@ -44,7 +44,7 @@ def read_audit_options(request: pb.AuditRegretRequest) -> AuditOptions:
 
 
 def _settings(of: type, message: Any, only: Container[str] | None = None) -> dict[str, Any]:
-    """By attribute, without the optional fields that are not set."""
+    """The message's settings by attribute, without the optional fields that are not set."""
     return {
         attribute: convert(getattr(message, name)) if convert else getattr(message, name)
         for name, attribute, is_optional, convert in _readers(of, message.DESCRIPTOR)
@@ -95,7 +95,7 @@ def _groups(kind: kinds.GroupList, name: str, messages: Sequence[Any]) -> tuple[
 
 
 def _enum_name(field: Any, number: int) -> str:
-    """Without the enum's prefix. Empty if it is unspecified."""
+    """The value's name without the enum's prefix. Empty if it is unspecified."""
     unspecified, *known = field.enum_type.values
     by_number = {value.number: value.name for value in known}
     if number and number not in by_number:

@@ -41,7 +41,7 @@ class Comparer:
 
     @cached_property
     def overall(self) -> Comparisons | None:
-        """All periods as one, where that is fair and may differ from `adaptive`."""
+        """With all periods merged. None if that is unfair, or would add nothing to `adaptive`."""
         if self.is_randomized or not self.steady:
             return None
         pairs, sums = self.periods.pairs, self.periods.as_one()

@@ -27,7 +27,7 @@ _ROUNDING = 1e-12  # of a sum of squares
 
 
 class Moments(NamedTuple):
-    """Of each arm's rewards in one period."""
+    """The number, sum and sum of squares of each arm's rewards in one period."""
 
     n: Floats
     total: Floats
@@ -44,7 +44,10 @@ class Moments(NamedTuple):
 
 
 def pairs_to_compare(active: Mask, control: int) -> Ints:
-    """Two rows, of earlier and later arms, in order. A large field meets only the control."""
+    """A column for each pair, with the earlier arm above the later one.
+
+    Every arm is paired with the control. Others are paired with each other only if they are few.
+    """
     arms = np.arange(len(active))
     field = arms if len(arms) <= MOST_ARMS_FOR_ALL_PAIRS else arms[active]
     if len(field) > MOST_ARMS_FOR_ALL_PAIRS:
@@ -133,7 +136,7 @@ class Comparisons:
 
     @cached_property
     def intervals(self) -> Intervals:
-        """For the differences."""
+        """The differences' intervals."""
         width = np.sqrt(self._z_squared * self._variances.sum(axis=0)) / self._weight
         width = np.where(self.is_known, width, np.inf)
         lower, upper = self.difference - width, self.difference + width
@@ -193,7 +196,7 @@ class Comparisons:
 
     @cached_property
     def _variances(self) -> Floats:
-        """Of the two arms' X. The pooled floor keeps a starved arm from looking quiet."""
+        """The variance of each arm's X. A pooled floor keeps a rare arm from seeming exact."""
         sums, mean = self.sums, self.difference
         variances: Floats = np.maximum(sums[_V], sums[_P] * sums[_A] / self._weight)
         if self.is_randomized:

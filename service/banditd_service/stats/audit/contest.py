@@ -19,8 +19,8 @@ from banditd_service.stats.audit.intervals import NOBODY, Intervals
 from banditd_service.stats.audit.periods import Periods
 from banditd_service.stats.audit.reversal import Reversal, fallen_alone, lately_beaten
 
-# Two bases are two chances of a false winner. So where all decisions together show none, the
-# uniform ones alone are allowed only this share of the error.
+# Two bases are two chances of a false winner. So unless all decisions together show a winner too,
+# the uniform ones alone must show one with only this share of the allowed error.
 UNCONFIRMED_ERROR = 0.1
 
 _LONGEST_FORECAST = 1e15
@@ -45,7 +45,7 @@ class Contest:
 
     @cached_property
     def comparers(self) -> list[Comparer]:
-        """For each measure."""
+        """One for the reward, and then one for each metric."""
         measures = range(len(self.snapshot.experiment.measures))
         return [Comparer(self.snapshot, n, self.standard.confidence, self.steady) for n in measures]
 
@@ -63,8 +63,7 @@ class Contest:
 
     @property
     def can_win_by_own_interval(self) -> bool:
-        """An arm's own interval is of no use once it mixes two payloads, or not all arms were
-        offered to the same visitors."""
+        """Not if an arm's totals mix two payloads, or exclusions gave the arms other visitors."""
         is_edited = evidence.active_arms(self.snapshot)[list(self.snapshot.edits)].any()
         return self.by_arm is not None and not is_edited and not self.snapshot.has_exclusions
 
@@ -93,7 +92,7 @@ class Contest:
         return beaten or fallen_alone(*case, is_winner=self._proven[0] != NOBODY)
 
     def decisions_needed(self, basis: WinnerBasis) -> int | None:
-        """Until a winner on this basis, if the estimates and the recent allocation hold."""
+        """How many more would give a winner on this basis, if estimates and allocation hold."""
         basis = WinnerBasis.RANDOMIZED if self.snapshot.personalises else basis
         best, recent = self._front_runner, self.periods.recent_pulls
         if best == NOBODY or self.reversal or not recent.any():
@@ -126,7 +125,7 @@ class Contest:
         return NOBODY, None
 
     def _bases(self) -> Iterator[tuple[WinnerBasis, Comparisons, Intervals | None]]:
-        """The stronger first."""
+        """The bases on which an arm may win, each with its evidence. The stronger comes first."""
         snapshot, arms = self.snapshot, len(self.snapshot.experiment.arms)
         is_usable, adaptive = self.can_win_by_own_interval, self.reward.adaptive
         if snapshot.cells.uniform.any():

@@ -16,7 +16,7 @@ from banditd_service.stats.model.plain import scaled
 
 
 class Costs:
-    """Where an arm earns its mean, whoever gets it."""
+    """For an experiment in which a pull earns its arm's mean, whoever gets it."""
 
     def __init__(self, snapshot: Snapshot, means: Means) -> None:
         self.snapshot, self._means = snapshot, means
@@ -35,18 +35,18 @@ class Costs:
 
 
 class PersonalisedCosts(Costs):
-    """Where it does not: what was earned, against what the uniform decisions show of the arms."""
+    """For an experiment in which a pull's worth depends on its context.
+
+    It compares what was earned with what the uniform decisions show of the arms.
+    """
 
     def __init__(self, snapshot: Snapshot, means: Means, error: float) -> None:
         super().__init__(snapshot, means)
-        self._all, self._uniform = (
-            _pooled(snapshot, error),
-            _pooled(evidence.of_arms(snapshot), error),
-        )
-        cells, tallies = snapshot.cells, snapshot.cells.tallies
-        columns = tallies.pulls, tallies.observations, tallies.reward_sum
+        self._all = _pooled(snapshot, error)
+        self._uniform = _pooled(evidence.of_arms(snapshot), error)
+        cells, buckets = snapshot.cells, len(snapshot.buckets)
         self._by_bucket = np.array(
-            [sum_by(cells.bucket, c, len(snapshot.buckets)) for c in columns]
+            [sum_by(cells.bucket, column, buckets) for column in cells.tallies.columns]
         )
         self._stretch_of = np.array([bucket.stretch for bucket in snapshot.buckets])
 
@@ -63,7 +63,7 @@ class PersonalisedCosts(Costs):
         return float(gap * stretch.pulls.sum())
 
     def _earned(self, stretch: Stretch) -> Estimate:
-        """For each decision: that of all of them, moved by how this stretch's rewards differ."""
+        """The stretch's mean reward, with an interval as wide as that of the overall mean."""
         first = self._stretch_of.searchsorted(self._stretch_of[stretch.bucket])
         own = _mean(self.snapshot, self._by_bucket[:, first : stretch.bucket + 1])
         shift = own - _mean(self.snapshot, self._by_bucket)
@@ -76,13 +76,12 @@ def _pooled(snapshot: Snapshot, error: float) -> Estimate:
     as_one = Evidence(*(np.sum(each, keepdims=True) for each in astuple(seen)))
     ends, _ = arm_intervals(as_one, error, snapshot.experiment.rewards)
     lower, upper = float(ends.lower[0]), float(ends.upper[0])
-    return Estimate(
-        min(max(_mean(snapshot, np.array(astuple(totals))), lower), upper), lower, upper
-    )
+    mean = _mean(snapshot, np.array(totals.columns))
+    return Estimate(min(max(mean, lower), upper), lower, upper)
 
 
 def _mean(snapshot: Snapshot, tallies: Floats) -> float:
-    """Over these columns of pulls, observations and sums."""
+    """The scaled mean of a table whose three rows are pulls, observations and sums."""
     measure = snapshot.experiment.measures[0]
     mean = model.means(measure, Tallies(*tallies.sum(axis=1, keepdims=True)))
     return float(scaled(measure.rewards, mean)[0])

@@ -25,7 +25,7 @@ def active_arms(snapshot: Snapshot) -> Mask:
 
 
 def fewest_to_count_early(unsettled: float, reported: float) -> int:
-    """From how many decisions have not settled, and how many of those have a reward."""
+    """The fewest decisions that may count before they settle, given how many have a reward."""
     return 1 if reported >= _USUALLY_REPORTED * unsettled else _FEW_DECISIONS
 
 
@@ -62,7 +62,7 @@ def costed(snapshot: Snapshot) -> Snapshot:
 def of_arms(snapshot: Snapshot) -> Snapshot:
     """The decisions that say how good an arm is for everybody.
 
-    A policy that personalises chooses who gets an arm, and that leaves only the uniform ones.
+    A policy that personalises chooses who gets each arm, so under it only uniform decisions do.
     """
     return _with_only(snapshot, snapshot.cells.uniform) if snapshot.personalises else snapshot
 
@@ -73,11 +73,8 @@ def _with_only(snapshot: Snapshot, is_kept: Mask) -> Snapshot:
 
 
 def only(cells: Cells, is_kept: Mask) -> Cells:
-    """The other rows stay, empty."""
-    tallies = cells.tallies
-    kept = Tallies(
-        tallies.pulls * is_kept, tallies.observations * is_kept, tallies.reward_sum * is_kept
-    )
+    """The same rows, with those that are not kept set to zero."""
+    kept = Tallies(*(column * is_kept for column in cells.tallies.columns))
     return replace(cells, tallies=kept, squares=cells.squares * is_kept)
 
 

@@ -1,6 +1,6 @@
 """The audit of a snapshot. Its cost follows arms and buckets, never the number of decisions."""
 
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -107,7 +107,7 @@ def audit(snapshot: Snapshot, options: AuditOptions) -> Audit:
 
 
 def _means(snapshot: Snapshot, seen: Evidence, confidence: float) -> tuple[Means, Mask, bool]:
-    """Also the arms whose two intervals do not meet, and whether no arm can have an interval."""
+    """The means; which arms' two intervals do not meet; whether no arm can have an interval."""
     measure, arms = snapshot.experiment.measures[0], len(snapshot.experiment.arms)
     ends, apart = arm_intervals(seen, error_rate(confidence, arms), measure.rewards)
     # With sigma, a default in place of a reward is not sub-Gaussian noise around the mean.
@@ -115,11 +115,8 @@ def _means(snapshot: Snapshot, seen: Evidence, confidence: float) -> tuple[Means
     if is_boundless := has_defaults and isinstance(measure.rewards, SubGaussian):
         ends, apart = Intervals(np.full(arms, -np.inf), np.full(arms, np.inf)), np.zeros_like(apart)
     as_seen = scaled(measure.rewards, model.means(measure, snapshot.totals))
-    return (
-        Means(np.clip(as_seen, ends.lower, ends.upper), ends.lower, ends.upper),
-        apart,
-        is_boundless,
-    )
+    estimates = np.clip(as_seen, ends.lower, ends.upper)
+    return Means(estimates, ends.lower, ends.upper), apart, is_boundless
 
 
 def _costing(snapshot: Snapshot, means: Means, confidence: float) -> Costs:
@@ -133,7 +130,7 @@ def _costing(snapshot: Snapshot, means: Means, confidence: float) -> Costs:
 
 
 def _model_of(snapshot: Snapshot) -> Model:
-    experiment, ledger = snapshot.experiment, Tallies(*np.array(astuple(snapshot.totals))[:, None])
+    experiment, ledger = snapshot.experiment, Tallies(*np.array(snapshot.totals.columns)[:, None])
     return Model(
         experiment, ledger, snapshot.memory or Memory.empty(experiment, ledger.pulls.shape)
     )

@@ -11,10 +11,11 @@ from banditd_service.stats.audit.evidence import active_arms
 
 @dataclass(frozen=True, slots=True)
 class Harm:
-    """With no basis, only the reports so far show it.
+    """An arm that is clearly worse than the control on a guardrail.
 
-    A reward may be final long before a refund is. So that is enough to keep the arm from winning,
-    but as it favours whichever arm's reports come later, not to make another arm win.
+    It has no basis if only an early look at the reports so far shows it. That keeps the arm from
+    winning, since a reward may be final long before a refund is. But it does not take the arm out
+    of the others' way, since an early look favours whichever arm's reports come later.
     """
 
     arm: int
@@ -24,7 +25,7 @@ class Harm:
 
 
 def harms(comparers: Iterable[Comparer]) -> Iterator[Harm]:
-    """Those of each metric in turn, by arm."""
+    """In the order of the metrics, and for each in the order of the arms."""
     for comparer in comparers:
         metric = comparer.snapshot.experiment.metrics[comparer.measure - 1]
         if not metric.guardrail:
@@ -39,6 +40,6 @@ def harms(comparers: Iterable[Comparer]) -> Iterator[Harm]:
 def _harming(comparer: Comparer, comparisons: Comparisons, metric: Metric) -> set[int]:
     experiment, ends = comparer.snapshot.experiment, comparisons.intervals
     is_worse = ends.lower > 0 if metric.lower_is_better else ends.upper < 0
-    is_worse &= comparisons.rival == experiment.arm_index[experiment.control]
+    is_worse &= comparisons.rival == experiment.control_index
     is_worse &= active_arms(comparer.snapshot)[comparisons.arm]
     return set(comparisons.arm[is_worse].tolist())

@@ -51,14 +51,14 @@ def arm_intervals(evidence: Evidence, error: float, rewards: Rewards) -> tuple[I
     """
     pulls, total, pending = evidence.pulls, evidence.total, evidence.pending
     if isinstance(rewards, Bounded):
-        settled = bounded_interval(evidence.settled_pulls, evidence.settled_total, error)
+        settled = _bounded_interval(evidence.settled_pulls, evidence.settled_total, error)
         bracket = Intervals(
             kl_lower(*_mean_and_radius(pulls, total, error)),
             kl_upper(*_mean_and_radius(pulls, total + pending, error)),
         )
     else:
-        settled = sub_gaussian_interval(evidence.settled_pulls, evidence.settled_total, error)
-        bracket = sub_gaussian_interval(np.where(pending > 0, 0, pulls), total, error)
+        settled = _sub_gaussian_interval(evidence.settled_pulls, evidence.settled_total, error)
+        bracket = _sub_gaussian_interval(np.where(pending > 0, 0, pulls), total, error)
     lower = np.maximum(settled.lower, bracket.lower)
     upper = np.minimum(settled.upper, bracket.upper)
     apart = lower > upper
@@ -68,13 +68,13 @@ def arm_intervals(evidence: Evidence, error: float, rewards: Rewards) -> tuple[I
     )
 
 
-def bounded_interval(pulls: Floats, total: Floats, error: float) -> Intervals:
+def _bounded_interval(pulls: Floats, total: Floats, error: float) -> Intervals:
     """For rewards in [0, 1]: the means at which a Beta(½, ½) mixture's odds stay below 1/error."""
     mean, radius = _mean_and_radius(pulls, total, error)
     return Intervals(kl_lower(mean, radius), kl_upper(mean, radius))
 
 
-def sub_gaussian_interval(pulls: Floats, total: Floats, error: float) -> Intervals:
+def _sub_gaussian_interval(pulls: Floats, total: Floats, error: float) -> Intervals:
     """For rewards with 1-sub-Gaussian noise: a normal mixture. Infinite without pulls."""
     n = np.maximum(pulls, 1)
     log_odds = np.log1p(n / _NORMAL_PRIOR_PULLS) - 2 * math.log(error)

@@ -23,11 +23,10 @@ class Margin(NamedTuple):
 
 
 def against_control(comparer: Comparer, *, is_early_look: bool = False) -> list[Margin]:
-    """For each arm, held to what the measure's range allows."""
+    """Each arm's margin over the control, cut to what the measure's range allows."""
     experiment = comparer.snapshot.experiment
-    control = experiment.arm_index[experiment.control]
     comparisons = comparer.early_look if is_early_look else comparer.adaptive
-    which = comparisons.is_known & (comparisons.rival == control)
+    which = comparisons.is_known & (comparisons.rival == experiment.control_index)
     known = comparisons.only(which)
     difference, lower, upper = known.difference, known.intervals.lower, known.intervals.upper
 
@@ -45,7 +44,7 @@ def against_control(comparer: Comparer, *, is_early_look: bool = False) -> list[
 
 
 def margins_of(known: Comparisons, ends: Intervals, rewards: Rewards, arms: int) -> list[Margin]:
-    """For each arm, from comparisons with the control and the ends of their differences."""
+    """Each arm's margin, from comparisons with the control and their differences' intervals."""
     low, high = rewards.support
     figures = [known.difference, ends.lower, ends.upper]
     differences = np.clip(figures, low - high, high - low).T.tolist()
@@ -59,7 +58,7 @@ def margins_of(known: Comparisons, ends: Intervals, rewards: Rewards, arms: int)
 def compared(
     arms: Sequence[ArmAudit], comparers: Sequence[Comparer], *, is_early_look: bool = False
 ) -> tuple[ArmAudit, ...]:
-    """`comparers` has one for each measure."""
+    """The arms with their margins and metrics filled in. There is a comparer for each measure."""
     margins = against_control(comparers[0], is_early_look=is_early_look)
     by_metric = (_metric(each, is_early_look) for each in comparers[1:])
     return tuple(
@@ -72,10 +71,8 @@ def compared(
 
 def _metric(comparer: Comparer, is_early_look: bool) -> Iterator[MetricAudit]:
     snapshot, number = comparer.snapshot, comparer.measure
-    measure, tallies = (
-        snapshot.experiment.measures[number],
-        by_arm(snapshot, snapshot.cells_of(number)),
-    )
+    measure = snapshot.experiment.measures[number]
+    tallies = by_arm(snapshot, snapshot.cells_of(number))
     for mean, observations, clipped, margin in zip(
         model.means(measure, tallies).tolist(),
         tallies.observations.tolist(),

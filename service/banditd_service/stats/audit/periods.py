@@ -48,9 +48,9 @@ _VALUES_AT_ONCE = 10_000  # strata × pairs
 class Pending(Enum):
     """What becomes of decisions that have no reward yet."""
 
-    LEFT_OUT = auto()  # the few that a period may have and still count
-    AT_DEFAULT = auto()  # those few
-    ALL_AT_DEFAULT = auto()  # and every period counts
+    LEFT_OUT = auto()  # only nearly complete periods count, without their few pending decisions
+    AT_DEFAULT = auto()  # the same periods count, and those decisions are worth the default
+    ALL_AT_DEFAULT = auto()  # every period counts, and all pending decisions are worth the default
 
 
 def fold(snapshot: Snapshot) -> Floats:
@@ -64,18 +64,15 @@ class Periods:
         self, snapshot: Snapshot, pending: Pending = Pending.LEFT_OUT, measure: int = 0
     ) -> None:
         self._snapshot, self._pending = snapshot, pending
-        self._first_set, self._measure = (
-            FOLDED_SETS * measure,
-            snapshot.experiment.measures[measure],
-        )
+        self._first_set = FOLDED_SETS * measure
+        self._measure = snapshot.experiment.measures[measure]
         is_early = pending is Pending.ALL_AT_DEFAULT
         self._cells = snapshot.cells_of(measure) if is_early else final_cells(snapshot, measure)
         if snapshot.personalises:
             self._cells = only(self._cells, self._cells.uniform)
         experiment, periods = snapshot.experiment, snapshot.periods
         self._arms = len(experiment.arms)
-        control = experiment.arm_index[experiment.control]
-        self.pairs = pairs_to_compare(active_arms(snapshot), control)
+        self.pairs = pairs_to_compare(active_arms(snapshot), experiment.control_index)
 
         firsts = [snapshot.buckets[period.start] for period in periods]
         ends = np.array([snapshot.ends_ms[period[-1]] for period in periods])
@@ -92,7 +89,7 @@ class Periods:
         self._edits[list(snapshot.edits)] = list(snapshot.edits.values())
 
     def adaptive(self, *, steady: bool) -> Floats:
-        """The sums over all decisions. If rates move, only chance is fair over a long period."""
+        """The sums over all decisions. If rates move, a long period gives only its uniform ones."""
         sums: Floats = self._sets[_SHORT] + self._sets[_LONG if steady else _LONG_UNIFORM]
         return sums
 
@@ -178,10 +175,8 @@ class Periods:
     def _sets_before(self, round_: float) -> Floats:
         sets, first = self._folded(), self._first_rounds
         wanted = (first >= self._snapshot.folded_before) & (first < round_)
-        short, long = (
-            (wanted & ~self._is_long)[self._period],
-            (wanted & self._is_long)[self._period],
-        )
+        short = (wanted & ~self._is_long)[self._period]
+        long = (wanted & self._is_long)[self._period]
         sets[_SHORT] += self._add_up(self.moments, short)
         sets[_LONG] += self._add_up(self.moments, long)
         if (is_uniform := self._cells.uniform).any():
@@ -191,7 +186,7 @@ class Periods:
         return sets
 
     def _folded(self) -> Floats:
-        """Without pairs that are no longer compared, or have an arm that was edited since."""
+        """The stored sums, less the pairs that are no longer compared or have an edited arm."""
         rows = self._snapshot.folded - np.eye(1, 3 + SUMS) * self._first_set
         rows = rows[(rows[:, 0] >= 0) & (rows[:, 0] < FOLDED_SETS)]
         which, first, second = rows[:, :3].astype(np.int64).T
@@ -228,7 +223,10 @@ class Periods:
 
     @cached_property
     def _counted(self) -> Mask:
-        """Of each period, the longest run of first buckets that is settled or nearly complete."""
+        """Whether each bucket counts.
+
+        A period counts from its start to the last bucket at which it is settled or nearly complete.
+        """
         snapshot, cells = self._snapshot, self._cells
         counted = snapshot.settled | (self._pending is Pending.ALL_AT_DEFAULT)
         pulls, reported = (
@@ -245,9 +243,6 @@ class Periods:
         return counted
 
     def _table(self, by_cell: Numbers) -> Floats:
-        """By stratum and arm."""
-        place, shape = (
-            self._stratum_of * self._arms + self._cells.arm,
-            (len(self._group), self._arms),
-        )
-        return sum_by(place, by_cell, shape[0] * shape[1]).reshape(shape)
+        """Adds up the cells' values by stratum and arm."""
+        place, strata = self._stratum_of * self._arms + self._cells.arm, len(self._group)
+        return sum_by(place, by_cell, strata * self._arms).reshape(strata, self._arms)

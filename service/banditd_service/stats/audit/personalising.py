@@ -12,7 +12,7 @@ _ENOUGH_TO_MISS = 100  # decisions
 
 
 def exception_to_winner(audit: Audit, snapshot: Snapshot) -> str:
-    """The largest segment in which the winner is clearly not the best."""
+    """Names the largest segment in which the winner is clearly not the best."""
     control = snapshot.experiment.control
     for segment in sorted(audit.segments, key=lambda each: -each.pulls):
         margins = {arm.name: arm.difference for arm in segment.arms if arm.difference}
@@ -33,7 +33,7 @@ def unsent_attribute(audit: Audit) -> str:
 
 
 def reason_not_to_conclude(audit: Audit, snapshot: Snapshot) -> str:
-    """A conclusion gives everybody one arm."""
+    """What speaks against concluding, which would give everybody one arm."""
     if not snapshot.personalises:
         if not exception_to_winner(audit, snapshot):
             return ""

@@ -24,13 +24,11 @@ class Means:
 
 
 def coverage(snapshot: Snapshot) -> str:
-    """Which decisions regret and gain are of, unless that is all of them."""
+    """A sentence on which decisions regret and gain cover. Empty if they cover all."""
     if snapshot.is_costed.all():
         return ""
-    covered, since = (
-        int(snapshot.cells.tallies.pulls[snapshot.is_costed].sum()),
-        since_when(snapshot),
-    )
+    covered = int(snapshot.cells.tallies.pulls[snapshot.is_costed].sum())
+    since = since_when(snapshot)
     if not covered and not since:
         return "Regret and gain are not measured, since every decision excluded an arm."
     which = " that excluded no arm" * snapshot.has_exclusions

@@ -22,7 +22,7 @@ class Reversal:
     rival: int
     decisions: int  # the latest so many show it
     shortfall: Estimate  # the leader's, in reward units
-    is_direct: bool  # against the rival in the same periods, and not in those before them
+    is_direct: bool  # whether the rival's mean is from the same periods, or from earlier ones
 
 
 def lately_beaten(

@@ -34,6 +34,7 @@ def breakdown(
         rows = np.array([[EVERYONE, segment_row(segment.attribute, segment.number)]])
         view = model.view_in(t, active, snapshot.now_ms, rows)
         is_known = active & (view.n[0] > 0)
+        # An active arm that is untried ranks below every mean, and a retired one lower still.
         favourite = np.where(is_known, view.mean[0], active - 2).argmax()
         margins = _margins(snapshot, segment, error, is_early_look)
         yield SegmentAudit(
@@ -51,7 +52,7 @@ def breakdown(
 def _margins(snapshot: Snapshot, segment: Segment, error: float, is_early: bool) -> list[Margin]:
     """Uniform decisions treat all arms alike at every moment, so they need no periods."""
     experiment = snapshot.experiment
-    control = experiment.arm_index[experiment.control]
+    control = experiment.control_index
     pairs = pairs_with(control, np.setdiff1d(experiment.active_arms, [control]))[::-1]
     settled = segment.slot_ends_ms + experiment.reward_window_ms <= snapshot.now_ms
     counted = settled | is_early | _is_nearly_complete(snapshot, segment)
@@ -70,7 +71,7 @@ def _margins(snapshot: Snapshot, segment: Segment, error: float, is_early: bool)
 
 
 def _is_nearly_complete(snapshot: Snapshot, segment: Segment) -> Mask:
-    """For each slot. Under a sum, nothing is final before it settles."""
+    """Whether each slot may count before it settles. Under a sum none may, as it can grow."""
     totals, (pulls, reports) = snapshot.totals, segment.uniform[..., :2].sum(axis=1).T
     fewest = evidence.fewest_to_count_early(totals.pulls.sum(), totals.observations.sum())
     complete: Mask = (pulls >= fewest) & (reports >= evidence.NEARLY_COMPLETE * pulls)

@@ -9,17 +9,17 @@ from banditd_service.stats.audit.bounds import Theory
 from banditd_service.stats.audit.costs import Costs
 from banditd_service.stats.audit.evidence import stretches
 
-MAX_POINTS = 100
-MAX_ARMS_SHOWN = 10
+_MAX_POINTS = 100
+_MAX_ARMS_SHOWN = 10
 
 
 def timeline(snapshot: Snapshot, costs: Costs, theory: Theory) -> tuple[TimelinePoint, ...]:
     """A point at the end of each bucket, or of evenly spaced ones, the last among them."""
     buckets, arms = snapshot.buckets, snapshot.experiment.arms
     scale = snapshot.experiment.rewards.scale
-    points = min(len(buckets), MAX_POINTS)
+    points = min(len(buckets), _MAX_POINTS)
     stops = {(point + 1) * len(buckets) // points - 1 for point in range(points)}
-    shown = np.sort(np.argsort(-snapshot.totals.pulls, kind="stable")[:MAX_ARMS_SHOWN])
+    shown = np.sort(np.argsort(-snapshot.totals.pulls, kind="stable")[:_MAX_ARMS_SHOWN])
 
     result = []
     past_pulls, past_regret, past_even = np.zeros(len(arms)), Estimate(), Estimate()

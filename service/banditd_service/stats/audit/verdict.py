@@ -156,7 +156,7 @@ class _Verdict:
             )
 
     def _repair(self) -> str:
-        """What casts doubt on everything else."""
+        """The step to take first if rewards are missing, which casts doubt on everything else."""
         if self._warned(WarningKind.NO_REWARDS):
             return "Check that your application reports its rewards."
         if silent := self._warned(WarningKind.SILENT_ARM):
@@ -255,7 +255,7 @@ class _Verdict:
         return f"{opening} once {proof} a winner{floor}."
 
     def _earnings(self) -> str:
-        """Only what is beyond doubt: otherwise the estimate is mostly the favoured arms' luck."""
+        """The gain, only if its sign is certain: short of that it is mostly the leader's luck."""
         gain, contest = self._audit.gain, self._contest
         is_fair = contest.steady and not (self._snapshot.has_exclusions or self._harming)
         if contest.reward.is_even_split or not is_fair or gain.lower <= 0 <= gain.upper:
@@ -275,7 +275,7 @@ class _Verdict:
         return more if time_ms is None else f"{more} ({wording.rough_time(time_ms)} at this pace)"
 
     def _time_for(self, decisions: int) -> float | None:
-        """At the pace of the last day, if that had any decisions."""
+        """The milliseconds that they would take at the last day's pace, if it had any."""
         snapshot = self._snapshot
         for bucket, end_ms in zip(snapshot.buckets, snapshot.ends_ms, strict=True):
             if end_ms > snapshot.now_ms - DAY_MS:

@@ -106,10 +106,10 @@ def harmful_arms(
     contest: Contest, arms: Sequence[ArmAudit], segments: Sequence[SegmentAudit]
 ) -> Iterator[AuditWarning]:
     """Those that cost the most come first. After a reversal, the past says little of today."""
-    recent, state = contest.periods.recent_pulls.sum(axis=0), contest.snapshot.experiment.state
-    if state is not State.RUNNING or contest.reversal or not recent.any():
+    recent, experiment = contest.periods.recent_pulls.sum(axis=0), contest.snapshot.experiment
+    if experiment.state is not State.RUNNING or contest.reversal or not recent.any():
         return
-    real = min(_REAL_SHARE, 0.5 / sum(not arm.retired for arm in arms))
+    real = min(_REAL_SHARE, 0.5 / len(experiment.active_arms))
     favourites = {each.favourite for each in segments}
     harms = [
         (arm.difference.estimate * share, share, arm.name)

@@ -23,12 +23,12 @@ def load_model(experiment: Experiment, ledger: Tallies) -> Model:
 
 
 def ledger_view(measure: Measure, ledger: Tallies, t: float | Numbers, eligible: Mask) -> View:
-    """That of a model with neither memory nor priors."""
+    """The view that a model with neither memory nor priors gives."""
     of = missing.view if measure.ignore_missing else plain.view
     return of(measure.rewards, ledger, t, eligible)
 
 
 def means(measure: Measure, ledger: Tallies) -> Floats:
-    """Those of that view, unscaled."""
+    """The means of `ledger_view`, in reward units."""
     of = missing.means if measure.ignore_missing else plain.means
     return of(measure.rewards, ledger)

@@ -13,11 +13,11 @@ from banditd_service.stats.model.occasion import Occasion
 from banditd_service.stats.model.spread import Moments
 from banditd_service.stats.model.view import View
 
-LEAST_WEIGHT = 0.001  # what has faded below this is forgotten
+_LEAST_WEIGHT = 0.001  # what has faded below this is forgotten
 
 
 class Model:
-    """Of bandits along the ledger's first axis. It hears of each event after the ledger has."""
+    """Models one bandit for each row of the ledger. Tell it of an event after the ledger."""
 
     def __init__(self, experiment: Experiment, ledger: Tallies, memory: Memory) -> None:
         self.experiment, self.ledger, self.memory = experiment, ledger, memory
@@ -34,7 +34,7 @@ class Model:
         return self.view_in(t, eligible, occasion.time_ms, segments.rows_of(occasion.values))
 
     def view_in(self, t: int | Ints, eligible: Mask, now_ms: int, rows: Ints) -> View:
-        """For a context of which only these rows of `Memory.segments` are known."""
+        """As `view`, for a context that is given as its rows of `Memory.segments`."""
         experiment, memory = self.experiment, self.memory
         unit = memory.advance(now_ms)
         tallies = self._tallies(unit)
@@ -92,9 +92,8 @@ class Model:
         return self._moments(tallies, view)
 
     def of_first(self, bandits: int) -> "Model":
-        """The same state, for when the other bandits have stopped."""
-        columns = self.ledger.pulls, self.ledger.observations, self.ledger.reward_sum
-        ledger = Tallies(*(column[:bandits] for column in columns))
+        """A model of the first so many bandits, which shares their state with this one."""
+        ledger = Tallies(*(column[:bandits] for column in self.ledger.columns))
         return Model(self.experiment, ledger, self.memory.of_first(bandits))
 
     def _tallies(self, unit: float) -> Tallies:
@@ -136,4 +135,4 @@ class Model:
 
 
 def _remembered(weights: Numbers) -> Floats:
-    return np.where(weights >= LEAST_WEIGHT, weights, 0.0)
+    return np.where(weights >= _LEAST_WEIGHT, weights, 0.0)

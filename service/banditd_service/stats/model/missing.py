@@ -12,7 +12,10 @@ from banditd_service.stats.model.view import View
 
 
 def view(rewards: Rewards, tallies: Tallies, t: float | Numbers, eligible: Mask) -> View:
-    """n is the pulls times the share of all that have a report, so a burst still spreads."""
+    """An arm's n is its pulls times the share of all pulls that have a report.
+
+    So n rises with each pull, and a burst of selections does not all go to one arm.
+    """
     reported_share = (tallies.observations.sum(axis=-1) + 1) / t
     n = tallies.pulls * reported_share[..., None]
     return View(n, scaled(rewards, means(rewards, tallies)), t, eligible)

@@ -24,7 +24,7 @@ _ANYONE: Ints = np.array([[EVERYONE]])
 
 
 def rows_of(values: Ints | None) -> Ints:
-    """For each bandit, those of Memory.segments that bear on its context."""
+    """For each bandit, the rows of `Memory.segments` for everyone and for its context's values."""
     if values is None:
         return _ANYONE
     rows = np.full((len(values), 1 + values.shape[1]), EVERYONE)
@@ -33,7 +33,7 @@ def rows_of(values: Ints | None) -> Ints:
 
 
 def level_in(rows: Floats) -> tuple[Floats, Floats]:
-    """Everyone's and the context's, from these rows of each bandit."""
+    """The level for everyone and the level in the context, from each bandit's `rows_of`."""
     pulls, total = rows[:, :, 0, 0], rows[:, :, 1, 0]
     overall = (total[:, :1] + 0.5) / (pulls[:, :1] + 1)
     ratios = (total[:, 1:] + _LEVEL_START) / (pulls[:, 1:] * overall + _LEVEL_START)

@@ -14,7 +14,7 @@ from banditd_service.stats.model.plain import divided
 
 
 class Moments(NamedTuple):
-    """Of the arms' means, each by its weight: how much, the sum, and the sum of squares."""
+    """Over all arms: Σ n, Σ n mean, and Σ n mean²."""
 
     weight: Floats
     total: Floats
@@ -37,7 +37,10 @@ class Moments(NamedTuple):
 
 
 def noise_of(snapshot: Snapshot) -> float:
-    """The dispersion so far, without its leaning towards 1: that is the same at any weight."""
+    """The dispersion of all rewards so far, less the +1 terms that draw it towards 1.
+
+    Without those it does not depend on the weights, so a model whose counts fade can start from it.
+    """
     rewards, cells = snapshot.experiment.rewards, snapshot.cells
     reports, sums = cells.tallies.observations, cells.tallies.reward_sum
     defaults = (cells.tallies.pulls - reports) * (not snapshot.experiment.ignore_missing)

@@ -50,7 +50,10 @@ def score(
 
 
 def rankings(policy: Policy, view: View, parameters: dict[str, float]) -> list[Floats]:
-    """The scores that a decision may have followed. Draws leave only untried arms certain."""
+    """Each set of scores that a decision may have followed: one, or one for each side of a coin.
+
+    Of a policy that draws its scores, all that is known is that untried arms come first.
+    """
     if policy.tosses_coin:
         return [_score(policy, view, **parameters, heads=side) for side in (True, False)]
     if policy.is_random:

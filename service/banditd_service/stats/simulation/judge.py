@@ -53,7 +53,7 @@ class Judge:
         return best
 
     def _sums(self, basis: int, runs: Ints) -> Floats:
-        """With the open period as far as its rewards have come."""
+        """The sums of the ended periods, and of the rewards that the current one has so far."""
         period = self._moments(basis, runs) - self._at_period_start[basis][:, runs]
         sums: Floats = self._folded[basis][:, runs]
         return sums + comparisons.pair_sums(Moments(*period), self._pairs)

@@ -23,7 +23,8 @@ class Scenario:
     levels: Floats  # by situation and arm, as `outcomes` reads them
     horizon: int
     outcomes: Outcomes = field(default_factory=Coins)  # the same throughout a plan
-    changes: tuple[int, ...] = ()  # the rounds after which the next one holds; likewise
+    # The rounds after which the next situation holds. They too are the same throughout a plan.
+    changes: tuple[int, ...] = ()
     contexts: Contexts | None = None  # never beside changes
 
     @property

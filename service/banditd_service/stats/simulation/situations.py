@@ -10,7 +10,7 @@ from banditd_service.stats.simulation.scenario import Scenario
 
 
 class Situations:
-    """Those of all the batch's scenarios, numbered through. `scenarios` has one for each run."""
+    """The situations of all a batch's scenarios, in one numbering. Each run has one scenario."""
 
     def __init__(self, scenarios: Sequence[Scenario]) -> None:
         distinct = {scenario: number for number, scenario in enumerate(dict.fromkeys(scenarios))}

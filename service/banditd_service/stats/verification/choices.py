@@ -14,7 +14,7 @@ from banditd_service.stats import policies
 from banditd_service.stats.arrays import Floats, Ints
 from banditd_service.stats.model import View, ledger_view
 
-SCORE_TOLERANCE = 1e-9
+_SCORE_TOLERANCE = 1e-9
 
 _CHUNK_CELLS = 60_000  # rounds × arms
 _MIN_CHUNK_ROUNDS = 128
@@ -111,11 +111,8 @@ class ChoiceChecker:
 
     def check(self) -> WrongChoice | None:
         """The first of the waiting decisions that was not the policy's choice."""
-        decisions, updates, requests = (
-            _table(self._decisions),
-            _table(self._updates),
-            self._requests,
-        )
+        decisions, updates = _table(self._decisions), _table(self._updates)
+        requests = self._requests
         self._decisions, self._updates, self._requests = [], [], []
         if len(updates) == 0:
             return None
@@ -151,7 +148,7 @@ class ChoiceChecker:
         chosen = np.vstack([decisions[:, 2:], states[means.argmax()]])
         floor = self._scores(chosen, min(each.t for each in requests))[:-1].min()
         ceilings = self._scores(states[idle], max(each.t for each in requests))
-        rivals = idle[ceilings >= floor - SCORE_TOLERANCE]
+        rivals = idle[ceilings >= floor - _SCORE_TOLERANCE]
         _, earliest_twins = np.unique(states[rivals], axis=0, return_index=True)
         # The best mean stays in view, because IMED scores every arm against it.
         return np.append(rivals[earliest_twins], idle[means[idle].argmax()])
@@ -180,14 +177,14 @@ class ChoiceChecker:
         scores = np.array(self._rankings(replace(view, eligible=active)))
         best, own = scores.max(axis=2), scores[:, np.arange(len(given)), arms.searchsorted(given)]
         certain = np.isinf(best[0]) | self._is_checkable
-        beaten = own < best - SCORE_TOLERANCE
+        beaten = own < best - _SCORE_TOLERANCE
 
         # Scores within the tolerance may round either way, unless the counts are the very same.
         earlier = active & (arms < given[:, np.newaxis]) & certain[:, np.newaxis]
         row, column = np.nonzero(earlier & (states[:, 0][seen] == decisions[:, 2:3]))
         twins = (states[seen[row, column]] == decisions[row, 2:]).all(axis=1)
         row, column = row[twins], column[twins]
-        ranking, twin = np.nonzero(scores[:, row, column] >= own[:, row] - SCORE_TOLERANCE)
+        ranking, twin = np.nonzero(scores[:, row, column] >= own[:, row] - _SCORE_TOLERANCE)
         wrong = beaten.copy()
         wrong[ranking, row[twin]] = True
 

@@ -46,7 +46,7 @@ def write(handover: Handover) -> str:
 
 
 def packed(memory: Memory, values: Sequence[Mapping[int, str]]) -> Handover:
-    """`values` has each attribute's by their numbers. At its largest it still fits one message."""
+    """`values` has each attribute's values by number. The largest result fits one message."""
     rows = np.flatnonzero(memory.segments.any(axis=(0, 2, 3)))
     used = replace(memory, segments=memory.segments[:, rows])
     return {
@@ -62,7 +62,7 @@ def packed(memory: Memory, values: Sequence[Mapping[int, str]]) -> Handover:
 
 
 def unpacked(handover: Handover, experiment: Experiment) -> Memory:
-    """The experiment may have had fewer arms then, but not more."""
+    """The memory in a handover, with room for any arms that were added since."""
     memory = Memory.empty(experiment, (1, len(experiment.arms)))
     if "unit_at" not in handover:
         return memory
@@ -75,5 +75,5 @@ def unpacked(handover: Handover, experiment: Experiment) -> Memory:
 
 
 def mark_of(value: str) -> str:
-    """What stands for a value in `values`, and is shorter than most could be."""
+    """A short hash that stands for a value in a handover, since a value may have 256 bytes."""
     return blake2b(value.encode(), digest_size=8).hexdigest()

@@ -66,7 +66,7 @@ class LearntChecker:
         self._pulls += pulls
 
     def start_prior(self, time_ms: int) -> None:
-        """Of the last arm, which was added then."""
+        """Gives the prior of the arm that was just added its full weight, as of that time."""
         memory = self._model.memory
         memory.arms[0, PRIOR, len(self.active) - 1] = memory.advance(time_ms)
 
@@ -146,5 +146,5 @@ def _number(numbers: dict[str, int], mark: str) -> int:
 
 
 def _joined(parts: list[Any]) -> Any:
-    """Each is of one bandit: an array along a first axis of length 1, or a number."""
+    """Stacks one field of many views. Each part is a number, or an array with one row."""
     return np.concatenate(parts) if np.ndim(parts[0]) else np.array(parts)

@@ -122,11 +122,10 @@ class Replay:
         if self._needs_origins:
             self._origins.append(_checksum(origin))
         self._checker.pull(round, index, left_out, origin, by_policy=not uniform)
-        if self._checker.is_full:
-            self._check_choices()
+        self._check_if_full()
 
     def reward(self, report: Reward, time_ms: int) -> None:
-        """Of the reward or a metric. Its decision, like a cancel's, may precede the checkpoint."""
+        """A report of the reward or a metric. Its decision may precede the checkpoint."""
         round, arm = report.round, report.arm
         flags = self._flags(round, arm, "reward")
         try:
@@ -137,14 +136,13 @@ class Replay:
         self._extras[arm].add(report, effect)
         if report.metric:
             return
-        if effect.earlier is None and flags & _REWARDED:
-            self._fail(round, "it was rewarded twice")
         if effect.earlier is None:
+            if flags & _REWARDED:
+                self._fail(round, "it was rewarded twice")
             self._claim(round, arm, "reward", _REWARDED)
         origin = self._origin(round, report.origin, "reward", time_ms)
         self._checker.reward(self._index[arm], report.value, effect.earlier, origin, time_ms)
-        if self._checker.is_full:
-            self._check_choices()
+        self._check_if_full()
 
     def cancel(self, cancelled: Cancelled, time_ms: int) -> None:
         round, arm = cancelled.round, cancelled.arm
@@ -155,8 +153,7 @@ class Replay:
         self._extras[arm].cancelled += 1
         origin = self._origin(round, cancelled.origin, "cancel", time_ms)
         self._checker.cancel(self._index[arm], origin, time_ms)
-        if self._checker.is_full:
-            self._check_choices()
+        self._check_if_full()
 
     def add_arm(self, arm: str, time_ms: int) -> None:
         """Adds a new arm, or brings a retired one back."""
@@ -231,7 +228,7 @@ class Replay:
         return self._experiment.fades or bool(self._experiment.segment_by)
 
     def _origin(self, round: int, logged: Origin | None, event: str, time_ms: int) -> Origin:
-        """That of an event's decision. It is taken on trust if the decision was not seen."""
+        """The origin that an event gives, checked against its decision's if that was seen."""
         if not self._needs_origins:
             return _NO_ORIGIN
         if logged is None or logged.time_ms > time_ms:
@@ -260,7 +257,7 @@ class Replay:
         return self._early[round // _PAGE_ROUNDS], round % _PAGE_ROUNDS
 
     def _flags(self, round: int, arm: str, event: str) -> int:
-        """Of the decision that an event names, which must be a pull of that arm."""
+        """The flags of the decision that an event names, which must be a pull of that arm."""
         if not 1 <= round <= self._rounds:
             self._fail(round, f"it has a {event} but no decision before that")
         records, place = self._record(round)
@@ -269,24 +266,30 @@ class Replay:
         if round > self._start and (given := self._names[records[place] & _ARM]) != arm:
             self._fail(round, f"it gave {quote(given)}, but its {event} went to {quote(arm)}")
         if arm not in self._index:
-            self._fail(round, f"its {event} went to {quote(arm)}, which had no pull awaiting one")
+            self._fail_without_pull(round, arm, event)
         return records[place]
 
     def _claim(self, round: int, arm: str, event: str, flag: int) -> None:
+        """Marks a decision as rewarded or cancelled, which uses up one of its arm's open pulls."""
         if round <= self._start:
             if self._unrewarded.get(arm, 0) <= 0:
-                self._fail(
-                    round, f"its {event} went to {quote(arm)}, which had no pull awaiting one"
-                )
+                self._fail_without_pull(round, arm, event)
             self._unrewarded[arm] -= 1
         records, place = self._record(round)
         records[place] |= flag
+
+    def _check_if_full(self) -> None:
+        if self._checker.is_full:
+            self._check_choices()
 
     def _check_choices(self) -> None:
         if wrong := self._checker.check():
             given = quote(self._names[wrong.given])
             due = " or ".join(quote(self._names[arm]) for arm in wrong.due)
             raise Mismatch(wrong.round, f"it gave {given}, but the policy chooses {due}{wrong.why}")
+
+    def _fail_without_pull(self, round: int, arm: str, event: str) -> NoReturn:
+        self._fail(round, f"its {event} went to {quote(arm)}, which had no pull awaiting one")
 
     def _fail(self, round: int, problem: str) -> NoReturn:
         self._check_choices()  # an earlier decision that is still waiting may be wrong too

@@ -61,9 +61,8 @@ class ReportChecker:
         if report.value != measure.held(total):
             raise WrongReport(f"its {what} is {report.value!r}, but its reports come to {total!r}")
         if measure.is_sum or report.metric:
-            self._remember(report.round, measure, workings, time_ms, what).sums[report.metric] = (
-                total
-            )
+            so_far = self._remember(report.round, measure, workings, time_ms, what)
+            so_far.sums[report.metric] = total
         was = None if earlier is None else measure.held(earlier)
         return Effect(was, counted != sent or report.value != total)
 

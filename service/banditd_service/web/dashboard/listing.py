@@ -91,7 +91,7 @@ def summarize(snapshot: Snapshot, audit: Audit) -> Summary:
     return Summary(
         time_ms=snapshot.now_ms,
         state=experiment.state,
-        arms=sum(not arm.retired for arm in experiment.arms),
+        arms=len(experiment.active_arms),
         rounds=audit.rounds,
         leader=audit.leader,
         has_won=bool(audit.winner),

@@ -76,7 +76,7 @@ class Survey:
         self._on_screen.clear()
 
     def _overdue(self) -> list[str]:
-        """The most overdue last."""
+        """The names whose rows are due to be read again, the most overdue last."""
         slack = max(len(self._names) / _REREADS_PER_SECOND - _FRESH_SECONDS, 0)
         limit = _now() - slack
         names = [name for name in self._names if self._fresh_until(name) <= limit]

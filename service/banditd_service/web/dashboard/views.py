@@ -56,7 +56,7 @@ class ArmTable:
 
     @property
     def in_segments(self) -> list[str]:
-        """Those that the segments' tables have room for."""
+        """The names of the arms that the segments' tables have room for."""
         return [arm.name for arm in self.rows if not arm.retired][:_ARMS_IN_SEGMENTS]
 
 
@@ -104,7 +104,7 @@ def arm_table(details: Details, found: Sequence[ArmAudit]) -> ArmTable:
 
 
 def _other_settings(experiment: Experiment) -> dict[str, str]:
-    """Those that the page has no words of its own for, unless they are at their defaults."""
+    """The settings that the page has no words of its own for, unless at their defaults."""
     return {
         each.label.capitalize(): each.kind.describe(value)
         for each in settings_of(Experiment)
