@@ -1,15 +1,36 @@
-"""Records today's storage format: `python -m tests.faults.record_format > formats/N.json`."""
+"""Records today's storage format: `python -m tests.faults.record_format > formats/N.json`.
+
+It plays recorded_traffic.py on a Redis with a clock of its own. A recording has the `keys` that
+this left and their `time`. It also has calls that were made next, `reads` and then `writes`, each
+as its method, its request and what its answer must hold. Recording takes a few minutes.
+"""
 
 import json
 import tempfile
+import time
 
-from google.protobuf.json_format import MessageToDict
+import grpc
+import pytest
+from google.protobuf.json_format import MessageToDict, ParseDict
+from google.protobuf.message_factory import GetMessageClass
 
 from banditd.v1 import banditd_pb2 as pb
+from banditd_service.store.keys import KeySpace
+from tests.faults import recorded_traffic
+from tests.support.api import METHODS
 from tests.support.redis_server import RedisServer
-from tests.support.server import Server
+from tests.support.server import Server, verified
+from tests.support.waiting import wait_for
 
-_DAY = 86_400
+# Fields that a recording must have in some experiment's `meta`.
+_OPTIONAL_META = {
+    *("steering", "steered_at", "cells_since", "reshared_at", "edits", "metric_starts"),
+    *("unmeasured", "changes", "folded", "folded_before", "known_units", "unknown_units"),
+    *("cancelled", "withdrawn", "late", "extras", "group", "recorded"),
+}
+# Fields of answers that are opaque, are prose, or move with the clock.
+_NOT_RECORDED = {"model", "verdict", "message", "bounds", "decisionsNeeded", "index", "pullBound"}
+_LONGEST_LINE = 400
 
 
 def dump(client, pattern="*"):
@@ -37,41 +58,98 @@ def load(client, keys):
             writers[kind](key, value)
 
 
-def record(api, client):
-    decade = {"seconds": 3650 * _DAY}
-    api.create(
-        "shop",
-        ["blue", {"name": "grün", "payload": '{"size": 2}'}, "red"],
-        policy=pb.POLICY_KL_UCB,
-        reward_min=-1,
-        reward_max=3,
-        default_reward=0,
-        reward_window={"seconds": 90 * _DAY},
-        unit_ttl=decade,
-        log_retention=decade,
-        uniform_share=0.25,
-        auto_conclude={"confidence": 0.99, "tolerance": 0.01, "min_duration": decade},
-    )
-    ann = api.select("shop", unit="ann", request_id="first")
-    unrewarded, *others = api.select_many("shop", 5)
-    api.call("AddArm", name="shop", arm={"name": "gold"})
-    api.call("RetireArm", name="shop", arm="red")
-    others += api.select_many("shop", 3)
-    api.report_many("shop", [(d, d.round / 3 - 0.5) for d in (ann, *others)])
-    return {
-        "experiment": MessageToDict(api.get("shop")),
-        "log": [MessageToDict(event) for event in api.export("shop")[:-1]],
-        "arms": [[arm.pulls, arm.observations, arm.mean] for arm in api.audit("shop").arms],
-        "ann": ann.decision_id,
-        "unrewarded": unrewarded.decision_id,
-        "keys": dump(client),
-    }
+def set_time(redis, seconds):
+    redis.set_clock(round(seconds - time.time()))
+
+
+def answer_to(api, method, request):
+    """Both are as JSON has them. An export is one list of events."""
+    message = ParseDict(request, GetMessageClass(METHODS[method].input_type)())
+    if method == "ExportLog":
+        return MessageToDict(pb.ExportLogResponse(events=api.export(message.name)))
+    return MessageToDict(api.stubs[method](message, timeout=30))
+
+
+def held(answer, expected):
+    """The part of an answer that has the expected one's fields. A later release may add more."""
+    if isinstance(answer, dict) and isinstance(expected, dict):
+        return {name: held(answer.get(name), value) for name, value in expected.items()}
+    if isinstance(answer, list) and isinstance(expected, list) and len(answer) == len(expected):
+        return list(map(held, answer, expected))
+    is_close = isinstance(answer, float) and answer == pytest.approx(expected, rel=1e-9)
+    return expected if is_close else answer
+
+
+class _Stage:
+    """A replica and its Redis, whose time passes on command."""
+
+    def __init__(self, redis, server):
+        self.redis, self.server, self.api = redis, server, server.api
+        self.now = recorded_traffic.START
+
+    def let_pass(self, seconds):
+        self.server.kill()  # a running replica would doubt the step
+        self.now += seconds
+        set_time(self.redis, self.now)
+        self.restart()
+        # A lease is shorter than this, and the rest after a finished turn is longer.
+        soon_ms = 1000 * (self.now + 15)
+        wait_for(lambda: not self.redis.client.zcount("banditd:{@}:due", 0, soon_ms), "upkeep")
+
+    def restart(self):
+        self.server.start()
+        wait_for(lambda: self.api.call("ListExperiments"), "the replica", ignoring=[grpc.RpcError])
+
+    def call(self, method, request):
+        return answer_to(self.api, method, request)
+
+
+def _record(stage):
+    writes = recorded_traffic.play(stage)
+    stage.server.stop()
+    keys = {key: each for key, each in dump(stage.redis.client).items() if ":probe" not in key}
+    _check_that_nothing_is_left_out(keys)
+    stage.restart()
+
+    methods = ("GetExperiment", "ListChanges", "ExportLog", "AuditRegret")
+    asked = [(method, {"name": name}) for name in recorded_traffic.NAMES for method in methods]
+    reads = [(*call, _lasting_part(stage.call(*call))) for call in asked]
+    for method, request, expected in writes:
+        assert held(stage.call(method, request), expected) == expected, (method, request)
+    assert all(verified(stage.server, name)["ok"] for name in recorded_traffic.NAMES)
+    return {"time": stage.now + 1, "reads": reads, "writes": writes, "keys": keys}
+
+
+def _check_that_nothing_is_left_out(keys):
+    parts = {key.decode().rpartition(":")[2] for key in KeySpace("banditd").possible("any").names}
+    assert not parts - {key.rpartition(":")[2] for key in keys}
+    metas = [typed["hash"] for key, typed in keys.items() if key.endswith(":meta")]
+    assert not _OPTIONAL_META - {field.partition(":")[0] for meta in metas for field in meta}
+
+
+def _lasting_part(answer):
+    if isinstance(answer, list):
+        return list(map(_lasting_part, answer))
+    if not isinstance(answer, dict):
+        return answer
+    left_out = _NOT_RECORDED | ({"time"} if "totals" in answer else set())
+    return {name: _lasting_part(value) for name, value in answer.items() if name not in left_out}
+
+
+def _as_json(value, indent=""):
+    """With a line for each event, change or field of a hash."""
+    text, inner = json.dumps(value, ensure_ascii=False), indent + " "
+    if len(text) <= _LONGEST_LINE or not isinstance(value, dict | list | tuple):
+        return text
+    if isinstance(value, dict):
+        lines = (f"{json.dumps(name)}: {_as_json(each, inner)}" for name, each in value.items())
+    else:
+        lines = (_as_json(each, inner) for each in value)
+    return f"{text[0]}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{text[-1]}"
 
 
 if __name__ == "__main__":
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        RedisServer(folder) as redis,
-        Server(redis.url) as server,
-    ):
-        print(json.dumps(record(server.api, redis.client), indent=1))
+    with tempfile.TemporaryDirectory() as folder, RedisServer(folder).with_own_clock() as redis:
+        set_time(redis, recorded_traffic.START)
+        with Server(redis.url) as server:
+            print(_as_json(_record(_Stage(redis, server))))

@@ -3,26 +3,29 @@
 import json
 import shutil
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
+import grpc
 import pytest
 from google.protobuf.json_format import MessageToDict
 
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service.store.codec import NEWEST_FORMAT
-from tests.faults.record_format import dump, load
+from tests.faults.record_format import answer_to, dump, held, load, set_time
 from tests.support.api import refused
 from tests.support.redis_server import RedisServer, need
 from tests.support.release import as_released
 from tests.support.server import Server, verified
 from tests.support.waiting import wait_for
 
-FORMATS = sorted(Path(__file__).with_name("formats").glob("*.json"))
+# The first holds one experiment. The later ones are as record_format.py describes.
+FIRST, *LATER = sorted(Path(__file__).with_name("formats").glob("*.json"))
+YEAR = 365 * 86_400
 
 
-@pytest.mark.parametrize("path", FORMATS, ids=lambda path: path.stem)
-def test_a_released_definition_opens_unchanged(redis, path):
-    recorded = json.loads(path.read_text())
+def test_a_definition_of_the_first_format_opens_unchanged(redis):
+    recorded = json.loads(FIRST.read_text())
     load(redis.client, recorded["keys"])
     with Server(redis.url) as server:
         opened = as_released(server.api.get("shop"))
@@ -34,7 +37,7 @@ def load_as_if_just_recorded(client, keys, years_from_now):
     window and its units' lifetime grow by its age, which keeps all open that was open then."""
     load(client, keys)
     meta = client.hgetall("banditd:{shop}:meta")
-    now_ms = max((client.time()[0] + years_from_now * 365 * 86_400) * 1000, int(meta["clock"]))
+    now_ms = max((client.time()[0] + years_from_now * YEAR) * 1000, int(meta["clock"]))
     settings = json.loads(meta["settings"])
     for duration in ("reward_window_ms", "unit_ttl_ms"):
         settings[duration] += now_ms - int(meta["clock"])
@@ -43,9 +46,8 @@ def load_as_if_just_recorded(client, keys, years_from_now):
 
 
 @pytest.mark.parametrize("years_from_now", [0, 30])
-@pytest.mark.parametrize("path", FORMATS, ids=lambda path: path.stem)
-def test_a_released_format_opens_whole_on_any_date(redis, path, years_from_now):
-    recorded = json.loads(path.read_text())
+def test_the_first_format_opens_whole_on_any_date(redis, years_from_now):
+    recorded = json.loads(FIRST.read_text())
     load_as_if_just_recorded(redis.client, recorded["keys"], years_from_now)
     with Server(redis.url) as server:
         api = server.api
@@ -64,8 +66,65 @@ def test_a_released_format_opens_whole_on_any_date(redis, path, years_from_now):
         assert verified(server, "shop")["decisions"] == audit.rounds + 1
 
 
+@pytest.fixture(params=LATER, ids=lambda path: path.stem)
+def recording(request):
+    return json.loads(request.param.read_text("utf-8"))
+
+
+@contextmanager
+def opened(recording, folder, seconds_later):
+    """A replica on the recorded keys. Its Redis goes by the recording's time, not by the date."""
+    with RedisServer(folder).with_own_clock() as redis:
+        load(redis.client, recording["keys"])
+        set_time(redis, recording["time"] + seconds_later)
+        with Server(redis.url) as server:
+            yield server
+
+
+def check_answers(api, calls):
+    for method, request, expected in calls:
+        assert held(answer_to(api, method, request), expected) == expected, (method, request)
+
+
+def check_that_each_serves_on(server):
+    for experiment in server.api.call("ListExperiments").experiments:
+        api, name = server.api, experiment.name
+        if experiment.state == pb.STATE_CONCLUDED:
+            api.call("ResumeExperiment", name=name, reopen=True)
+        last_round = verified(server, name)["last_round"]
+        decisions = api.select_many(name, 10, context={"device": "phone", "land": "new"})
+        reports = api.report_many(name, [(each, 1) for each in decisions])
+        assert [each.outcome for each in reports] == [pb.OUTCOME_RECORDED] * 10
+        assert verified(server, name)["last_round"] == decisions[-1].round == last_round + 10
+
+
+def test_a_later_format_opens_whole_and_serves_on(recording, tmp_path):
+    with opened(recording, tmp_path, seconds_later=0) as server:
+        listed = server.api.call("ListExperiments").experiments
+        assert {each.name for each in listed} == {call[1]["name"] for call in recording["reads"]}
+        check_answers(server.api, recording["reads"])
+        check_answers(server.api, recording["writes"])
+        check_that_each_serves_on(server)
+
+
+def test_a_later_format_keeps_its_history_and_totals_once_all_else_has_expired(recording, tmp_path):
+    with opened(recording, tmp_path, seconds_later=5 * YEAR) as server:
+        api = server.api
+        check_answers(api, [call for call in recording["reads"] if call[0] == "ListChanges"])
+        for method, request, answer in recording["reads"]:
+            if method == "ExportLog":
+                wait_until_trimmed(api, request["name"])
+                totals = {"totals": answer["events"][-1]["totals"]}
+                check_answers(api, [(method, request, {"events": [{}, totals]})])
+        check_that_each_serves_on(server)
+
+
+def wait_until_trimmed(api, name):
+    wait_for(lambda: len(api.export(name)) == 2, "trimming", ignoring=[grpc.RpcError])
+
+
 def test_a_newer_format_is_refused_and_never_rewritten(redis):
-    load(redis.client, json.loads(FORMATS[-1].read_text())["keys"])
+    load(redis.client, json.loads(FIRST.read_text())["keys"])
     redis.client.hset("banditd:{shop}:meta", "format", NEWEST_FORMAT + 1)
     before = dump(redis.client, "banditd:{shop}:*")
     with Server(redis.url) as server:
