@@ -1,4 +1,4 @@
-"""Load through the Python clients, be they the working tree's or the release's. Each gives a rate."""
+"""Rates through the Python clients, be they the working tree's or the release's."""
 
 import asyncio
 import threading

@@ -8,7 +8,7 @@ from tests.load.tables import print_header, print_row, show
 
 
 def memory(scratch):
-    with Stand(scratch / "memory", "everysec") as stand:
+    with Stand(scratch / "memory") as stand:
         return footprint(stand)
 
 

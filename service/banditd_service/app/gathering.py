@@ -8,6 +8,7 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 
+from banditd_service.app.convoy import Convoy
 from banditd_service.domain.traffic import Item, Result
 
 Serve = Callable[[str, Sequence[Item]], Awaitable[list[Result]]]
@@ -15,6 +16,7 @@ _Call = tuple[Item, asyncio.Future[Result]]
 
 _MOST_CALLS = 100
 _ENOUGH_CALLS = 32  # more would save too little to wait for
+_FEW_EXPERIMENTS = 3  # with calls in progress, which is no load yet
 _GROWTH = 3
 _LULL_SECONDS = 0.002
 _MOST_LULLS = 5
@@ -23,6 +25,7 @@ _MOST_LULLS = 5
 class Gatherer:
     def __init__(self, serve: Serve) -> None:
         self._serve = serve
+        self._convoy = Convoy()
         self._busy: dict[str, _Queue | None] = {}  # None while a call is alone
 
     def submit(self, name: str, item: Item) -> Awaitable[Result]:
@@ -35,6 +38,8 @@ class Gatherer:
     async def _serve_alone(self, name: str, item: Item) -> Result:
         self._busy[name] = None
         try:
+            if len(self._busy) > _FEW_EXPERIMENTS:
+                await self._convoy.join()
             return (await self._serve(name, (item,)))[0]
         finally:
             if queue := self._busy[name]:

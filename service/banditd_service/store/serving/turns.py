@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_MOST_ITEMS = 500
+_MOST_ITEMS = 200
 
 
 @dataclass(slots=True)
