@@ -66,7 +66,7 @@ def textbook_pairs(stand):
 
 EMPTY = Measure("the empty handler", lambda s: s.empty(3000, 64).rate)
 UNARY = Measure("unary", lambda s: s.unary(s.fresh(), 3000, 64).rate)
-JSON = Measure("JSON over HTTP", lambda s: s.json(s.fresh(), 4000, 64))
+JSON = Measure("JSON over HTTP", lambda s: s.json(s.fresh(), 6000, 64))
 AGED = Measure("unary, after 10 million decisions", lambda s: s.unary(s.aged, 3000, 64).rate)
 SPREAD = Measure("unary, on 16 connections", lambda s: s.unary(s.fresh(), 4000, 64, 16).rate)
 TWO_WORKERS = Measure("unary, on 16 connections, `--workers 2`", SPREAD.rate, WORKERS)

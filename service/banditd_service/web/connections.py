@@ -6,9 +6,10 @@ aiohttp accepts without a limit, and knows nothing of a connection whose TLS han
 import asyncio
 import socket
 import ssl
+import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from banditd_service.domain import limits
 
@@ -16,9 +17,11 @@ from banditd_service.domain import limits
 _IDLE_SECONDS = 620
 
 
-class _Connection(NamedTuple):
+@dataclass(slots=True)
+class _Connection:
     socket: socket.socket
     timer: asyncio.TimerHandle
+    ends: float = 0  # if later than its timer, which would cost too much to move at each request
 
 
 class Connections:
@@ -42,7 +45,7 @@ class Connections:
                 await loop.connect_accepted_socket(protocol, accepted, ssl=tls)
 
         def take(accepted: socket.socket) -> None:
-            self._allow(accepted, limits.MAX_SENDING_SECONDS)
+            self._add(accepted)
             self._make_room()
             self._handshakes.add(task := asyncio.create_task(shake_hands(accepted)))
             task.add_done_callback(self._handshakes.remove)
@@ -56,13 +59,24 @@ class Connections:
             await asyncio.sleep(0)  # for those that made room to close
 
     def note_request(self, transport: asyncio.BaseTransport) -> None:
-        if known := self._known.get(transport.get_extra_info("socket").fileno()):
-            self._allow(known.socket, _IDLE_SECONDS)
+        descriptor = transport.get_extra_info("socket").fileno()
+        if known := self._known.pop(descriptor, None):
+            self._known[descriptor], known.ends = known, time.monotonic() + _IDLE_SECONDS
 
-    def _allow(self, accepted: socket.socket, seconds: float) -> None:
+    def _add(self, accepted: socket.socket) -> None:
         self._forget(descriptor := accepted.fileno())
-        timer = asyncio.get_running_loop().call_later(seconds, self._end, descriptor)
+        timer = self._timer(descriptor, limits.MAX_SENDING_SECONDS)
         self._known[descriptor] = _Connection(accepted, timer)
+
+    def _timer(self, descriptor: int, seconds: float) -> asyncio.TimerHandle:
+        return asyncio.get_running_loop().call_later(seconds, self._end_if_due, descriptor)
+
+    def _end_if_due(self, descriptor: int) -> None:
+        known = self._known[descriptor]
+        if (left := known.ends - time.monotonic()) > 0:
+            known.timer = self._timer(descriptor, left)
+        else:
+            self._end(descriptor)
 
     def _make_room(self) -> None:
         if len(self._known) > self._most:

@@ -2,18 +2,23 @@
 
 import asyncio
 import socket
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
+from typing import Any
 
 from aiohttp import web
-from aiohttp.typedefs import Handler, Middleware
+from aiohttp.typedefs import Handler
 
 from banditd_service.app.config import Endpoint, Tls
 from banditd_service.app.descriptors import most_connections
 from banditd_service.app.supervision import in_background
 from banditd_service.domain import limits
 from banditd_service.web.connections import Connections
+
+# Handlers by their whole paths, which need nothing of the application's router, middlewares or
+# signals. Going round those saves a seventh of a call's time.
+DIRECT = web.AppKey("direct", dict[str, Handler])
 
 _BACKLOG = 4096  # SOMAXCONN is 128 in some builds, and a caller beyond it waits for a second
 
@@ -24,7 +29,6 @@ async def http_server(
 ) -> AsyncIterator[Endpoint]:
     """Serves, and yields where. On the way out it finishes the requests in flight."""
     connections = Connections(most_connections().http)
-    app.middlewares.insert(0, _noting(connections))
     runner = web.AppRunner(
         app,
         access_log=None,
@@ -33,6 +37,9 @@ async def http_server(
         shutdown_timeout=limits.SHUTDOWN_GRACE_SECONDS / 2,  # which it waits for twice
     )
     await runner.setup()
+    server = runner.server
+    assert server
+    server.request_handler = _dispatch(app, server.request_handler, connections)
     async with AsyncExitStack() as stack:
         stack.push_async_callback(runner.cleanup)
         ssl_context = tls.context() if tls else None
@@ -42,10 +49,9 @@ async def http_server(
             raise listen.unavailable("--http", error) from None
 
         async def accept() -> None:
-            assert runner.server
             async with asyncio.TaskGroup() as group:
                 for each in listeners:
-                    group.create_task(connections.accept(each, runner.server, ssl_context))
+                    group.create_task(connections.accept(each, server, ssl_context))
 
         async with in_background(accept):
             yield replace(listen, port=listeners[0].getsockname()[1])
@@ -58,11 +64,14 @@ def _listeners(listen: Endpoint, shared: bool) -> Iterator[socket.socket]:
         yield listener
 
 
-def _noting(connections: Connections) -> Middleware:
-    @web.middleware
-    async def note(request: web.Request, handler: Handler) -> web.StreamResponse:
+def _dispatch(app: web.Application, route: Any, connections: Connections) -> Any:
+    """`route` is aiohttp's own way through the application."""
+    direct = app[DIRECT]
+
+    def dispatch(request: web.Request) -> Awaitable[web.StreamResponse]:
         if request.transport:
             connections.note_request(request.transport)
-        return await handler(request)
+        handler: Handler = route if "Expect" in request.headers else direct.get(request.path, route)
+        return handler(request)
 
-    return note
+    return dispatch

@@ -2,7 +2,8 @@
 
 import binascii
 from base64 import b64decode
-from collections.abc import Collection, Sequence
+from collections.abc import Awaitable, Collection, Sequence
+from typing import cast
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
@@ -12,13 +13,14 @@ from banditd_service.app.service import Service
 from banditd_service.domain import limits
 from banditd_service.domain.errors import RoleForbidden, TokenInvalid
 from banditd_service.web.dashboard.pages import Dashboard
+from banditd_service.web.listening import DIRECT
 from banditd_service.web.metrics import MetricsPage
 
 _SIGN_IN = "In a browser, reload and give any name, with the viewer or admin token as the password."
 
 
 def application(service: Service, calls: Sequence[web.RouteDef]) -> web.Application:
-    """`calls` check their own tokens."""
+    """`calls` check their own tokens, and set all their own headers."""
 
     async def live(_: web.Request) -> web.Response:
         return web.Response(text="alive\n")
@@ -34,6 +36,7 @@ def application(service: Service, calls: Sequence[web.RouteDef]) -> web.Applicat
         client_max_size=limits.MAX_MESSAGE_BYTES,
     )
     app.router.add_routes(own)
+    app[DIRECT] = {call.path: cast(Handler, call.handler) for call in calls if "{" not in call.path}
     app.router.add_get("/metrics", MetricsPage(service).get)
     app.router.add_routes(Dashboard(service).routes())
     app.on_response_prepare.append(_forbid_sniffing)
@@ -46,18 +49,19 @@ async def _forbid_sniffing(_: web.Request, response: web.StreamResponse) -> None
 
 def _viewers_only(access: Access, but: Collection[object]) -> Middleware:
     @web.middleware
-    async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
+    def check(request: web.Request, handler: Handler) -> Awaitable[web.StreamResponse]:
+        if request.match_info.handler in but:
+            return handler(request)
         authorization = request.headers.get("Authorization", "")
         try:
-            if request.match_info.handler not in but:
-                access.check(_token(authorization), Role.VIEWER)
+            access.check(_token(authorization), Role.VIEWER)
         except (TokenInvalid, RoleForbidden) as error:
             # After a 403 a browser keeps sending the same password, and never asks for another.
             if isinstance(error, RoleForbidden) and bearer_token(authorization):
                 raise web.HTTPForbidden(text=f"{error}\n") from None
             challenge = {"WWW-Authenticate": _challenge(request)}
             raise web.HTTPUnauthorized(text=f"{error}\n{_SIGN_IN}\n", headers=challenge) from None
-        return await handler(request)
+        return handler(request)
 
     return check
 

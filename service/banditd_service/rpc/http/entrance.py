@@ -12,6 +12,7 @@ import re
 import time
 import zlib
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -56,6 +57,7 @@ class Entrance:
                 response = refuse(request, error.detached())
                 if isinstance(error, errors.TokenInvalid):
                     response.headers["WWW-Authenticate"] = 'Bearer realm="banditd"'
+            response.headers["X-Content-Type-Options"] = "nosniff"
             if origin in self._origins:
                 response.headers["Access-Control-Allow-Origin"] = origin
             if self._health.is_stopping:  # so that the caller's next call goes to another replica
@@ -79,10 +81,12 @@ class Entrance:
             raise errors.Unsupported(f"the request is a {quote(request.method)}; use POST")
         if self._needs_certificate and not request.get_extra_info("peercert"):
             raise errors.TokenInvalid("no client certificate was shown; calls need one here")
+        serve, seconds = partial(answer, request), _timeout_seconds(request)
+        if seconds is None:
+            return await self._gate.unary(method, _Caller(request, None), serve)
         try:
-            async with asyncio.timeout(_timeout_seconds(request)) as deadline:
-                caller = _Caller(request, deadline)
-                return await self._gate.unary(method, caller, lambda body: answer(request, body))
+            async with asyncio.timeout(seconds) as deadline:
+                return await self._gate.unary(method, _Caller(request, deadline), serve)
         except TimeoutError:
             raise errors.DeadlineExceeded(
                 "no answer came within connect-timeout-ms; the call may have taken effect"
@@ -95,7 +99,7 @@ def media_type(request: web.Request) -> str:
 
 
 class _Caller:
-    def __init__(self, request: web.Request, deadline: asyncio.Timeout) -> None:
+    def __init__(self, request: web.Request, deadline: asyncio.Timeout | None) -> None:
         self._request, self._deadline = request, deadline
 
     def connection(self) -> str:
@@ -106,7 +110,7 @@ class _Caller:
 
     def seconds_left(self) -> float:
         """0 only once the timeout has fired, since it is what ends the call."""
-        if (end := self._deadline.when()) is None:
+        if not self._deadline or (end := self._deadline.when()) is None:
             return math.inf
         left = max(end - asyncio.get_running_loop().time(), math.ulp(0))
         return 0 if self._deadline.expired() else left

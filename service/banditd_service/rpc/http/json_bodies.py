@@ -2,6 +2,7 @@
 
 import json
 import re
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from google.protobuf.message import Message
 from banditd_service.domain import limits
 from banditd_service.domain.errors import InvalidField, RequestTooLarge, quote
 from banditd_service.pacing import Worker, paced
+from banditd_service.rpc.http import flat_json
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
@@ -35,6 +37,9 @@ async def read_json(data: bytes, convert: Callable[[dict[str, Any]], T]) -> T:
 
 async def read_message(request_type: type[M], data: bytes) -> M:
     def convert(values: dict[str, Any]) -> M:
+        is_flat = request_type in flat_json.REQUESTS and len(data) <= _SHORT_BYTES
+        if is_flat and (request := flat_json.read(request_type, values)) is not None:
+            return request
         try:
             _check_types(values, request_type.DESCRIPTOR)
             return ParseDict(values, request_type())
@@ -47,6 +52,8 @@ async def read_message(request_type: type[M], data: bytes) -> M:
 
 async def write_message(message: Message) -> bytes:
     """It may take the message apart."""
+    if type(message) in flat_json.RESPONSES:
+        return _encode(flat_json.write(message)).encode()
     if message.ByteSize() <= _SHORT_BYTES:
         return _dump(message)
     return await _worker.run(_dump, message)
@@ -68,9 +75,10 @@ _decode = json.JSONDecoder(object_pairs_hook=_Object).decode
 
 
 def _load(data: bytes) -> dict[str, Any]:
-    _check_count(data)
+    if len(data) > limits.MAX_JSON_VALUES:
+        _check_count(data)
     try:
-        loaded = _decode(text := data.decode("utf-8-sig") or "{}")
+        loaded = _decode(text := data.removeprefix(BOM_UTF8).decode() or "{}")
     except (ValueError, RecursionError) as error:
         raise InvalidField(f"the request is not valid JSON: {error}") from None
     if not isinstance(loaded, dict):
