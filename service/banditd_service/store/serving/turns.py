@@ -51,6 +51,7 @@ class Turns:
             self._is_busy = bool(self._waiting)
             if self._is_busy:
                 self._worker = asyncio.create_task(self._serve_waiting(send))
+                await asyncio.sleep(0)  # so that Redis works while this caller reads its answers
 
     async def _serve_waiting(self, send: Send) -> None:
         try:
