@@ -83,3 +83,17 @@ async def test_callers_who_are_expected_back_are_not_waited_for_for_ever(store):
     await asyncio.gather(*calls)
     assert await store.gatherer.submit("shop", 50) == 100
     assert store.lists[-1] == ("shop", [50])
+
+
+async def test_calls_to_many_experiments_are_held_for_a_moment_and_none_is_left_behind(store):
+    async def call(number):
+        return await store.gatherer.submit(f"shop-{number}", number)
+
+    calls = [asyncio.create_task(call(number)) for number in range(20)]
+    await asyncio.sleep(0)
+    assert len(store.lists) == 3
+    calls += [asyncio.create_task(call(number)) for number in range(20, 40)]
+    calls.pop(5).cancel()
+    store.open.set()
+    assert await asyncio.gather(*calls) == [2 * number for number in range(40) if number != 5]
+    assert len(store.lists) == 39

@@ -183,7 +183,8 @@ def test_close_means_are_shown_with_digits_that_tell_them_apart(server, bandit, 
     play(4000, a=lambda chance: chance.gauss(120.7, 0.5), b=lambda chance: chance.gauss(121.3, 0.5))
     printed = banditd("audit", name, "--server", server.address).stdout
     assert re.match(r"'b' beats the control by 0\.\d+% \(0\.\d+% to 0\.\d+%\)", printed)
-    assert all(lower != upper for lower, upper in re.findall(r"([\d.]+)%? to \+?([\d.]+)", printed))
+    figures = printed.partition("gain over")[0]  # which is exactly 0 if the split is exactly even
+    assert all(lower != upper for lower, upper in re.findall(r"([\d.]+)%? to \+?([\d.]+)", figures))
     assert re.search(r"\b120\.\d+ +120\.\d+ to 120\.\d+.*\b121\.\d+ +121\.\d+ to", printed, re.S)
 
 
