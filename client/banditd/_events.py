@@ -98,8 +98,8 @@ class LoggedReport:
     """What was sent, where that was summed or clipped, and the sum that it was added to."""
 
     value: float
-    earlier: float | None
-    event: str
+    earlier_sum: float | None
+    event_hash: str
 
 
 @dataclass(frozen=True, slots=True)

@@ -91,6 +91,9 @@ TASKS = Measure("1,000 tasks on one `AsyncClient`", lambda s: s.tasks(s.fresh(),
 BATCHES = Measure("batches", lambda s: s.batches(s.fresh(), 600))
 AGED_BATCHES = Measure("batches, after 10 million decisions", lambda s: s.batches(s.aged, 600))
 UNITS = Measure("batches of returning units", lambda s: s.returning_units(s.fresh(), 300))
+SMALL = Measure(
+    "batches of 10, 32 in flight", lambda s: s.batches(s.fresh(), 1200, 10, in_flight=32)
+)
 PAIRS = Measure("batches, with rewards", lambda s: s.pairs(s.fresh(), 120))
 POLICIES = [
     trained("KL-UCB", policy=pb.POLICY_KL_UCB),
@@ -111,7 +114,7 @@ MEASURES = [
     *(TEXTBOOK, TEXTBOOK_PAIRS, TEXTBOOK_LONE, LONE),
     *(alone_among(1000, 100), alone_among(10_000, 15)),
     *(CLIENT_LONE, CACHED, THREADS, TASKS),
-    *(PAIRS, UNITS, AGED_BATCHES, BATCHES, *POLICIES, *MODELS),
+    *(SMALL, PAIRS, UNITS, AGED_BATCHES, BATCHES, *POLICIES, *MODELS),
     *(among(100, "UCB1", 120), THOUSAND_ARMS, among(10_000, "UCB1", 4)),
     among(100, "Thompson", 40, **THOMPSON),
     among(1000, "Thompson", 4, **THOMPSON),
@@ -149,5 +152,5 @@ TARGETS = [
     beside_the_release(THOUSAND_ARMS, 4),
     beside_the_release(THREADS, 2.5),
     beside_the_release(CLIENT_LONE, 1),
-    *map(beside_the_release, (UNARY, LONE, MANY, TASKS, PAIRS, UNITS, *POLICIES)),
+    *map(beside_the_release, (UNARY, LONE, MANY, TASKS, SMALL, PAIRS, UNITS, *POLICIES)),
 ]

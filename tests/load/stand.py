@@ -141,10 +141,11 @@ class Stand(ExitStack):
         ):
             return drivers.h2load(relay, "SelectArm", request, calls, 64).rate
 
-    def batches(self, name, calls, size=100, contexts=({},)):
+    def batches(self, name, calls, size=100, contexts=({},), in_flight=4):
         request = drivers.selections(name, size, contexts)
         with self._adding([name], calls * size):
-            return drivers.h2load(self.server.address, "Batch", request, calls, 4).rate * size
+            run = drivers.h2load(self.server.address, "Batch", request, calls, in_flight)
+        return run.rate * size
 
     def pairs(self, name, batches, contexts=({},)):
         with self._adding([name], batches * 100, batches * 100):

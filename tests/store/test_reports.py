@@ -21,8 +21,8 @@ def test_two_orders_that_are_each_sent_twice_come_to_their_sum(api, name):
     assert [each.outcome for each in receipts] == [RECORDED, DUPLICATE] * 2
     assert (receipts[-1].observations, receipts[-1].mean) == (1, 149.99)
     first, second = (event.reward for event in api.export(name) if event.HasField("reward"))
-    assert (first.reward, first.report.HasField("earlier")) == (29.99, False)
-    assert (second.reward, second.report.value, second.report.earlier) == (149.99, 120, 29.99)
+    assert (first.reward, first.report.HasField("earlier_sum")) == (29.99, False)
+    assert (second.reward, second.report.value, second.report.earlier_sum) == (149.99, 120, 29.99)
 
 
 def test_a_sum_is_held_inside_the_range_whatever_the_order_of_its_reports(api, name):

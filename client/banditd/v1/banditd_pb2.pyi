@@ -956,7 +956,8 @@ class CancelDecisionRequest(_message.Message):
     if_given_once: _builtins.bool
     """Cancels only if no other caller can have seen the decision: it stays if a later selection also
     got it, as STICKY, or if it is over a minute old. This applies to a decision that was made with
-    a request id, and is named here by `decision_id` or `unit`.
+    a request id, and is named here by `decision_id` or `unit`. It is for a client library that
+    takes back an answer which came too late to be shown.
     """
     def __init__(
         self,
@@ -2233,28 +2234,28 @@ class LoggedReport(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     VALUE_FIELD_NUMBER: _builtins.int
-    EARLIER_FIELD_NUMBER: _builtins.int
-    EVENT_FIELD_NUMBER: _builtins.int
+    EARLIER_SUM_FIELD_NUMBER: _builtins.int
+    EVENT_HASH_FIELD_NUMBER: _builtins.int
     value: _builtins.float
     """As it was sent."""
-    earlier: _builtins.float
+    earlier_sum: _builtins.float
     """The sum of the decision's earlier reports, before it is cut to the range."""
-    event: _builtins.str
+    event_hash: _builtins.str
     """For a sum, a keyed hash of the `event_id`."""
     def __init__(
         self,
         *,
         value: _builtins.float = ...,
-        earlier: _builtins.float | None = ...,
-        event: _builtins.str = ...,
+        earlier_sum: _builtins.float | None = ...,
+        event_hash: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_earlier", b"_earlier", "earlier", b"earlier"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_earlier_sum", b"_earlier_sum", "earlier_sum", b"earlier_sum"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_earlier", b"_earlier", "earlier", b"earlier", "event", b"event", "value", b"value"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_earlier_sum", b"_earlier_sum", "earlier_sum", b"earlier_sum", "event_hash", b"event_hash", "value", b"value"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__earlier: _TypeAlias = _typing.Literal["earlier"]  # noqa: Y015
-    _WhichOneofArgType__earlier: _TypeAlias = _typing.Literal["_earlier", b"_earlier"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__earlier) -> _WhichOneofReturnType__earlier | None: ...
+    _WhichOneofReturnType__earlier_sum: _TypeAlias = _typing.Literal["earlier_sum"]  # noqa: Y015
+    _WhichOneofArgType__earlier_sum: _TypeAlias = _typing.Literal["_earlier_sum", b"_earlier_sum"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__earlier_sum) -> _WhichOneofReturnType__earlier_sum | None: ...
 
 Global___LoggedReport: _TypeAlias = LoggedReport  # noqa: Y015
 

@@ -31,8 +31,8 @@ class Workings:
     """How a report that was summed or clipped came to its decision's worth."""
 
     value: float  # as it was sent
-    earlier: float | None = None  # the sum of the earlier reports, before it is cut to the range
-    event: str = ""  # a keyed hash of its id
+    earlier_sum: float | None = None  # of the earlier reports, before it is cut to the range
+    event_hash: str = ""  # keyed, of its id
 
 
 class Origin(NamedTuple):

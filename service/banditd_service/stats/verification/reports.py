@@ -51,7 +51,7 @@ class ReportChecker:
         if (measure := self._measures.get(report.metric)) is None:
             raise WrongReport(f"it has the {what}, which the experiment does not measure")
         workings = report.workings or Workings(report.value)
-        sent, earlier = workings.value, workings.earlier
+        sent, earlier = workings.value, workings.earlier_sum
         counted = measure.held(sent)
         if counted != sent and not measure.clip:
             raise WrongReport(f"its {what} of {sent!r} is outside the range")
@@ -76,12 +76,12 @@ class ReportChecker:
         if known is not None and not measure.is_sum:
             raise WrongReport(f"its {what} was reported twice")
         # Reports before the checkpoint are taken on trust.
-        if known != workings.earlier and (known is not None or round > self._start):
-            raise WrongReport(f"its {what} was added to {workings.earlier!r}, not to {known!r}")
-        if workings.event in so_far.events:
+        if known != workings.earlier_sum and (known is not None or round > self._start):
+            raise WrongReport(f"its {what} was added to {workings.earlier_sum!r}, not to {known!r}")
+        if workings.event_hash in so_far.events:
             raise WrongReport(f"an event counted twice towards its {what}")
-        if workings.event:
-            so_far.events.add(workings.event)
+        if workings.event_hash:
+            so_far.events.add(workings.event_hash)
         so_far.reports += 1
         if so_far.reports > limits.MAX_REPORTS_PER_DECISION:
             raise WrongReport("it took too many reports")

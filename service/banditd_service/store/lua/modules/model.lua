@@ -13,6 +13,7 @@
 --   on_cancel(arm, the decision's time, VALUES, KIND)
 --   on_reward(arm, reward, the one that it replaces under a sum, the decision's time, VALUES, KIND)
 --   save()
+--   is_ledger, if it adds nothing to the ledger
 --
 -- The model of a plain experiment is its ledger. Each setting wraps that in another model.
 local model = {}

@@ -1,12 +1,13 @@
--- Makes a policy's very choices among many arms, but scores only the few that could win.
+-- Makes the same choices as a policy would among many arms, but scores only those that could win.
 --
 -- It is for a policy that has an `index`, which grows with t, and a model in which an arm changes
--- only when the ledger counts something for it. An arm's index at a horizon is then a
--- ceiling for as long as the arm is unchanged. The contenders, which are scored each time, are:
+-- only when the ledger counts something for it. While an arm is unchanged, its index at a later
+-- round, the horizon, is then a ceiling on its index until that round. So each choice scores only
+-- the contenders, which are:
 --
 --   the arms that have changed in this call, and
---   those whose ceiling has reached the winning index. Of twins, with the same n and mean, that is
---   only the first, since it wins their ties. When it changes, the next takes its place.
+--   the arms whose ceiling has reached the winning index. Twins, which have the same n and mean,
+--   send only their first, since it wins their ties. When it changes, the next takes its place.
 local HORIZON = 256 -- rounds, which is about what one call has time for
 local FEW_CHOICES = 2 -- for which ranking would not pay
 local WORK_TO_RANK = 4 -- for each arm
@@ -33,7 +34,7 @@ local function rank(view, ceiling_of)
   return ceilings, first_with, next_twin, others
 end
 
--- A function that stands for policy.choose, for views like this one up to the horizon.
+-- Ranks this view's arms. Returns a function from t, up to the horizon, to the policy's choice.
 local function ranked(context, policy, view, parameters)
   local ledger, n, mean = context.ledger, view.n, view.mean
   local ceilings, first_with, next_twin, others =
@@ -76,10 +77,9 @@ return function(context, policy, score_all)
   local choices, choose, last_t = 0, nil, nil
 
   return function(view)
+    local has_exclusions = view.eligible ~= context.ledger.active
     choices = choices + 1
-    if choices <= FEW_CHOICES or view.eligible ~= context.ledger.active then
-      return score_all(view)
-    end
+    if choices <= FEW_CHOICES or has_exclusions then return score_all(view) end
     if not choose then
       choose, last_t = ranked(context, policy, view, context.settings.parameters), view.t + HORIZON
     end
