@@ -5,8 +5,9 @@ import psutil
 import pytest
 
 from banditd import AsyncClient, BanditError, DeadlineExceeded, InvalidArgument, NotFound
+from banditd._core import serving
 from tests.client.conftest import PATIENT
-from tests.client.scripted import Refusal
+from tests.client.scripted import Refusal, refuse
 
 
 @pytest.fixture
@@ -51,7 +52,8 @@ async def test_a_call_fails_or_falls_back_alone(client, scripted):
     assert len(scripted.requests) == 1
 
 
-async def test_a_call_keeps_its_own_deadline_and_cancellation(client, scripted):
+async def test_a_call_keeps_its_own_deadline_and_cancellation(client, scripted, monkeypatch):
+    monkeypatch.setattr(serving, "_TIMEOUT_CLASSES_PER_DOUBLING", 0)  # any timeouts share a batch
     scripted.before = scripted.hang
     patient = asyncio.create_task(client.select("e", unit="patient"))
     cancelled = asyncio.create_task(client.select("e"))
@@ -86,6 +88,32 @@ async def test_a_slow_experiment_stops_holding_up_its_neighbours(scripted):
             calls = [client.select(name, fallback="a") for name in ("slow", "quick")]
             slow, quick = await asyncio.gather(*calls)
         assert (slow.is_fallback, quick.is_fallback) == (True, False)
+
+
+async def test_failed_reports_set_their_experiment_apart_but_stop_no_selection(client, scripted):
+    async def batches_for_both():
+        scripted.requests.clear()
+        calls = client.report("slow~id", 1), client.select("quick")
+        await asyncio.gather(*calls, return_exceptions=True)
+        return len(scripted.requests)
+
+    answer, overload = scripted.reward, refuse("RESOURCE_EXHAUSTED", "OVERLOADED")
+    scripted.reward = overload
+    assert [await batches_for_both() for _ in range(4)] == [1, 2, 2, 2]
+    assert not (await client.select("slow", fallback="a")).is_fallback
+    await batches_for_both()
+    scripted.reward = answer
+    assert [await batches_for_both() for _ in range(2)] == [2, 1]
+
+
+async def test_a_patient_call_holds_up_none_with_a_shorter_timeout(client, scripted):
+    answer = scripted.select
+    scripted.select = lambda one: (one.experiment == "slow" and scripted.hang()) or answer(one)
+    calls = client.select("slow", timeout=2 * PATIENT), client.select("quick")
+    slow, quick = map(asyncio.create_task, calls)
+    assert (await quick).round == 1
+    scripted.released.set()
+    assert (await slow).round == 2
 
 
 async def test_closing_ends_the_calls_in_flight_with_an_error(client, scripted):

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 from banditd import Client, DeadlineExceeded, NotFound
+from banditd._core import serving
 from banditd._core.batches import thread_merger
 from banditd.v1 import banditd_pb2 as pb
 from tests.client.conftest import PATIENT
@@ -34,7 +35,7 @@ class Crowd:
         wait_for(lambda: len(scripted.requests) == 2)
 
     def queued(self):
-        return len(self.client._core.state().thread_merger._queues[""]._waiting)
+        return len(self.client._core.state().thread_merger._queues["", 0]._waiting)
 
     def select(self, experiment="e", **options):
         before = self.queued()
@@ -49,6 +50,7 @@ class Crowd:
 @pytest.fixture
 def crowd(scripted, monkeypatch):
     monkeypatch.setattr(thread_merger, "_MAX_QUEUE_TIME", PATIENT)
+    monkeypatch.setattr(serving, "_TIMEOUT_CLASSES_PER_DOUBLING", 0)  # any timeouts share a batch
     with ThreadPoolExecutor(256) as threads, Client(scripted.address, timeout=PATIENT) as client:
         crowd = Crowd(client, threads, scripted)
         yield crowd

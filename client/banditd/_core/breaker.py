@@ -51,7 +51,7 @@ class Breaker:
         with self._lock:
             last = self.troubled.get(experiment)
             # Calls that were in flight together met the same hiccup, and count as one.
-            if last and began < last.struck_at:
+            if last and last.strikes and began < last.struck_at:
                 return
             if len(self.troubled) >= _MAX_EXPERIMENTS:
                 self.troubled.clear()
@@ -59,3 +59,15 @@ class Breaker:
             self.troubled[experiment] = _Trouble(
                 copy_of(error), strikes, now, now + _TRIAL_INTERVAL
             )
+
+    def report_failed(self, experiment: str, error: BanditError, now: float) -> None:
+        """The experiment is troubled, with no strike: only selections can stop selections."""
+        with self._lock:
+            if len(self.troubled) < _MAX_EXPERIMENTS:
+                self.troubled.setdefault(experiment, _Trouble(copy_of(error), 0, now, now))
+
+    def report_answered(self, experiment: str) -> None:
+        if experiment in self.troubled:
+            with self._lock:
+                if (trouble := self.troubled.get(experiment)) and not trouble.strikes:
+                    del self.troubled[experiment]

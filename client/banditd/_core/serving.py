@@ -68,9 +68,12 @@ class Serving:
     async def report(self, item: Item | None, timeout: float | None) -> Receipt:
         if item is None:  # it is for a fallback
             return items.IGNORED
-        result: Receipt | BanditError = await self._send(
-            self._state(), item, self._seconds(timeout)
-        )
+        state, seconds = self._state(), self._seconds(timeout)
+        result: Receipt | BanditError = await self._send(state, item, seconds)
+        if not isinstance(result, Unavailable):
+            state.breaker.report_answered(item["experiment"])
+        elif self._blames_experiment(result, seconds):
+            state.breaker.report_failed(item["experiment"], result, time.monotonic())
         if isinstance(result, BanditError):
             raise result
         return result
@@ -182,10 +185,12 @@ class Serving:
         """Tells the breaker how a selection went, unless that says nothing about the experiment."""
         if not isinstance(result, Unavailable):
             state.breaker.answered(experiment)
-            return
-        was_hasty = isinstance(result, DeadlineExceeded) and seconds < self._timeout
-        if not was_hasty and result.reason != _errors.UNREACHABLE:
+        elif self._blames_experiment(result, seconds):
             state.breaker.failed(experiment, result, began, time.monotonic())
+
+    def _blames_experiment(self, error: Unavailable, seconds: float) -> bool:
+        was_hasty = isinstance(error, DeadlineExceeded) and seconds < self._timeout
+        return not was_hasty and error.reason != _errors.UNREACHABLE
 
 
 def _batch_key(state: ProcessState, experiment: str, seconds: float) -> Hashable:
@@ -194,11 +199,9 @@ def _batch_key(state: ProcessState, experiment: str, seconds: float) -> Hashable
     troubled, group = state.breaker.troubled, ""
     if experiment in troubled:
         group = experiment if len(troubled) <= _MOST_TRAVELLING_ALONE else _ALL_TROUBLED
-    # A batch waits for a silent replica for half of its longest timeout before it tries another,
-    # which must leave time for the shortest.
-    if len(state.replicas) > 1 and seconds > 0:
-        return group, round(math.log2(seconds) * _TIMEOUT_CLASSES_PER_DOUBLING)
-    return group
+    # Timeouts must be alike too. A patient call may be slow with no trouble at all, and a batch
+    # waits for a silent replica for half of its longest timeout before it tries another.
+    return group, round(math.log2(seconds) * _TIMEOUT_CLASSES_PER_DOUBLING) if seconds > 0 else 0
 
 
 def _selection(one: object) -> tuple[Item | BanditError, str, str | Arm | None]:
