@@ -109,7 +109,7 @@ def test_a_fixed_rate_sends_no_more_than_its_schedule(target):
 
 
 def test_totals_that_differ_from_the_ledger_fail_the_run(target):
-    process, name = start(target, "--duration", "5s")
+    process, name = start(target, "--duration", "2s")
     stranger = target.api.select(name)
     report = json.loads(process.communicate(timeout=60)[0])
     assert process.returncode == 1
@@ -119,7 +119,7 @@ def test_totals_that_differ_from_the_ledger_fail_the_run(target):
 @pytest.mark.parametrize("flags", ["--mode unary", "--mode stream", "--units 300 --http {}"])
 def test_a_restart_shows_as_errors_while_the_totals_still_agree(target, flags):
     flags = flags.format(target.http_address).split()
-    process, _ = start(target, "--duration", "3s", "--batch-size", "5", *flags)
+    process, _ = start(target, "--duration", "2s", "--batch-size", "5", *flags)
     target.kill()
     target.start()
     report = json.loads(process.communicate(timeout=60)[0])

@@ -96,14 +96,16 @@ def pair():
 def test_any_worker_gives_the_metrics_of_all_under_the_names_of_a_single_process(
     pair, server, name
 ):
-    before = scrape(pair)
     with one_api_for_each_worker(pair) as apis:
-        for api in apis.values():
+        for api in apis.values():  # before any scrape, which keeps these figures for seconds
             api.create(name)
             api.select(name)
+        wait_for(lambda: scrape(pair).get(("banditd_experiment_pulls_total", name)) == 2)
+        before = scrape(pair)
+        for api in apis.values():
+            api.select(name, force_arm="a")
             with refused("NOT_FOUND"):
                 api.cancel("absent", unit="ann")
-    wait_for(lambda: scrape(pair).get(("banditd_experiment_pulls_total", name)) == 2)
     for _ in range(8):  # each is a new connection
         metrics = scrape(pair)
         assert metrics[SELECTS] == before[SELECTS] + 2
@@ -208,7 +210,8 @@ def test_a_fault_at_start_is_one_clear_line(flags, env, words):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "Ctrl-C"])
 def test_on_a_signal_calls_in_flight_finish_before_the_private_redis_stops(number):
-    with private_server("--drain-seconds", 0) as server, one_api_for_each_worker(server) as apis:
+    drain = "--drain-seconds", 60 if number is signal.SIGINT else 0  # which Ctrl-C skips
+    with private_server(*drain) as server, one_api_for_each_worker(server) as apis:
         server.api.create("shop")
         (redis_socket,) = server.temporary.glob("*/redis.sock")
         with Redis(unix_socket_path=str(redis_socket)) as redis:
