@@ -161,3 +161,16 @@ def test_closing_ends_the_calls_in_flight_and_those_in_the_queue(crowd):
     crowd.client.close()
     assert not wait(calls, PATIENT / 2).not_done
     assert {call.exception().reason for call in calls} == {"CLIENT_CLOSED"}
+
+
+def test_an_exit_in_the_middle_of_select_many_cancels_its_earlier_batches(scripted):
+    def token():
+        if len(scripted.requests) == 1 and exits:
+            raise exits.pop()
+
+    exits = [SystemExit]
+    with Client(scripted.address, token=token, timeout=PATIENT) as client:
+        with pytest.raises(SystemExit):
+            client.select_many(["e"] * 201)
+        assert client.flush()
+    assert {f"e~id{number}" for number in range(1, 201)} < set(cancels(scripted))

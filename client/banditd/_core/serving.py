@@ -1,6 +1,5 @@
 """The request path. Client has each call's documentation."""
 
-import asyncio
 import math
 import time
 from collections.abc import Awaitable, Hashable
@@ -115,7 +114,9 @@ class Serving:
         items_sent = slots.copy()
         try:
             sent = await self._send_slots(state, slots, timeout)
-        except (asyncio.CancelledError, KeyboardInterrupt):  # earlier batches' answers are lost
+        except GeneratorExit:  # the collector is freeing a closed loop's task, under any lock
+            raise
+        except BaseException:  # whatever interrupts it, the answers of earlier batches are lost
             for cancel in filter(None, map(items.cancel_unseen, items_sent, slots)):
                 state.canceller.add(cancel)
             raise

@@ -53,7 +53,8 @@ class _Queue:
         self._abandon = abandon
         self._lock = threading.RLock()  # a signal handler may make a call too
         self._waiting: list[_Call] = []
-        # The id() of each sender's item. One that goes out of turn pushes out the oldest.
+        # The calls in flight that others wait for, by the id() of each sender's item. A batch that
+        # is sent with no turn free takes that of the oldest call, which may be hanging.
         self._turns: deque[int] = deque(maxlen=_MAX_IN_FLIGHT)
 
     async def submit(self, item: Item, deadline: float) -> Any:
