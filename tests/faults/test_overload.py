@@ -65,12 +65,12 @@ def test_work_whose_deadline_passed_in_the_queue_is_dropped(limited, name):
 
 def test_a_call_is_refused_at_once_if_the_queue_for_redis_would_outlast_it(shared_redis, name):
     with Proxy(shared_redis.port) as proxy, Server(f"redis://{proxy.host_port}") as server:
-        api, selects = server.api, [{"experiment": name}]
+        api, selects = server.api, [{"experiment": name}] * 200  # a script call's fill
         api.create(name)
         api.create(f"{name}-quiet")
         proxy.fault, proxy.delay = "delay", 0.2
-        queue = [api.start("Batch", 100, selects=selects) for _ in range(60)]
-        wait_for(lambda: sum(call.done() for call in queue) >= 10, "a second of slow answers")
+        queue = [api.start("Batch", 100, selects=selects) for _ in range(40)]
+        wait_for(lambda: sum(call.done() for call in queue) >= 6, "a second of slow answers")
         with refused("RESOURCE_EXHAUSTED", "outlast the deadline"):
             api.call("SelectArm", 2, experiment=name)
         with refused("RESOURCE_EXHAUSTED", "outlast the deadline"):
@@ -78,8 +78,9 @@ def test_a_call_is_refused_at_once_if_the_queue_for_redis_would_outlast_it(share
         queue.append(api.start("Batch", 100, selects=selects))
         assert api.call("SelectArm", 2, experiment=f"{name}-quiet").round == 1
         proxy.fault = None
-        assert sorted(call.result().selects[0].response.round for call in queue) == [*range(1, 62)]
-        assert api.call("SelectArm", 2, experiment=name).round == 62
+        firsts = sorted(call.result().selects[0].response.round for call in queue)
+        assert firsts == [*range(1, 8200, 200)]
+        assert api.call("SelectArm", 2, experiment=name).round == 8201
 
 
 def test_a_huge_batch_holds_up_neither_other_experiments_nor_its_own(replicas, name):

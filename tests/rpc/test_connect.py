@@ -176,6 +176,10 @@ def test_a_value_of_the_wrong_type_is_never_guessed_at(server, name, fields):
     assert post(server, "CreateExperiment", {"experiment": experiment}).error == INVALID
 
 
+def test_a_path_counts_only_as_it_is_spelt(server):
+    assert post(server, path_of("SelectArm").replace("e/", "e%2F")).status == 501
+
+
 def test_a_change_is_logged_though_its_caller_gave_up(own_server, redis):
     own_server.api.create("shop")
     redis.client.client_pause(1000)

@@ -1,7 +1,10 @@
 """The quick conversion of flat messages, against protobuf's own."""
 
+from contextlib import suppress
+from itertools import combinations
+
 import pytest
-from google.protobuf.json_format import MessageToDict, ParseDict
+from google.protobuf.json_format import MessageToDict, ParseDict, ParseError
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -29,6 +32,16 @@ def test_it_reads_the_usual_requests_and_leaves_the_doubtful_ones():
     assert flat_json.read(pb.ReportRewardRequest, {"reward": True}) is None
     assert flat_json.read(pb.SelectArmRequest, {"requestId": "a", "request_id": "b"}) is None
     assert flat_json.read(pb.SelectArmRequest, {"excludeArms": "ab"}) is None
+
+
+@pytest.mark.parametrize("kind", flat_json.REQUESTS)
+def test_it_reads_two_texts_together_exactly_when_protobuf_does(kind):
+    texts = [f for f in kind.DESCRIPTOR.fields if f.type == f.TYPE_STRING and not f.is_repeated]
+    for first, second in combinations(texts, 2):
+        values, expected = {first.name: "a", second.json_name: "b"}, None
+        with suppress(ParseError):
+            expected = ParseDict(values, kind())
+        assert flat_json.read(kind, values) == expected
 
 
 @pytest.mark.parametrize(

@@ -15,13 +15,19 @@ class Convoy:
     def __init__(self) -> None:
         self._held: list[asyncio.Future[None]] = []
         self._timer: asyncio.TimerHandle | None = None
+        self._peak = self._earlier_peak = 0  # during this convoy, and during the last
 
-    def join(self) -> asyncio.Future[None]:
-        """It is done when enough calls have come, or when they no longer come briskly."""
+    def join(self, in_progress: int) -> asyncio.Future[None]:
+        """It is done when enough calls have come, or when they no longer come briskly.
+
+        Callers may be waiting for their answers before they call again. So expect no more calls
+        than have lately been `in_progress` at once, held ones included.
+        """
+        self._peak = max(self._peak, in_progress)
         if not self._held:
             self._look_again()
         self._held.append(departure := asyncio.Future[None]())
-        if len(self._held) == _ENOUGH_CALLS:
+        if len(self._held) >= min(max(self._peak, self._earlier_peak), _ENOUGH_CALLS):
             self._depart()
         return departure
 
@@ -39,6 +45,7 @@ class Convoy:
     def _depart(self) -> None:
         assert self._timer
         self._timer.cancel()
+        self._earlier_peak, self._peak = self._peak, 0
         held, self._held = self._held, []
         for departure in held:
             if not departure.done():

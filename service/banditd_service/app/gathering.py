@@ -39,7 +39,7 @@ class Gatherer:
         self._busy[name] = None
         try:
             if len(self._busy) > _FEW_EXPERIMENTS:
-                await self._convoy.join()
+                await self._convoy.join(len(self._busy))
             return (await self._serve(name, (item,)))[0]
         finally:
             if queue := self._busy[name]:

@@ -71,7 +71,7 @@ def _dispatch(app: web.Application, route: Any, connections: Connections) -> Any
     def dispatch(request: web.Request) -> Awaitable[web.StreamResponse]:
         if request.transport:
             connections.note_request(request.transport)
-        handler: Handler = route if "Expect" in request.headers else direct.get(request.path, route)
-        return handler(request)
+        handler: Handler = direct.get(request.raw_path, route)
+        return (route if "Expect" in request.headers else handler)(request)
 
     return dispatch

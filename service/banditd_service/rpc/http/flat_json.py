@@ -22,12 +22,13 @@ _SCALARS: dict[int, tuple[type, ...]] = {Field.TYPE_STRING: (str,), Field.TYPE_D
 
 def read(request_type: type[M], values: dict[str, Any]) -> M | None:
     """None if the JSON is unusual or wrong, which protobuf must then read or explain."""
-    known, fields = _usual_types(request_type.DESCRIPTOR), {}
+    known, fields, taken = _usual_fields(request_type.DESCRIPTOR), {}, set()
     for key, value in values.items():
-        name, types = known.get(key, ("", ()))
-        if name in fields or not isinstance(value, types) or type(value) is bool:
+        name, place, types = known.get(key, ("", "", ()))
+        if place in taken or not isinstance(value, types) or type(value) is bool:
             return None
         fields[name] = value
+        taken.add(place)
     try:
         return request_type(**fields)
     except (TypeError, ValueError, OverflowError):
@@ -35,14 +36,15 @@ def read(request_type: type[M], values: dict[str, Any]) -> M | None:
 
 
 @cache
-def _usual_types(descriptor: Any) -> dict[str, tuple[str, tuple[type, ...]]]:
-    """By both of a field's names."""
-    found: dict[str, tuple[str, tuple[type, ...]]] = {}
+def _usual_fields(descriptor: Any) -> dict[str, tuple[str, str, tuple[type, ...]]]:
+    """By both of its names, each field's name, place and types. A oneof is one place."""
+    found: dict[str, tuple[str, str, tuple[type, ...]]] = {}
     for field in descriptor.fields:
         types = _SCALARS.get(field.type, ())
         if field.is_repeated:
             types = (dict,) if field.message_type else (list,)
-        found |= dict.fromkeys((field.name, field.json_name), (field.name, types))
+        place = (field.containing_oneof or field).name
+        found |= dict.fromkeys((field.name, field.json_name), (field.name, place, types))
     return found
 
 
