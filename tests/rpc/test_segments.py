@@ -126,6 +126,15 @@ def test_a_misspelt_attribute_is_named_and_luck_is_not_taken_for_personalising(a
     assert "no selection has had the attribute 'device'. Keep it running" in audit.verdict
 
 
+def test_a_handful_of_decisions_says_nothing_for_personalising(api, name):
+    api.create(name, **BY_DEVICE)
+    for device, arm in BEST.items():
+        decisions = api.select_many(name, 10, context={"device": device})
+        by_policy = [each for each in decisions if each.reason != pb.REASON_UNIFORM]
+        api.report_many(name, [(each, each.arm == arm) for each in by_policy])
+    assert "personalising" not in api.audit(name).verdict
+
+
 def test_an_arm_that_is_worse_overall_is_not_called_harmful_while_a_segment_needs_it(api, name):
     # At this share personalising clearly earns less than 'a' alone. At 0.5 they would tie.
     api.create(name, policy="POLICY_BAYES_UCB", uniform_share=0.8, **BY_DEVICE)

@@ -1,10 +1,13 @@
 import re
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from banditd_service.domain.audit import AuditOptions, Estimate
-from banditd_service.domain.experiment import Arm, ArmChange, AutoConclude, State
+from banditd_service.domain.events import Change, ChangeKind
+from banditd_service.domain.experiment import Arm, ArmChange, AutoConclude, Metric, State
+from banditd_service.domain.history import TimedChange
 from banditd_service.stats.audit.findings import audit
 from banditd_service.stats.wording import format_for, lift_format
 from tests.stats.snapshots import HOUR_MS, Hour, experiment, snapshot
@@ -21,7 +24,25 @@ CLOSE = Hour([2500, 2500], [250, 275])
 AUTOMATIC = experiment(2, auto_conclude=AutoConclude(basis=None))
 LATER = replace(AUTOMATIC.auto_conclude, min_duration_ms=48 * HOUR_MS)
 
+CONCLUDED = replace(AUTOMATIC, state=State.CONCLUDED, winner="a1")
+GUARDED = experiment(2, metrics=(Metric("refund", lower_is_better=True, guardrail=True),))
+
+
+def concluded(note):
+    changes = (TimedChange(0, Change(ChangeKind.CONCLUDED, "a1", note)),)
+    return snapshot(CONCLUDED, [CLOSE], changes=changes)
+
+
+def with_refunds(hour, refunds, of=GUARDED):
+    return snapshot(of, [hour], metric_cells=(snapshot(of, [replace(hour, sums=refunds)]).cells,))
+
+
 CASES = {
+    "concluded by a rule that is no longer met": (
+        concluded("automatic"),
+        "'a1' had won by the experiment's rule when it concluded by itself, so everyone gets",
+    ),
+    "concluded by hand": (concluded(""), "The experiment is concluded and everyone gets 'a1'"),
     "empty": (snapshot(RUNNING, []), "No decision .* Select arms"),
     "all pending": (
         snapshot(RUNNING, [Hour([5, 5], [0, 0], reported=[0, 0])]),
@@ -116,6 +137,24 @@ def test_the_verdict_fits_the_state_in_a_few_sentences(state, expected):
     verdict = audit(state, AuditOptions()).verdict
     assert re.search(expected, verdict)
     assert len(re.findall(r"\.(?: |$)", verdict)) in (2, 3, 4)
+
+
+@pytest.mark.parametrize(("lower_is_better", "refunds"), [(True, [10, 80]), (False, [30, 80])])
+def test_a_leader_that_looks_worse_on_a_guardrail_is_not_yet_judged(lower_is_better, refunds):
+    of = experiment(2, metrics=(Metric("refund", lower_is_better=lower_is_better, guardrail=True),))
+    result = audit(with_refunds(CLEAR, refunds, of), AuditOptions())
+    assert (result.winner, result.warnings) == ("a1", ())
+    assert (
+        "'a1' looks worse than the control on the guardrail 'refund', but that cannot be judged "
+        "yet: more decisions would tell, sooner with a higher uniform share. Conclude the "
+        "experiment on 'a1' only if you accept that risk."
+    ) in result.verdict
+
+
+def test_a_leader_that_is_equal_on_a_guardrail_seldom_looks_worse():
+    draws = np.random.default_rng(1).binomial(CLEAR.pulls, 0.1, (200, 2))
+    verdicts = [audit(with_refunds(CLEAR, each), AuditOptions()).verdict for each in draws]
+    assert sum("looks worse" in each for each in verdicts) <= 20
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ class Theory:
     gap_sum: float
     inverse_gap_sum: float
     lai_robbins_rate: float | None  # None with sigma or segments
+    rate_obstacle: str  # why, if it is None
 
     def at(self, rounds: int) -> Bounds:
         """In reward units. A bound that overflows is left out."""
@@ -77,7 +78,7 @@ class Theory:
                 "not a floor: good policies run below it."
             )
         elif self.lai_robbins_rate is None:
-            notes.append("Lai–Robbins needs a reward range, and one bandit for everybody.")
+            notes.append(f"Lai–Robbins is left out: {self.rate_obstacle}.")
         else:
             notes.append("A gap is too small for a finite Lai–Robbins rate.")
         return " ".join(notes)
@@ -112,6 +113,9 @@ def theory(
         gap_sum=float(gaps.sum()),
         inverse_gap_sum=inverse_gap_sum,
         lai_robbins_rate=_lai_robbins_rate(worse, best) if has_rate else None,
+        rate_obstacle="it is for one bandit for everybody"
+        if bounded
+        else "it needs a reward range",
     )
 
 

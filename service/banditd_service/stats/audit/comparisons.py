@@ -145,6 +145,14 @@ class Comparisons:
             return Intervals(np.minimum(lower, other.lower), np.maximum(upper, other.upper))
         return Intervals(lower, upper)
 
+    @property
+    def z_scores(self) -> Floats:
+        """Each difference in standard errors, or 0. Unlike an interval, it allows for one look."""
+        own, other = self.sums[_X]
+        variance = np.where(self.is_known, self._variances.sum(axis=0), np.inf)
+        scores: Floats = (own - other) / np.sqrt(variance)
+        return scores
+
     def lifts(self) -> Floats:
         """Rows of estimates, lower and upper ends, by Fieller's method. Ends may be NaN."""
         own, other = self.sums[_X]

@@ -1,4 +1,4 @@
-"""Which arms are clearly worse than the control on a guardrail metric."""
+"""Which arms are clearly worse than the control on a guardrail metric, and which look it."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -7,6 +7,8 @@ from banditd_service.domain.experiment import Metric, WinnerBasis
 from banditd_service.stats.audit.comparer import Comparer
 from banditd_service.stats.audit.comparisons import Comparisons
 from banditd_service.stats.audit.evidence import active_arms
+
+_SUSPICIOUS = 1.645  # standard errors, which an equal arm exceeds at one look in twenty
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +37,20 @@ def harms(comparers: Iterable[Comparer]) -> Iterator[Harm]:
         for arm in sorted(counted | _harming(comparer, comparer.early_look, metric)):
             basis = WinnerBasis.RANDOMIZED if arm in randomized else WinnerBasis.ADAPTIVE
             yield Harm(arm, metric, basis if arm in counted else None, comparer)
+
+
+def suspected(comparers: Iterable[Comparer], arm: int) -> Metric | None:
+    """The first guardrail on which the reports so far make the arm look worse. It is no proof."""
+    for comparer in comparers:
+        experiment = comparer.snapshot.experiment
+        metric = experiment.metrics[comparer.measure - 1]
+        if not metric.guardrail:
+            continue
+        seen = comparer.early_look
+        scores = seen.only((seen.arm == arm) & (seen.rival == experiment.control_index)).z_scores
+        if ((scores if metric.lower_is_better else -scores) > _SUSPICIOUS).any():
+            return metric
+    return None
 
 
 def _harming(comparer: Comparer, comparisons: Comparisons, metric: Metric) -> set[int]:

@@ -49,11 +49,6 @@ def reason_not_to_conclude(audit: Audit, snapshot: Snapshot) -> str:
             f"Do not conclude: personalising has earned about {amount(size)} more ({amount(low)} "
             f"to {amount(high)}) than the best single arm would have{since_when(snapshot)}."
         )
-    if regret.estimate < 0 and len({each.favourite for each in audit.segments}) > 1:
-        return (
-            "Do not conclude for now: personalising seems to earn more than any single arm would, "
-            "though that is not yet certain."
-        )
     dissent = [each for each in audit.segments if audit.winner not in ("", each.favourite)]
     if not dissent:
         return ""

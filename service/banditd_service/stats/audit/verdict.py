@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from functools import cached_property
 
 from banditd_service.domain.audit import ArmAudit, Audit, Standard, WarningKind
 from banditd_service.domain.checks import describe_duration
+from banditd_service.domain.events import ChangeKind
 from banditd_service.domain.experiment import AutoConclude, State, WinnerBasis
 from banditd_service.domain.history import UNMATCHED
 from banditd_service.domain.limits import DAY_MS
 from banditd_service.stats import wording
 from banditd_service.stats.audit.comparisons import MOST_ARMS_FOR_ALL_PAIRS
 from banditd_service.stats.audit.contest import Contest
+from banditd_service.stats.audit.guardrails import suspected
 from banditd_service.stats.audit.personalising import (
     exception_to_winner,
     reason_not_to_conclude,
@@ -53,6 +56,7 @@ class _Verdict:
             self._guardrails(),
             self._finding(),
             exception_to_winner(self._audit, self._snapshot),
+            self._suspicion,
         )
         return [*findings, *self._doubts(), step, self._earnings()]
 
@@ -96,6 +100,24 @@ class _Verdict:
         arm = named(self._audit.arms[first.arm].name)
         return f"{arm} {harms} and cannot win.{likewise if others else ''}"
 
+    @cached_property
+    def _suspicion(self) -> str:
+        """Of the leader, or of the arm that personalising gives most, which may be another."""
+        names = [self._audit.leader]
+        if self._snapshot.personalises:
+            names.append(max(self._active, key=lambda arm: arm.pulls).name)
+        for name in names:
+            if not name or name in self._harming:
+                continue
+            if metric := suspected(self._contest.comparers[1:], self._experiment.arm_index[name]):
+                can_hasten = self._experiment.uniform_share < 1
+                return (
+                    f"{named(name)} looks worse than the control on the guardrail "
+                    f"{named(metric.name)}, but that cannot be judged yet: more decisions would "
+                    f"tell{', sooner with a higher uniform share' if can_hasten else ''}."
+                )
+        return ""
+
     def _featured(self) -> ArmAudit | None:
         """The leader if it was compared with the control, else the control's strongest rival."""
         audit = self._audit
@@ -111,7 +133,7 @@ class _Verdict:
         audit, tolerance = self._audit, self._contest.standard.tolerance
         rank = f"within {wording.amount(tolerance)} of the best" if tolerance else "the best arm"
         rank += " of those left" if self._harming else ""
-        rank += " over all contexts together," if self._experiment.segment_by else ""
+        rank += ", taking all contexts together," if self._experiment.segment_by else ""
         is_checked = (
             audit.winner_basis is WinnerBasis.RANDOMIZED and not self._contest.reward.is_even_split
         )
@@ -135,10 +157,21 @@ class _Verdict:
             )
         if experiment.state is State.CONCLUDED:
             status = f"The experiment is concluded and everyone gets {named(experiment.winner)}"
+            if winner != experiment.winner and self._concluded_by_itself:
+                status = (
+                    f"{named(experiment.winner)} had won by the experiment's rule when it "
+                    "concluded by itself, so everyone gets that arm"
+                )
             if winner and winner != experiment.winner:
                 return f"{status}: consider concluding it on {named(winner)} instead."
             return f"{status}: reopen it only if you need to learn more."
         return ""
+
+    @property
+    def _concluded_by_itself(self) -> bool:
+        changes = (each.change for each in reversed(self._snapshot.changes))
+        latest = next((each for each in changes if each.kind is ChangeKind.CONCLUDED), None)
+        return latest is not None and latest.note == "automatic"
 
     def _doubts(self) -> Iterator[str]:
         if self._warned(WarningKind.UNKNOWN_UNITS):
@@ -184,7 +217,8 @@ class _Verdict:
         if not rule and (reason := reason_not_to_conclude(audit, self._snapshot)):
             return reason
         if audit.winner and not rule:
-            return f"Conclude the experiment on {named(audit.winner)}."
+            proviso = " only if you accept that risk" if self._suspicion else ""
+            return f"Conclude the experiment on {named(audit.winner)}{proviso}."
         step = self._automatic_step(rule) if rule else self._forecast()
         return step if audit.winner else f"{step} {self._shortcut()}".strip()
 
