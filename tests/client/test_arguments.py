@@ -21,7 +21,7 @@ BAD_CALLS = {
     "unit holds a lone surrogate": lambda c: c.select("e", unit="\ud800"),
     "force_arm is empty": lambda c: c.select("e", force_arm=""),
     "fallback must be": lambda c: c.select("e", fallback=0),
-    "timeout must be a number, not str": lambda c: c.select("e", timeout="1"),
+    "timeout must be a number of seconds, not str": lambda c: c.select("e", timeout="1"),
     "not NaN": lambda c: c.select("e", timeout=float("nan")),
     "decision must be a Decision or its id": lambda c: c.report(None, 1),
     "does not name its experiment": lambda c: c.report("bare", 1),

@@ -1,7 +1,10 @@
 import subprocess
 import sys
 
+import pytest
+
 from banditd import Counters
+from banditd.v1 import banditd_pb2 as pb
 from tests.client.conftest import PATIENT
 from tests.client.scripted import Refusal, refuse
 from tests.support.waiting import wait_for
@@ -81,8 +84,23 @@ def test_outcomes_are_counted_and_wasted_rewards_logged_once_each(connect, serve
     assert client.counters == Counters(
         rewards_sent=25, rewards_duplicate=1, rewards_late=3, rewards_ignored=20, rewards_dropped=5
     )
-    for line, word in zip(caplog.messages, ("LATE", "IGNORED", "Dropped"), strict=True):
+    words = "aggregation=sum", "LATE", "IGNORED", "Dropped"
+    for line, word in zip(caplog.messages, words, strict=True):
         assert word in line
+
+
+@pytest.mark.parametrize("refusal", [("UNAVAILABLE", "LOST"), ("RESOURCE_EXHAUSTED", "OVERLOADED")])
+def test_a_duplicate_of_the_clients_own_making_is_not_logged(connect, scripted, caplog, refusal):
+    def reward(_):
+        if len(scripted.requests) == 1:
+            raise Refusal(*refusal)
+        return pb.ReportRewardResponse(outcome="OUTCOME_DUPLICATE")
+
+    scripted.reward = reward
+    client = connect(scripted.address)
+    client.report_later("e~id", 1)
+    assert client.flush(timeout=PATIENT)
+    assert (client.counters.rewards_duplicate, caplog.messages) == (1, [])
 
 
 def _pending(client, name):

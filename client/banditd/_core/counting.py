@@ -27,7 +27,13 @@ _Name = Literal[
     "rewards_late",
     "rewards_ignored",
 ]
+_REPEATED = BanditError(
+    "Its decision already had a report, and only the first counts. To add reports up, the reward "
+    "or metric needs aggregation=sum, and each report an event_id of its own.",
+    "DUPLICATE",
+)
 _WASTED: dict[Outcome, tuple[_Name, BanditError]] = {
+    Outcome.DUPLICATE: ("rewards_duplicate", _REPEATED),
     Outcome.LATE: ("rewards_late", BanditError("Its reward window had closed.", "LATE")),
     Outcome.IGNORED: ("rewards_ignored", BanditError("It is for no counted decision.", "IGNORED")),
 }
@@ -54,9 +60,9 @@ class Counting:
         what = f"Dropped {count} reward(s)"
         self._count_and_warn("rewards_dropped", count, what, experiment, error)
 
-    def sent(self, experiment: str, outcome: Outcome) -> None:
+    def sent(self, experiment: str, outcome: Outcome, *, is_resent: bool) -> None:
         self.add("rewards_sent")
-        if outcome is Outcome.DUPLICATE:  # nothing was lost
+        if outcome is Outcome.DUPLICATE and is_resent:  # the earlier attempt may have counted
             self.add("rewards_duplicate")
         elif outcome in _WASTED:
             name, error = _WASTED[outcome]

@@ -112,9 +112,9 @@ def identifier(field: str, value: object) -> str:
     raise wrong_type(field, "a string, an integer or a UUID", value)
 
 
-def number(field: str, value: object) -> float:
+def number(field: str, value: object, expected: str = "a number") -> float:
     if not isinstance(value, (float, int, SupportsFloat)):
-        raise wrong_type(field, "a number", value)
+        raise wrong_type(field, expected, value)
     try:
         return float(value)
     except (OverflowError, TypeError, ValueError):
@@ -143,7 +143,7 @@ def duration(field: str, value: object) -> timedelta:
 
 def timeout(field: str, value: object) -> float:
     """Seconds. A budget that has run out is allowed, and gives DeadlineExceeded at once."""
-    seconds = number(field, value)
+    seconds = number(field, value, "a number of seconds")
     if math.isnan(seconds):
         raise invalid(f"{field} must be a number of seconds, not NaN.")
     return min(seconds, _MAX_TIMEOUT)

@@ -50,6 +50,7 @@ class RewardBuffer:
         # By order of arrival. A reward stays here, and counts towards the bound, until settled.
         self._waiting: OrderedDict[int, Item] = OrderedDict()
         self._arrivals = 0
+        self._last_tried = 0  # the arrivals up to this one have been sent at least once
         self._has_sender = False
         # When the oldest of those waiting was last ready to be sent.
         self._ready_at = 0.0
@@ -155,7 +156,11 @@ class RewardBuffer:
         for start in range(0, len(waiting), MAX_ITEMS):
             numbers, items = zip(*waiting[start : start + MAX_ITEMS], strict=True)
             deadline = min(time.monotonic() + _SEND_TIMEOUT, end)
+            tried, self._last_tried = self._last_tried, max(self._last_tried, numbers[-1])
+            retries = self._counting.snapshot().retries
             results, failure = finish(batch_results(self._retrier, items, deadline))
+            # Another call's retry looks the same, which at worst keeps a duplicate out of the log.
+            was_retried = self._counting.snapshot().retries > retries
             for number, item, result in zip(numbers, items, results, strict=True):
                 # A refused token may be in the middle of its rotation.
                 if isinstance(result, AccessDenied):
@@ -163,12 +168,12 @@ class RewardBuffer:
                 if isinstance(result, Unavailable | AccessDenied):
                     all_settled = False
                 else:
-                    self._settle(number, result)
+                    self._settle(number, result, is_resent=was_retried or number <= tried)
             if failure:
                 return False
         return all_settled
 
-    def _settle(self, number: int, result: Receipt | BanditError) -> None:
+    def _settle(self, number: int, result: Receipt | BanditError, *, is_resent: bool) -> None:
         with self._settled:
             item = self._waiting.pop(number, None)
             if item is None:
@@ -177,5 +182,5 @@ class RewardBuffer:
             if isinstance(result, BanditError):
                 self._counting.dropped(item["experiment"], result)
             else:
-                self._counting.sent(item["experiment"], result.outcome)
+                self._counting.sent(item["experiment"], result.outcome, is_resent=is_resent)
             self._settled.notify_all()
