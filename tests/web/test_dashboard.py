@@ -196,9 +196,26 @@ def test_segments_show_their_favourite_their_lifts_and_what_was_gained(tab, serv
         row = tab.locator("#segments tbody tr", has_text=value or "Missing")
         expect(row.locator(".favourite")).to_have_text(arm)
         expect(row.locator(".better" if arm == "b" else ".worse")).to_contain_text("%")
-    gained = amount(-api.audit(name).regret.estimate)
-    expect(tab.locator("#totals")).to_contain_text(re.compile(rf"best single arm\s+{gained}"))
+    audit, totals = api.audit(name), tab.locator("#totals")
+    expect(totals).to_contain_text(re.compile(rf"even split\s+{amount(audit.gain.estimate)}"))
+    expect(totals).to_contain_text(f"to {amount(-audit.regret.lower)}")
     assert traces(tab, "regret")["This experiment"]["y"][-1] < 0
+    assert_fits_every_screen(tab)
+
+
+def test_a_gain_of_unknown_sign_is_no_headline_and_a_harmful_favourite_is_marked(
+    tab, server, api, name
+):
+    refund = {"name": "refund", "lower_is_better": True, "guardrail": True}
+    api.create(name, segment_by=["device"], uniform_share=0.9, metrics=[refund])
+    decisions = api.select_many(name, 600, context={"device": "phone"})
+    api.report_many(name, [(each, each.arm == "b") for each in decisions], metric="refund")
+    api.report_many(name, [(each, 0.01 * (each.arm == "b")) for each in decisions])
+    visit(tab, server, name)
+
+    expect(tab.locator("#totals")).to_contain_text(re.compile(r"best single arm\s+Unknown\s+−"))
+    expect(tab.locator("#segments .favourite")).to_have_text("b Harms a guardrail")
+    expect(tab.locator("#segments")).to_contain_text("as a difference in means")
     assert_fits_every_screen(tab)
 
 
