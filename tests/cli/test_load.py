@@ -98,6 +98,7 @@ def test_a_run_that_cannot_work_is_refused_and_leaves_nothing(target, flags, wor
     done = banditd("load", "--server", target.address, *flags.split(), check=False)
     assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
     assert words in done.stderr
+    assert "\\x" not in done.stderr
     assert scratch_names(target) == []
 
 
@@ -106,6 +107,13 @@ def test_a_fixed_rate_sends_no_more_than_its_schedule(target):
     shown = banditd("load", "--server", target.address, *flags).stdout
     assert 0 < int(shown.split("sent")[1].split()[0]) <= 50
     assert all(word in shown for word in ("p99.9", "regret", "equal to what was acknowledged"))
+
+
+def test_the_text_allows_for_returning_units_and_segments(target):
+    flags = ["--units", 1, "--attributes", 1, "--duration", "0.2s"]
+    shown = banditd("load", "--server", target.address, *flags).stdout
+    assert "each new one with its reward" in shown
+    assert "regret" not in shown
 
 
 def test_totals_that_differ_from_the_ledger_fail_the_run(target):

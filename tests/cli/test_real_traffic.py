@@ -5,6 +5,7 @@ import re
 import pytest
 
 from banditd_service.domain.errors import InvalidField
+from tests.support.server import banditd
 
 FILE = """\
 name = "{name}"
@@ -81,3 +82,17 @@ def test_one_visit_from_selection_to_audit(run, name):
         "Cancelled and left out: 1 decision. Clipped to the range: 1 report of the reward." in audit
     )
     assert "1 cancel and 2 rewards add up" in run("verify", name)
+
+
+def test_an_arm_that_harms_a_guardrail_is_marked_and_concluded_with_a_warning(run, server, name):
+    api, flags = server.api, ["--metrics", "refund,lower_is_better,guardrail"]
+    run("create", name, "a", "b", "--segment-by", "device", "--uniform-share", 1, *flags)
+    decisions = api.select_many(name, 600, context={"device": "phone"})
+    for metric in "", "refund":
+        api.report_many(name, [(each, each.arm == "b") for each in decisions], metric=metric)
+    assert "b (favourite, harms a guardrail)" in run("audit", name)
+
+    done = banditd("conclude", name, "b", "--server", server.address)
+    assert "everyone gets b" in done.stdout
+    assert "b harms a guardrail" in done.stderr
+    assert banditd("conclude", name, "a", "--server", server.address).stderr == ""

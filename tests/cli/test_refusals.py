@@ -57,6 +57,7 @@ def test_create_names_its_flags(refusal, flags, words):
         ("select --force-arm c", "--force-arm is 'c', which is no arm"),
         ("select --exclude-arms a,b", "--exclude-arms has every active arm"),
         ("reward 5 --unit ann", "VALUE is 5.0"),
+        ("reward 5 --unit ann", "from 0 to 1, the experiment's reward_min and reward_max"),
         ("reward 1 --decision-id x", "--decision-id is 'x'"),
         ("audit --true-mean a=1", "--true-mean lacks 'b'"),
         ("audit --true-mean a=7", "--true-mean 'a' is 7.0"),
@@ -80,6 +81,12 @@ def test_a_concluded_experiment_names_the_flag_that_reopens_it(run, refusal, nam
     run("create", name, "a", "b")
     run("conclude", name, "a")
     assert "set --reopen to run it again" in refusal("resume")
+
+
+@pytest.mark.parametrize("flags", ["--reward-max 5", "--segment-by=device", "--no-clip"])
+def test_update_says_which_settings_are_fixed(run, name, flags):
+    with pytest.raises(AssertionError, match=r"--[a-z-]+ is fixed at creation"):
+        run("update", name, *flags.split())
 
 
 def test_a_simulation_names_its_flags():

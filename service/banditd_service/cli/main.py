@@ -10,6 +10,7 @@ import typer
 import banditd
 from banditd_service.cli.help import CommandWithHelp, GroupWithHelp, spelling
 from banditd_service.cli.options.remote import remote_command
+from banditd_service.cli.options.settings import is_fixed
 from banditd_service.cli.output import printable
 from banditd_service.cli.refusals import as_typed
 from banditd_service.domain.errors import BanditError, CannotStart
@@ -30,6 +31,15 @@ _HINTS = {
 
 
 class _Command(CommandWithHelp):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except typer.TyperException as error:
+            flag = getattr(error, "option_name", "")  # one that the command does not have
+            if self.name == "update" and is_fixed(flag):
+                ctx.fail(f"{flag} is fixed at creation; to change it, create a new experiment")
+            raise
+
     def invoke(self, ctx: Any) -> Any:
         try:
             return super().invoke(ctx)

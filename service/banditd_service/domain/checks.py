@@ -58,9 +58,11 @@ def check_number(
     value: float,
     low: float = -limits.MAX_MAGNITUDE,
     high: float = limits.MAX_MAGNITUDE,
+    set_by: str = "",
 ) -> None:
     if not low <= value <= high:  # NaN fails too
-        raise InvalidField(f"{field} is {value!r}; use a number from {low:.15g} to {high:.15g}")
+        advice = f"use a number from {low:.15g} to {high:.15g}"
+        raise InvalidField(f"{field} is {value!r}; {advice}{f', {set_by}' if set_by else ''}")
 
 
 def check_confidence(field: str, value: float) -> None:

@@ -65,9 +65,16 @@ class Measure:
     def check(self, report: float) -> None:
         field = f"the value of metric {self.metric}" if self.metric else "reward"
         if not self.clip:
-            check_number(field, report, self.rewards.low, self.rewards.high)
+            check_number(field, report, self.rewards.low, self.rewards.high, self._range_settings)
         elif not math.isfinite(report):
             raise InvalidField(f"{field} is {report!r}; use a finite number")
 
     def held(self, value: float) -> float:
         return min(max(value, self.rewards.low), self.rewards.high)
+
+    @property
+    def _range_settings(self) -> str:
+        if self.metric:
+            return "the metric's min and max"
+        is_bounded = isinstance(self.rewards, Bounded)
+        return "the experiment's reward_min and reward_max" if is_bounded else ""

@@ -28,6 +28,12 @@ AT_CREATION = [each for each in settings_of(Experiment) if each.name not in ("na
 CHANGEABLE = [each for each in AT_CREATION if each.may_change]
 
 
+def is_fixed(flag: str) -> bool:
+    """Whether it is the flag of a setting that only `create` takes."""
+    fixed = (_flag(each) for each in AT_CREATION if not each.may_change)
+    return flag.replace("--no-", "--", 1) in fixed
+
+
 def with_flags(settings: Iterable[Setting], *, show_defaults: bool) -> Callable[[Command], Command]:
     """Gives a command these settings' flags. They reach its `**flags`, as None if not given."""
 

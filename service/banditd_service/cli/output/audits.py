@@ -1,9 +1,18 @@
 """An audit for a terminal."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby
 
-from banditd import ArmAudit, Audit, Estimate, Metric, MetricAudit, SegmentArmAudit, SegmentAudit
+from banditd import (
+    ArmAudit,
+    Audit,
+    Estimate,
+    Metric,
+    MetricAudit,
+    SegmentArmAudit,
+    SegmentAudit,
+    WarningKind,
+)
 from banditd_service.cli.output import denoised, figure, print_rest, print_table, say
 from banditd_service.stats.wording import (
     Format,
@@ -16,6 +25,10 @@ from banditd_service.stats.wording import (
 
 _ARMS_SHOWN, _ARMS_SHOWN_IN_SEGMENT = 20, 4
 _DIGITS = 4
+_EARLY_LOOK = (
+    "An early look: in the tables, rewards that are still to come are at their default. "
+    "The verdict waits for them, so its lift may differ."
+)
 
 
 def print_audit(
@@ -31,7 +44,8 @@ def print_audit(
         arms.sort(key=lambda arm: (arm.name != result.leader, -arm.pulls))
     _print_lifts(arms[:_ARMS_SHOWN], interval, is_early_look)
     _print_metrics(arms[:_ARMS_SHOWN], metrics, interval)
-    _print_segments(result.segments, interval)
+    harming = {each.arm for each in result.warnings if each.kind is WarningKind.GUARDRAIL}
+    _print_segments(result.segments, harming, interval)
     _print_arms(arms[:_ARMS_SHOWN], interval)
     if cuts := describe_cuts(result.arms):
         say(cuts, "dim")
@@ -66,7 +80,7 @@ def _print_lifts(arms: Sequence[ArmAudit], interval: str, is_early_look: bool) -
     if rows:
         print_table(("against the control", "lift", interval, "difference", interval), rows)
         if is_early_look:
-            say("An early look: rewards that are still to come are at their default.", "dim")
+            say(_EARLY_LOOK, "dim")
         say()
 
 
@@ -84,14 +98,17 @@ def _print_metrics(arms: Sequence[ArmAudit], metrics: Sequence[Metric], interval
         say()
 
 
-def _print_segments(segments: Sequence[SegmentAudit], interval: str) -> None:
+def _print_segments(
+    segments: Sequence[SegmentAudit], harming: Collection[str], interval: str
+) -> None:
     for attribute, own in groupby(segments, lambda segment: segment.attribute):
         headers = (attribute, "arm", "pulls", "lift", interval, "difference", interval)
-        print_table(headers, (row for each in own for row in _segment_rows(each)), text_columns=2)
+        rows = (row for each in own for row in _segment_rows(each, harming))
+        print_table(headers, rows, text_columns=2)
         say()
 
 
-def _segment_rows(segment: SegmentAudit) -> Iterator[tuple[str, ...]]:
+def _segment_rows(segment: SegmentAudit, harming: Collection[str]) -> Iterator[tuple[str, ...]]:
     """The favourite first, and then the arms that clearly differ from the control."""
 
     def rank(arm: SegmentArmAudit) -> tuple[bool, bool, int]:
@@ -100,7 +117,8 @@ def _segment_rows(segment: SegmentAudit) -> Iterator[tuple[str, ...]]:
 
     favourite, *others = sorted(segment.arms, key=rank)[:_ARMS_SHOWN_IN_SEGMENT]
     value = segment.value or "(missing)"
-    yield value, f"{favourite.name} (favourite)", f"{favourite.pulls:,}", *_margins(favourite)
+    marks = "favourite, harms a guardrail" if favourite.name in harming else "favourite"
+    yield value, f"{favourite.name} ({marks})", f"{favourite.pulls:,}", *_margins(favourite)
     for arm in others:
         yield "", arm.name, f"{arm.pulls:,}", *_margins(arm)
 

@@ -117,7 +117,10 @@ def load(
             )
         finally:
             client.delete(workload.experiment)
-    (print_json if as_json else print_result)(result)
+    if as_json:
+        print_json(result)
+    else:  # with segments, regret rests on the few uniform decisions
+        print_result(result, with_regret=not attributes)
     if result.mismatches or not result.decisions:
         raise typer.Exit(1)
 

@@ -68,6 +68,8 @@ async def _call(
             body = await response.read()
     except TimeoutError:
         raise failure(grpc.StatusCode.DEADLINE_EXCEEDED, "no answer in time") from None
+    except aiohttp.ClientResponseError:  # whose text is the bytes that came
+        raise failure(grpc.StatusCode.UNAVAILABLE, "the answer is not HTTP/1.1") from None
     except (aiohttp.ClientError, OSError) as error:
         raise failure(grpc.StatusCode.UNAVAILABLE, " ".join(str(error).split())) from None
     with suppress(ValueError, LookupError, TypeError, AttributeError, json_format.ParseError):

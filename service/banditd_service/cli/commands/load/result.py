@@ -67,19 +67,23 @@ def result_of(acknowledged: Acknowledged, audit: Audit) -> LoadResult:
     )
 
 
-def print_result(result: LoadResult) -> None:
-    regret = result.regret
+def print_result(result: LoadResult, *, with_regret: bool) -> None:
+    regret = (
+        f"{figure(result.regret.estimate)} ({figure(result.regret.lower)} to "
+        f"{figure(result.regret.upper)}); at the true rates {figure(result.true_regret)}"
+    )
+    rewarded = "each new one" if result.sticky else "each"
     sticky = f" ({result.sticky:,} of them sticky)" if result.sticky else ""
     print_facts(
         {
-            "throughput": f"{result.decisions_per_second:,.0f} decisions/s, each with its reward",
+            "throughput": f"{result.decisions_per_second:,.0f} decisions/s, "
+            f"{rewarded} with its reward",
             "sent": f"{result.decisions:,} decisions{sticky} and {result.rewards:,} rewards "
             f"in {result.seconds:.1f} s",
             "select calls": result.select_latency_ms,
             "reward calls": result.reward_latency_ms,
             "errors": ", ".join(f"{n:,} {code}" for code, n in result.errors.items()) or "none",
-            "regret": f"{figure(regret.estimate)} ({figure(regret.lower)} to "
-            f"{figure(regret.upper)}); at the true rates {figure(result.true_regret)}",
+            "regret": regret if with_regret else None,
             "totals": "; ".join(result.mismatches[:5]) or "equal to what was acknowledged",
         }
     )
