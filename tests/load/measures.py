@@ -7,7 +7,7 @@ from typing import NamedTuple
 from banditd.v1 import banditd_pb2 as pb
 
 # Where a measure is taken.
-OURS, RELEASE, WORKERS, ALWAYS = "banditd", "the release", "two workers", "appendfsync always"
+OURS, RELEASE, WORKERS, ALWAYS = "ours", "theirs", "workers", "always"
 
 # All 72 of these are in each batch.
 CONTEXTS = [
@@ -79,13 +79,13 @@ TEXTBOOK_PAIRS = Measure("the textbook service, with rewards", textbook_pairs)
 TEXTBOOK_LONE = Measure(
     "the textbook service, one at a time", lambda s: s.textbook("SelectArm", 500, 1).median_rate
 )
-LONE = Measure("unary, one at a time", lambda s: s.unary(s.fresh(), 800, 1).median_rate)
+LONE = Measure("unary, one at a time", lambda s: s.unary(s.fresh(), 500, 1).median_rate)
 
-CLIENT_LONE = Measure("`Client`, one call at a time", lambda s: s.client_alone(s.fresh(), 800))
+CLIENT_LONE = Measure("`Client`, one call at a time", lambda s: s.client_alone(s.fresh(), 500))
 CACHED = Measure(
     "`Client`, a unit in the `sticky_cache`", lambda s: s.cache_hits(s.fresh(), 20_000)
 )
-THREADS = Measure("32 threads on one `Client`", lambda s: s.threads(s.fresh(), 32, 100))
+THREADS = Measure("32 threads on one `Client`", lambda s: s.threads(s.fresh(), 32, 60))
 TASKS = Measure("1,000 tasks on one `AsyncClient`", lambda s: s.tasks(s.fresh(), 25))
 
 BATCHES = Measure("batches", lambda s: s.batches(s.fresh(), 600))
@@ -109,21 +109,23 @@ MODELS = [
 THOUSAND_ARMS = among(1000, "UCB1", 40)
 
 # In the order in which they are taken, so those that are compared closely stand side by side.
-MEASURES = [
-    *(EMPTY, UNARY, JSON, AGED, SPREAD, TWO_WORKERS, RELAYED, MANY),
+_MOST = [
+    *(EMPTY, UNARY, JSON, AGED, SPREAD, TWO_WORKERS),
     *(TEXTBOOK, TEXTBOOK_PAIRS, TEXTBOOK_LONE, LONE),
-    *(alone_among(1000, 100), alone_among(10_000, 15)),
+    *(alone_among(1000, 100), alone_among(10_000, 10)),
     *(CLIENT_LONE, CACHED, THREADS, TASKS),
     *(SMALL, PAIRS, UNITS, AGED_BATCHES, BATCHES, *POLICIES, *MODELS),
-    *(among(100, "UCB1", 120), THOUSAND_ARMS, among(10_000, "UCB1", 4)),
-    among(100, "Thompson", 40, **THOMPSON),
-    among(1000, "Thompson", 4, **THOMPSON),
-    among(10_000, "Thompson", 4, 10, **THOMPSON),
+    *(among(100, "UCB1", 120), THOUSAND_ARMS, among(10_000, "UCB1", 12)),
+    among(100, "Thompson", 20, **THOMPSON),
+    among(1000, "Thompson", 4, 50, **THOMPSON),
+    among(10_000, "Thompson", 4, 4, **THOMPSON),
     *(
         Measure(f"{each.label}, with `appendfsync always`", each.rate, ALWAYS)
         for each in (LONE, UNARY, BATCHES)
     ),
 ]
+# Each has servers of its own, since the upkeep of a thousand experiments would disturb the rest.
+GROUPS = [_MOST, [RELAYED, MANY]]
 
 
 def ratio(of, against, least):

@@ -5,34 +5,36 @@ turns, forwards and then backwards, which also cancels a steady drift.
 """
 
 from collections import defaultdict
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from statistics import harmonic_mean, mean
 
-from tests.load.measures import ALWAYS, MEASURES, OURS, RELEASE, TARGETS, WORKERS, released
+from tests.load.measures import ALWAYS, GROUPS, OURS, RELEASE, TARGETS, WORKERS, released
 from tests.load.stand import Stand
 from tests.load.tables import RUNS, print_header, print_row, print_target, show
 from tests.support.release import check_out_release
 
-TURNS = 6  # in each run
+TURNS = 4  # in each run
 
 
 def speed(scratch, *words):
     """Prints two tables, and says whether every target was met."""
     targets = [each for each in TARGETS if not words or any(w in each.label for w in words)]
     compared = {measure for each in targets for measure in (each.of, each.against)}
-    rows = [each for each in MEASURES if each in compared or not words]
-    measures = [m for each in rows for m in (each, released(each)) if m is each or m in compared]
-    with ExitStack() as stack:
-        stands = {
-            OURS: Stand(scratch / "ours"),
-            RELEASE: Stand(scratch / "theirs", tree=check_out_release(scratch / "release")),
-            WORKERS: Stand(scratch / "workers", flags=("--workers", 2)),
-            ALWAYS: Stand(scratch / "always", "always"),
-        }
-        for stand in stands.values():
-            stack.enter_context(stand)
-        rates, costs = take_turns(measures, stands)
-        megabytes = stands[OURS].megabytes_while_ageing
+    release = check_out_release(scratch / "release")
+    rows, rates, costs, megabytes = [], defaultdict(list), defaultdict(list), []
+    for number, group in enumerate(GROUPS):
+        ours = [each for each in group if each in compared or not words]
+        measures = [
+            m for each in ours for m in (each, released(each)) if m is each or m in compared
+        ]
+        with stands_for(measures, scratch / f"group-{number}", release) as stands:
+            for measure, rate, cost in take_turns(measures, stands):
+                rates[measure].append(rate)
+                costs[measure] += [cost] if cost else []
+            megabytes += [
+                each for stand in stands.values() for each in stand.megabytes_while_ageing
+            ]
+        rows += ours
 
     overall = {measure: harmonic_mean(each) for measure, each in rates.items()}
     print_header("measure", "a second", "the release", "service µs", "Redis µs")
@@ -49,18 +51,30 @@ def speed(scratch, *words):
     return all(met)
 
 
+@contextmanager
+def stands_for(measures, folder, release):
+    options = {
+        OURS: {},
+        RELEASE: {"tree": release},
+        WORKERS: {"flags": ("--workers", 2)},
+        ALWAYS: {"fsync": "always"},
+    }
+    with ExitStack() as stack:
+        yield {
+            kind: stack.enter_context(Stand(folder / kind, **options[kind]))
+            for kind in dict.fromkeys(measure.stand for measure in measures)
+        }
+
+
 def take_turns(measures, stands):
-    """Each measure's rate in each turn, and what a decision cost, where that is known."""
-    rates, costs = defaultdict(list), defaultdict(list)
+    """Each measure with its rate in each turn, and what a decision cost, where that is known."""
     for measure in measures:  # which sets up its experiments, and warms the caches
         measure.rate(stands[measure.stand])
     for turn in range(RUNS * TURNS):
         for measure in reversed(measures) if turn % 2 else measures:
             stand = stands[measure.stand]
             stand.cpu = None
-            rates[measure].append(measure.rate(stand))
-            costs[measure] += [stand.cpu] if stand.cpu else []
-    return rates, costs
+            yield measure, measure.rate(stand), stand.cpu
 
 
 def print_ratio(target, overall, rates):

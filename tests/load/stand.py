@@ -118,8 +118,8 @@ class Stand(ExitStack):
             counts = self.redis.client.hgetall("textbook:counts").items()
             return sum(int(n) for field, n in counts if field[0] == ("n" if selects else "o"))
 
-        before = total()
-        run = drivers.h2load(self._textbook, method, request, calls, in_flight)
+        address, before = self._textbook, total()  # starting it makes a selection
+        run = drivers.h2load(address, method, request, calls, in_flight)
         assert total() == before + calls
         return run
 

@@ -9,8 +9,6 @@
 --   the arms whose ceiling has reached the winning index. Twins, which have the same n and mean,
 --   send only their first, since it wins their ties. When it changes, the next takes its place.
 local HORIZON = 256 -- rounds, which is about what one call has time for
-local FEW_CHOICES = 2 -- for which ranking would not pay
-local WORK_TO_RANK = 4 -- for each arm
 
 -- The distinct ceilings, in rising order; the first arm with each; each arm's next twin; and the
 -- arms that share a ceiling only by rounding.
@@ -39,7 +37,7 @@ local function ranked(context, policy, view, parameters)
   local ledger, n, mean = context.ledger, view.n, view.mean
   local ceilings, first_with, next_twin, others =
     rank(view, policy.index(view.t + HORIZON, parameters))
-  context.work = context.work + #view.eligible * WORK_TO_RANK
+  context.work = context.work + #view.eligible -- less than its due, so that there is time to use it
   local contenders, is_contender, changes_seen = {}, {}, 0
 
   local function admit(arm)
@@ -72,14 +70,14 @@ local function ranked(context, policy, view, parameters)
 end
 
 -- Takes the context of serve.lua, the policy, and a function that scores all the arms of a view.
--- Returns one that gives the same arm.
+-- Returns one that gives the same arm. A call's first choice may be its only one, so it ranks none.
 return function(context, policy, score_all)
   local choices, choose, last_t = 0, nil, nil
 
   return function(view)
     local has_exclusions = view.eligible ~= context.ledger.active
     choices = choices + 1
-    if choices <= FEW_CHOICES or has_exclusions then return score_all(view) end
+    if choices == 1 or has_exclusions then return score_all(view) end
     if not choose then
       choose, last_t = ranked(context, policy, view, context.settings.parameters), view.t + HORIZON
     end
