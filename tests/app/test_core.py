@@ -24,7 +24,7 @@ from tests.support.redis_server import need
 async def running(redis="memory://", folder=Path(), **environment):
     config = Config(Endpoint("127.0.0.1", 0), None, redis, folder, max_calls=2)
     async with open_service(config, Access(environment)) as service:
-        service.metrics.add_methods(["SelectArm", "DeleteExperiment"])
+        service.metrics.calls.add_methods(["SelectArm", "DeleteExperiment"])
         yield service
 
 

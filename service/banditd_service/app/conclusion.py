@@ -10,6 +10,7 @@ from banditd_service.domain import lifecycle
 from banditd_service.domain.audit import AuditOptions
 from banditd_service.domain.changes import BY_ITSELF
 from banditd_service.domain.errors import ConcurrentChange
+from banditd_service.domain.events import AUTOMATIC
 from banditd_service.domain.experiment import AutoConclude, Experiment
 from banditd_service.store.catalog import Catalog, StoredExperiment
 from banditd_service.store.history import read_outline
@@ -36,6 +37,6 @@ class Concluder:
 
     async def _conclude(self, audited: Experiment, winner: str) -> None:
         """Only the version that was audited: not after a pause, nor a second time."""
-        conclude = partial(lifecycle.conclude, winner=winner, note="automatic")
+        conclude = partial(lifecycle.conclude, winner=winner, note=AUTOMATIC)
         with suppress(ConcurrentChange):
             await self._management.change(audited.name, conclude, BY_ITSELF, audited.etag)

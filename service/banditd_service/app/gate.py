@@ -53,7 +53,7 @@ class Gate:
     def __init__(self, access: Access, metrics: Metrics, max_calls: int) -> None:
         self.intake = Intake()
         self._access = access
-        self._metrics = metrics
+        self._count = metrics.calls.count
         self._max_calls = max_calls
         self._calls = self._bytes = 0
         self._streams: Counter[str] = Counter()
@@ -65,7 +65,13 @@ class Gate:
         before = seconds_left.set(caller.seconds_left)
         try:
             self._check(method, caller)
-            response = await self._admit(await self.intake.read_request(caller), serve)
+            request = await self.intake.read_request(caller)
+            self._admit(len(request))
+            try:
+                response = await serve(request)
+            finally:
+                self._calls -= 1
+                self._bytes -= len(request)
             if not caller.seconds_left():
                 code = "DEADLINE_EXCEEDED"  # which is what the caller saw
             return response
@@ -74,18 +80,13 @@ class Gate:
             raise _for_transport(error, method) from None
         finally:
             seconds_left.reset(before)  # or task and caller would hold each other, and the request
-            self._metrics.count_call(method, code, time.perf_counter() - started)
+            self._count(method, code, time.perf_counter() - started)
 
-    async def _admit(self, request: bytes, serve: Callable[[bytes], Awaitable[T]]) -> T:
-        if self._calls >= self._max_calls or self._bytes + len(request) > limits.MAX_QUEUED_BYTES:
+    def _admit(self, size: int) -> None:
+        if self._calls >= self._max_calls or self._bytes + size > limits.MAX_QUEUED_BYTES:
             raise Overloaded("the replica has all the calls it can hold; retry, or add replicas")
         self._calls += 1
-        self._bytes += len(request)
-        try:
-            return await serve(request)
-        finally:
-            self._calls -= 1
-            self._bytes -= len(request)
+        self._bytes += size
 
     @contextmanager
     def stream(self, method: str, caller: Caller) -> Iterator[None]:
@@ -99,7 +100,7 @@ class Gate:
             code = _code_of(error, caller)
             raise _for_transport(error, method) from None
         finally:
-            self._metrics.count_call(method, code)
+            self._count(method, code)
 
     @contextmanager
     def open_stream(self, method: str) -> Iterator[None]:

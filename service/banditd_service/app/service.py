@@ -48,7 +48,7 @@ async def open_service(
     config: Config, access: Access, metrics: Metrics | None = None
 ) -> AsyncIterator[Service]:
     metrics = metrics or Metrics()
-    async with open_storage(config, metrics.redis_seconds.observe) as scripts:
+    async with open_storage(config, metrics.calls.redis.observe) as scripts:
         service = Service(config, access, metrics, scripts)
         await service.health.check_redis()
         async with in_background(*service.chores):

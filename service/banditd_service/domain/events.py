@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from banditd_service.domain.traffic import Decision
 
+AUTOMATIC = "automatic"  # the note of a conclusion that the service drew by itself
+
 
 class ChangeKind(StrEnum):
     CREATED = "created"

@@ -29,7 +29,7 @@ def methods(service: Service) -> Iterator[tuple[str, list[Method]]]:
     """Each proto service's full name, and its methods. SelectArm is served by `select_arm`."""
     for handlers in BanditService(service), ExperimentService(service):
         descriptor = pb.DESCRIPTOR.services_by_name[type(handlers).__name__]
-        service.metrics.add_methods(descriptor.methods_by_name)
+        service.metrics.calls.add_methods(descriptor.methods_by_name)
         yield descriptor.full_name, [_method(each, handlers) for each in descriptor.methods]
 
 

@@ -31,9 +31,7 @@ async def run_parent(config: Config, log_format: LogFormat) -> None:
     access, metrics = hosting.prepare(config), Metrics()
     async with AsyncExitStack() as stack:
         config = await stack.enter_async_context(with_redis(config))
-        scripts = await stack.enter_async_context(
-            open_storage(config, metrics.redis_seconds.observe)
-        )
+        scripts = await stack.enter_async_context(open_storage(config, metrics.calls.redis.observe))
         config = replace(
             config,
             listen=stack.enter_context(held(config.listen, "--listen", dual_stack=True)),

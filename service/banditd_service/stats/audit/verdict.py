@@ -6,7 +6,7 @@ from functools import cached_property
 
 from banditd_service.domain.audit import ArmAudit, Audit, Standard, WarningKind
 from banditd_service.domain.checks import describe_duration
-from banditd_service.domain.events import ChangeKind
+from banditd_service.domain.events import AUTOMATIC, ChangeKind
 from banditd_service.domain.experiment import AutoConclude, State, WinnerBasis
 from banditd_service.domain.history import UNMATCHED
 from banditd_service.domain.limits import DAY_MS
@@ -171,7 +171,7 @@ class _Verdict:
     def _concluded_by_itself(self) -> bool:
         changes = (each.change for each in reversed(self._snapshot.changes))
         latest = next((each for each in changes if each.kind is ChangeKind.CONCLUDED), None)
-        return latest is not None and latest.note == "automatic"
+        return latest is not None and latest.note == AUTOMATIC
 
     def _doubts(self) -> Iterator[str]:
         if self._warned(WarningKind.UNKNOWN_UNITS):
