@@ -1,6 +1,6 @@
 """The instruments that every call feeds, as plain numbers that only the event loop changes.
 
-prometheus_client's own take a lock for each number, which would add a twelfth to a call's cost.
+prometheus_client's own take a lock for each number, which would add about 3% to a call's cost.
 """
 
 from bisect import bisect_left

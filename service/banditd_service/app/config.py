@@ -84,9 +84,8 @@ class Config:
     cors_origins: frozenset[str] = frozenset()  # as browsers write them
     seed: int | None = None
     workers: int = 1
-    is_worker: bool = (
-        False  # no flag: a parent sets it, once it holds the ports and has tried Redis
-    )
+    # No flag: a parent sets it, once it holds the ports and has tried Redis.
+    is_worker: bool = False
 
     @property
     def is_loopback(self) -> bool:

@@ -22,7 +22,7 @@ from banditd_service.app.metrics import Metrics
 from banditd_service.app.service import Service, open_service
 from banditd_service.domain.errors import CannotStart
 from banditd_service.rpc.grpc.server import grpc_server
-from banditd_service.rpc.http.connect import connect_routes
+from banditd_service.rpc.http.connect import connect_routes, unknown_method_route
 from banditd_service.rpc.http.entrance import Entrance
 from banditd_service.rpc.http.ofrep import ofrep_routes
 from banditd_service.store.redis.private import find_redis
@@ -52,8 +52,9 @@ def _dashboard(config: Config) -> str:
 
 def http_application(service: Service, config: Config) -> web.Application:
     entrance = Entrance(service, config)
-    calls = [*connect_routes(service, entrance), *ofrep_routes(service, entrance)]
-    return application(service, calls)
+    direct = list(connect_routes(service, entrance))
+    routed = [unknown_method_route(entrance), *ofrep_routes(service, entrance)]
+    return application(service, direct, routed)
 
 
 @asynccontextmanager

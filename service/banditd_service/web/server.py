@@ -19,8 +19,11 @@ from banditd_service.web.metrics import MetricsPage
 _SIGN_IN = "In a browser, reload and give any name, with the viewer or admin token as the password."
 
 
-def application(service: Service, calls: Sequence[web.RouteDef]) -> web.Application:
-    """`calls` check their own tokens, and set all their own headers."""
+def application(
+    service: Service, direct: Sequence[web.RouteDef], routed: Sequence[web.RouteDef]
+) -> web.Application:
+    """Both kinds of call check their own tokens. `direct` ones have fixed paths, read nothing of
+    the router's match, and set all their own headers."""
 
     async def live(_: web.Request) -> web.Response:
         return web.Response(text="alive\n")
@@ -30,13 +33,14 @@ def application(service: Service, calls: Sequence[web.RouteDef]) -> web.Applicat
             return web.Response(text="serving\n")
         return web.Response(text=f"not serving: {service.health.cause}\n", status=503)
 
-    own = [web.get("/livez", live), web.get("/readyz", ready), web.get("/healthz", ready), *calls]
+    own = [web.get("/livez", live), web.get("/readyz", ready), web.get("/healthz", ready)]
+    own += *direct, *routed
     app = web.Application(
         middlewares=[_viewers_only(service.access, but={route.handler for route in own})],
         client_max_size=limits.MAX_MESSAGE_BYTES,
     )
     app.router.add_routes(own)
-    app[DIRECT] = {call.path: cast(Handler, call.handler) for call in calls if "{" not in call.path}
+    app[DIRECT] = {call.path: cast(Handler, call.handler) for call in direct}
     app.router.add_get("/metrics", MetricsPage(service).get)
     app.router.add_routes(Dashboard(service).routes())
     app.on_response_prepare.append(_forbid_sniffing)

@@ -40,7 +40,10 @@ def connect_routes(service: Service, entrance: Entrance) -> Iterator[web.RouteDe
             if not method.descriptor.server_streaming:
                 path, answer = f"/{name}/{method.name}", partial(_answer, method)
                 yield entrance.route(path, method.name, answer, _refuse)
-    yield entrance.route(f"/{pb.DESCRIPTOR.package}.{{other:.*}}", None, _no_method, _refuse)
+
+
+def unknown_method_route(entrance: Entrance) -> web.RouteDef:
+    return entrance.route(f"/{pb.DESCRIPTOR.package}.{{other:.*}}", None, _no_method, _refuse)
 
 
 async def _answer(method: Method, request: web.Request, body: bytes) -> web.Response:

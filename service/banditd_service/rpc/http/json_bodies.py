@@ -2,7 +2,6 @@
 
 import json
 import re
-from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -75,10 +74,9 @@ _decode = json.JSONDecoder(object_pairs_hook=_Object).decode
 
 
 def _load(data: bytes) -> dict[str, Any]:
-    if len(data) > limits.MAX_JSON_VALUES:
-        _check_count(data)
+    _check_count(data)
     try:
-        loaded = _decode(text := data.removeprefix(BOM_UTF8).decode() or "{}")
+        loaded = _decode(text := data.decode("utf-8-sig") or "{}")
     except (ValueError, RecursionError) as error:
         raise InvalidField(f"the request is not valid JSON: {error}") from None
     if not isinstance(loaded, dict):

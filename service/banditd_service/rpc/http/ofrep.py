@@ -121,6 +121,5 @@ def _value(arm: Arm) -> object:
 
 def _refuse(request: web.Request, error: BanditError) -> web.Response:
     status, code = _FAILURES.get(type(error), (500, "GENERAL"))
-    flag = {} if request.path == _FLAGS else {"key": request.match_info["key"]}
-    body = {**flag, "errorCode": code, "errorDetails": str(error)}
+    body = {**request.match_info, "errorCode": code, "errorDetails": str(error)}
     return web.json_response(body, status=status)
