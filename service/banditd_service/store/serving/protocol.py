@@ -34,7 +34,8 @@ from here on all is part of the storage format.
 
     STAMP,ROUNDS_BEFORE ODDS TOKEN…     to selections
         pARM  bARM  uARM    a pull: by the policy, by both it and the uniform draw, by the draw
-        tARM  TARM          a pull of one of a coin's two arms: by the coin, by the uniform draw
+        tARM  TARM          a pull of one of the arms among which the policy draws lots: by the
+                            lot, by the uniform draw. Then *HOW_MANY, unless they are two
         PARM  UARM          a pull by a random policy, or by the draw beside one; no propensity
                             A pull with exclusions goes on with :GROUP:ARMS, and then any VALUES
         sDECISION           the unit's earlier decision
@@ -312,18 +313,19 @@ def _read_pull(
     share, active = odds.split(",")
     by_chance = float(share) / (int(active) - excluded)
     by_either = by_chance + (1 - float(share))
-    by_coin = by_chance + (1 - float(share)) / 2
+    arm, _, among = pull[1:].partition("*")
+    by_lot = by_chance + (1 - float(share)) / int(among or 2)
     letters: dict[str, tuple[Reason, float | None]] = {
         "p": (Reason.POLICY, by_either),
         "b": (Reason.UNIFORM, by_either),
         "u": (Reason.UNIFORM, by_chance),
-        "t": (Reason.POLICY, by_coin),
-        "T": (Reason.UNIFORM, by_coin),
+        "t": (Reason.POLICY, by_lot),
+        "T": (Reason.UNIFORM, by_lot),
         "P": (Reason.POLICY, None),
         "U": (Reason.UNIFORM, None),
     }
     reason, propensity = letters[pull[0]]
-    return int(pull[1:]), (reason is Reason.UNIFORM) + 2 * group, reason, propensity
+    return int(arm), (reason is Reason.UNIFORM) + 2 * group, reason, propensity
 
 
 def read_receipts(

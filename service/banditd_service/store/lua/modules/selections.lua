@@ -39,7 +39,7 @@ function selections.open(context, model, policy)
   local function ask_policy(view)
     if view.untried then return view.untried, protocol.BY_POLICY end
     local first, second = candidates_in(view)
-    if second then return math.random() < 0.5 and first or second, protocol.BY_COIN end
+    if second then return math.random() < 0.5 and first or second, protocol.BY_LOT end
     return first, its_letter
   end
 
@@ -52,7 +52,7 @@ function selections.open(context, model, policy)
       first, second = candidates_in(view)
     end
     if arm ~= first and arm ~= second then return arm, protocol.BY_CHANCE end
-    return arm, second and protocol.BESIDE_COIN or protocol.BY_BOTH
+    return arm, second and protocol.BESIDE_LOT or protocol.BY_BOTH
   end
 
   local values_of = settings.attributes and require('contexts')(context).values_of
