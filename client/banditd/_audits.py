@@ -28,6 +28,9 @@ class WarningKind(StrEnum):
     UNKNOWN_UNITS = "unknown_units"
     GUARDRAIL = "guardrail"
     TOO_MANY_VALUES = "too_many_values"
+    CATCHING_UP = "catching_up"
+    UNEVEN_CANCELS = "uneven_cancels"
+    LOCKSTEP = "lockstep"
     UNKNOWN = "unknown"
 
 
@@ -113,6 +116,7 @@ class AuditWarning:
     kind: WarningKind
     arm: str
     message: str
+    holds_winner_back: bool = False
 
 
 @dataclass(frozen=True, slots=True)

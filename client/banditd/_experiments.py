@@ -43,7 +43,7 @@ class Aggregation(StrEnum):
 @dataclass(frozen=True, slots=True)
 class Metric:
     """A side outcome, which is compared but steers no traffic. An arm that clearly harms a
-    guardrail cannot win."""
+    guardrail is retired."""
 
     name: str
     _: KW_ONLY
@@ -54,6 +54,8 @@ class Metric:
     ignore_missing: bool = False
     lower_is_better: bool = False
     guardrail: bool = False
+    margin: float = 0.05
+    per_reward: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -66,12 +68,14 @@ class Prior:
 
 @dataclass(frozen=True, slots=True)
 class Arm:
-    """One variant. Its payload is returned with every decision for it."""
+    """One variant. Its payload is returned with every decision for it. Only the service sets
+    `retired_for`, to the guardrail that it retired the arm for harming."""
 
     name: str
     payload: str = ""
     retired: bool = False
     prior: Prior | None = None
+    retired_for: str = ""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -114,7 +118,7 @@ class Experiment:
     default_reward: float | None
     reward_window: timedelta
     unit_ttl: timedelta
-    log_retention: timedelta
+    log_retention: timedelta | None
     uniform_share: float
     auto_conclude: AutoConclude | None
     state: State
@@ -128,6 +132,7 @@ class Experiment:
     segment_by: tuple[str, ...] = ()
     half_life: timedelta | None = None
     description: str = ""
+    defaults_version: int = 0
 
 
 class ChangeableSettings(TypedDict, total=False):
@@ -140,7 +145,7 @@ class ChangeableSettings(TypedDict, total=False):
     half_life: Duration | Literal[False] | None
     uniform_share: float | None
     auto_conclude: AutoConclude | bool | None
-    log_retention: Duration | None
+    log_retention: Duration | Literal[False] | None
     metrics: Sequence[Metric | str] | None
 
 

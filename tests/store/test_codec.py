@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from banditd_service.domain import errors, lifecycle
 from banditd_service.domain.definition import define
-from banditd_service.domain.experiment import Arm, AutoConclude, Experiment
-from banditd_service.domain.settings import settings_of
+from banditd_service.domain.experiment import Arm, AutoConclude, Metric, Prior
 from banditd_service.stats.policies import POLICIES
 from banditd_service.store import codec
 
@@ -24,10 +23,12 @@ def decoded(settings=SETTINGS, arms=META["arms"]):
     return codec.decode("shop", "etag", "1", json.dumps(settings), arms)
 
 
-def test_what_the_release_stored_is_written_back_as_it_was():
-    encoded = codec.encode(decoded())
-    assert (json.loads(encoded.settings), encoded.arms) == (SETTINGS, META["arms"])
-    assert encoded.format == 1
+NEWEST = json.loads(codec.encode(decoded()).settings)
+
+
+def test_what_a_release_stored_means_the_same_once_it_is_written_again():
+    assert codec.decode("shop", "etag", "1", *codec.encode(decoded())) == decoded()
+    assert decoded().defaults_version == 1
 
 
 @st.composite
@@ -42,47 +43,38 @@ def experiments(draw):
     else:
         rewards = {"reward_min": draw(st.floats(-1e9, 0)), "reward_max": draw(st.floats(1, 1e9))}
         rewards |= {"policy": draw(st.sampled_from(list(POLICIES.values())))}
+    priors = st.none() | st.just(Prior(5, 0))
     rule = st.builds(AutoConclude, st.floats(0.01, 0.99), st.floats(0, 9), st.integers(0, 10**9))
     experiment = define(
         name="shop",
-        arms=tuple(Arm(name, draw(st.text(max_size=20))) for name in names),
+        arms=tuple(Arm(name, draw(st.text(max_size=20)), prior=draw(priors)) for name in names),
         uniform_share=draw(st.floats(0.01, 1)),
         auto_conclude=draw(st.none() | rule),
-        log_retention_ms=draw(st.integers(0, 10**9)),
+        log_retention_ms=draw(st.none() | st.integers(0, 10**9)),
+        metrics=(
+            Metric("refunds", -1, draw(st.sampled_from([0, 1])), margin=draw(st.floats(0, 1))),
+        ),
         **rewards,
     )
     if draw(st.booleans()):
-        experiment, _ = lifecycle.retire_arm(experiment, names[1])
+        experiment, _ = lifecycle.retire_arm(experiment, names[1], "latency")
+        experiment, _ = lifecycle.add_arm(experiment, Arm(names[1]))
+        experiment, _ = lifecycle.retire_arm(experiment, names[1], "refunds")
         experiment, _ = lifecycle.conclude(experiment, names[0])
     return replace(experiment, etag="etag", create_time_ms=7)
 
 
 @given(experiments())
 def test_a_definition_reads_back_equal(experiment):
-    settings, arms, _ = codec.encode(experiment)
+    settings, arms = codec.encode(experiment)
     assert "\n" not in settings + arms  # the origin has one between them
     assert codec.decode("shop", "etag", "7", settings, arms) == experiment
 
 
-def test_only_the_releases_settings_claim_format_1_and_in_its_order():
-    """A new setting needs `since`, and in a group it goes after these."""
-
-    def first(group):
-        declared = settings_of(group)
-        assert group is Experiment or [s.since for s in declared] == sorted(
-            s.since for s in declared
-        )
-        return [each.name for each in declared if each.since == 1]
-
-    assert first(Arm) == ["name", "payload", "retired"]
-    assert first(AutoConclude) == ["confidence", "tolerance", "min_duration"]
-    assert set(first(Experiment)) == {
-        *("name", "arms", "control", "policy", "alpha", "sigma", "reward_min", "reward_max"),
-        *("default_reward", "reward_window", "unit_ttl", "log_retention", "uniform_share"),
-        "auto_conclude",
-    }
-    oldest = {name for name, policy in POLICIES.items() if policy.since == 1}
-    assert oldest == {"ucb1", "kl_ucb", "imed", "thompson"}
+@pytest.mark.parametrize("key", NEWEST)
+def test_a_missing_setting_of_the_newest_format_is_damage(key):
+    with pytest.raises(errors.StateDamaged):
+        decoded({name: value for name, value in NEWEST.items() if name != key})
 
 
 @pytest.mark.parametrize("key", SETTINGS)

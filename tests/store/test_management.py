@@ -12,7 +12,8 @@ def test_an_experiment_comes_back_with_its_defaults(api, name):
     days = [
         d.seconds / 86_400 for d in (created.reward_window, created.unit_ttl, created.log_retention)
     ]
-    assert (days, created.state) == ([1, 90, 1], pb.STATE_RUNNING)
+    assert (days, created.state) == ([90, 90, 0], pb.STATE_RUNNING)
+    assert not created.HasField("log_retention")
     assert created.arms[1].payload == '{"a":\n"\0"}'
     assert api.create(f"{name}-sigma", sigma=2, default_reward=0).alpha == 6
 

@@ -10,7 +10,6 @@ from types import NoneType, UnionType
 from typing import Any, TypeVar, get_args, get_origin
 
 from banditd import _events
-from banditd._experiments import Aggregation
 from banditd.v1 import banditd_pb2 as pb
 
 T = TypeVar("T")
@@ -59,8 +58,6 @@ def enum_reader(kind: type[E], descriptor: Any) -> Callable[[int], E]:
         value.number: kind.__members__.get(value.name.removeprefix(prefix), unknown)
         for value in descriptor.values
     }
-    if kind is Aggregation:  # as from a release that has no other
-        members[0] = kind["FIRST"]
     return lambda number: members.get(number, unknown)
 
 

@@ -57,7 +57,7 @@ def _field(field: Any, value: object) -> object:
         return _arms(value)
     if field.name == "metrics":
         return [_metric(field, one) for one in checks.listed("metrics", value)]
-    if field.name == "half_life" and value is False:
+    if field.name in ("half_life", "log_retention") and value is False:
         return None
     if field.name == "segment_by":
         # Their order is part of the definition, and a set's differs from one process to the next.

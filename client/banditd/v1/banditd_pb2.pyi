@@ -93,7 +93,9 @@ class _PolicyEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Policy.ValueTy
 class Policy(_Policy, metaclass=_PolicyEnumTypeWrapper):
     """How the next arm is chosen. Below, n is an arm's pulls, mean is its mean reward scaled to [0, 1]
     (or divided by sigma), t is all pulls plus 1, and kl is the Bernoulli divergence. Untried arms go
-    first; ties go to the arm with the fewest pulls, then to the earliest.
+    first; ties go to the arm with the fewest pulls, then to the earliest. While any pull lacks its
+    reward, UCB1, KL-UCB, IMED and Bayes-UCB draw at random among the best arm and the near ties:
+    those, up to 16 in all, that would beat it after one more such pull.
     """
 
 POLICY_UNSPECIFIED: Policy.ValueType  # 0
@@ -150,7 +152,9 @@ class _AggregationEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Aggregati
     AGGREGATION_UNSPECIFIED: _Aggregation.ValueType  # 0
     """Means AGGREGATION_FIRST."""
     AGGREGATION_FIRST: _Aggregation.ValueType  # 1
-    """The first report. Later ones are DUPLICATE."""
+    """The first report. Later ones are DUPLICATE, but a different one replaces a report that equals
+    the default, so a purchase after a 0 counts.
+    """
     AGGREGATION_SUM: _Aggregation.ValueType  # 2
     """Their sum, cut to the range, which must include 0. Each report must be in the range too, unless
     `clip` is set.
@@ -162,7 +166,9 @@ class Aggregation(_Aggregation, metaclass=_AggregationEnumTypeWrapper):
 AGGREGATION_UNSPECIFIED: Aggregation.ValueType  # 0
 """Means AGGREGATION_FIRST."""
 AGGREGATION_FIRST: Aggregation.ValueType  # 1
-"""The first report. Later ones are DUPLICATE."""
+"""The first report. Later ones are DUPLICATE, but a different one replaces a report that equals
+the default, so a purchase after a 0 counts.
+"""
 AGGREGATION_SUM: Aggregation.ValueType  # 2
 """Their sum, cut to the range, which must include 0. Each report must be in the range too, unless
 `clip` is set.
@@ -227,8 +233,8 @@ class _OutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Outcome.Value
     DESCRIPTOR: _descriptor.EnumDescriptor
     OUTCOME_UNSPECIFIED: _Outcome.ValueType  # 0
     OUTCOME_RECORDED: _Outcome.ValueType  # 1
-    """It counted: it came inside the window, and is the decision's first report or a new one for a
-    sum. The state of the experiment or arm does not matter.
+    """It counted: it came inside the window, and is the decision's first report, a new one for a sum,
+    or one that replaces the default. The state of the experiment or arm does not matter.
     """
     OUTCOME_DUPLICATE: _Outcome.ValueType  # 2
     """The window is open, but the decision already has this report: any earlier one or, for a sum,
@@ -248,8 +254,8 @@ class Outcome(_Outcome, metaclass=_OutcomeEnumTypeWrapper):
 
 OUTCOME_UNSPECIFIED: Outcome.ValueType  # 0
 OUTCOME_RECORDED: Outcome.ValueType  # 1
-"""It counted: it came inside the window, and is the decision's first report or a new one for a
-sum. The state of the experiment or arm does not matter.
+"""It counted: it came inside the window, and is the decision's first report, a new one for a sum,
+or one that replaces the default. The state of the experiment or arm does not matter.
 """
 OUTCOME_DUPLICATE: Outcome.ValueType  # 2
 """The window is open, but the decision already has this report: any earlier one or, for a sum,
@@ -302,19 +308,23 @@ class _WinnerBasisEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WinnerBas
     WINNER_BASIS_UNSPECIFIED: _WinnerBasis.ValueType  # 0
     """There is no winner yet."""
     WINNER_BASIS_RANDOMIZED: _WinnerBasis.ValueType  # 1
-    """The UNIFORM decisions alone."""
+    """The UNIFORM decisions alone: with a uniform share of 1, with `segment_by`, or where
+    `auto_conclude` asks for it.
+    """
     WINNER_BASIS_ADAPTIVE: _WinnerBasis.ValueType  # 2
     """All decisions. Arms are compared within periods of up to an hour, so rates may change over
     time, as long as they change little within an hour.
     """
 
 class WinnerBasis(_WinnerBasis, metaclass=_WinnerBasisEnumTypeWrapper):
-    """What a winner rests on."""
+    """What a winner rests on, which the definition settles in advance."""
 
 WINNER_BASIS_UNSPECIFIED: WinnerBasis.ValueType  # 0
 """There is no winner yet."""
 WINNER_BASIS_RANDOMIZED: WinnerBasis.ValueType  # 1
-"""The UNIFORM decisions alone."""
+"""The UNIFORM decisions alone: with a uniform share of 1, with `segment_by`, or where
+`auto_conclude` asks for it.
+"""
 WINNER_BASIS_ADAPTIVE: WinnerBasis.ValueType  # 2
 """All decisions. Arms are compared within periods of up to an hour, so rates may change over
 time, as long as they change little within an hour.
@@ -341,17 +351,25 @@ class _WarningKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WarningKi
     WARNING_KIND_HARMFUL_ARM: _WarningKind.ValueType  # 6
     """An arm is clearly worse than the control, and still gets a real share of the traffic."""
     WARNING_KIND_REVERSAL: _WarningKind.ValueType  # 7
-    """In the latest decisions the leader is clearly worse than a rival. There is then no winner."""
+    """The leader's standing against a rival changed at some point, as when an arm's tracking breaks."""
     WARNING_KIND_ARM_EDITED: _WarningKind.ValueType  # 8
     """An arm's payload changed after it had traffic. Its comparisons started afresh."""
     WARNING_KIND_NO_REWARDS: _WarningKind.ValueType  # 9
-    """1,000 decisions have settled, and none has a reward."""
+    """1,000 decisions have settled or are a day old, and none has a reward."""
     WARNING_KIND_UNKNOWN_UNITS: _WarningKind.ValueType  # 10
     """Over nine in ten reports by unit, and at least 20, matched no decision."""
     WARNING_KIND_GUARDRAIL: _WarningKind.ValueType  # 11
-    """An arm is clearly worse than the control on a guardrail metric. It cannot win."""
+    """An arm is worse than the control on a guardrail metric, by more than the margin, or looks so.
+    Without an arm: the winner waits for the metric's reports.
+    """
     WARNING_KIND_TOO_MANY_VALUES: _WarningKind.ValueType  # 12
     """An attribute has passed its 200 values, so the later ones count as one."""
+    WARNING_KIND_CATCHING_UP: _WarningKind.ValueType  # 13
+    """In the first 14 days, a rival earns clearly more than the leader after a decision's first hour."""
+    WARNING_KIND_UNEVEN_CANCELS: _WarningKind.ValueType  # 14
+    """One arm has had clearly more of its decisions cancelled than another."""
+    WARNING_KIND_LOCKSTEP: _WarningKind.ValueType  # 15
+    """No decision was drawn at random, and another experiment gave out its arms in the same order."""
 
 class WarningKind(_WarningKind, metaclass=_WarningKindEnumTypeWrapper):
     """What an audit can warn of."""
@@ -370,17 +388,25 @@ WARNING_KIND_POLICY_ADVICE: WarningKind.ValueType  # 5
 WARNING_KIND_HARMFUL_ARM: WarningKind.ValueType  # 6
 """An arm is clearly worse than the control, and still gets a real share of the traffic."""
 WARNING_KIND_REVERSAL: WarningKind.ValueType  # 7
-"""In the latest decisions the leader is clearly worse than a rival. There is then no winner."""
+"""The leader's standing against a rival changed at some point, as when an arm's tracking breaks."""
 WARNING_KIND_ARM_EDITED: WarningKind.ValueType  # 8
 """An arm's payload changed after it had traffic. Its comparisons started afresh."""
 WARNING_KIND_NO_REWARDS: WarningKind.ValueType  # 9
-"""1,000 decisions have settled, and none has a reward."""
+"""1,000 decisions have settled or are a day old, and none has a reward."""
 WARNING_KIND_UNKNOWN_UNITS: WarningKind.ValueType  # 10
 """Over nine in ten reports by unit, and at least 20, matched no decision."""
 WARNING_KIND_GUARDRAIL: WarningKind.ValueType  # 11
-"""An arm is clearly worse than the control on a guardrail metric. It cannot win."""
+"""An arm is worse than the control on a guardrail metric, by more than the margin, or looks so.
+Without an arm: the winner waits for the metric's reports.
+"""
 WARNING_KIND_TOO_MANY_VALUES: WarningKind.ValueType  # 12
 """An attribute has passed its 200 values, so the later ones count as one."""
+WARNING_KIND_CATCHING_UP: WarningKind.ValueType  # 13
+"""In the first 14 days, a rival earns clearly more than the leader after a decision's first hour."""
+WARNING_KIND_UNEVEN_CANCELS: WarningKind.ValueType  # 14
+"""One arm has had clearly more of its decisions cancelled than another."""
+WARNING_KIND_LOCKSTEP: WarningKind.ValueType  # 15
+"""No decision was drawn at random, and another experiment gave out its arms in the same order."""
 Global___WarningKind: _TypeAlias = WarningKind  # noqa: Y015
 
 @_typing.final
@@ -393,12 +419,15 @@ class Arm(_message.Message):
     PAYLOAD_FIELD_NUMBER: _builtins.int
     RETIRED_FIELD_NUMBER: _builtins.int
     PRIOR_FIELD_NUMBER: _builtins.int
+    RETIRED_FOR_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Printable Unicode, 1 to 256 bytes, unique in the experiment."""
     payload: _builtins.str
     """Returned with the arm. Up to 16 KiB."""
     retired: _builtins.bool
     """A retired arm is never served."""
+    retired_for: _builtins.str
+    """Output only. The guardrail that the arm harmed, if the service retired it for that."""
     @_builtins.property
     def prior(self) -> Global___Prior:
         """Can be set only when the arm is first added."""
@@ -410,10 +439,11 @@ class Arm(_message.Message):
         payload: _builtins.str = ...,
         retired: _builtins.bool = ...,
         prior: Global___Prior | None = ...,
+        retired_for: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prior", b"prior"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "payload", b"payload", "prior", b"prior", "retired", b"retired"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "payload", b"payload", "prior", b"prior", "retired", b"retired", "retired_for", b"retired_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -460,8 +490,8 @@ class AutoConclude(_message.Message):
     tolerance: _builtins.float
     """How much worse than the best arm the winner may be. Default 0."""
     basis: Global___WinnerBasis.ValueType
-    """The weakest basis that may conclude. RANDOMIZED needs a uniform share, and is the default if
-    the experiment has one when the rule is set; otherwise the default is ADAPTIVE.
+    """Which decisions name the winner, in every audit. RANDOMIZED needs a uniform share, and is the
+    default if the experiment has one when the rule is set; otherwise the default is ADAPTIVE.
     """
     @_builtins.property
     def min_duration(self) -> _duration_pb2.Duration:
@@ -499,6 +529,8 @@ class Metric(_message.Message):
     IGNORE_MISSING_FIELD_NUMBER: _builtins.int
     LOWER_IS_BETTER_FIELD_NUMBER: _builtins.int
     GUARDRAIL_FIELD_NUMBER: _builtins.int
+    MARGIN_FIELD_NUMBER: _builtins.int
+    PER_REWARD_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Follows the rules for an experiment's name. It heads a column of `banditd export`, so it must
     differ from that command's own columns.
@@ -516,8 +548,15 @@ class Metric(_message.Message):
     """
     lower_is_better: _builtins.bool
     guardrail: _builtins.bool
-    """An arm that is clearly worse than the control on this metric cannot win, and the other arms
-    need not beat it.
+    """The service retires an arm that is clearly worse than the control on this metric, by more than
+    the margin. In an experiment's first 14 days no arm wins while the metric's reports may still
+    come. An arm that is brought back is not retired again for this metric.
+    """
+    margin: _builtins.float
+    """The harm that a guardrail tolerates, as a share of the control's mean. Default 0.05."""
+    per_reward: _builtins.bool
+    """Averages over the decisions that earned a reward other than the default, as in refunds for each
+    buyer. A buyer with no report counts as 0. Not beside `ignore_missing`.
     """
     def __init__(
         self,
@@ -530,15 +569,21 @@ class Metric(_message.Message):
         ignore_missing: _builtins.bool = ...,
         lower_is_better: _builtins.bool = ...,
         guardrail: _builtins.bool = ...,
+        margin: _builtins.float | None = ...,
+        per_reward: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max", b"_max", "_min", b"_min", "max", b"max", "min", b"min"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_margin", b"_margin", "_max", b"_max", "_min", b"_min", "margin", b"margin", "max", b"max", "min", b"min"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max", b"_max", "_min", b"_min", "aggregation", b"aggregation", "clip", b"clip", "guardrail", b"guardrail", "ignore_missing", b"ignore_missing", "lower_is_better", b"lower_is_better", "max", b"max", "min", b"min", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_margin", b"_margin", "_max", b"_max", "_min", b"_min", "aggregation", b"aggregation", "clip", b"clip", "guardrail", b"guardrail", "ignore_missing", b"ignore_missing", "lower_is_better", b"lower_is_better", "margin", b"margin", "max", b"max", "min", b"min", "name", b"name", "per_reward", b"per_reward"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__margin: _TypeAlias = _typing.Literal["margin"]  # noqa: Y015
+    _WhichOneofArgType__margin: _TypeAlias = _typing.Literal["_margin", b"_margin"]  # noqa: Y015
     _WhichOneofReturnType__max: _TypeAlias = _typing.Literal["max"]  # noqa: Y015
     _WhichOneofArgType__max: _TypeAlias = _typing.Literal["_max", b"_max"]  # noqa: Y015
     _WhichOneofReturnType__min: _TypeAlias = _typing.Literal["min"]  # noqa: Y015
     _WhichOneofArgType__min: _TypeAlias = _typing.Literal["_min", b"_min"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__margin) -> _WhichOneofReturnType__margin | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max) -> _WhichOneofReturnType__max | None: ...
     @_typing.overload
@@ -579,6 +624,7 @@ class Experiment(_message.Message):
     SEGMENT_BY_FIELD_NUMBER: _builtins.int
     HALF_LIFE_FIELD_NUMBER: _builtins.int
     DESCRIPTION_FIELD_NUMBER: _builtins.int
+    DEFAULTS_VERSION_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """ASCII letters, digits, ".", "_" and "-"; 1 to 128 of them."""
     control: _builtins.str
@@ -617,13 +663,19 @@ class Experiment(_message.Message):
     """
     description: _builtins.str
     """For people: what is being tested, and why. Up to 1 KiB."""
+    defaults_version: _builtins.int
+    """Output only. 1 if the experiment was made when `reward_window` and `log_retention` were a day
+    by default. A definition that leaves them out then matches a day.
+    """
     @_builtins.property
     def arms(self) -> _containers.RepeatedCompositeFieldContainer[Global___Arm]:
         """2 to 10,000, whose names and payloads come to at most 2 MiB."""
 
     @_builtins.property
     def reward_window(self) -> _duration_pb2.Duration:
-        """How long after a decision its reward counts: 1 second to 90 days. Default 1 day."""
+        """How long after a decision its reward counts: 1 second to 90 days. Default `unit_ttl`, or
+        90 days if that is longer.
+        """
 
     @_builtins.property
     def unit_ttl(self) -> _duration_pb2.Duration:
@@ -631,7 +683,9 @@ class Experiment(_message.Message):
 
     @_builtins.property
     def log_retention(self) -> _duration_pb2.Duration:
-        """How long a decision stays in the log after its window has closed. Default 1 day."""
+        """How long a decision stays in the log after its window has closed. Without it the log lasts as
+        long as the experiment, up to its latest 5 million events or two days, whichever is more.
+        """
 
     @_builtins.property
     def auto_conclude(self) -> Global___AutoConclude:
@@ -686,10 +740,11 @@ class Experiment(_message.Message):
         segment_by: _abc.Iterable[_builtins.str] | None = ...,
         half_life: _duration_pb2.Duration | None = ...,
         description: _builtins.str = ...,
+        defaults_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_alpha", b"_alpha", "_default_reward", b"_default_reward", "_reward_max", b"_reward_max", "_reward_min", b"_reward_min", "_sigma", b"_sigma", "alpha", b"alpha", "auto_conclude", b"auto_conclude", "create_time", b"create_time", "default_reward", b"default_reward", "half_life", b"half_life", "log_retention", b"log_retention", "reward_max", b"reward_max", "reward_min", b"reward_min", "reward_window", b"reward_window", "sigma", b"sigma", "unit_ttl", b"unit_ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alpha", b"_alpha", "_default_reward", b"_default_reward", "_reward_max", b"_reward_max", "_reward_min", b"_reward_min", "_sigma", b"_sigma", "aggregation", b"aggregation", "alpha", b"alpha", "arms", b"arms", "auto_conclude", b"auto_conclude", "clip", b"clip", "control", b"control", "create_time", b"create_time", "default_reward", b"default_reward", "description", b"description", "etag", b"etag", "half_life", b"half_life", "ignore_missing", b"ignore_missing", "log_retention", b"log_retention", "metrics", b"metrics", "name", b"name", "policy", b"policy", "reward_max", b"reward_max", "reward_min", b"reward_min", "reward_window", b"reward_window", "segment_by", b"segment_by", "sigma", b"sigma", "state", b"state", "uniform_share", b"uniform_share", "unit_ttl", b"unit_ttl", "winner", b"winner"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alpha", b"_alpha", "_default_reward", b"_default_reward", "_reward_max", b"_reward_max", "_reward_min", b"_reward_min", "_sigma", b"_sigma", "aggregation", b"aggregation", "alpha", b"alpha", "arms", b"arms", "auto_conclude", b"auto_conclude", "clip", b"clip", "control", b"control", "create_time", b"create_time", "default_reward", b"default_reward", "defaults_version", b"defaults_version", "description", b"description", "etag", b"etag", "half_life", b"half_life", "ignore_missing", b"ignore_missing", "log_retention", b"log_retention", "metrics", b"metrics", "name", b"name", "policy", b"policy", "reward_max", b"reward_max", "reward_min", b"reward_min", "reward_window", b"reward_window", "segment_by", b"segment_by", "sigma", b"sigma", "state", b"state", "uniform_share", b"uniform_share", "unit_ttl", b"unit_ttl", "winner", b"winner"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__alpha: _TypeAlias = _typing.Literal["alpha"]  # noqa: Y015
     _WhichOneofArgType__alpha: _TypeAlias = _typing.Literal["_alpha", b"_alpha"]  # noqa: Y015
@@ -1388,7 +1443,7 @@ class UpdateExperimentRequest(_message.Message):
 
         "arms" only sets the payloads of the arms given. "metrics" never removes a metric. A new metric
         is measured on the decisions from then on. An existing one must be given in full, and only its
-        `lower_is_better` and `guardrail` may differ.
+        `lower_is_better`, `guardrail` and `margin` may differ.
         """
 
     def __init__(
@@ -1776,7 +1831,8 @@ class Change(_message.Message):
     kind: Global___ChangeKind.ValueType
     actor: _builtins.str
     """The caller's role and then any name that it gave in `banditd-actor`, as in "admin ann". The
-    name is the caller's own claim. An automatic conclusion has "banditd (auto_conclude)".
+    name is the caller's own claim. The service's own changes have "banditd (auto_conclude)" or
+    "banditd (guardrail)".
     """
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp:
@@ -2327,7 +2383,9 @@ class LoggedChange(_message.Message):
     arm: _builtins.str
     """The arm that was added or retired, or the winner."""
     note: _builtins.str
-    """For people: which settings an update changed, or that a conclusion was automatic."""
+    """For people: which settings an update changed, that a conclusion was automatic, or which
+    guardrail a retired arm harms.
+    """
     model: _builtins.str
     """Opaque: how arms are chosen from here on, for `banditd verify`. Empty if that did not change."""
     def __init__(
@@ -2387,8 +2445,8 @@ class AuditRegretRequest(_message.Message):
     """How much worse than the best arm the winner may be."""
     include_timeline: _builtins.bool
     include_pending: _builtins.bool
-    """An early look: differences and lifts from the rewards so far, with the default for those that
-    are pending. It favours arms whose rewards come sooner, and changes nothing else in the audit.
+    """An early look: differences and lifts also take in the decisions of the last day, which do not
+    count yet. It favours arms whose rewards come sooner, and changes nothing else in the audit.
     """
     @_builtins.property
     def true_means(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
@@ -2438,21 +2496,21 @@ class AuditRegretResponse(_message.Message):
     rounds: _builtins.int
     """Decisions that count as pulls, which cancelled ones do not."""
     winner: _builtins.str
-    """Empty until an arm is shown to be the best, at this confidence."""
+    """Empty until an arm is shown to be the best, at this confidence, and no warning holds it back."""
     winner_basis: Global___WinnerBasis.ValueType
     true_regret: _builtins.float
     """Pseudo-regret under `true_means`, when they are given."""
     verdict: _builtins.str
-    """A few sentences for people: the lift, who has won, what to do next and roughly when."""
-    leader: _builtins.str
-    """The winner, or else the best guess so far: usually the arm with the highest `lower`, among the
-    active arms that no other clearly beats. Empty while none stands out.
+    """A few sentences for people: the next step, and then which arm leads, by how much and for how
+    long the test may go on.
     """
+    leader: _builtins.str
+    """The winner, or else the active arm that is nearest to winning. Empty while none stands out."""
     confidence: _builtins.float
     """The confidence that was used."""
     decisions_needed: _builtins.int
     """A rough forecast of the further decisions until there is a winner, if today's estimates and
-    allocation hold. 0 if those already made will do once they settle. Absent if there is a
+    allocation hold. 0 if those already made will do once they count. Absent if there is a
     winner, or nothing to go by.
     """
     @_builtins.property
@@ -2815,20 +2873,26 @@ class AuditWarning(_message.Message):
     KIND_FIELD_NUMBER: _builtins.int
     ARM_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
+    HOLDS_WINNER_BACK_FIELD_NUMBER: _builtins.int
     kind: Global___WarningKind.ValueType
     arm: _builtins.str
     """Empty unless it concerns one arm."""
     message: _builtins.str
+    holds_winner_back: _builtins.bool
+    """Whether there is no winner for as long as this warning stands. One about an arm's guardrail
+    holds back only that arm.
+    """
     def __init__(
         self,
         *,
         kind: Global___WarningKind.ValueType = ...,
         arm: _builtins.str = ...,
         message: _builtins.str = ...,
+        holds_winner_back: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arm", b"arm", "kind", b"kind", "message", b"message"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arm", b"arm", "holds_winner_back", b"holds_winner_back", "kind", b"kind", "message", b"message"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

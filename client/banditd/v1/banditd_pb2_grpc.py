@@ -74,8 +74,8 @@ class BanditServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ReportReward(self, request, context):
-        """Reports a decision's reward, or one of its metrics. Only the first report of each counts,
-        unless its aggregation is SUM.
+        """Reports a decision's reward, or one of its metrics. Its Aggregation says what several reports
+        come to.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

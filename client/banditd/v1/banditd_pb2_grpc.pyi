@@ -76,8 +76,8 @@ class BanditServiceStub:
     SelectArm: _grpc.UnaryUnaryMultiCallable[_banditd_pb2.SelectArmRequest, _banditd_pb2.SelectArmResponse]
     """Chooses an arm and counts the pull, in one atomic step across all replicas."""
     ReportReward: _grpc.UnaryUnaryMultiCallable[_banditd_pb2.ReportRewardRequest, _banditd_pb2.ReportRewardResponse]
-    """Reports a decision's reward, or one of its metrics. Only the first report of each counts,
-    unless its aggregation is SUM.
+    """Reports a decision's reward, or one of its metrics. Its Aggregation says what several reports
+    come to.
     """
     CancelDecision: _grpc.UnaryUnaryMultiCallable[_banditd_pb2.CancelDecisionRequest, _banditd_pb2.CancelDecisionResponse]
     """Takes back a decision that nobody saw, or that went to a bot. It stops being a pull, for the
@@ -101,8 +101,8 @@ class BanditServiceAsyncStub(BanditServiceStub):
     SelectArm: _aio.UnaryUnaryMultiCallable[_banditd_pb2.SelectArmRequest, _banditd_pb2.SelectArmResponse]  # type: ignore[assignment]
     """Chooses an arm and counts the pull, in one atomic step across all replicas."""
     ReportReward: _aio.UnaryUnaryMultiCallable[_banditd_pb2.ReportRewardRequest, _banditd_pb2.ReportRewardResponse]  # type: ignore[assignment]
-    """Reports a decision's reward, or one of its metrics. Only the first report of each counts,
-    unless its aggregation is SUM.
+    """Reports a decision's reward, or one of its metrics. Its Aggregation says what several reports
+    come to.
     """
     CancelDecision: _aio.UnaryUnaryMultiCallable[_banditd_pb2.CancelDecisionRequest, _banditd_pb2.CancelDecisionResponse]  # type: ignore[assignment]
     """Takes back a decision that nobody saw, or that went to a bot. It stops being a pull, for the
@@ -135,8 +135,8 @@ class BanditServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _banditd_pb2.ReportRewardRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_banditd_pb2.ReportRewardResponse, _abc.Awaitable[_banditd_pb2.ReportRewardResponse]]:
-        """Reports a decision's reward, or one of its metrics. Only the first report of each counts,
-        unless its aggregation is SUM.
+        """Reports a decision's reward, or one of its metrics. Its Aggregation says what several reports
+        come to.
         """
 
     @_abc_1.abstractmethod

@@ -8,7 +8,7 @@ from banditd_service.app.audits import Audits
 from banditd_service.app.management import Management
 from banditd_service.domain import lifecycle
 from banditd_service.domain.audit import AuditOptions
-from banditd_service.domain.changes import BY_ITSELF
+from banditd_service.domain.changes import BY_AUTO_CONCLUDE
 from banditd_service.domain.errors import ConcurrentChange
 from banditd_service.domain.events import AUTOMATIC
 from banditd_service.domain.experiment import AutoConclude, Experiment
@@ -39,4 +39,4 @@ class Concluder:
         """Only the version that was audited: not after a pause, nor a second time."""
         conclude = partial(lifecycle.conclude, winner=winner, note=AUTOMATIC)
         with suppress(ConcurrentChange):
-            await self._management.change(audited.name, conclude, BY_ITSELF, audited.etag)
+            await self._management.change(audited.name, conclude, BY_AUTO_CONCLUDE, audited.etag)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from banditd_service.domain import checks, errors, limits
 from banditd_service.domain.changes import Authorship, RecordedChange, describe
-from banditd_service.domain.definition import complete
+from banditd_service.domain.definition import complete, with_defaults_of
 from banditd_service.domain.errors import BanditError, InvalidField, quote
 from banditd_service.domain.events import ChangeKind
 from banditd_service.domain.experiment import Experiment
@@ -51,6 +51,7 @@ class Management:
         write = self._definitions.create(asked, authorship)
         origin, experiment, _ = await self._logged(write, name, ChangeKind.CREATED, authorship)
         await self._registry.add(name)  # again, in case the grace ran out
+        asked = with_defaults_of(origin, asked)
         if difference := await self._worker.run(first_difference, origin, asked):
             raise errors.ExperimentExists(
                 f"experiment {quote(name)} was created with another definition ({difference}); "

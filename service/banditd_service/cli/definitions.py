@@ -29,7 +29,10 @@ def to_arguments(experiment: Experiment) -> dict[str, Any]:
 
 def from_service(live: banditd.Experiment) -> Experiment:
     defined = from_arguments(_settings(live))
-    return replace(defined, state=State(live.state), winner=live.winner, etag=live.etag)
+    both = zip(defined.arms, live.arms, strict=True)
+    arms = tuple(replace(arm, retired_for=its.retired_for) for arm, its in both)
+    kept = {name: getattr(live, name) for name in ("winner", "etag", "defaults_version")}
+    return replace(defined, arms=arms, state=State(live.state), **kept)
 
 
 def _settings(experiment: banditd.Experiment) -> dict[str, Any]:

@@ -65,6 +65,9 @@ class WarningKind(StrEnum):
     UNKNOWN_UNITS = "unknown_units"
     GUARDRAIL = "guardrail"
     TOO_MANY_VALUES = "too_many_values"
+    CATCHING_UP = "catching_up"
+    UNEVEN_CANCELS = "uneven_cancels"
+    LOCKSTEP = "lockstep"
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,6 +151,7 @@ class AuditWarning:
     kind: WarningKind
     message: str
     arm: str = ""
+    holds_winner_back: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,8 @@ from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.settings import settings_of
 from banditd_service.pacing import paced
 
-BY_ITSELF = "banditd (auto_conclude)"  # a caller's actor starts with its role, so none can be this
+# The service's own changes. A caller's actor starts with its role, so none can be one of these.
+BY_AUTO_CONCLUDE, BY_GUARDRAIL = "banditd (auto_conclude)", "banditd (guardrail)"
 
 _KEPT_BEFORE_A_DIFFERENCE = 20  # characters
 
@@ -90,6 +91,8 @@ def _between_lists(name: str, old: Sequence[Any], new: Sequence[Any]) -> Iterato
 
 
 def _status(item: object) -> str:
+    if guardrail := getattr(item, "retired_for", ""):
+        return f"retired for harming {guardrail}"
     return "" if item is None else "retired" if getattr(item, "retired", False) else "active"
 
 

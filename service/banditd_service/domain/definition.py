@@ -10,16 +10,28 @@ from banditd_service.domain.experiment import Aggregation, AutoConclude, Experim
 from banditd_service.domain.settings import check_settings, settings_of
 
 _SHARE_WITH_SEGMENTS = 0.05
+_FIRST_DEFAULTS: dict[str, Any] = dict.fromkeys(
+    ("reward_window_ms", "log_retention_ms"), limits.DAY_MS
+)
 
 
 def define(**settings: Any) -> Experiment:
     """A new experiment, checked. The settings go by their attributes; the rest take defaults."""
-    return complete(Experiment(**settings))
+    return complete(Experiment(**settings, unstated=frozenset(_FIRST_DEFAULTS.keys() - settings)))
+
+
+def with_defaults_of(stored: Experiment, asked: Experiment) -> Experiment:
+    """What `asked` leaves out matches the default that the stored experiment was made with."""
+    if stored.defaults_version > 1:
+        return asked
+    kept = (each for each in asked.unstated if getattr(stored, each) == _FIRST_DEFAULTS[each])
+    return replace(asked, **{each: _FIRST_DEFAULTS[each] for each in kept})
 
 
 def complete(asked: Experiment) -> Experiment:
     """Fills in the defaults that depend on other settings, and checks the whole."""
-    check_settings(replace(asked, default_reward=None))  # its limits are known only below
+    # The default reward's limits are known only below.
+    check_settings(replace(asked, default_reward=None, reward_window_ms=_window_ms(asked)))
     experiment = _with_defaults(asked)
     if experiment.segment_by:
         _check_segments(experiment)
@@ -44,13 +56,20 @@ def as_stated(experiment: Experiment) -> Experiment:
 
 def _with_defaults(asked: Experiment) -> Experiment:
     """Unlike the checks, this does not go through the arms, so it is cheap to repeat."""
+    control, window_ms = asked.control or asked.arms[0].name, _window_ms(asked)
     experiment = replace(
-        asked, control=asked.control or asked.arms[0].name, **_reward_defaults(asked)
+        asked, control=control, reward_window_ms=window_ms, **_reward_defaults(asked)
     )
     experiment = replace(experiment, **_parameter_defaults(experiment))
     if experiment.segment_by:
         return replace(experiment, uniform_share=asked.uniform_share or _SHARE_WITH_SEGMENTS)
     return experiment
+
+
+def _window_ms(asked: Experiment) -> int:
+    stated: int | None = asked.reward_window_ms
+    longest = min(max(asked.unit_ttl_ms, limits.MIN_WINDOW_MS), limits.MAX_WINDOW_MS)
+    return longest if stated is None else stated
 
 
 def _with_basis(experiment: Experiment) -> AutoConclude | None:
@@ -113,6 +132,11 @@ def _check_measures(experiment: Experiment) -> None:
             raise InvalidField(f"metrics has {quote(measure.metric)} twice; name each one once")
         if high - low < limits.MIN_SCALE:
             raise InvalidField(f"{prefix}max is {high!r}; make it greater than min, {low!r}")
+        if measure.per_reward and measure.ignore_missing:
+            raise InvalidField(
+                f"{prefix}per_reward is set beside ignore_missing, which already leaves out the "
+                "decisions with no report; remove one"
+            )
         if measure.is_sum and not low <= 0 <= high:
             raise InvalidField(
                 f"{prefix}aggregation is sum and the range is {low:.15g} to {high:.15g}; "

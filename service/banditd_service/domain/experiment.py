@@ -11,6 +11,7 @@ from banditd_service.domain.rewards import Bounded, Measure, Rewards, SubGaussia
 from banditd_service.domain.settings import setting
 
 DEFAULT_CONFIDENCE = 0.95
+DEFAULTS_VERSION = 2
 # A display has words of its own for these, and lists any other setting by its label.
 HEADLINE_SETTINGS = {
     *("name", "description", "arms", "control", "policy", "alpha"),
@@ -31,7 +32,6 @@ class Policy:
     needs_spread: bool = False  # of the rewards, in its view
     is_random: bool = False
     tosses_coin: bool = False  # its only chance is a fair coin between two rankings
-    since: int = 1  # the first storage format that has it
 
     @property
     def is_checkable(self) -> bool:
@@ -70,24 +70,33 @@ _IGNORE_MISSING = kinds.Flag(), "A decision with no report is no evidence."
 
 @dataclass(frozen=True, slots=True)
 class Metric:
-    name: str = setting(kinds.Text(checks.check_metric_name), "Unique in the experiment.", since=2)
-    min: float = setting(kinds.Number(), "The least value.", default=0.0, since=2)
-    max: float = setting(kinds.Number(), "The greatest value.", default=1.0, since=2)
-    aggregation: Aggregation = setting(*_AGGREGATION, default=Aggregation.FIRST, since=2)
-    clip: bool = setting(*_CLIP, default=False, since=2)
-    ignore_missing: bool = setting(*_IGNORE_MISSING, default=False, since=2)
+    name: str = setting(kinds.Text(checks.check_metric_name), "Unique in the experiment.")
+    min: float = setting(kinds.Number(), "The least value.", default=0.0)
+    max: float = setting(kinds.Number(), "The greatest value.", default=1.0)
+    aggregation: Aggregation = setting(*_AGGREGATION, default=Aggregation.FIRST)
+    clip: bool = setting(*_CLIP, default=False)
+    ignore_missing: bool = setting(*_IGNORE_MISSING, default=False)
     lower_is_better: bool = setting(
-        kinds.Flag(), "Less of it is better.", default=False, may_change=True, since=2
+        kinds.Flag(), "Less of it is better.", default=False, may_change=True
     )
     guardrail: bool = setting(
-        kinds.Flag(), "An arm that harms it cannot win.", default=False, may_change=True, since=2
+        kinds.Flag(), "An arm that harms it is retired.", default=False, may_change=True
+    )
+    margin: float = setting(
+        kinds.Number(0),
+        "The harm that a guardrail tolerates, as a share of the control's mean.",
+        default=0.05,
+        may_change=True,
+    )
+    per_reward: bool = setting(
+        kinds.Flag(), "Average over the decisions that earned a reward.", default=False
     )
 
 
 @dataclass(frozen=True, slots=True)
 class Prior:
-    pulls: float = setting(kinds.Number(1), "How many decisions the belief is worth.", since=2)
-    mean: float = setting(kinds.Number(), "Their mean reward.", since=2)
+    pulls: float = setting(kinds.Number(1), "How many decisions the belief is worth.")
+    mean: float = setting(kinds.Number(), "Their mean reward.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,8 +110,11 @@ class Arm:
     )
     retired: bool = setting(kinds.Flag(), "A retired arm is never served.", default=False)
     prior: Prior | None = setting(
-        kinds.Group(Prior), "What the policy believes before any traffic.", default=None, since=2
+        kinds.Group(Prior), "What the policy believes before any traffic.", default=None
     )
+
+    retired_for: str = ""  # the guardrail that it harmed, if the service retired it
+    pardoned: tuple[str, ...] = ()  # the guardrails that it was retired for, and then brought back
 
     @property
     def size(self) -> int:
@@ -123,9 +135,8 @@ class AutoConclude:
     # A request that names none gives None, which `complete` fills in by the uniform share.
     basis: WinnerBasis | None = setting(
         kinds.Choice(WinnerBasis),
-        "The weakest basis that may conclude; without a uniform share, adaptive.",
+        "Which decisions name the winner; without a uniform share, adaptive.",
         default=WinnerBasis.RANDOMIZED,
-        since=2,
     )
 
     def accepts(self, basis: WinnerBasis | None) -> bool:
@@ -153,7 +164,6 @@ class Experiment:
         "What is being tested, and why.",
         default="",
         may_change=True,
-        since=2,
     )
     arms: tuple[Arm, ...] = setting(
         kinds.GroupList(Arm, limits.MIN_ARMS, limits.MAX_ARMS), "Two or more arms.", may_change=True
@@ -180,16 +190,16 @@ class Experiment:
     default_reward: float | None = setting(kinds.Number(), "What no report is worth.", default=None)
     reward_window_ms: int = setting(
         kinds.Duration(limits.MIN_WINDOW_MS, limits.MAX_WINDOW_MS),
-        "How long rewards count.",
-        default=limits.DAY_MS,
+        "How long rewards count. Default: as long as units stick, up to 90d.",
+        default=None,
     )
     unit_ttl_ms: int = setting(
         kinds.Duration("reward_window_ms"), "How long units stick.", default=limits.MAX_WINDOW_MS
     )
-    log_retention_ms: int = setting(
+    log_retention_ms: int | None = setting(
         kinds.Duration(),
-        "How long the log outlives the window.",
-        default=limits.DAY_MS,
+        "How long the log outlives the window; without it, the latest 5 million events are kept.",
+        default=None,
         may_change=True,
     )
     uniform_share: float = setting(
@@ -204,29 +214,26 @@ class Experiment:
         default=None,
         may_change=True,
     )
-    aggregation: Aggregation = setting(*_AGGREGATION, default=Aggregation.FIRST, since=2)
-    clip: bool = setting(*_CLIP, default=False, since=2)
-    ignore_missing: bool = setting(*_IGNORE_MISSING, default=False, since=2)
+    aggregation: Aggregation = setting(*_AGGREGATION, default=Aggregation.FIRST)
+    clip: bool = setting(*_CLIP, default=False)
+    ignore_missing: bool = setting(*_IGNORE_MISSING, default=False)
     metrics: tuple[Metric, ...] = setting(
         kinds.GroupList(Metric, 0, limits.MAX_METRICS),
         "A side outcome: its name and, after commas, any of min=N, max=N, aggregation=sum, clip, "
-        "ignore_missing, lower_is_better and guardrail.",
+        "ignore_missing, per_reward, lower_is_better, guardrail and margin=N.",
         default=(),
         may_change=True,
-        since=2,
     )
     segment_by: tuple[str, ...] = setting(
         kinds.Names(limits.MAX_ATTRIBUTES),
         "An attribute of the context, for whose values the best arm is learnt.",
         default=(),
-        since=2,
     )
     half_life_ms: int | None = setting(
         kinds.Duration(limits.MIN_HALF_LIFE_MS),
         "The age at which the policy gives a decision half its weight.",
         default=None,
         may_change=True,
-        since=2,
     )
 
     state: State = State.RUNNING
@@ -236,6 +243,8 @@ class Experiment:
     # Stretch s is the time, with a fixed set of active arms, after the first s of these.
     arm_changes: tuple[ArmChange, ...] = ()
     had_half_life: bool = False  # until it was removed; what had faded by then stays faded
+    defaults_version: int = DEFAULTS_VERSION  # of the defaults that it was made with
+    unstated: frozenset[str] = field(default=frozenset(), compare=False)  # attributes, by `define`
 
     @cached_property
     def rewards(self) -> Rewards:
@@ -248,15 +257,14 @@ class Experiment:
     def measures(self) -> tuple[Measure, ...]:
         """The reward is measure 0, and the metrics follow it."""
 
-        def measure(of: Experiment | Metric, rewards: Rewards, name: str = "") -> Measure:
-            is_sum = of.aggregation is Aggregation.SUM
-            return Measure(rewards, is_sum, of.clip, of.ignore_missing, name)
+        def rules(of: Experiment | Metric) -> tuple[bool, bool, bool]:
+            return of.aggregation is Aggregation.SUM, of.clip, of.ignore_missing
 
-        metrics = (
-            measure(each, Bounded(each.min, each.max, min(max(0.0, each.min), each.max)), each.name)
-            for each in self.metrics
-        )
-        return measure(self, self.rewards), *metrics
+        def of_metric(metric: Metric) -> Measure:
+            rewards = Bounded(metric.min, metric.max, min(max(0.0, metric.min), metric.max))
+            return Measure(rewards, *rules(metric), metric.name, metric.per_reward)
+
+        return Measure(self.rewards, *rules(self)), *map(of_metric, self.metrics)
 
     @cached_property
     def remembers_reports(self) -> bool:

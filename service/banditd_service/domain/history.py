@@ -28,6 +28,8 @@ from banditd_service.pacing import paced
 SHARE_OF_AGE = 1 / 48
 NARROWEST_MS = 250
 
+FIRST_HOUR_MS = HOUR_MS  # what a decision earns after this is its late part
+
 LONGEST_PERIOD_MS = HOUR_MS
 # A pair of arms loses the evidence of about one decision in each period, so none ends needlessly
 # before it has this many.
@@ -206,7 +208,13 @@ class Snapshot(Outline):
     cells: Cells
     extras: Extras
     # Each has the same rows as `cells`, but no pulls from before its metric was added.
+    # With `per_reward` the pulls are those that earned a reward.
     metric_cells: tuple[Cells, ...] = ()
+    # The same rows and pulls again. A decision's value here is by how much its reward has changed
+    # since FIRST_HOUR_MS after it; the observations are those whose first report came that late.
+    late_cells: Cells | None = None
+    cancelled_cells: Cells | None = None  # in rows of their own, the pulls that were taken back
+    replaced: tuple[int, ...] = ()  # by measure, the reports that took the place of a default
     # What the folded periods showed. stats/audit/periods.py makes these rows, and describes them.
     folded: NDArray[np.float64] = field(default_factory=lambda: np.empty((0, FOLDED_COLUMNS)))
     late_rewards: int = 0

@@ -96,7 +96,8 @@ def add_arm(experiment: Experiment, arm: Arm) -> Changed:
                 f"arm.name is {quote(arm.name)}, which exists with another prior or none; "
                 "leave the prior out, or use another name"
             )
-        arm = replace(known, payload=arm.payload or known.payload, retired=False)
+        pardoned = tuple(filter(None, [*known.pardoned, known.retired_for]))
+        arm = Arm(arm.name, arm.payload or known.payload, prior=known.prior, pardoned=pardoned)
         if known == arm:
             return experiment, change
         if not known.retired:
@@ -107,7 +108,8 @@ def add_arm(experiment: Experiment, arm: Arm) -> Changed:
     return _with_arm(experiment, index, arm), change
 
 
-def retire_arm(experiment: Experiment, name: str) -> Changed:
+def retire_arm(experiment: Experiment, name: str, guardrail: str = "") -> Changed:
+    """`guardrail` is the metric that it harms, if that is why."""
     index = experiment.arm_index.get(name)
     if index is None:
         raise errors.ArmNotFound(f"arm is {quote(name)}, which is no arm; {experiment.arm_hint()}")
@@ -119,8 +121,8 @@ def retire_arm(experiment: Experiment, name: str) -> Changed:
         raise errors.WrongState(f"arm is {quote(name)}, the winner; conclude on another arm first")
     arm = experiment.arms[index]
     if not arm.retired:
-        experiment = _with_arm(experiment, index, replace(arm, retired=True))
-    return experiment, Change(ChangeKind.ARM_RETIRED, name)
+        experiment = _with_arm(experiment, index, replace(arm, retired=True, retired_for=guardrail))
+    return experiment, Change(ChangeKind.ARM_RETIRED, name, guardrail and f"harms {guardrail}")
 
 
 def _with_arm(experiment: Experiment, index: int, arm: Arm) -> Experiment:

@@ -29,6 +29,10 @@ MAX_WINDOW_MS = 90 * DAY_MS
 MIN_HALF_LIFE_MS = SECOND_MS
 MAX_DURATION_MS = 3650 * DAY_MS
 
+# Without `log_retention` the log keeps its latest events, and all that are younger than this.
+MAX_LOGGED_EVENTS = 5_000_000
+MIN_LOG_AGE_MS = 2 * DAY_MS
+
 MAX_UNIT_BYTES = 1024
 MAX_REQUEST_ID_BYTES = 128
 REQUEST_ID_TTL_MS = 65 * SECOND_MS

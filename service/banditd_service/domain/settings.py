@@ -21,9 +21,6 @@ class Setting:
     kind: kinds.Kind
     help: str  # for the command line, which adds the default
     may_change: bool  # whether UpdateExperiment takes it
-    # The first storage format that has it. Anything but its default marks an experiment with that
-    # format, which earlier releases refuse.
-    since: int
 
     @property
     def label(self) -> str:
@@ -31,11 +28,10 @@ class Setting:
 
 
 def setting(
-    kind: kinds.Kind, help: str, *, default: Any = MISSING, may_change: bool = False, since: int = 1
+    kind: kinds.Kind, help: str, *, default: Any = MISSING, may_change: bool = False
 ) -> Any:
     """Declares a dataclass's field as a Setting."""
-    declared = {"kind": kind, "help": help, "may_change": may_change, "since": since}
-    return field(default=default, metadata=declared)
+    return field(default=default, metadata={"kind": kind, "help": help, "may_change": may_change})
 
 
 @cache

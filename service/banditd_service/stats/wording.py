@@ -89,8 +89,15 @@ def traits(of: Any) -> list[str]:
 
 def describe_metric(metric: Any) -> str:
     better = f"{'lower' if metric.lower_is_better else 'higher'} is better"
-    words = [f"{metric.min:g} to {metric.max:g}", *traits(metric), better]
-    return ", ".join(words + ["a guardrail"] * metric.guardrail)
+    words = [f"{metric.min:g} to {metric.max:g}", *traits(metric)]
+    words += ["over the decisions that earned a reward"] * metric.per_reward
+    return ", ".join([*words, better, *[describe_guardrail(metric)] * metric.guardrail])
+
+
+def describe_guardrail(metric: Any) -> str:
+    """The direction is spelt out, since one that is the wrong way round retires the good arms."""
+    harms = "raises" if metric.lower_is_better else "lowers"
+    return f"a guardrail: an arm that {harms} it by over {percent(metric.margin)} is retired"
 
 
 def describe_cuts(arms: Sequence[Any]) -> str:

@@ -1,4 +1,4 @@
-"""The history of changes. It lies in fields of `meta`, so it needs no newer storage format.
+"""The history of changes. It lies in fields of `meta`.
 
 recorded      how many changes have been recorded
 recorded:N    TIME [KIND,ACTOR,[[FIELD,BEFORE,AFTER],…]], for each of the latest, from 1

@@ -23,7 +23,6 @@ from banditd_service.store.serving.ids import Signer
 
 _BYTES_PER_ARM_OBJECT = 300
 _BYTES_PER_EXPERIMENT = 4000
-_FIRST_FORMAT_WITH_STEERING = 2  # in the log
 _LONG_ARMS = 10_000  # characters, which take about a millisecond to decode
 
 
@@ -51,7 +50,7 @@ class Definitions:
         """Stores it unless the name is taken."""
         name, encoded = experiment.name, await self._worker.run(codec.encode, experiment)
         args = (
-            *(encoded.format, etag := _new_etag(), secrets.token_hex(32)),
+            *(etag := _new_etag(), secrets.token_hex(32)),
             *(encoded.settings, encoded.arms, f"{encoded.settings}\n{encoded.arms}"),
             codec.encode_change(Change(ChangeKind.CREATED)),
             "".join("0" if arm.retired else "1" for arm in experiment.arms),
@@ -106,14 +105,13 @@ class Definitions:
         if "steering" in turn:
             logged = handover.steering_of(changed) | {"noise": noise}
             change = replace(change, model=handover.write(logged))
-        needed = max(encoded.format, _FIRST_FORMAT_WITH_STEERING if change.model else 1)
         both = enumerate(zip(old.arms, changed.arms, strict=False), 1)
         edited_arms = [arm for arm, (was, now) in both if was.payload != now.payload]
         new_metrics = range(len(old.metrics) + 1, len(changed.metrics) + 1)
         is_reshared = bool(old.segment_by) and changed.uniform_share != old.uniform_share
         args: list[str | int] = [
             *(old.etag, len(stored.keys.names), len(old.arms)),
-            *(needed, changed.etag, encoded.settings, encoded.arms),
+            *(changed.etag, encoded.settings, encoded.arms),
             codec.encode_change(change),
             " ".join(map(str, edited_arms)),
             " ".join(map(str, new_metrics)),

@@ -21,6 +21,8 @@ _CHECKPOINTS = 16
 class Tidied(NamedTuple):
     more_to_do: bool
     buckets: int
+    now_ms: int
+    events: int  # of every kind, so far
 
 
 def step_interval_ms(experiment: Experiment) -> int:
@@ -31,7 +33,7 @@ def step_interval_ms(experiment: Experiment) -> int:
 
 
 def _keep_for_ms(experiment: Experiment) -> int:
-    return experiment.reward_window_ms + experiment.log_retention_ms
+    return experiment.reward_window_ms + (experiment.log_retention_ms or 0)
 
 
 async def tidy(stored: StoredExperiment) -> Tidied:
@@ -45,7 +47,7 @@ async def tidy(stored: StoredExperiment) -> Tidied:
         limits.REQUEST_ID_TTL_MS,
         experiment.reward_window_ms,
     )
-    more_to_do, buckets, gained_ms = await stored.run(script("tidy"), args)
+    more_to_do, buckets, gained_ms, now_ms, events = await stored.run(script("tidy"), args)
     if gained_ms > STEP_MS:
         log.warning(
             "Redis's clock went back, which leaves the time of %s ahead by %s; "
@@ -53,7 +55,7 @@ async def tidy(stored: StoredExperiment) -> Tidied:
             experiment.name,
             describe_span(gained_ms),
         )
-    return Tidied(bool(more_to_do), buckets)
+    return Tidied(bool(more_to_do), buckets, now_ms, events)
 
 
 async def fold(stored: StoredExperiment, outline: Outline, rows: Table) -> None:

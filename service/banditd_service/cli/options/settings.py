@@ -58,7 +58,7 @@ def read_flags(
     for each in settings:
         value = flags[each.name]
         if isinstance(each.kind, kinds.Duration) and value is not None:
-            is_off = each.default is None and value.strip().lower() == "off"
+            is_off = _may_be_off(each) and value.strip().lower() == "off"
             value = False if is_off else duration(_flag(each), value)
         elif isinstance(each.kind, kinds.Names):
             value = listed(_flag(each), value) or None
@@ -123,6 +123,10 @@ def _parts(each: Setting) -> tuple[Setting, ...]:
     return settings_of(each.kind.of) if isinstance(each.kind, kinds.Group) else ()
 
 
+def _may_be_off(each: Setting) -> bool:
+    return each.default is None and each.may_change
+
+
 def _flag(each: Setting) -> str:
     return "--" + each.name.replace("_", "-")
 
@@ -146,7 +150,7 @@ def _option(each: Setting, show_default: bool) -> Any:
         case kinds.Number():
             return Annotated[float | None, typer.Option(help=help_, metavar="NUMBER")]
         case kinds.Duration():
-            help_ += " Or off." if each.default is None and not show_default else ""
+            help_ += " Or off." if _may_be_off(each) and not show_default else ""
             return Annotated[str | None, typer.Option(help=help_, metavar="DURATION")]
         case kinds.Choice(members):
             return Annotated[str | None, typer.Option(help=help_, metavar="|".join(members))]

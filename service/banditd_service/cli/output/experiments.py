@@ -73,7 +73,7 @@ def _arm_row(experiment: Experiment, arm: Arm) -> tuple[str, str, str]:
     roles = {
         "control": arm.name == experiment.control,
         "winner": arm.name == experiment.winner,
-        "retired": arm.retired,
+        "retired" + (arm.retired_for and f" for harming {arm.retired_for}"): arm.retired,
     }
     cut = "…" if len(arm.payload) > _PAYLOAD_SHOWN else ""
     status = ", ".join(role for role, has in roles.items() if has)

@@ -11,7 +11,7 @@ from banditd_service.domain.rewards import Rewards
 from banditd_service.stats.arrays import Floats
 from banditd_service.stats.model import View
 
-POLICY = Policy("bayes_ucb", "Bayes-UCB", needs_spread=True, since=2)
+POLICY = Policy("bayes_ucb", "Bayes-UCB", needs_spread=True)
 
 _START_REWARDS = 4  # each arm starts as if it had earned about this many, at the pooled mean
 _EXPLORATION = 1.25

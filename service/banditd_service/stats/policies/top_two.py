@@ -10,7 +10,7 @@ from banditd_service.domain.experiment import Policy
 from banditd_service.stats.arrays import Floats, Mask
 from banditd_service.stats.model import View
 
-POLICY = Policy("top_two", "Top-two", needs_spread=True, is_random=True, tosses_coin=True, since=2)
+POLICY = Policy("top_two", "Top-two", needs_spread=True, is_random=True, tosses_coin=True)
 
 _LEAST_VARIANCE = 1e-12
 _FIRST, _LAST = 1e300, -1e300

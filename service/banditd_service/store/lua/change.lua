@@ -1,11 +1,11 @@
 -- Replaces the definition, if it is still the one that the change was made from, and logs it.
 --
 -- KEYS   the experiment's, then those that the change gives it
--- ARGV   its etag, and how many keys and arms it has; the format that the new definition needs, the
---        new etag, settings and arms; the change for the log; the arms whose payloads change; the
---        metrics that are added; what steer.lua takes, or ''; a 1 if it has segments and its
---        uniform share changes, or a 0; the entry for the history, and how many that keeps; if an
---        arm is added or retired, its number and a 1 or a 0 for whether it is now active
+-- ARGV   its etag, and how many keys and arms it has; the new etag, settings and arms; the change
+--        for the log; the arms whose payloads change; the metrics that are added; what steer.lua
+--        takes, or ''; a 1 if it has segments and its uniform share changes, or a 0; the entry for
+--        the history, and how many that keeps; if an arm is added or retired, its number and a 1 or
+--        a 0 for whether it is now active
 -- reply  empty
 local experiment = require('experiment')
 local protocol = require('protocol')
@@ -13,10 +13,10 @@ local server = require('server')
 local format = string.format
 
 local CHANGES_DRAWN = 100 -- on the dashboard's charts
-local key_count, arm_count, needed = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
-local etag, settings, arms, change, edited, new_metrics, turn = unpack(ARGV, 5, 11)
-local reshared, for_history, history_size = ARGV[12] == '1', ARGV[13], tonumber(ARGV[14])
-local arm, active = tonumber(ARGV[15]), ARGV[16]
+local key_count, arm_count = tonumber(ARGV[2]), tonumber(ARGV[3])
+local etag, settings, arms, change, edited, new_metrics, turn = unpack(ARGV, 4, 10)
+local reshared, for_history, history_size = ARGV[11] == '1', ARGV[12], tonumber(ARGV[13])
+local arm, active = tonumber(ARGV[14]), ARGV[15]
 
 local context, refusal = experiment.open(ARGV[1], key_count)
 if not context then return refusal end
@@ -68,8 +68,7 @@ local drops_memory = turn ~= '' and require('steer')(context, cjson.decode(turn)
 server.write_even_when_full()
 head.events = head.events + 1
 redis.call('XADD', key.log, format(protocol.POSITION, head.rounds, head.events), 'e', entry)
--- The format never goes back, since the log may hold what the newer one wrote.
-experiment.save_head(context, 'format', math.max(needed, head.format),
+experiment.save_head(context,
   'etag', etag, 'settings', settings, 'arms', arms, 'changes', changes, 'recorded', recorded,
   format(protocol.HISTORY_FIELD, recorded),
   format(protocol.HISTORY_ENTRY, context.now, for_history))

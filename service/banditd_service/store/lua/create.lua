@@ -1,21 +1,20 @@
 -- Creates an experiment, unless one of that name exists.
 --
 -- KEYS   the new experiment's
--- ARGV   its format, etag, secret, settings, arms and origin; the change for the log; a 1 or a 0
---        for each arm, for whether it is active; its half-life, or 0; the entry for its history
+-- ARGV   its etag, secret, settings, arms and origin; the change for the log; a 1 or a 0 for each
+--        arm, for whether it is active; its half-life, or 0; the entry for its history
 -- reply  the origin, etag, time of creation, settings and arms of the experiment that now exists
 local experiment = require('experiment')
 local protocol = require('protocol')
 local server = require('server')
 local format = string.format
 
-local storage_format, etag, secret, settings, arms, origin, change, active, half_life = unpack(ARGV)
-local for_history = ARGV[10]
+local etag, secret, settings, arms, origin, change, active, half_life, for_history = unpack(ARGV)
 local key = experiment.keys()
 
 local function create(now)
   local start = format(protocol.MARK, now, 0, 0)
-  redis.call('HSET', key.meta, 'format', storage_format, 'etag', etag, 'secret', secret,
+  redis.call('HSET', key.meta, 'format', require('newest_format'), 'etag', etag, 'secret', secret,
     'created', now, 'settings', settings, 'arms', arms, 'origin', origin, 'rounds', 0,
     'events', 1, 'clock', now, 'late', 0, 'bucket', 0, 'bucket_end', 0, 'merges', 0,
     'log_start', start, 'checkpoint_at', '0-0', 'checkpoint_time', now, 'rewarded_from', 0,

@@ -16,5 +16,6 @@ if (redis.call('HGET', key.meta, 'folded_before') or '0') ~= was_before then ret
 if #redis.call('ZRANGEBYSCORE', key.buckets, before, before) == 0 then return {} end
 
 server.write_even_when_full()
-redis.call('HSET', key.meta, 'folded_before', before, 'folded', sums)
+redis.call('HSET', key.meta, 'format', require('newest_format'),
+  'folded_before', before, 'folded', sums)
 return {}

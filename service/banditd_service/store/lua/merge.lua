@@ -34,16 +34,12 @@ end
 
 -- Every kind of cell that the experiment may have.
 local function kinds_in_use()
-  local groups, kinds = {0}, {}
-  if context.head.format >= protocol.SECOND_FORMAT then
-    groups[2] = protocol.UNMATCHED
-    local fields = {}
-    for group = protocol.FIRST_GROUP, protocol.LAST_GROUP do
-      fields[#fields + 1] = format(protocol.GROUP_FIELD, group)
-    end
-    for i, lease in ipairs(redis.call('HMGET', key.meta, unpack(fields))) do
-      if lease then groups[#groups + 1] = protocol.FIRST_GROUP + i - 1 end
-    end
+  local groups, kinds, fields = {0, protocol.UNMATCHED}, {}, {}
+  for group = protocol.FIRST_GROUP, protocol.LAST_GROUP do
+    fields[#fields + 1] = format(protocol.GROUP_FIELD, group)
+  end
+  for i, lease in ipairs(redis.call('HMGET', key.meta, unpack(fields))) do
+    if lease then groups[#groups + 1] = protocol.FIRST_GROUP + i - 1 end
   end
   for measure = 0, metrics do
     for _, group in ipairs(groups) do
@@ -79,7 +75,8 @@ if cells then
   redis.call('HSET', key.cells, unpack(cells))
   redis.call('HDEL', key.cells, unpack(sources))
 end
-redis.call('HSET', key.meta, 'merges', merges + 1) -- tells a reader between pages to start again
+-- The count tells a reader between pages to start again.
+redis.call('HSET', key.meta, 'format', require('newest_format'), 'merges', merges + 1)
 if last < arms then
   redis.call('HSET', key.meta, 'merging', format(protocol.MERGE, into, from, last + 1))
   return {0}

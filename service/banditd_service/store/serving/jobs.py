@@ -14,7 +14,7 @@ from banditd_service.store.serving import protocol
 from banditd_service.store.serving.turns import Job
 
 # Items go in pieces that end at multiples of this, whatever a script call got done. A resent
-# batch therefore meets its remembered answers at the same positions, on any replica and release.
+# batch therefore meets its remembered answers at the same positions, on any replica.
 _PIECE = 250
 
 # A nonce need only differ from other calls': it is the signature that makes ids unguessable.

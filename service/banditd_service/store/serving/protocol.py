@@ -29,8 +29,8 @@ Items, sent with spaces between them:
     ?REQUEST            a cancel for a request id, by its keyed hash
     x                   an item that the service refused; it holds its place, and is its own answer
 
-Answers, with a token for each item. Replicas of every release share them through `requests`, so
-from here on all is part of the storage format.
+Answers, with a token for each item. They are remembered in `requests` under ANSWERS_VERSION. A
+pull's token is also in the log, and so part of the storage format.
 
     STAMP,ROUNDS_BEFORE ODDS TOKEN…     to selections
         pARM  bARM  uARM    a pull: by the policy, by both it and the uniform draw, by the draw

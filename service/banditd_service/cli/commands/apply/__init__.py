@@ -12,6 +12,7 @@ from banditd_service.cli.output import MOST_ROWS, AsJson, print_json, print_rest
 from banditd_service.cli.output.experiments import EDIT_WARNING
 from banditd_service.domain.changes import describe
 from banditd_service.domain.experiment import State
+from banditd_service.stats.wording import describe_guardrail
 
 if TYPE_CHECKING:
     from banditd_service.cli.commands.apply.plans import Plan
@@ -59,5 +60,12 @@ def _print(plan: "Plan", is_check: bool) -> None:
     for field in (*others, *of_arms[:MOST_ROWS]):
         say(f"  {describe(field)}")
     print_rest(len(of_arms) - MOST_ROWS, "more arm change")
+    known = plan.before.metrics if plan.before else ()
+    for metric in plan.after.metrics:
+        if metric.guardrail and metric not in known:
+            say(f"  {metric.name} is {describe_guardrail(metric)}")
+    for arm in plan.harmful:
+        advice = "take it out of the file, or bring it back with `banditd add-arm`"
+        say(f"  {arm.name} stays retired, since it harmed {arm.retired_for}; {advice}", "yellow")
     if plan.payloads:
         say(f"  {EDIT_WARNING}", "yellow")

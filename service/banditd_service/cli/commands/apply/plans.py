@@ -16,7 +16,7 @@ from banditd_service.cli.definitions import from_arguments, from_service, to_arg
 from banditd_service.cli.files.experiment import read_experiment_file
 from banditd_service.domain import errors, kinds, lifecycle
 from banditd_service.domain.changes import FieldChange, differences
-from banditd_service.domain.definition import complete
+from banditd_service.domain.definition import complete, with_defaults_of
 from banditd_service.domain.errors import InvalidField, quote
 from banditd_service.domain.experiment import Arm, Experiment
 from banditd_service.domain.settings import settings_of
@@ -34,6 +34,7 @@ class Plan:
     updated: Sequence[str] = ()  # settings
     payloads: dict[str, str] = field(default_factory=dict)
     retired: Sequence[str] = ()
+    harmful: Sequence[Arm] = ()  # in the file, but retired by the service, which no file undoes
 
     @property
     def action(self) -> str:
@@ -99,11 +100,13 @@ def _live(client: banditd.Client, name: str) -> Experiment | None:
 def _plan(live: Experiment | None, wanted: Experiment) -> Plan:
     if live is None:
         return Plan(None, wanted, list(differences(None, wanted)))
+    wanted = with_defaults_of(live, wanted)
     _check_fixed(live, wanted)
     active = {arm.name: arm for arm in wanted.arms if not arm.retired}
     after, serving = live, {arm.name for arm in live.arms if not arm.retired}
 
-    added = [name for name in active if name not in serving]
+    harmful = {arm.name: arm for arm in live.arms if arm.retired_for and arm.name in active}
+    added = [name for name in active if name not in serving and name not in harmful]
     for name in added:
         after, _ = lifecycle.add_arm(after, active[name])
     complete(after)  # the service checks each step, and payloads have yet to shrink
@@ -127,7 +130,8 @@ def _plan(live: Experiment | None, wanted: Experiment) -> Plan:
         after, _ = lifecycle.retire_arm(after, name)
 
     after, payloads = complete(after), {arm.name: arm.payload for arm in edited}
-    return Plan(live, after, list(differences(live, after)), added, updated, payloads, retired)
+    fields = list(differences(live, after))
+    return Plan(live, after, fields, added, updated, payloads, retired, list(harmful.values()))
 
 
 def _check_fixed(live: Experiment, wanted: Experiment) -> None:

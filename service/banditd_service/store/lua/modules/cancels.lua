@@ -39,7 +39,6 @@ return function(context, model)
     local totals = extras.read(context, arm, 2)
     totals[1] = totals[1] + 1
     extras.write(context, arm, totals)
-    experiment.raise_format(context, protocol.SECOND_FORMAT)
     if reports then reports.on_cancel(round, arm) end
     model.on_cancel(arm, time, values, kind)
     return protocol.CANCELLED

@@ -39,7 +39,6 @@ return function(context)
         experiment.set(context, 'meta',
           format(protocol.GROUP_FIELD, group), format(protocol.TIMED, context.now, set))
       end
-      experiment.raise_format(context, protocol.SECOND_FORMAT)
       return group
     end
 

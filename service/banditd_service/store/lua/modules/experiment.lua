@@ -2,9 +2,9 @@
 --
 --   key     its keys by part, such as key.counts
 --   now     the experiment's time, in milliseconds
---   head    its `format`; where its log ends, after `rounds` decisions and `events` other events,
---           at time `clock`; its latest `bucket` and `bucket_end`; when its decisions `began`;
---           how many were `cancelled`; when a request was last `withdrawn`
+--   head    where its log ends, after `rounds` decisions and `events` others, at time `clock`;
+--           its latest `bucket` and `bucket_end`; when its decisions `began`; how many were
+--           `cancelled`; when a request was last `withdrawn`
 --
 -- KEYS are the nine that every experiment has, in the order of keys.py, then those of its features.
 local protocol = require('protocol')
@@ -53,7 +53,7 @@ local function open(etag, key_count)
 
   local number = protocol.read_number
   local head = {
-    format = format, rounds = number('meta', rounds), events = number('meta', events),
+    rounds = number('meta', rounds), events = number('meta', events),
     clock = number('meta', clock), bucket = number('meta', bucket),
     bucket_end = number('meta', bucket_end), began = began and number('meta', began),
     cancelled = cancelled and number('meta', cancelled) or 0,
@@ -63,10 +63,11 @@ local function open(etag, key_count)
   return {key = keys(), now = now, head = head, unsaved = {}}
 end
 
--- Stores the log's new end, and any more fields and values of key.meta.
+-- Stores the log's new end, and any more fields and values of key.meta. From then on earlier
+-- releases refuse the experiment.
 local function save_head(context, ...)
   local head = context.head
-  redis.call('HSET', context.key.meta,
+  redis.call('HSET', context.key.meta, 'format', NEWEST_FORMAT,
     'rounds', head.rounds, 'events', head.events, 'clock', context.now, ...)
 end
 
@@ -93,11 +94,6 @@ local function set(context, part, field, value)
   context.unsaved[part], unsaved[field] = unsaved, value
 end
 
--- For what no setting announces, but an earlier release would mishandle.
-local function raise_format(context, needed)
-  if context.head.format < needed then set(context, 'meta', 'format', needed) end
-end
-
 local function save_fields(context)
   for part, unsaved in pairs(context.unsaved) do
     local fields = {}
@@ -114,5 +110,5 @@ end
 
 return {
   COMMON_KEYS = COMMON_KEYS, keys = keys, open = open, save_head = save_head,
-  get = get, get_all = get_all, set = set, raise_format = raise_format, save_fields = save_fields,
+  get = get, get_all = get_all, set = set, save_fields = save_fields,
 }

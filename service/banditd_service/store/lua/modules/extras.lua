@@ -25,7 +25,6 @@ end
 
 -- As one text.
 local function of_all(context, arms)
-  if context.head.format < protocol.SECOND_FORMAT then return '' end
   local texts = {}
   for first = 1, arms, ARMS_AT_ONCE do
     local fields = {}

@@ -23,7 +23,8 @@ local protocol = {
   EXCLUSIONS = ':%d:%s', -- group and arms, after a pull's letter and arm
   DECISIONS_HEADER = '%s,%d %s', -- stamp, rounds before, odds
   RECEIPT = ',%d,%.17g', -- observations and mean, after the outcome and the arm
-  MEMO_HEADER = '%d %s %d ', -- time, fingerprint, is whole
+  MEMO_HEADER = '%d %s%s %d ', -- time, ANSWERS_VERSION, fingerprint, is whole
+  ANSWERS_VERSION = '2:', -- raise it with any change to an answer's tokens
   TIMED = '%d %d', -- a time, and a number that lasts for a while from then
   RECORD = '%d,%15d,%15d,%24.17g,', -- is active, pulls, observations, sum
   POSITION = '%d-%d', -- rounds, events
@@ -59,7 +60,7 @@ local protocol = {
   READ_TIMED = '^(%d+) (%d+)$',
   READ_REPORTS = '^%d+ (%d+) (%S+) (%S*)$', -- all but the time
   READ_REPORTS_SUM = '(%d)=([^;]+);',
-  READ_MEMO = '^(%d+) (%S+) ([01]) (.*)$', -- its header, then the answer
+  READ_MEMO = '^(%d+) (%S+) ([01]) (.*)$', -- time, version and fingerprint, is whole, the answer
   READ_MARK = '^((%d+) (%d+)%-(%d+))', -- the whole mark, then its parts
   READ_BUCKET = '^(%d+) %d+ %d+ %d+$', -- first round
   -- Half-way through a merge a cell may hold only a cancel, or a sum's fall, and so be negative.
@@ -74,7 +75,6 @@ local protocol = {
   KINDS = 256, UNMATCHED = 1, FIRST_GROUP = 2, LAST_GROUP = 127,
   OTHER_VALUE = 0, MOST_VALUES = 200, MISSING_VALUE = 201, -- the numbers of an attribute's values
   LEAST_WEIGHT = 0.001, -- what has faded below this is forgotten
-  SECOND_FORMAT = 2, -- the first that has exclusions and cancels
 }
 
 -- Each arm's number as text, since formatting is slow.

@@ -13,16 +13,20 @@ local function is_recent(context, time)
 end
 requests.is_recent = is_recent
 
--- A request's fingerprint, whether its answer covers every item, and the answer.
+-- A request's fingerprint, whether its answer covers every item, and the answer. One that another
+-- release answered matches no fingerprint: it cannot be read, and must not take effect twice.
 function requests.recall(context, request)
   local memo = experiment.get(context, 'requests', request)
   if not memo then return nil end
   local time, fingerprint, is_whole, answer = protocol.read('requests', protocol.READ_MEMO, memo)
-  if is_recent(context, time) then return fingerprint, is_whole == '1', answer end
+  if not is_recent(context, time) then return nil end
+  local own = string.match(fingerprint, '^' .. protocol.ANSWERS_VERSION .. '(.*)')
+  return own or '?', is_whole == '1', own and answer or ''
 end
 
 function requests.remember(context, request, fingerprint, is_whole, answer)
-  local header = format(protocol.MEMO_HEADER, context.now, fingerprint, is_whole and 1 or 0)
+  local header = format(protocol.MEMO_HEADER,
+    context.now, protocol.ANSWERS_VERSION, fingerprint, is_whole and 1 or 0)
   experiment.set(context, 'requests', request, header .. answer)
 end
 
