@@ -6,7 +6,7 @@ from banditd_service.domain.audit import AuditOptions, WarningKind
 from banditd_service.domain.history import UnitReports
 from banditd_service.stats.audit.drift import chi_square_tail
 from banditd_service.stats.audit.findings import audit
-from banditd_service.stats.audit.warnings import MAX_ARMS_WARNED
+from banditd_service.stats.audit.signs import MAX_ARMS_WARNED
 from banditd_service.stats.policies import POLICIES
 from tests.stats.snapshots import HOUR_MS, Hour, experiment, snapshot
 

@@ -1,18 +1,19 @@
-"""Work that no call asks for: retention, compacting history and concluding by itself.
+"""Work that no call asks for: retention, compacting history, and acting on audits.
 
 Replicas lease due experiments to share the work, but nothing depends on a lease being exclusive:
-every step is atomic, and a conclusion names the version of the experiment that it was drawn from.
+every step is atomic, and a change names the version of the experiment that it was drawn from.
 """
 
 import asyncio
 import logging
 from contextlib import suppress
+from weakref import WeakKeyDictionary
 
-from banditd_service.app.conclusion import Concluder
+from banditd_service.app.audits import Audits
 from banditd_service.app.management import Management
+from banditd_service.app.steward import Steward, is_watched
 from banditd_service.domain.errors import BanditError, ExperimentNotFound
-from banditd_service.domain.experiment import State
-from banditd_service.domain.history import bucket_budget, plan_merges
+from banditd_service.domain.history import bucket_budget, plan_merges, widest_unsettled_ms
 from banditd_service.pacing import Worker, give_way
 from banditd_service.stats.audit import periods
 from banditd_service.store import history, upkeep
@@ -27,14 +28,16 @@ _LEASES_AT_ONCE = 16
 _STEPS_PER_TURN = 20
 _SOONEST_MS = 500
 _LATEST_MS = 30_000
-_CONCLUSION_CHECK_MS = 3000  # with a lost lease and a poll, still under 10 s
+_JUDGING_MS = 3000  # with a lost lease and a poll, still under 10 s
 
 
 class Upkeep:
     def __init__(self, registry: Registry, catalog: Catalog, management: Management) -> None:
         self._registry = registry
         self._catalog = catalog
-        self._concluder = Concluder(catalog, management)
+        self._steward = Steward(Audits(catalog), management)
+        # How many buckets compacting last left, and when time alone may let it do more.
+        self._compacted: WeakKeyDictionary[StoredExperiment, tuple[int, int]] = WeakKeyDictionary()
         self._folding = asyncio.Lock()  # a snapshot may be large
         self._worker = Worker()
 
@@ -69,16 +72,20 @@ class Upkeep:
             if not tidied.more_to_do:
                 break
             await give_way()
-        if tidied.buckets > bucket_budget(experiment):
-            await self._compact(stored)
+        left, again_ms = self._compacted.get(stored, (0, 0))
+        is_due = tidied.buckets > left or tidied.now_ms >= again_ms
+        if is_due and tidied.buckets > bucket_budget(experiment):
+            again_ms = tidied.now_ms + widest_unsettled_ms(experiment)
+            self._compacted[stored] = await self._compact(stored), again_ms
 
         delay_ms = min(upkeep.step_interval_ms(experiment), _LATEST_MS)
-        if experiment.auto_conclude and experiment.state is State.RUNNING:
-            await self._concluder.conclude_if_certain(stored, experiment.auto_conclude)
-            delay_ms = min(delay_ms, _CONCLUSION_CHECK_MS)
+        if is_watched(experiment):
+            await self._steward.judge(stored, tidied.events, tidied.now_ms)
+            delay_ms = min(delay_ms, _JUDGING_MS)
         return 0 if tidied.more_to_do else max(delay_ms, _SOONEST_MS)
 
-    async def _compact(self, stored: StoredExperiment) -> None:
+    async def _compact(self, stored: StoredExperiment) -> int:
+        """Returns how many buckets are left."""
         outline = await history.read_outline(stored)
         if outline.foldable_before > outline.folded_before:
             async with self._folding:
@@ -86,6 +93,8 @@ class Upkeep:
                 rows = await self._worker.run(periods.fold, snapshot)
                 await upkeep.fold(stored, snapshot, rows)
             outline = await history.read_outline(stored)
-        for earlier, later in await self._worker.run(list, plan_merges(outline)):
+        merges = await self._worker.run(list, plan_merges(outline))
+        for earlier, later in merges:
             await give_way()
             await upkeep.merge(stored, earlier, later)
+        return len(outline.buckets) - len(merges)

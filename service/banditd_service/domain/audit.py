@@ -149,9 +149,24 @@ class Bounds:
 @dataclass(frozen=True, slots=True)
 class AuditWarning:
     kind: WarningKind
-    message: str
-    arm: str = ""
-    holds_winner_back: bool = False
+    message: str  # what happened, and then what to do
+    arm: str
+    holds_winner_back: bool
+    happened: str
+    step: str
+
+
+class Harm(NamedTuple):
+    """An active arm is clearly worse than the control on a guardrail, by over its margin."""
+
+    arm: str
+    metric: str
+    may_be_sales: bool  # its reward's lift is as large
+    is_pardoned: bool
+
+    @property
+    def calls_for_retiring(self) -> bool:
+        return not (self.may_be_sales or self.is_pardoned)
 
 
 @dataclass(frozen=True, slots=True)
@@ -181,3 +196,4 @@ class Audit:
     confidence: float
     decisions_needed: int | None
     segments: tuple[SegmentAudit, ...] = ()
+    harms: tuple[Harm, ...] = ()  # not in the proto, which has their warnings

@@ -139,9 +139,6 @@ class AutoConclude:
         default=WinnerBasis.RANDOMIZED,
     )
 
-    def accepts(self, basis: WinnerBasis | None) -> bool:
-        return basis in (WinnerBasis.RANDOMIZED, self.basis)
-
 
 @dataclass(frozen=True, slots=True)
 class ArmChange:
@@ -270,6 +267,13 @@ class Experiment:
     def remembers_reports(self) -> bool:
         """Whether a decision's reports are kept in full, and not only as a bit for "rewarded"."""
         return self.aggregation is Aggregation.SUM or bool(self.metrics)
+
+    @property
+    def basis(self) -> WinnerBasis:
+        """Which decisions are compared. Settling that in advance leaves one chance of error."""
+        is_asked = self.auto_conclude and self.auto_conclude.basis is WinnerBasis.RANDOMIZED
+        is_randomized = is_asked or self.uniform_share == 1 or self.segment_by
+        return WinnerBasis.RANDOMIZED if is_randomized else WinnerBasis.ADAPTIVE
 
     @property
     def fades(self) -> bool:

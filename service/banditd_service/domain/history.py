@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from banditd_service.domain.events import Change
 from banditd_service.domain.experiment import Experiment
-from banditd_service.domain.limits import HOUR_MS, SECOND_MS
+from banditd_service.domain.limits import DAY_MS, HOUR_MS, SECOND_MS
 from banditd_service.domain.memory import Memory
 from banditd_service.domain.segments import Segment
 from banditd_service.pacing import paced
@@ -144,6 +144,20 @@ class Outline:
         return np.array(list(map(self.is_settled, self.buckets)), dtype=bool)
 
     @cached_property
+    def ripe(self) -> NDArray[np.bool_]:
+        """For each bucket, whether it counts with the rewards that it has so far."""
+        ends_ms = np.array([bucket.end_ms for bucket in self.buckets], dtype=np.int64)
+        return ends_ms + ripe_ms(self.experiment) <= self.now_ms
+
+    @cached_property
+    def period_spans_ms(self) -> NDArray[np.int64]:
+        """A row of the periods' starts, and one of their ends."""
+        spans = [
+            (self.buckets[each.start].start_ms, self.ends_ms[each[-1]]) for each in self.periods
+        ]
+        return np.array(spans, dtype=np.int64).reshape(-1, 2).T
+
+    @cached_property
     def periods(self) -> list[range]:
         """The indexes of each period's buckets. A bucket that is too long is a period by itself."""
         enough, starts = period_decisions(len(self.experiment.arms)), [0]
@@ -226,6 +240,7 @@ class Snapshot(Outline):
     memory: Memory | None = None  # the model's, with only the segments below
     segments: tuple[Segment, ...] = ()  # each attribute's commonest
     crowded: tuple[str, ...] = ()  # the attributes with more values than are told apart
+    twin: str = ""  # an experiment that has given out its arms in the same order
 
     @cached_property
     def has_exclusions(self) -> bool:
@@ -265,6 +280,11 @@ def widest_unsettled_ms(experiment: Experiment) -> int:
     window = experiment.reward_window_ms
     affordable = window * len(experiment.arms) // _MOST_UNSETTLED_CELLS
     return min(max(window // 10, SECOND_MS), max(LONGEST_PERIOD_MS, affordable))
+
+
+def ripe_ms(experiment: Experiment) -> int:
+    """The age from which a decision counts, with the rewards that it has so far."""
+    return min(experiment.reward_window_ms, DAY_MS)
 
 
 def slot_ms(experiment: Experiment) -> int:

@@ -28,6 +28,7 @@ MIN_WINDOW_MS = SECOND_MS
 MAX_WINDOW_MS = 90 * DAY_MS
 MIN_HALF_LIFE_MS = SECOND_MS
 MAX_DURATION_MS = 3650 * DAY_MS
+EARLY_DAYS_MS = 14 * DAY_MS  # the longest that a winner waits for late rewards and refunds
 
 # Without `log_retention` the log keeps its latest events, and all that are younger than this.
 MAX_LOGGED_EVENTS = 5_000_000

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any, Protocol
 
@@ -77,6 +78,10 @@ def percent(share: float) -> str:
     return f"{min(share * 100, 99.9999999999) if share < 1 else share * 100:.12g}%"
 
 
+def rough_share(share: float) -> str:
+    return f"{amount(100 * share, 2)}%"
+
+
 def traits(of: Any) -> list[str]:
     """How an experiment or a metric, the service's or the client's, departs from the plain case."""
     words = {
@@ -115,6 +120,10 @@ def describe_cuts(arms: Sequence[Any]) -> str:
 def roughly(number: float) -> int:
     """Two significant digits."""
     return round(float(f"{number:.2g}"))
+
+
+def moment(time_ms: int) -> str:
+    return f"{datetime.fromtimestamp(time_ms // 1000, UTC):%Y-%m-%d %H:%M} UTC"
 
 
 def rough_time(duration_ms: float) -> str:

@@ -3,6 +3,7 @@
 Rewards are unscaled here. All is vectorised over leading axes, for periods and for simulations.
 """
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from banditd_service.stats.arrays import Floats, Ints, Mask
-from banditd_service.stats.audit.intervals import NOBODY, Intervals
+from banditd_service.stats.audit.intervals import Intervals
 
 MOST_ARMS_FOR_ALL_PAIRS = 32
 
@@ -19,7 +20,11 @@ MOST_ARMS_FOR_ALL_PAIRS = 32
 SUMS = 11
 _W, _P, _X, _A, _V, _WW, _WWD, _WWDD = 0, 1, [2, 3], [4, 5], [6, 7], 8, 9, 10
 
-_PRIOR_WEIGHT = 300
+# The boundary is the nearer of two. Each has the weight that it suits, and its share of the error.
+# The first is for conversions, and the second for precise rewards such as scores.
+_SCALES = (300, 0.85), (5, 0.1)
+OWN_ERROR = 0.05  # the share that is left, for the arms' own intervals
+
 _LEAST_WEIGHT = 10
 _SCATTER_BY_CHANCE = 1.5  # times the variance that the rewards explain
 _LEAST_FREEDOM = 0.1
@@ -93,6 +98,11 @@ def pair_error(confidence: float, arms: int) -> float:
     return (1 - confidence) / (arms - 1)
 
 
+def clear_among(tests: int) -> float:
+    """Four standard errors, or as many as chance reaches no more often in so many tests."""
+    return math.sqrt(16 + 2 * math.log(tests))
+
+
 @dataclass(frozen=True)
 class Comparisons:
     """Each `arm` against its `rival`. Without enough evidence, an interval is the whole line."""
@@ -129,34 +139,69 @@ class Comparisons:
         return known & self.if_unreported.is_known if self.if_unreported else known
 
     @cached_property
+    def means(self) -> Floats:
+        """The arm's above the rival's, over the periods in which both were given."""
+        means: Floats = self.sums[_X] / self._weight
+        return means
+
+    @cached_property
     def difference(self) -> Floats:
-        own, other = self.sums[_X]
-        difference: Floats = (own - other) / self._weight
+        difference: Floats = self.means[0] - self.means[1]
         return difference
 
     @cached_property
     def intervals(self) -> Intervals:
         """The differences' intervals."""
-        width = np.sqrt(self._z_squared * self._variances.sum(axis=0)) / self._weight
-        width = np.where(self.is_known, width, np.inf)
+        width = self.boundary * self.standard_error
         lower, upper = self.difference - width, self.difference + width
         if self.if_unreported:
             other = self.if_unreported.intervals
             return Intervals(np.minimum(lower, other.lower), np.maximum(upper, other.upper))
         return Intervals(lower, upper)
 
-    @property
-    def z_scores(self) -> Floats:
-        """Each difference in standard errors, or 0. Unlike an interval, it allows for one look."""
+    @cached_property
+    def standard_error(self) -> Floats:
+        return np.where(self.is_known, np.sqrt(self._variances.sum(axis=0)) / self._weight, np.inf)
+
+    @cached_property
+    def boundary(self) -> Floats:
+        """How many standard errors an interval reaches, so that it holds however often it is read.
+
+        Each scale is a normal mixture (Robbins 1970).
+        """
+        weight = self._weight
+        squares = [(1 + rho / weight) * self._log_odds(weight, rho, part) for rho, part in _SCALES]
+        boundary: Floats = np.sqrt(np.min(squares, axis=0))
+        return boundary
+
+    def excess(self, share: Floats | float = 0.0) -> Floats:
+        """In standard errors, how far the arm's mean is above the rival's plus this share of it."""
         own, other = self.sums[_X]
-        variance = np.where(self.is_known, self._variances.sum(axis=0), np.inf)
-        scores: Floats = (own - other) / np.sqrt(variance)
-        return scores
+        ratio = 1 + share * np.sign(other)
+        variance = self._variances[0] + ratio**2 * self._variances[1]
+        with np.errstate(all="ignore"):
+            return np.where(self.is_known, (own - ratio * other) / np.sqrt(variance), 0)
+
+    def shift_to(self, later: "Comparisons") -> Floats:
+        """In standard errors, how far the ratio of the two means differs in later periods.
+
+        It is a score test. Where a mean is below zero, it is of their difference instead.
+        """
+        sides = np.array([self.sums[_X], later.sums[_X]])
+        is_ratio = (sides >= 0).all(axis=(0, 1)) & (sides.sum(axis=1) > 0).all(axis=0)
+        with np.errstate(all="ignore"):
+            # Weights under which the two arms would cancel out on either side, if nothing changed.
+            weights = np.where(is_ratio, sides.sum(axis=0)[::-1] / sides.sum(axis=(0, 1)), 0.5)
+            size = np.where(is_ratio, sides.sum(axis=1), [self._weight, later._weight])
+            gaps = (weights[0] * sides[:, 0] - weights[1] * sides[:, 1]) / size
+            noise = (weights**2 * [self._variances, later._variances]).sum(axis=1) / size**2
+            shift = np.abs(gaps[0] - gaps[1]) / np.sqrt(noise.sum(axis=0))
+        return np.where(self.is_known & later.is_known & np.isfinite(shift), shift, 0)
 
     def lifts(self) -> Floats:
         """Rows of estimates, lower and upper ends, by Fieller's method. Ends may be NaN."""
         own, other = self.sums[_X]
-        own_slack, other_slack = self._z_squared * self._variances
+        own_slack, other_slack = self.boundary**2 * self._variances
         leading = other**2 - other_slack
         exists = self.is_known & (other > 0) & (leading > 0)
         other, leading = np.where(exists, [other, leading], np.nan)
@@ -170,32 +215,23 @@ class Comparisons:
 
     def weight_missing(self, tolerance: float) -> Floats:
         """How much more W would lift each lower end above −tolerance, at the same estimates."""
-        margin = self.difference + tolerance
-        hopeful = self.is_known & (margin > 0)
+        margin, needed = self.difference + tolerance, []
         with np.errstate(all="ignore"):
-            noise = self._variances.sum(axis=0) / self._weight / margin**2
-            weight = self._weight
-            for _ in range(6):  # W² = noise (W + 300) L, in which the logarithm L hardly moves
-                half = noise * self._log_odds(weight) / 2
-                weight = half + np.sqrt(half * (half + 2 * _PRIOR_WEIGHT))
-            return np.where(hopeful, np.maximum(weight - self._weight, 0), np.inf)
+            noise = self._weight * (self.standard_error / margin) ** 2
+            for rho, part in _SCALES:
+                weight = self._weight
+                for _ in range(6):  # W² = noise (W + ρ) L, in which the logarithm L hardly moves
+                    half = noise * self._log_odds(weight, rho, part) / 2
+                    weight = half + np.sqrt(half * (half + 2 * rho))
+                needed.append(np.maximum(weight - self._weight, 0))
+        return np.where(self.is_known & (margin > 0), np.min(needed, axis=0), np.inf)
 
-    def worst(self, values: Floats, active: Mask) -> Floats:
-        """Each arm's least value against an active rival, or −inf unless it has met them all."""
-        rivals = int(active.sum()) - 1
-        live = np.flatnonzero(active[self.arm] & active[self.rival])
-        met_all = np.bincount(self.arm[live], minlength=len(active)) == rivals
-        worst = np.full((*values.shape[:-1], len(active)), -np.inf)
-        if rivals:
-            live = live[met_all[self.arm[live]]]
-            by_arm = live[np.argsort(self.arm[live], kind="stable")].reshape(-1, rivals)
-            worst[..., met_all] = values[..., by_arm].min(axis=-1)
-        return worst
-
-    def winner(self, active: Mask, tolerance: float) -> Ints:
-        """The arm that no active rival can beat by the tolerance; of several, the safest."""
-        worst = self.worst(self.intervals.lower, active)
-        return np.where(worst.max(axis=-1) > -tolerance, worst.argmax(axis=-1), NOBODY)
+    def least(self, values: Floats, active: Mask) -> Floats:
+        """Each arm's least value against the active arms that it is paired with."""
+        live = active[self.arm] & active[self.rival]
+        least = np.full((*values.shape[:-1], len(active)), np.inf)
+        np.minimum.at(least.T, self.arm[live], values[..., live].T)
+        return least
 
     @cached_property
     def _weight(self) -> Floats:
@@ -218,11 +254,6 @@ class Comparisons:
         variances *= np.maximum(scatter / by_chance, 1)
         return variances
 
-    @cached_property
-    def _z_squared(self) -> Floats:
-        """A normal mixture's boundary (Robbins 1970), which holds however often it is read."""
-        return (1 + _PRIOR_WEIGHT / self._weight) * self._log_odds(self._weight)
-
-    def _log_odds(self, weight: Floats) -> Floats:
-        log_odds: Floats = np.log1p(weight / _PRIOR_WEIGHT) - 2 * np.log(self.error)
+    def _log_odds(self, weight: Floats, rho: float, part: float) -> Floats:
+        log_odds: Floats = np.log1p(weight / rho) - 2 * np.log(part * self.error)
         return log_odds

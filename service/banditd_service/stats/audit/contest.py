@@ -1,163 +1,168 @@
-"""Which arm has won, which leads, and how much more it would take."""
+"""How a snapshot's arms stand: against the control, who leads, and how much more it would take."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from banditd_service.domain.audit import Standard
-from banditd_service.domain.experiment import WinnerBasis
+from banditd_service.domain.audit import Estimate, Standard
 from banditd_service.domain.history import Snapshot
-from banditd_service.stats.arrays import Ints, Mask
-from banditd_service.stats.audit import evidence, intervals
-from banditd_service.stats.audit.comparer import Comparer
-from banditd_service.stats.audit.comparisons import Comparisons, pair_weight
-from banditd_service.stats.audit.guardrails import Harm, harms
-from banditd_service.stats.audit.intervals import NOBODY, Intervals
-from banditd_service.stats.audit.periods import Periods
-from banditd_service.stats.audit.reversal import Reversal, fallen_alone, lately_beaten
+from banditd_service.domain.limits import DAY_MS, EARLY_DAYS_MS
+from banditd_service.domain.rewards import Rewards
+from banditd_service.pacing import paced
+from banditd_service.stats.arrays import Floats, Mask
+from banditd_service.stats.audit import evidence
+from banditd_service.stats.audit.comparisons import MOST_ARMS_FOR_ALL_PAIRS, pair_weight
+from banditd_service.stats.audit.drift import rates_drift
+from banditd_service.stats.audit.periods import Pending, Periods
+from banditd_service.stats.audit.regret import Means
+from banditd_service.stats.audit.winner import NOBODY, Standings, own_intervals
 
-# Two bases are two chances of a false winner. So unless all decisions together show a winner too,
-# the uniform ones alone must show one with only this share of the allowed error.
-UNCONFIRMED_ERROR = 0.1
-
-_LONGEST_FORECAST = 1e15
+# Beyond either, a forecast says only that the estimates are about equal.
+_LONGEST_FORECAST_MS, _MOST_TIMES_THE_ROUNDS = 180 * DAY_MS, 1000
 
 
-def winner_on_one_basis(
-    direct: Comparisons, by_arm: Intervals | None, active: Mask, tolerance: float, scale: float
-) -> Ints:
-    """By direct comparison or else by the arms' own intervals, which are in scaled rewards."""
-    best = direct.winner(active, tolerance)
-    if by_arm is None:
-        return best
-    return np.where(best == NOBODY, intervals.winner(by_arm, active, tolerance / scale), best)
+class Margin(NamedTuple):
+    difference: Estimate | None = None
+    lift: Estimate | None = None
+
+
+def margins_of(
+    standings: Standings, shown: Mask, estimates: Floats, rewards: Rewards
+) -> dict[int, Margin]:
+    """By arm, the margins in the pairs that are shown, cut to what the range allows."""
+    (low, high), ends = rewards.support, standings.intervals
+    figures = [np.clip(estimates, ends.lower, ends.upper), ends.lower, ends.upper]
+    differences = np.clip(figures, low - high, high - low).T[shown].tolist()
+    lifts = np.maximum(standings.lifts(), -1 if low >= 0 else -np.inf).T[shown].tolist()
+    rows = zip(standings.direct.arm[shown].tolist(), differences, lifts, strict=True)
+    return {
+        arm: Margin(Estimate(*own), None if math.isnan(lift[1]) else Estimate(*lift))
+        for arm, own, lift in paced(rows)
+    }
 
 
 @dataclass(frozen=True)
 class Contest:
     snapshot: Snapshot
     standard: Standard
-    by_arm: Intervals | None  # over all decisions; None if no arm can have one
-    steady: bool
+    means: Means
+    drifts: bool
 
     @cached_property
-    def comparers(self) -> list[Comparer]:
-        """One for the reward, and then one for each metric."""
+    def active(self) -> Mask:
+        return evidence.active_arms(self.snapshot)
+
+    @cached_property
+    def periods(self) -> list[Periods]:
+        """For the reward, and then for each metric."""
         measures = range(len(self.snapshot.experiment.measures))
-        return [Comparer(self.snapshot, n, self.standard.confidence, self.steady) for n in measures]
-
-    @property
-    def reward(self) -> Comparer:
-        return self.comparers[0]
-
-    @property
-    def periods(self) -> Periods:
-        return self.reward.periods
+        return [Periods(self.snapshot, self.standard, n, drifts=self.drifts) for n in measures]
 
     @cached_property
-    def harms(self) -> list[Harm]:
-        return list(harms(self.comparers[1:]))
+    def early_looks(self) -> list[Periods]:
+        return [replace(each, pending=Pending.ALL_AT_DEFAULT) for each in self.periods]
 
-    @property
-    def can_win_by_own_interval(self) -> bool:
+    @cached_property
+    def standings(self) -> list[Standings]:
+        """For each measure. Only the reward has the arms' own intervals."""
+        snapshot, own = self.snapshot, None
+        is_randomized = self.periods[0].is_randomized
+        is_level = not (is_randomized or self.drifts or rates_drift(snapshot))
+        if self.has_comparable_totals and (is_randomized or is_level):
+            seen = evidence.all_decisions(evidence.on_basis(snapshot))
+            own = own_intervals(seen, self.standard.confidence, snapshot.experiment.rewards)
+        return [
+            Standings(each.compared, each.as_one() if is_level else None, None if n else own)
+            for n, each in enumerate(self.periods)
+        ]
+
+    @cached_property
+    def has_comparable_totals(self) -> bool:
         """Not if an arm's totals mix two payloads, or exclusions gave the arms other visitors."""
-        is_edited = evidence.active_arms(self.snapshot)[list(self.snapshot.edits)].any()
-        return self.by_arm is not None and not is_edited and not self.snapshot.has_exclusions
+        is_edited = self.active[list(self.snapshot.edits)].any()
+        return not (is_edited or self.snapshot.has_exclusions or self.means.is_boundless)
 
-    @property
-    def winner(self) -> tuple[int, WinnerBasis | None]:
-        return (NOBODY, None) if self.reversal else self._proven
+    def margins(self, measure: int, *, is_early_look: bool = False) -> dict[int, Margin]:
+        """Each arm's over the control, once there is evidence."""
+        experiment, tolerance = self.snapshot.experiment, self.standard.tolerance
+        standings = self.standings[measure]
+        if is_early_look:
+            standings = Standings(self.early_looks[measure].compared)
+        direct, ends = standings.direct, standings.intervals
+        is_telling = direct.is_known | (ends.lower > -tolerance) | (ends.upper < tolerance)
+        shown = is_telling & np.isfinite(ends.upper - ends.lower)
+        shown &= direct.rival == experiment.control_index
+        apart = self.means.estimate[direct.arm] - self.means.estimate[direct.rival]
+        estimates = np.where(direct.is_known, direct.difference, experiment.rewards.scale * apart)
+        return margins_of(standings, shown, estimates, experiment.measures[measure].rewards)
+
+    @cached_property
+    def proven(self) -> int:
+        """The arm that wins, unless a warning holds it back."""
+        return int(self.standings[0].winner(self.active, self.standard.tolerance))
 
     @cached_property
     def leader(self) -> int:
-        """Among the arms that no rival clearly beats, the one with the highest lower end."""
-        best, _ = self._proven
-        if best != NOBODY or not self.snapshot.buckets:
-            return best
-        if self.by_arm is None or not self.can_win_by_own_interval:
-            return self._front_runner
-        among = self._unbeaten if self._unbeaten.any() else self._contenders()
-        return int(intervals.leader(self.by_arm, among))
+        """That arm, or else the one whose weakest comparison is the strongest."""
+        if self.proven != NOBODY or not self.snapshot.buckets:
+            return self.proven
+        direct = self.standings[0].direct
+        scores = direct.least(np.where(direct.is_known, direct.excess(), np.inf), self.active)
+        is_compared = np.isfinite(scores)
+        is_large = self.active.sum() > MOST_ARMS_FOR_ALL_PAIRS and self.has_comparable_totals
+        if is_compared.any() and not is_large:
+            return int(np.where(is_compared, scores, -np.inf).argmax())
+        lower = np.where(self.active, self.means.lower, -np.inf)
+        (best, *tied) = np.flatnonzero(self.active & (lower == lower.max()))
+        return NOBODY if tied or not self.has_comparable_totals else int(best)
 
     @cached_property
-    def reversal(self) -> Reversal | None:
-        rivals = np.setdiff1d(np.flatnonzero(self._contenders()), [self.leader])
-        if self.leader == NOBODY or len(rivals) == 0:
-            return None
-        case = self.periods, self.leader, rivals, self.standard.tolerance
-        beaten = lately_beaten(*case, is_randomized=self.reward.is_randomized)
-        return beaten or fallen_alone(*case, is_winner=self._proven[0] != NOBODY)
+    def rivals(self) -> Mask:
+        """Which comparisons, of any measure, are of the leader against an active arm."""
+        direct = self.standings[0].direct
+        return (direct.arm == self.leader) & self.active[direct.rival]
 
-    def decisions_needed(self, basis: WinnerBasis) -> int | None:
-        """How many more would give a winner on this basis, if estimates and allocation hold."""
-        basis = WinnerBasis.RANDOMIZED if self.snapshot.personalises else basis
-        best, recent = self._front_runner, self.periods.recent_pulls
-        if best == NOBODY or self.reversal or not recent.any():
+    def young_until_ms(self, arm: int) -> int:
+        """When the arm, with its present payload, will have been given for two weeks."""
+        snapshot, cells = self.snapshot, self.snapshot.cells
+        own = (snapshot.buckets[place] for place in np.unique(cells.bucket[cells.arm == arm]))
+        starts = (each.start_ms for each in own if each.first_round > snapshot.edits.get(arm, 0))
+        return next(starts, snapshot.now_ms) + EARLY_DAYS_MS
+
+    def decisions_needed(self) -> int | None:
+        """How many more would make the leader win, if estimates and allocation hold."""
+        snapshot, periods = self.snapshot, self.periods[0]
+        experiment, recent = snapshot.experiment, periods.recent_pulls
+        if self.rivals.sum() < max(self.active.sum() - 1, 1) or not recent.any():
             return None
-        direct = self.reward.adaptive if basis is WinnerBasis.ADAPTIVE else self.reward.on(basis)
-        direct = direct.only((direct.arm == best) & self._contenders(basis)[direct.rival])
-        missing = direct.weight_missing(self.standard.tolerance)
-        if basis is WinnerBasis.ADAPTIVE:
-            weights = pair_weight(recent[:, direct.arm], recent[:, direct.rival])
-            growth = weights.sum(axis=0) / recent.sum()
+        direct, tolerance = periods.compared.only(self.rivals), self.standard.tolerance
+        is_beaten = self.standings[0].intervals.lower[self.rivals] > -tolerance
+        missing = np.where(is_beaten, 0, direct.weight_missing(tolerance))
+        if periods.is_randomized:
+            growth = np.array(experiment.uniform_share / self.active.sum() / 2)
         else:
-            experiment = self.snapshot.experiment
-            growth = experiment.uniform_share / len(experiment.active_arms) / 2
-        with np.errstate(all="ignore"):
-            needed = np.where(missing == 0, 0, missing / growth).max() - self.periods.uncounted
-        return max(math.ceil(needed), 0) if needed < _LONGEST_FORECAST else None
-
-    @cached_property
-    def _proven(self) -> tuple[int, WinnerBasis | None]:
-        tolerance, scale = self.standard.tolerance, self.snapshot.experiment.rewards.scale
-        for basis, direct, by_arm in self._bases():
-            contenders = self._contenders(basis)
-            best = int(winner_on_one_basis(direct, by_arm, contenders, tolerance, scale))
-            if self.harms and contenders.sum() == 1:  # the control
-                best = int(contenders.argmax())
-            is_harmless = all(harm.arm != best for harm in self.harms)
-            # A tolerance may admit worse arms too.
-            if best != NOBODY and is_harmless and self._unbeaten[best]:
-                return best, basis
-        return NOBODY, None
-
-    def _bases(self) -> Iterator[tuple[WinnerBasis, Comparisons, Intervals | None]]:
-        """The bases on which an arm may win, each with its evidence. The stronger comes first."""
-        snapshot, arms = self.snapshot, len(self.snapshot.experiment.arms)
-        is_usable, adaptive = self.can_win_by_own_interval, self.reward.adaptive
-        if snapshot.cells.uniform.any():
-            uniform = evidence.randomized_decisions(snapshot)
-            error = intervals.error_rate(self.standard.confidence, arms)
-            by_arm, _ = intervals.arm_intervals(uniform, error, snapshot.experiment.rewards)
-            is_given = is_usable and bool(uniform.pulls.any())
-            is_confirmed = adaptive.winner(self._contenders(), self.standard.tolerance) != NOBODY
-            direct = self.reward.on(
-                WinnerBasis.RANDOMIZED, 1 if is_confirmed else UNCONFIRMED_ERROR
+            growth = pair_weight(recent[:, direct.arm], recent[:, direct.rival]).sum(axis=0)
+            growth /= recent.sum()
+        rounds = int(snapshot.totals.pulls.sum())
+        if experiment.ignore_missing:
+            growth *= min(
+                snapshot.totals.observations.sum() / max(rounds - periods.uncounted, 1), 1
             )
-            yield WinnerBasis.RANDOMIZED, direct, by_arm if is_given else None
-        if snapshot.buckets and not snapshot.personalises:
-            is_given = is_usable and self.steady
-            yield WinnerBasis.ADAPTIVE, adaptive, self.by_arm if is_given else None
+        with np.errstate(all="ignore"):
+            needed = np.where(missing == 0, 0, missing / growth).max() - periods.uncounted
+        is_near = needed <= _MOST_TIMES_THE_ROUNDS * rounds
+        if is_near and (self.time_for(needed) or 0) <= _LONGEST_FORECAST_MS:
+            return max(math.ceil(needed), 0)
+        return None
 
-    @cached_property
-    def _unbeaten(self) -> Mask:
-        """The contenders that no other clearly beats."""
-        direct, unbeaten = self.reward.adaptive, self._contenders()
-        unbeaten[direct.arm[(direct.intervals.upper < 0) & unbeaten[direct.rival]]] = False
-        return unbeaten
-
-    @cached_property
-    def _front_runner(self) -> int:
-        """The arm whose worst comparison looks best, once all of them have evidence."""
-        direct, contenders = self.reward.adaptive, self._contenders()
-        worst = direct.worst(np.where(direct.is_known, direct.difference, -np.inf), contenders)
-        return int(worst.argmax()) if worst.max() > -np.inf else NOBODY
-
-    def _contenders(self, basis: WinnerBasis = WinnerBasis.ADAPTIVE) -> Mask:
-        """The active arms, less those that this basis shows to harm a guardrail."""
-        contenders, bases = evidence.active_arms(self.snapshot), (basis, WinnerBasis.RANDOMIZED)
-        contenders[[harm.arm for harm in self.harms if harm.basis in bases]] = False
-        return contenders
+    def time_for(self, decisions: float) -> float | None:
+        """The milliseconds that they would take at the last day's pace, if it had any."""
+        snapshot = self.snapshot
+        for bucket, end_ms in zip(snapshot.buckets, snapshot.ends_ms, strict=True):
+            if end_ms > snapshot.now_ms - DAY_MS:
+                made = snapshot.last_round + 1 - bucket.first_round
+                return decisions * (snapshot.now_ms - bucket.start_ms) / made
+        return None

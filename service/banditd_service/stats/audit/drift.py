@@ -22,8 +22,8 @@ _SIGNIFICANCE = 1e-4
 def rates_drift(snapshot: Snapshot) -> bool:
     cells, rewards = final_cells(snapshot), snapshot.experiment.rewards
     tallies, buckets = cells.tallies, len(snapshot.buckets)
-    settled = snapshot.settled
-    usable = settled | (
+    ripe = snapshot.ripe
+    usable = ripe | (
         sum_by(cells.bucket, tallies.observations, buckets)
         >= NEARLY_COMPLETE * sum_by(cells.bucket, tallies.pulls, buckets)
     )
@@ -44,10 +44,10 @@ def rates_drift(snapshot: Snapshot) -> bool:
     if isinstance(rewards, SubGaussian):
         statistic, freedom = _normal_statistic(reported, table(tallies.reward_sum) / rewards.scale)
     else:
-        expired = table((tallies.pulls - tallies.observations) * settled[cells.bucket])
-        total = scaled_total(rewards, table(tallies.reward_sum), reported, expired)
-        pulls = np.maximum(table(tallies.pulls), reported + expired)
-        statistic, freedom = _bounded_statistic(pulls, total, pulls - reported - expired)
+        missing = table((tallies.pulls - tallies.observations) * ripe[cells.bucket])
+        total = scaled_total(rewards, table(tallies.reward_sum), reported, missing)
+        pulls = np.maximum(table(tallies.pulls), reported + missing)
+        statistic, freedom = _bounded_statistic(pulls, total, pulls - reported - missing)
     return freedom > 0 and chi_square_tail(statistic, freedom) < _SIGNIFICANCE
 
 

@@ -1,52 +1,56 @@
 """The audit of a snapshot. Its cost follows arms and buckets, never the number of decisions."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from banditd_service.domain.audit import ArmAudit, Audit, AuditOptions, Estimate
-from banditd_service.domain.experiment import WinnerBasis
+from banditd_service.domain.audit import (
+    ArmAudit,
+    Audit,
+    AuditOptions,
+    Estimate,
+    MetricAudit,
+    TimelinePoint,
+)
 from banditd_service.domain.history import Snapshot, Tallies
 from banditd_service.domain.memory import Memory
-from banditd_service.domain.rewards import SubGaussian
 from banditd_service.pacing import paced
 from banditd_service.stats import model, policies
-from banditd_service.stats.arrays import Floats, Ints, Mask, finite
-from banditd_service.stats.audit import bounds, evidence, regret, warnings
-from banditd_service.stats.audit.contest import Contest
-from banditd_service.stats.audit.costs import Costs, PersonalisedCosts
-from banditd_service.stats.audit.intervals import (
-    NOBODY,
-    Evidence,
-    Intervals,
-    arm_intervals,
-    error_rate,
-)
-from banditd_service.stats.audit.lifts import compared
-from banditd_service.stats.audit.regret import Means
+from banditd_service.stats.arrays import Floats, Ints, finite
+from banditd_service.stats.audit import bounds, evidence, guardrails, regret
+from banditd_service.stats.audit.contest import Contest, Margin
+from banditd_service.stats.audit.drift import rates_drift
+from banditd_service.stats.audit.regret import Costs, stretches
 from banditd_service.stats.audit.segments import breakdown
-from banditd_service.stats.audit.timeline import timeline
+from banditd_service.stats.audit.signs import warnings_of
 from banditd_service.stats.audit.verdict import verdict
+from banditd_service.stats.audit.winner import NOBODY
 from banditd_service.stats.model import Model, Occasion
-from banditd_service.stats.model.plain import scaled
+
+_MAX_POINTS, _MAX_ARMS_IN_TIMELINE = 100, 10
 
 
 def audit(snapshot: Snapshot, options: AuditOptions) -> Audit:
     """Raises InvalidField if `options.true_means` does not fit the experiment."""
-    experiment, totals = snapshot.experiment, snapshot.totals
+    experiment, rounds = snapshot.experiment, int(snapshot.totals.pulls.sum())
     options.check_against(experiment)
     standard = options.standard_for(experiment)
-    rounds, active = int(totals.pulls.sum()), evidence.active_arms(snapshot)
 
-    fair = evidence.of_arms(snapshot)
-    seen = evidence.all_decisions(fair)
-    means, apart, is_boundless = _means(fair, seen, standard.confidence)
-    estimates, intervals = means.estimate, Intervals(means.lower, means.upper)
+    means, first_hour = (
+        regret.means_of(snapshot, standard.confidence),
+        evidence.first_hour(snapshot),
+    )
+    # Exclusions change who gets an arm, and so may part its two intervals under steady rates.
+    is_apart = bool(means.is_apart.any()) and not snapshot.has_exclusions
+    contest = Contest(
+        snapshot, standard, means, is_apart or rates_drift(evidence.of_arms(first_hour))
+    )
 
     truth = _scaled_true_means(snapshot, options)
-    costing = _costing(snapshot, means, standard.confidence)
+    costing = regret.costs_of(snapshot, means, standard.confidence)
     costs = _add_up_stretches(costing, truth)
-    for_gaps = estimates if truth is None else truth
+    for_gaps = means.estimate if truth is None else truth
     theory = bounds.theory(
         experiment,
         for_gaps[costs.last_arms],
@@ -56,77 +60,44 @@ def audit(snapshot: Snapshot, options: AuditOptions) -> Audit:
         was_steered=snapshot.steered_at > 0,
     )
     notes = theory.note(rounds, true_gaps=truth is not None), regret.coverage(snapshot)
-    promised = replace(theory.at(rounds), note=" ".join(notes).strip())
 
-    # Exclusions change who gets an arm, and so may part its two intervals under steady rates.
-    drift = tuple(warnings.drift(fair, apart & (not snapshot.has_exclusions)))
-    contest = Contest(snapshot, standard, None if is_boundless else intervals, steady=not drift)
-    best, basis = contest.winner
-    expired = evidence.expired(snapshot)
-    pending = np.maximum(totals.pulls - totals.observations - expired, 0)
     learnt = _model_of(snapshot)
-    alone = _arms(snapshot, fair, learnt, means, pending, for_gaps, theory, costs.last_arms)
-    segments = tuple(breakdown(snapshot, learnt, standard.confidence))
-    arms = compared(alone, contest.comparers)
-
+    alone = _arms(contest, learnt, for_gaps, theory, costs.last_arms)
     result = Audit(
         rounds=rounds,
-        winner="" if best == NOBODY else arms[best].name,
-        winner_basis=basis,
-        arms=arms,
+        winner="",
+        winner_basis=None,
+        arms=_compared(alone, contest, is_early_look=False),
         regret=costs.regret,
         gain=costs.gain,
         true_regret=None if truth is None else costs.true_regret,
-        bounds=promised,
-        warnings=(
-            *warnings.unknown_units(snapshot),
-            *warnings.no_rewards(snapshot, expired),
-            *warnings.guardrails(contest),
-            *warnings.reversal(contest),
-            *warnings.harmful_arms(contest, arms, segments),
-            *warnings.too_many_values(snapshot),
-            *warnings.edited_arms(snapshot),
-            *drift,
-            *warnings.late_rewards(snapshot),
-            *warnings.late_metrics(snapshot),
-            *warnings.silent_arms(snapshot),
-            *warnings.regret_above_bound(costs.regret, promised),
-            *warnings.policy_advice(experiment, estimates[active], sum(seen.pulls - seen.pending)),
-        ),
-        timeline=timeline(snapshot, costing, theory) if options.include_timeline else (),
+        bounds=replace(theory.at(rounds), note=" ".join(notes).strip()),
+        warnings=(),
+        timeline=tuple(_timeline(snapshot, costing, theory)) if options.include_timeline else (),
         verdict="",
-        leader="" if contest.leader == NOBODY else arms[contest.leader].name,
+        leader="" if contest.leader == NOBODY else alone[contest.leader].name,
         confidence=standard.confidence,
-        decisions_needed=None if basis else contest.decisions_needed(WinnerBasis.ADAPTIVE),
-        segments=segments,
+        decisions_needed=None,
+        segments=tuple(breakdown(snapshot, learnt, standard.confidence)),
+        harms=tuple(guardrails.harms(contest)),
     )
-    if options.include_pending:
-        arms = compared(alone, contest.comparers, is_early_look=True)
-        segments = tuple(breakdown(snapshot, learnt, standard.confidence, is_early_look=True))
-    return replace(result, arms=arms, segments=segments, verdict=verdict(result, contest))
+    result = _judged(result, contest, first_hour)
+    if not options.include_pending:
+        return result
+    segments = tuple(breakdown(snapshot, learnt, standard.confidence, is_early_look=True))
+    return replace(result, arms=_compared(alone, contest, is_early_look=True), segments=segments)
 
 
-def _means(snapshot: Snapshot, seen: Evidence, confidence: float) -> tuple[Means, Mask, bool]:
-    """The means; which arms' two intervals do not meet; whether no arm can have an interval."""
-    measure, arms = snapshot.experiment.measures[0], len(snapshot.experiment.arms)
-    ends, apart = arm_intervals(seen, error_rate(confidence, arms), measure.rewards)
-    # With sigma, a default in place of a reward is not sub-Gaussian noise around the mean.
-    has_defaults = not measure.ignore_missing and bool(evidence.expired(snapshot).any())
-    if is_boundless := has_defaults and isinstance(measure.rewards, SubGaussian):
-        ends, apart = Intervals(np.full(arms, -np.inf), np.full(arms, np.inf)), np.zeros_like(apart)
-    as_seen = scaled(measure.rewards, model.means(measure, snapshot.totals))
-    estimates = np.clip(as_seen, ends.lower, ends.upper)
-    return Means(estimates, ends.lower, ends.upper), apart, is_boundless
-
-
-def _costing(snapshot: Snapshot, means: Means, confidence: float) -> Costs:
-    if not snapshot.is_costed.all():
-        snapshot = evidence.costed(snapshot)
-        fair = evidence.of_arms(snapshot)
-        means, *_ = _means(fair, evidence.all_decisions(fair), confidence)
-    if not snapshot.personalises:
-        return Costs(snapshot, means)
-    return PersonalisedCosts(snapshot, means, error_rate(confidence, len(means.estimate)))
+def _judged(figures: Audit, contest: Contest, first_hour: Snapshot) -> Audit:
+    """With its warnings, and the winner or a forecast unless one of them holds that back."""
+    result = replace(figures, warnings=warnings_of(figures, contest, first_hour))
+    is_free = not any(each.holds_winner_back for each in result.warnings)
+    if is_free and contest.proven == NOBODY:
+        result = replace(result, decisions_needed=contest.decisions_needed())
+    elif is_free:
+        basis = contest.snapshot.experiment.basis
+        result = replace(result, winner=result.leader, winner_basis=basis)
+    return replace(result, verdict=verdict(result, contest))
 
 
 def _model_of(snapshot: Snapshot) -> Model:
@@ -156,7 +127,7 @@ class _Totals:
 def _add_up_stretches(costs: Costs, truth: Floats | None) -> _Totals:
     snapshot, lost, won, truly_lost = costs.snapshot, Estimate(), Estimate(), 0.0
     arms, served = np.flatnonzero(evidence.active_arms(snapshot)), 0
-    for stretch in paced(evidence.stretches(snapshot)):
+    for stretch in paced(stretches(snapshot)):
         arms, served = stretch.arms, served + 1
         lost += costs.regret(stretch)
         won += costs.gain(stretch)
@@ -167,18 +138,13 @@ def _add_up_stretches(costs: Costs, truth: Floats | None) -> _Totals:
 
 
 def _arms(
-    snapshot: Snapshot,
-    fair: Snapshot,
-    learnt: Model,
-    means: Means,
-    pending: Ints,
-    for_gaps: Floats,
-    theory: bounds.Theory,
-    theory_arms: Ints,
+    contest: Contest, learnt: Model, for_gaps: Floats, theory: bounds.Theory, theory_arms: Ints
 ) -> tuple[ArmAudit, ...]:
-    experiment, totals = snapshot.experiment, snapshot.totals
+    snapshot, means, active = contest.snapshot, contest.means, contest.active
+    experiment, totals, fair = snapshot.experiment, snapshot.totals, evidence.of_arms(snapshot)
     rewards, rounds = experiment.rewards, int(totals.pulls.sum())
-    active = evidence.active_arms(snapshot)
+    expired = evidence.unrewarded(snapshot, snapshot.settled)
+    pending = np.maximum(totals.pulls - totals.observations - expired, 0)
 
     mean = model.means(experiment.measures[0], totals)
     ends = rewards.offset + rewards.scale * np.array([means.lower, means.upper])
@@ -210,3 +176,60 @@ def _arms(
         )
         for i, arm in enumerate(paced(experiment.arms))
     )
+
+
+def _compared(
+    arms: Sequence[ArmAudit], contest: Contest, *, is_early_look: bool
+) -> tuple[ArmAudit, ...]:
+    """The arms with their margins and metrics filled in."""
+    snapshot = contest.snapshot
+
+    def of_metric(number: int) -> Iterator[MetricAudit]:
+        measure, margins = snapshot.experiment.measures[number], all_margins[number]
+        tallies = evidence.by_arm(snapshot, snapshot.cells_of(number))
+        columns = (
+            model.means(measure, tallies),
+            tallies.observations,
+            snapshot.extras.clipped[number],
+        )
+        for arm, (mean, *counts) in enumerate(zip(*(c.tolist() for c in columns), strict=True)):
+            yield MetricAudit(measure.metric, measure.held(mean), *counts, *margins.get(arm, ()))
+
+    measures = range(len(snapshot.experiment.measures))
+    all_margins = [contest.margins(n, is_early_look=is_early_look) for n in measures]
+    by_arm = enumerate(zip(arms, *map(of_metric, measures[1:]), strict=True))
+    return tuple(
+        replace(arm, **all_margins[0].get(at, Margin())._asdict(), metrics=tuple(metrics))
+        if metrics or at in all_margins[0]
+        else arm
+        for at, (arm, *metrics) in paced(by_arm)
+    )
+
+
+def _timeline(snapshot: Snapshot, costs: Costs, theory: bounds.Theory) -> Iterator[TimelinePoint]:
+    """A point at the end of each bucket, or of evenly spaced ones, judged by today's intervals."""
+    buckets, arms = snapshot.buckets, snapshot.experiment.arms
+    scale = snapshot.experiment.rewards.scale
+    points = min(len(buckets), _MAX_POINTS)
+    stops = {(point + 1) * len(buckets) // points - 1 for point in range(points)}
+    shown = np.sort(np.argsort(-snapshot.totals.pulls, kind="stable")[:_MAX_ARMS_IN_TIMELINE])
+
+    past_pulls, past_regret, past_even = np.zeros(len(arms)), Estimate(), Estimate()
+    both = zip(stretches(snapshot, stops), stretches(costs.snapshot, stops), strict=True)
+    for stretch, its_costed in paced(both):
+        pulls = past_pulls.copy()
+        pulls[stretch.arms] += stretch.pulls
+        lost = past_regret + costs.regret(its_costed)
+        even = past_even + costs.even_split_regret(its_costed)
+        if stretch.bucket in stops:
+            rounds = int(pulls.sum())
+            yield TimelinePoint(
+                time_ms=snapshot.ends_ms[stretch.bucket],
+                rounds=rounds,
+                pulls={arms[arm].name: int(pulls[arm]) for arm in shown},
+                regret=lost * scale,
+                even_split_regret=even * scale,
+                bounds=theory.at(rounds),
+            )
+        if stretch.complete:
+            past_pulls, past_regret, past_even = pulls, lost, even

@@ -1,61 +1,66 @@
-"""Which arms are clearly worse than the control on a guardrail metric, and which look it."""
+"""Which arms harm a guardrail, and whether the arm that would win has been shown to be safe."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 
-from banditd_service.domain.experiment import Metric, WinnerBasis
-from banditd_service.stats.audit.comparer import Comparer
+import numpy as np
+
+from banditd_service.domain.audit import Harm
+from banditd_service.domain.experiment import Metric
+from banditd_service.stats.arrays import Floats, Mask, sum_by
 from banditd_service.stats.audit.comparisons import Comparisons
-from banditd_service.stats.audit.evidence import active_arms
+from banditd_service.stats.audit.contest import Contest
 
-_SUSPICIOUS = 1.645  # standard errors, which an equal arm exceeds at one look in twenty
-
-
-@dataclass(frozen=True, slots=True)
-class Harm:
-    """An arm that is clearly worse than the control on a guardrail.
-
-    It has no basis if only an early look at the reports so far shows it. That keeps the arm from
-    winning, since a reward may be final long before a refund is. But it does not take the arm out
-    of the others' way, since an early look favours whichever arm's reports come later.
-    """
-
-    arm: int
-    metric: Metric
-    basis: WinnerBasis | None  # the strongest that shows it
-    shown_by: Comparer
+_SUSPICIOUS = 1.645  # standard errors, which an arm at the margin exceeds at one look in twenty
 
 
-def harms(comparers: Iterable[Comparer]) -> Iterator[Harm]:
+def guardrails(contest: Contest) -> Iterator[tuple[int, Metric]]:
+    """Each with the number of its measure."""
+    metrics = enumerate(contest.snapshot.experiment.metrics, 1)
+    return ((number, metric) for number, metric in metrics if metric.guardrail)
+
+
+def harms(contest: Contest) -> Iterator[Harm]:
     """In the order of the metrics, and for each in the order of the arms."""
-    for comparer in comparers:
-        metric = comparer.snapshot.experiment.metrics[comparer.measure - 1]
-        if not metric.guardrail:
+    experiment = contest.snapshot.experiment
+    for number, metric in guardrails(contest):
+        compared = contest.periods[number].compared
+        is_harm = _is_worse(compared, metric, metric.margin)
+        is_harm &= contest.active[compared.arm] & (compared.rival == experiment.control_index)
+        if not is_harm.any():
             continue
-        counted = _harming(comparer, comparer.adaptive, metric)
-        randomized = _harming(comparer, comparer.on(WinnerBasis.RANDOMIZED), metric)
-        for arm in sorted(counted | _harming(comparer, comparer.early_look, metric)):
-            basis = WinnerBasis.RANDOMIZED if arm in randomized else WinnerBasis.ADAPTIVE
-            yield Harm(arm, metric, basis if arm in counted else None, comparer)
+        # Selling more brings more refunds, unless the metric is a mean over the buyers.
+        is_explained = np.zeros_like(is_harm)
+        if metric.lower_is_better and not (metric.per_reward or metric.ignore_missing):
+            own, other = contest.early_looks[0].compared.means
+            with np.errstate(all="ignore"):
+                lift = np.where(own > other, (own - other) / np.abs(other), 0)
+                is_explained = ~_is_worse(compared, metric, lift)
+        for arm, by_sales in sorted(zip(compared.arm[is_harm], is_explained[is_harm], strict=True)):
+            is_pardoned = metric.name in experiment.arms[arm].pardoned
+            yield Harm(experiment.arms[arm].name, metric.name, bool(by_sales), is_pardoned)
 
 
-def suspected(comparers: Iterable[Comparer], arm: int) -> Metric | None:
-    """The first guardrail on which the reports so far make the arm look worse. It is no proof."""
-    for comparer in comparers:
-        experiment = comparer.snapshot.experiment
-        metric = experiment.metrics[comparer.measure - 1]
-        if not metric.guardrail:
-            continue
-        seen = comparer.early_look
-        scores = seen.only((seen.arm == arm) & (seen.rival == experiment.control_index)).z_scores
-        if ((scores if metric.lower_is_better else -scores) > _SUSPICIOUS).any():
-            return metric
-    return None
+def looks_harmful(contest: Contest, number: int, metric: Metric) -> bool:
+    """Whether the reports so far make the leader look worse than the margin. It is no proof."""
+    seen, control = contest.early_looks[number].compared, contest.snapshot.experiment.control_index
+    seen = seen.only((seen.arm == contest.leader) & (seen.rival == control))
+    return bool(_is_worse(seen, metric, metric.margin, _SUSPICIOUS).any())
 
 
-def _harming(comparer: Comparer, comparisons: Comparisons, metric: Metric) -> set[int]:
-    experiment, ends = comparer.snapshot.experiment, comparisons.intervals
-    is_worse = ends.lower > 0 if metric.lower_is_better else ends.upper < 0
-    is_worse &= comparisons.rival == experiment.control_index
-    is_worse &= active_arms(comparer.snapshot)[comparisons.arm]
-    return set(comparisons.arm[is_worse].tolist())
+def is_awaited(contest: Contest, number: int) -> bool:
+    """Whether most decisions may still get a report of this measure."""
+    snapshot, cells = contest.snapshot, contest.snapshot.cells_of(number)
+    is_done = contest.periods[number].nearly_complete(snapshot.settled)
+    decisions = sum_by(cells.bucket, cells.tallies.pulls, len(is_done))
+    return bool(decisions[~is_done].sum() >= decisions[is_done].sum())
+
+
+def _is_worse(
+    compared: Comparisons, metric: Metric, share: Floats | float, errors: float | None = None
+) -> Mask:
+    """Than the rival, by over this share of its mean: by the interval, or by so many errors."""
+    side = 1 if metric.lower_is_better else -1
+    is_worse = side * compared.excess(side * share) > (errors or compared.boundary)
+    if compared.if_unreported:
+        return is_worse & _is_worse(compared.if_unreported, metric, share)
+    return is_worse

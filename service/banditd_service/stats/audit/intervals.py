@@ -1,7 +1,7 @@
-"""Confidence sequences for scaled means, and the leader and winner that they show.
+"""Each arm's own interval: confidence sequences for scaled means.
 
-Both are Robbins's method of mixtures, which holds at all times at once, so an audit may be read as
-often as anyone likes. All is vectorised over leading axes, for simulations.
+Both kinds are Robbins's method of mixtures, which holds at all times at once, so an audit may be
+read as often as anyone likes. All is vectorised over leading axes, for simulations.
 """
 
 import math
@@ -10,10 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from banditd_service.domain.rewards import Bounded, Rewards
-from banditd_service.stats.arrays import Floats, Ints, Mask
+from banditd_service.stats.arrays import Floats, Mask
 from banditd_service.stats.divergence import kl_lower, kl_upper
-
-NOBODY = -1
 
 _NORMAL_PRIOR_PULLS = 100
 
@@ -31,10 +29,10 @@ class Evidence:
     """What some decisions have shown of each arm, in scaled rewards."""
 
     pulls: Floats
-    pending: Floats  # pulls that have no reward and may still get one
-    total: Floats  # over the other pulls, with the default for those that expired
-    settled_pulls: Floats
-    settled_total: Floats
+    pending: Floats  # pulls that have no reward and are not yet ripe
+    total: Floats  # over the other pulls, with the default for those that have no reward
+    ripe_pulls: Floats
+    ripe_total: Floats
 
 
 def error_rate(confidence: float, arms: int) -> float:
@@ -43,24 +41,24 @@ def error_rate(confidence: float, arms: int) -> float:
 
 
 def arm_intervals(evidence: Evidence, error: float, rewards: Rewards) -> tuple[Intervals, Mask]:
-    """Each arm's interval, and whether its settled and bracket intervals contradict each other.
+    """Each arm's interval, and whether its ripe and bracket intervals contradict each other.
 
     The policy's own mean is biased while rewards are pending, so the interval is the overlap of
-    two that are not: that of the settled decisions, and a bracket over all decisions that allows
+    two that are not: that of the ripe decisions, and a bracket over all decisions that allows
     for every value of the pending ones. Where the two do not meet, it is the bracket.
     """
     pulls, total, pending = evidence.pulls, evidence.total, evidence.pending
     if isinstance(rewards, Bounded):
-        settled = _bounded_interval(evidence.settled_pulls, evidence.settled_total, error)
+        ripe = _bounded_interval(evidence.ripe_pulls, evidence.ripe_total, error)
         bracket = Intervals(
             kl_lower(*_mean_and_radius(pulls, total, error)),
             kl_upper(*_mean_and_radius(pulls, total + pending, error)),
         )
     else:
-        settled = _sub_gaussian_interval(evidence.settled_pulls, evidence.settled_total, error)
+        ripe = _sub_gaussian_interval(evidence.ripe_pulls, evidence.ripe_total, error)
         bracket = _sub_gaussian_interval(np.where(pending > 0, 0, pulls), total, error)
-    lower = np.maximum(settled.lower, bracket.lower)
-    upper = np.minimum(settled.upper, bracket.upper)
+    lower = np.maximum(ripe.lower, bracket.lower)
+    upper = np.minimum(ripe.upper, bracket.upper)
     apart = lower > upper
     return (
         Intervals(np.where(apart, bracket.lower, lower), np.where(apart, bracket.upper, upper)),
@@ -96,20 +94,3 @@ def _mean_and_radius(pulls: Floats, total: Floats, error: float) -> tuple[Floats
 
 def _x_log_x(x: Floats) -> Floats:
     return x * np.log(np.where(x > 0, x, 1))
-
-
-def leader(intervals: Intervals, active: Mask) -> Ints:
-    """The active arm with the highest lower end, or NOBODY if several share it."""
-    lower = np.where(active, intervals.lower, -np.inf)
-    at_top = active & (lower == lower.max(axis=-1, keepdims=True))
-    return np.where(at_top.sum(axis=-1) == 1, at_top.argmax(axis=-1), NOBODY)
-
-
-def winner(intervals: Intervals, active: Mask, tolerance: float) -> Ints:
-    """The active arm with the highest lower end, if no rival can beat it by the tolerance."""
-    lower = np.where(active, intervals.lower, -np.inf)
-    best = lower.argmax(axis=-1)
-    rivals = active & (np.arange(lower.shape[-1]) != best[..., np.newaxis])
-    threat = np.where(rivals, intervals.upper, -np.inf).max(axis=-1)
-    certain = rivals.any(axis=-1) & (lower.max(axis=-1) > threat - tolerance)
-    return np.where(certain, best, NOBODY)

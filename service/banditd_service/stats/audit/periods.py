@@ -1,52 +1,44 @@
-"""A snapshot's cells as periods, and the sums that those give each pair of arms.
-
-Sums are kept in four sets: over all decisions or the uniform ones, in short or in long periods. A
-long period is a bucket of over an hour, as a huge experiment has, or one from an earlier release.
-A folded row holds its set's number, counting on through the measures, the pair's two arms, and
-their sums. With segments only the uniform decisions are in any set.
+"""A snapshot's cells as periods, and the comparisons that those give each pair of arms.
 
 Decisions are compared only within a *stratum*: those of one period that have the same exclusions.
 In folded buckets that have merged, a group may hold two sets, but no winner rests on those.
+
+Folded sums are kept in four sets: over all decisions or the uniform ones, in short or in long
+periods. A long period is a bucket of over an hour, as a huge experiment has, or one of format 1.
+A folded row holds its set's number, counting on through the measures, the pair's two arms, and
+their sums.
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
 
 import numpy as np
 
+from banditd_service.domain.audit import Standard
+from banditd_service.domain.experiment import WinnerBasis
 from banditd_service.domain.history import (
     FOLDED_SETS,
     LONGEST_PERIOD_MS,
     UNMATCHED,
+    Cells,
     Snapshot,
     period_decisions,
 )
 from banditd_service.pacing import paced
 from banditd_service.stats.arrays import Floats, Ints, Mask, Numbers, sum_by
-from banditd_service.stats.audit.comparisons import (
-    SUMS,
-    Moments,
-    pair_sums,
-    pairs_to_compare,
-    pairs_with,
-)
-from banditd_service.stats.audit.evidence import (
-    NEARLY_COMPLETE,
-    active_arms,
-    fewest_to_count_early,
-    final_cells,
-    only,
-)
+from banditd_service.stats.audit import comparisons, evidence
+from banditd_service.stats.audit.comparisons import SUMS, Comparisons, Moments, pair_sums
 
-_SHORT, _SHORT_UNIFORM, _LONG, _LONG_UNIFORM = range(FOLDED_SETS)
+_UNIFORM, _LONG = 1, 2  # added up, the number of a set
 
 _RECENT_SHARE = 0.1
 _VALUES_AT_ONCE = 10_000  # strata × pairs
 
 
 class Pending(Enum):
-    """What becomes of decisions that have no reward yet."""
+    """What becomes of decisions that are not ripe."""
 
     LEFT_OUT = auto()  # only nearly complete periods count, without their few pending decisions
     AT_DEFAULT = auto()  # the same periods count, and those decisions are worth the default
@@ -59,190 +51,234 @@ def fold(snapshot: Snapshot) -> Floats:
     return np.concatenate([Periods(snapshot, measure=number).fold() for number in measures])
 
 
+@dataclass(frozen=True)
 class Periods:
-    def __init__(
-        self, snapshot: Snapshot, pending: Pending = Pending.LEFT_OUT, measure: int = 0
-    ) -> None:
-        self._snapshot, self._pending = snapshot, pending
-        self._first_set = FOLDED_SETS * measure
-        self._measure = snapshot.experiment.measures[measure]
-        is_early = pending is Pending.ALL_AT_DEFAULT
-        self._cells = snapshot.cells_of(measure) if is_early else final_cells(snapshot, measure)
-        if snapshot.personalises:
-            self._cells = only(self._cells, self._cells.uniform)
-        experiment, periods = snapshot.experiment, snapshot.periods
-        self._arms = len(experiment.arms)
-        self.pairs = pairs_to_compare(active_arms(snapshot), experiment.control_index)
+    """Of the decisions on the experiment's basis."""
 
-        firsts = [snapshot.buckets[period.start] for period in periods]
-        ends = np.array([snapshot.ends_ms[period[-1]] for period in periods])
-        self._first_rounds = np.array([bucket.first_round for bucket in firsts])
-        self._is_long = ends - [bucket.start_ms for bucket in firsts] > LONGEST_PERIOD_MS
-        # Strata are in the order of their periods, and each period's first has no exclusions.
-        period_of = np.repeat(np.arange(len(periods)), [len(each) for each in periods])
-        groups = int(self._cells.group.max(initial=0)) + 1
-        of_cell = period_of[self._cells.bucket] * groups + self._cells.group
-        strata = np.union1d(np.arange(len(periods)) * groups, of_cell)
-        self._stratum_of = strata.searchsorted(of_cell)
-        self._period, self._group = np.divmod(strata, groups)
-        self._edits = np.zeros(self._arms, dtype=np.int64)
-        self._edits[list(snapshot.edits)] = list(snapshot.edits.values())
+    snapshot: Snapshot
+    standard: Standard = Standard()  # noqa: RUF009 (a tuple)
+    measure: int = 0
+    pending: Pending = Pending.LEFT_OUT
+    drifts: bool = False
+    other: Cells | None = None  # in place of the measure's: values that are 0 unless reported
 
-    def adaptive(self, *, steady: bool) -> Floats:
-        """The sums over all decisions. If rates move, a long period gives only its uniform ones."""
-        sums: Floats = self._sets[_SHORT] + self._sets[_LONG if steady else _LONG_UNIFORM]
-        return sums
+    @cached_property
+    def compared(self) -> Comparisons:
+        """If rates move, a long period gives only its uniform decisions."""
+        short = _UNIFORM * self.is_randomized
+        long = _LONG + _UNIFORM * (self.is_randomized or self.drifts)
+        compared = self._both_ways(self._set(short, np.inf) + self._set(long, np.inf))
+        cells = self._cells
+        lacks_reports = cells.tallies.pulls > cells.tallies.observations
+        if self._has_default and (lacks_reports & self._is_left_out)[self._counts].any():
+            other = replace(self, pending=Pending.AT_DEFAULT).compared
+            return replace(compared, if_unreported=other)
+        return compared
 
-    def randomized(self) -> Floats:
-        sums: Floats = self._sets[_SHORT_UNIFORM] + self._sets[_LONG_UNIFORM]
-        return sums
-
-    def as_one(self) -> Floats:
-        """The sums if all periods were one."""
-        merged = np.zeros((self._group.max(initial=0) + 1, 3, self._arms))
-        np.add.at(merged, self._group, np.stack(self.moments, axis=1))
-        return self._add_up(Moments(*merged.transpose(1, 0, 2)), merged[:, 0].sum(axis=1) > 0)
+    def as_one(self) -> Comparisons:
+        """As if all periods were one."""
+        groups = self._strata[1]
+        merged = np.zeros((groups.max(initial=0) + 1, *np.shape(self.moments)[::2]))
+        np.add.at(merged, groups, np.stack(self.moments, axis=1))
+        return self._both_ways(self._add_up(merged.transpose(1, 0, 2)[:, merged.any(axis=(1, 2))]))
 
     def fold(self) -> Floats:
-        sets = self._sets_before(self._snapshot.foldable_before)
+        before = self.snapshot.foldable_before
+        sets = np.array([self._set(number, before) for number in range(FOLDED_SETS)])
         which, pair = np.nonzero(sets[:, 0])
-        return np.column_stack(
-            [self._first_set + which, *self.pairs[:, pair], sets[which, :, pair]]
-        )
+        numbers = FOLDED_SETS * self.measure + which
+        return np.column_stack([numbers, *self._pairs[:, pair], sets[which, :, pair]])
 
-    def latest_sums(self, arm: int, rivals: Ints) -> Iterator[tuple[Ints, Floats]]:
-        """For some rivals at a time, their sums against the arm over the last 1, 2, … periods."""
-        step, ends_period = max(1, _VALUES_AT_ONCE // len(self._group)), self._group[::-1] == 0
-        for start in paced(range(0, len(rivals), step)):
-            some = rivals[start : start + step]
-            moments = Moments(*(each[::-1, np.append(some, arm)] for each in self.moments))
-            pairs = pairs_with(len(some), np.arange(len(some)))[::-1]
-            yield some, pair_sums(moments, pairs).cumsum(axis=1)[:, ends_period]
-
-    def decisions_since(self, periods_ago: int) -> int:
-        return int(self._snapshot.last_round + 1 - self._first_rounds[-1 - periods_ago])
+    def splits(self, arm: int, rivals: Ints) -> Iterator[tuple[Comparisons, Comparisons]]:
+        """The arm against some rivals at a time: before each period but the first, and from it on."""
+        starts = np.flatnonzero(self._strata[1] == 0)[1:]
+        step = max(1, _VALUES_AT_ONCE // len(self._strata[1]))
+        for first in paced(range(0, len(rivals), step)):
+            some = rivals[first : first + step]
+            moments = Moments(*(each[:, np.append(some, arm)] for each in self.moments))
+            sums = pair_sums(moments, comparisons.pairs_with(len(some), np.arange(len(some))))
+            sides = sums.cumsum(axis=1)[:, starts - 1], sums[:, ::-1].cumsum(axis=1)[:, -1 - starts]
+            arms = np.full_like(some, arm), some
+            before, after = (Comparisons(*arms, s, self._error, self.is_randomized) for s in sides)
+            yield before, after
 
     @cached_property
     def moments(self) -> Moments:
-        """Of all decisions that count, by stratum and arm."""
-        return self._moments(np.full(len(self._cells.arm), True))
+        """Of the decisions that count, by stratum and arm."""
+        return self._moments(only_uniform=self.is_randomized)
 
     def moments_in_usual_group(self, arm: int) -> Moments:
         """By period and arm, for the exclusions under which this arm was mostly given of late."""
-        own = self.moments.n[:, arm]
+        own, (period, group, _) = self.moments.n[:, arm], self._strata
         is_recent = own[::-1].cumsum()[::-1] - own <= _RECENT_SHARE * own.sum()
-        is_usual = self._group == np.bincount(self._group, own * is_recent).argmax()
-        table = np.zeros((3, len(self._first_rounds), self._arms))
-        table[:, self._period[is_usual]] = np.array(self.moments)[:, is_usual]
+        is_usual = group == np.bincount(group, own * is_recent).argmax()
+        table = np.zeros((3, len(self.snapshot.periods), self._arms))
+        table[:, period[is_usual]] = np.array(self.moments)[:, is_usual]
         return Moments(*table)
 
-    @cached_property
-    def counts_pending(self) -> bool:
-        """Whether a period that counts still lacks a reward that would have a default."""
-        cells = self._cells
-        rows = (self._counted & ~self._snapshot.settled)[cells.bucket] & self._has_default
-        return bool((cells.tallies.pulls > cells.tallies.observations)[rows].any())
+    @property
+    def is_randomized(self) -> bool:
+        return self.snapshot.experiment.basis is WinnerBasis.RANDOMIZED
 
     @property
-    def has_long(self) -> bool:
-        return bool(self._sets[_LONG].any())
+    def is_long(self) -> Mask:
+        """For each period."""
+        starts, ends = self.snapshot.period_spans_ms
+        is_long: Mask = ends - starts > LONGEST_PERIOD_MS
+        return is_long
 
     @cached_property
     def uncounted(self) -> int:
         """How many decisions are in periods that do not count yet."""
-        cells = self._snapshot.cells
-        return int(cells.tallies.pulls[~self._counted[cells.bucket]].sum())
+        return int(self.snapshot.cells.tallies.pulls[~self._counts].sum())
 
     @cached_property
     def recent_pulls(self) -> Floats:
         """By stratum and arm, for the latest tenth or so of the decisions with the present arms."""
-        snapshot = self._snapshot
+        snapshot = self.snapshot
         rounds, stretch = snapshot.last_round, len(snapshot.experiment.arm_changes)
         since = rounds - max(period_decisions(self._arms), _RECENT_SHARE * rounds)
         stretches = np.array([snapshot.buckets[each.start].stretch for each in snapshot.periods])
         is_recent = (np.append(self._first_rounds, np.inf)[1:] > since + 1) & (stretches == stretch)
-        pulls: Floats = self._table(snapshot.cells.tallies.pulls)[is_recent[self._period]]
+        pulls: Floats = self._table(snapshot.cells.tallies.pulls)[is_recent[self._strata[0]]]
         return pulls
 
-    @property
-    def _has_default(self) -> bool:
-        return not self._measure.ignore_missing
-
-    @cached_property
-    def _sets(self) -> Floats:
-        return self._sets_before(np.inf)
-
-    def _sets_before(self, round_: float) -> Floats:
-        sets, first = self._folded(), self._first_rounds
-        wanted = (first >= self._snapshot.folded_before) & (first < round_)
-        short = (wanted & ~self._is_long)[self._period]
-        long = (wanted & self._is_long)[self._period]
-        sets[_SHORT] += self._add_up(self.moments, short)
-        sets[_LONG] += self._add_up(self.moments, long)
-        if (is_uniform := self._cells.uniform).any():
-            uniform = self._moments(is_uniform)
-            sets[_SHORT_UNIFORM] += self._add_up(uniform, short)
-            sets[_LONG_UNIFORM] += self._add_up(uniform, long)
-        return sets
-
-    def _folded(self) -> Floats:
-        """The stored sums, less the pairs that are no longer compared or have an edited arm."""
-        rows = self._snapshot.folded - np.eye(1, 3 + SUMS) * self._first_set
-        rows = rows[(rows[:, 0] >= 0) & (rows[:, 0] < FOLDED_SETS)]
-        which, first, second = rows[:, :3].astype(np.int64).T
-        keys, compared = first * self._arms + second, self.pairs[0] * self._arms + self.pairs[1]
-        last_edit = np.maximum(self._edits[first], self._edits[second])
-        kept = np.isin(keys, compared) & (last_edit < self._snapshot.folded_before)
-        sets = np.zeros((FOLDED_SETS, SUMS, len(compared)))
-        sets[which[kept], :, compared.searchsorted(keys[kept])] = rows[kept, 3:]
-        return sets
-
-    def _add_up(self, moments: Moments, wanted: Mask) -> Floats:
-        strata, sums = np.flatnonzero(wanted), np.zeros((SUMS, self.pairs.shape[1]))
-        step = max(1, _VALUES_AT_ONCE // self.pairs.shape[1])
-        for start in paced(range(0, len(strata), step)):
-            some = Moments(*(each[strata[start : start + step]] for each in moments))
-            sums += pair_sums(some, self.pairs).sum(axis=1)
-        return sums
-
-    def _moments(self, rows: Mask) -> Moments:
-        snapshot, default = self._snapshot, self._measure.rewards.default
-        cells, tallies = self._cells, self._cells.tallies
-        first_rounds = np.array([bucket.first_round for bucket in snapshot.buckets])
-        is_current = first_rounds[cells.bucket] > self._edits[cells.arm]
-        rows = rows & is_current & (cells.group != UNMATCHED) & self._counted[cells.bucket]
-        is_final = snapshot.settled[cells.bucket] | (self._pending is not Pending.LEFT_OUT)
-        defaults = (
-            np.maximum(tallies.pulls - tallies.observations, 0) * is_final * self._has_default
-        )
-        return Moments(
-            self._table(rows * (tallies.observations + defaults)),
-            self._table(rows * (tallies.reward_sum + defaults * default)),
-            self._table(rows * (cells.squares + defaults * default**2)),
-        )
-
-    @cached_property
-    def _counted(self) -> Mask:
-        """Whether each bucket counts.
-
-        A period counts from its start to the last bucket at which it is settled or nearly complete.
-        """
-        snapshot, cells = self._snapshot, self._cells
-        counted = snapshot.settled | (self._pending is Pending.ALL_AT_DEFAULT)
+    def nearly_complete(self, is_done: Mask) -> Mask:
+        """For each bucket, whether it is done, or its period nearly has all reports up to there."""
+        snapshot, cells, is_done = self.snapshot, self._cells, is_done.copy()
+        if evidence.may_grow(snapshot, self.measure):
+            return is_done
         pulls, reported = (
-            sum_by(cells.bucket, each, len(counted)) * ~counted
-            for each in (cells.tallies.pulls, cells.tallies.observations)
+            (sum_by(cells.bucket, each, len(is_done)) * ~is_done).tolist()
+            for each in snapshot.cells_of(self.measure).tallies.columns[:2]
         )
-        fewest = fewest_to_count_early(pulls.sum(), reported.sum())
+        fewest = evidence.fewest_to_count_early(sum(pulls), sum(reported))
         for period in paced(snapshot.periods):
             made = rewarded = 0.0
             for place in period:
                 made, rewarded = made + pulls[place], rewarded + reported[place]
-                if made >= fewest and rewarded >= NEARLY_COMPLETE * made:
-                    counted[period.start : place + 1] = True
-        return counted
+                if made >= fewest and rewarded >= evidence.NEARLY_COMPLETE * made:
+                    is_done[period.start : place + 1] = True
+        return is_done
+
+    @cached_property
+    def counted(self) -> Mask:
+        """For each bucket."""
+        if self.pending is Pending.ALL_AT_DEFAULT:
+            return np.ones_like(self.snapshot.ripe)
+        return self.nearly_complete(self.snapshot.ripe)
+
+    @cached_property
+    def _cells(self) -> Cells:
+        if self.pending is Pending.ALL_AT_DEFAULT:
+            return self.other or self.snapshot.cells_of(self.measure)
+        return evidence.final_cells(self.snapshot, self.measure)
+
+    @cached_property
+    def _strata(self) -> tuple[Ints, Ints, Ints]:
+        """Each stratum's period and group, and each cell's stratum.
+
+        They are in the order of their periods, and each period's first has no exclusions.
+        """
+        periods, cells = self.snapshot.periods, self._cells
+        period_of = np.repeat(np.arange(len(periods)), list(map(len, periods)))
+        groups = int(cells.group.max(initial=0)) + 1
+        of_cell = period_of[cells.bucket] * groups + cells.group
+        strata = np.union1d(np.arange(len(periods)) * groups, of_cell)
+        return strata // groups, strata % groups, strata.searchsorted(of_cell)
+
+    def _set(self, number: int, before: float) -> Floats:
+        """One set's sums, folded or not, for the periods before a round."""
+        first, only_uniform = self._first_rounds, bool(number & _UNIFORM)
+        is_unfolded = (first >= self.snapshot.folded_before) | bool(self.other)
+        wanted = is_unfolded & (first < before) & (self.is_long == bool(number & _LONG))
+        sums = np.zeros((SUMS, self._pairs.shape[1])) if self.other else self._folded(number)
+        if wanted.any():
+            is_usual = only_uniform == self.is_randomized
+            moments = self.moments if is_usual else self._moments(only_uniform)
+            sums += self._add_up(np.array(moments)[:, wanted[self._strata[0]]])
+        return sums
+
+    def _folded(self, number: int) -> Floats:
+        """The stored sums, less the pairs that are no longer compared or have an edited arm."""
+        rows, pairs, arms = self.snapshot.folded, self._pairs, self._arms
+        rows = rows[rows[:, 0] == FOLDED_SETS * self.measure + number]
+        first, second = rows[:, 1:3].astype(np.int64).T
+        keys, compared = first * arms + second, pairs[0] * arms + pairs[1]
+        last_edit = np.maximum(self._edits[first], self._edits[second])
+        kept = np.isin(keys, compared) & (last_edit < self.snapshot.folded_before)
+        sums = np.zeros((SUMS, len(compared)))
+        sums[:, compared.searchsorted(keys[kept])] = rows[kept, 3:].T
+        return sums
+
+    def _add_up(self, moments: Floats) -> Floats:
+        sums = np.zeros((SUMS, self._pairs.shape[1]))
+        step = max(1, _VALUES_AT_ONCE // self._pairs.shape[1])
+        for start in paced(range(0, moments.shape[1], step)):
+            sums += pair_sums(Moments(*moments[:, start : start + step]), self._pairs).sum(axis=1)
+        return sums
+
+    def _both_ways(self, sums: Floats) -> Comparisons:
+        return Comparisons.both_ways(
+            self._pairs, sums, self._error, is_randomized=self.is_randomized
+        )
+
+    def _moments(self, only_uniform: bool) -> Moments:
+        cells, (pulls, observations, sums) = self._cells, self._cells.tallies.columns
+        first_rounds = np.array([bucket.first_round for bucket in self.snapshot.buckets])
+        rows = self._counts & (first_rounds[cells.bucket] > self._edits[cells.arm])
+        rows &= (cells.group != UNMATCHED) & (cells.uniform | (not only_uniform))
+        defaults = np.maximum(pulls - observations, 0) * ~self._is_left_out * self._has_default
+        default = (
+            0 if self.other else self.snapshot.experiment.measures[self.measure].rewards.default
+        )
+        return Moments(
+            self._table(rows * (observations + defaults)),
+            self._table(rows * (sums + defaults * default)),
+            self._table(rows * (cells.squares + defaults * default**2)),
+        )
 
     def _table(self, by_cell: Numbers) -> Floats:
         """Adds up the cells' values by stratum and arm."""
-        place, strata = self._stratum_of * self._arms + self._cells.arm, len(self._group)
+        place, strata = self._strata[2] * self._arms + self._cells.arm, len(self._strata[0])
         return sum_by(place, by_cell, strata * self._arms).reshape(strata, self._arms)
+
+    @property
+    def _counts(self) -> Mask:
+        return self.counted[self._cells.bucket]
+
+    @property
+    def _is_left_out(self) -> Mask:
+        """For each cell, whether its pending decisions are."""
+        return ~self.snapshot.ripe[self._cells.bucket] & (self.pending is Pending.LEFT_OUT)
+
+    @property
+    def _has_default(self) -> bool:
+        return not self.snapshot.experiment.measures[self.measure].ignore_missing
+
+    @property
+    def _arms(self) -> int:
+        return len(self.snapshot.experiment.arms)
+
+    @property
+    def _error(self) -> float:
+        return comparisons.pair_error(self.standard.confidence, self._arms)
+
+    @cached_property
+    def _pairs(self) -> Ints:
+        active, control = (
+            evidence.active_arms(self.snapshot),
+            self.snapshot.experiment.control_index,
+        )
+        return comparisons.pairs_to_compare(active, control)
+
+    @cached_property
+    def _first_rounds(self) -> Ints:
+        snapshot = self.snapshot
+        return np.array([snapshot.buckets[period.start].first_round for period in snapshot.periods])
+
+    @cached_property
+    def _edits(self) -> Ints:
+        edits = np.zeros(self._arms, dtype=np.int64)
+        edits[list(self.snapshot.edits)] = list(self.snapshot.edits.values())
+        return edits

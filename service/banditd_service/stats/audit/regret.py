@@ -1,13 +1,19 @@
-"""Regret and gain over a fixed set of arms, with intervals that follow from the arms' own."""
+"""What learning has cost: regret and gain in scaled rewards, from the arms' own intervals."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import astuple, dataclass
 
 import numpy as np
 
 from banditd_service.domain.audit import Estimate
-from banditd_service.domain.history import Snapshot
-from banditd_service.stats.arrays import Floats, Ints
+from banditd_service.domain.history import Snapshot, Tallies
+from banditd_service.domain.rewards import SubGaussian
+from banditd_service.stats import model
+from banditd_service.stats.arrays import Floats, Ints, Mask, sum_by
+from banditd_service.stats.audit import evidence
+from banditd_service.stats.audit.intervals import Evidence, arm_intervals, error_rate
+from banditd_service.stats.model.plain import scaled
 from banditd_service.stats.wording import count
 
 
@@ -18,9 +24,26 @@ class Means:
     estimate: Floats
     lower: Floats
     upper: Floats
+    is_apart: Mask  # whether the two intervals that make the arm's own do not meet
+    is_boundless: bool = False  # whether no arm can have an interval
 
     def of(self, arms: Ints) -> "Means":
-        return Means(self.estimate[arms], self.lower[arms], self.upper[arms])
+        return Means(self.estimate[arms], self.lower[arms], self.upper[arms], self.is_apart[arms])
+
+
+def means_of(snapshot: Snapshot, confidence: float) -> Means:
+    fair = evidence.of_arms(snapshot)
+    measure, arms = fair.experiment.measures[0], len(fair.experiment.arms)
+    as_seen = scaled(measure.rewards, model.means(measure, fair.totals))
+    # With sigma, a default in place of a reward is not sub-Gaussian noise around the mean.
+    has_defaults = not measure.ignore_missing and evidence.unrewarded(fair, fair.ripe).any()
+    if has_defaults and isinstance(measure.rewards, SubGaussian):
+        return Means(
+            as_seen, np.full(arms, -np.inf), np.full(arms, np.inf), np.zeros(arms, bool), True
+        )
+    seen, error = evidence.all_decisions(fair), error_rate(confidence, arms)
+    ends, is_apart = arm_intervals(seen, error, measure.rewards)
+    return Means(np.clip(as_seen, ends.lower, ends.upper), ends.lower, ends.upper, is_apart)
 
 
 def coverage(snapshot: Snapshot) -> str:
@@ -41,12 +64,136 @@ def since_when(snapshot: Snapshot) -> str:
     return " since the uniform share last changed" if is_cut else ""
 
 
-def pseudo_regret(pulls: Floats, means: Floats) -> float:
+@dataclass(frozen=True, slots=True)
+class Stretch:
+    """A time with a fixed set of active arms, from its start to the end of one bucket."""
+
+    bucket: int
+    complete: bool  # no later bucket belongs to this stretch
+    arms: Ints  # the active ones
+    pulls: Floats  # of each of `arms`
+
+
+def stretches(snapshot: Snapshot, also_after: Collection[int] = ()) -> Iterator[Stretch]:
+    """Each stretch that had decisions, oldest first, and part-way after the buckets named."""
+    buckets, cells = snapshot.buckets, snapshot.cells
+    changes = snapshot.experiment.arm_changes
+    active = evidence.active_arms(snapshot)
+    for change in reversed(changes):
+        active[change.arm] = not change.active
+
+    order = np.argsort(cells.bucket, kind="stable")
+    arm, pulls = cells.arm[order], cells.tallies.pulls[order]
+    ends = np.searchsorted(cells.bucket[order], np.arange(len(buckets)), side="right")
+
+    applied = start = 0
+    for place, bucket in enumerate(buckets):
+        last = place + 1 == len(buckets)
+        complete = last or buckets[place + 1].stretch != bucket.stretch
+        if not complete and place not in also_after:
+            continue
+        for change in changes[applied : bucket.stretch]:
+            active[change.arm] = change.active
+        applied = bucket.stretch
+        if last:  # its cells may be ahead of the totals, which are exact
+            so_far = snapshot.totals.pulls - sum_by(arm[:start], pulls[:start], len(active))
+        else:
+            rows = slice(start, ends[place])
+            so_far = sum_by(arm[rows], pulls[rows], len(active))
+        arms = np.flatnonzero(active)
+        yield Stretch(place, complete, arms, so_far[arms])
+        if complete:
+            start = ends[place]
+
+
+def costs_of(snapshot: Snapshot, means: Means, confidence: float) -> "Costs":
+    if not snapshot.is_costed.all():
+        snapshot = evidence.with_only(snapshot, snapshot.is_costed)
+        means = means_of(snapshot, confidence)
+    if not snapshot.personalises:
+        return Costs(snapshot, means)
+    return _PersonalisedCosts(snapshot, means, error_rate(confidence, len(means.estimate)))
+
+
+class Costs:
+    """For an experiment in which a pull earns its arm's mean, whoever gets it."""
+
+    def __init__(self, snapshot: Snapshot, means: Means) -> None:
+        self.snapshot, self._means = snapshot, means
+
+    def regret(self, stretch: Stretch) -> Estimate:
+        return _regret(stretch.pulls, self._means.of(stretch.arms))
+
+    def gain(self, stretch: Stretch) -> Estimate:
+        return _gain(stretch.pulls, self._means.of(stretch.arms))
+
+    def even_split_regret(self, stretch: Stretch) -> Estimate:
+        evenly = np.full_like(stretch.pulls, stretch.pulls.mean())
+        return _regret(evenly, self._means.of(stretch.arms))
+
+    def true_regret(self, stretch: Stretch, truth: Floats) -> float:
+        return _pseudo_regret(stretch.pulls, truth[stretch.arms])
+
+
+class _PersonalisedCosts(Costs):
+    """For an experiment in which a pull's worth depends on its context.
+
+    It compares what was earned with what the uniform decisions show of the arms.
+    """
+
+    def __init__(self, snapshot: Snapshot, means: Means, error: float) -> None:
+        super().__init__(snapshot, means)
+        self._all = _pooled(snapshot, error)
+        self._uniform = _pooled(evidence.of_arms(snapshot), error)
+        cells, buckets = snapshot.cells, len(snapshot.buckets)
+        self._by_bucket = np.array(
+            [sum_by(cells.bucket, column, buckets) for column in cells.tallies.columns]
+        )
+        self._stretch_of = np.array([bucket.stretch for bucket in snapshot.buckets])
+
+    def regret(self, stretch: Stretch) -> Estimate:
+        means = self._means.of(stretch.arms)
+        best = Estimate(*(float(each.max()) for each in (means.estimate, means.lower, means.upper)))
+        return (best + -self._earned(stretch)) * float(stretch.pulls.sum())
+
+    def gain(self, stretch: Stretch) -> Estimate:
+        return (self._earned(stretch) + -self._uniform) * float(stretch.pulls.sum())
+
+    def true_regret(self, stretch: Stretch, truth: Floats) -> float:
+        gap = truth[stretch.arms].max() - self._earned(stretch).estimate
+        return float(gap * stretch.pulls.sum())
+
+    def _earned(self, stretch: Stretch) -> Estimate:
+        """The stretch's mean reward, with an interval as wide as that of the overall mean."""
+        first = self._stretch_of.searchsorted(self._stretch_of[stretch.bucket])
+        own = _mean(self.snapshot, self._by_bucket[:, first : stretch.bucket + 1])
+        shift = own - _mean(self.snapshot, self._by_bucket)
+        return self._all + Estimate(shift, shift, shift)
+
+
+def _pooled(snapshot: Snapshot, error: float) -> Estimate:
+    """The mean of all its decisions, as if they were one arm's."""
+    seen, totals = evidence.all_decisions(snapshot), snapshot.totals
+    as_one = Evidence(*(np.sum(each, keepdims=True) for each in astuple(seen)))
+    ends, _ = arm_intervals(as_one, error, snapshot.experiment.rewards)
+    lower, upper = float(ends.lower[0]), float(ends.upper[0])
+    mean = _mean(snapshot, np.array(totals.columns))
+    return Estimate(min(max(mean, lower), upper), lower, upper)
+
+
+def _mean(snapshot: Snapshot, tallies: Floats) -> float:
+    """The scaled mean of a table whose three rows are pulls, observations and sums."""
+    measure = snapshot.experiment.measures[0]
+    mean = model.means(measure, Tallies(*tallies.sum(axis=1, keepdims=True)))
+    return float(scaled(measure.rewards, mean)[0])
+
+
+def _pseudo_regret(pulls: Floats, means: Floats) -> float:
     """Σ n_i Δ_i."""
     return _dot(pulls, means.max() - means)
 
 
-def regret(pulls: Floats, means: Means) -> Estimate:
+def _regret(pulls: Floats, means: Means) -> Estimate:
     """What these pulls lost against always pulling the best arm."""
     rounds = pulls.sum()
     if rounds == 0 or len(pulls) < 2:
@@ -58,15 +205,10 @@ def regret(pulls: Floats, means: Means) -> Estimate:
         # The worst case over which arm j is best: Σ_{i≠j} n_i (U_j − L_i).
         floor = pulls * means.lower
         upper = float(((rounds - pulls) * means.upper + floor).max() - floor.sum())
-    return _ordered(pseudo_regret(pulls, means.estimate), lower, upper)
+    return _ordered(_pseudo_regret(pulls, means.estimate), lower, upper)
 
 
-def even_split_regret(pulls: Floats, means: Means) -> Estimate:
-    """What as many pulls, spread evenly, would have lost."""
-    return regret(np.full_like(pulls, pulls.mean()), means)
-
-
-def gain(pulls: Floats, means: Means) -> Estimate:
+def _gain(pulls: Floats, means: Means) -> Estimate:
     """What these pulls won over an even split: Σ w_i μ_i, with w_i = n_i − T/K."""
     weights = pulls - pulls.mean()
     estimate = _dot(weights, means.estimate)

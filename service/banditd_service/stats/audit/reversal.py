@@ -1,48 +1,79 @@
-"""Signs that the arm which leads overall is no longer the best."""
+"""Signs that the leader's standing has changed, as it does when an arm's tracking breaks."""
 
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from banditd_service.domain.audit import Estimate
+from banditd_service.domain.history import Snapshot
 from banditd_service.stats.arrays import Floats, Ints
-from banditd_service.stats.audit.comparisons import Comparisons, Moments
+from banditd_service.stats.audit.comparisons import Moments, clear_among
+from banditd_service.stats.audit.contest import Contest
 from banditd_service.stats.audit.periods import Periods
+from banditd_service.stats.audit.winner import NOBODY
 
-# A reversal may begin in any period, and each beginning is tested, so each must be held to far
-# less than the 1% of steady experiments that may ever get the warning.
-_ERROR = 5e-4
 # In standard errors.
 _CLEAR_FALL = 5
-_SHARED_FALL = 2
+_LIKELY = 2
+
+_ENOUGH_IN_FIRST_HOUR = 1 / 3  # of the reports
 
 
-@dataclass(frozen=True, slots=True)
-class Reversal:
-    rival: int
-    decisions: int  # the latest so many show it
-    shortfall: Estimate  # the leader's, in reward units
-    is_direct: bool  # whether the rival's mean is from the same periods, or from earlier ones
+class Reversal(NamedTuple):
+    moved: int  # the arm
+    other: int
+    period: int  # the first after the change
+    has_fallen: bool
+    is_direct: bool  # whether the other arm was given after the change, too
 
 
-def lately_beaten(
-    periods: Periods, leader: int, rivals: Ints, tolerance: float, *, is_randomized: bool
-) -> Reversal | None:
-    """The clearest case of a rival that beats the leader on the latest periods alone."""
-    error, clearest, to_beat = _ERROR / len(rivals), None, tolerance
-    for some, sums in periods.latest_sums(leader, rivals):
-        latest = Comparisons(some, np.full_like(some, leader), sums, error, is_randomized)
-        lower, upper = latest.intervals.lower, latest.intervals.upper
-        at = np.unravel_index(lower.argmax(), lower.shape)
-        if lower[at] > to_beat:
-            to_beat, decisions = float(lower[at]), periods.decisions_since(int(at[0]))
-            shortfall = Estimate(float(latest.difference[at]), to_beat, float(upper[at]))
-            clearest = Reversal(int(some[at[1]]), decisions, shortfall, is_direct=True)
-    return clearest
+def find_reversal(contest: Contest, first_hour: Snapshot) -> Reversal | None:
+    snapshot, leader = contest.snapshot, contest.leader
+    rivals = np.setdiff1d(np.flatnonzero(contest.active), [leader])
+    if leader == NOBODY or len(rivals) == 0 or len(snapshot.periods) < 2:
+        return None
+    counted = prompt = contest.periods[0]
+    if first_hour is not snapshot:
+        prompt = replace(counted, snapshot=first_hour)
+    early, every = (_above_default(each) for each in (first_hour, snapshot))
+    fairest = prompt if early >= _ENOUGH_IN_FIRST_HOUR * every else counted
+    return _shifted(fairest, counted, leader, rivals) or _fallen_alone(
+        prompt, leader, rivals, is_winner=contest.proven != NOBODY
+    )
 
 
-def fallen_alone(
-    periods: Periods, leader: int, rivals: Ints, tolerance: float, *, is_winner: bool
+def _above_default(snapshot: Snapshot) -> float:
+    _, observations, sums = (column.sum() for column in snapshot.cells.tallies.columns)
+    return abs(float(sums - observations * snapshot.experiment.rewards.default))
+
+
+def _shifted(periods: Periods, counted: Periods, leader: int, rivals: Ints) -> Reversal | None:
+    """The clearest change in the leader's ratio to a rival, unless it leads before and after."""
+    found, clear = [], clear_among(len(rivals))
+    for before, after in periods.splits(leader, rivals):
+        shifts = before.shift_to(after)
+        for column in np.flatnonzero(shifts.max(axis=0) > clear):
+            at, rival = int(shifts[:, column].argmax()), int(before.rival[column])
+            was, now = before.means[:, at, column], after.means[:, at, column]
+            moves = (now - was) / np.maximum(np.abs(now) + np.abs(was), np.finfo(float).tiny)
+            side = int(np.abs(moves).argmax())
+            arms = (rival, leader) if side else (leader, rival)
+            found.append(
+                (shifts[at, column], rival, Reversal(*arms, at + 1, moves[side] < 0, True))
+            )
+    for _, rival, reversal in sorted(found, reverse=True):
+        sides, tolerance = (
+            next(counted.splits(leader, np.array([rival]))),
+            counted.standard.tolerance,
+        )
+        leads = [(each.difference + tolerance) / each.standard_error for each in sides]
+        if min(lead[reversal.period - 1, 0] for lead in leads) <= _LIKELY:
+            return reversal
+    return None
+
+
+def _fallen_alone(
+    periods: Periods, leader: int, rivals: Ints, *, is_winner: bool
 ) -> Reversal | None:
     """A fall of the leader below what a rival had, unless the rival is seen to have fallen too.
 
@@ -50,8 +81,6 @@ def fallen_alone(
     Where no winner is at stake its mean must have halved, or every night would warn.
     """
     table = np.array(periods.moments_in_usual_group(leader))[:, ::-1]
-    if table.shape[1] < 2:
-        return None
     own = table[..., leader].cumsum(axis=1)
     after = Moments(*own[:, :-1])
     fall, error = _fall(Moments(*own[:, -1:] - own[:, :-1]), after)
@@ -61,13 +90,11 @@ def fallen_alone(
 
     before = Moments(*table[:, at + 1 :, rivals].sum(axis=1))
     their_fall, their_error = _fall(before, Moments(*table[:, : at + 1, rivals].sum(axis=1)))
-    is_unmoved = (before.n > 0) & (their_fall < _SHARED_FALL * their_error)
+    is_unmoved = (before.n > 0) & (their_fall < _LIKELY * their_error)
     gaps = np.where(is_unmoved, before.mean - after.mean[at], -np.inf)
-    gap, margin = float(gaps.max()), _SHARED_FALL * float(error[at])
-    if gap - margin <= tolerance:
+    if gaps.max() - _LIKELY * error[at] <= periods.standard.tolerance:
         return None
-    shortfall = Estimate(gap, gap - margin, gap + margin)
-    return Reversal(int(rivals[gaps.argmax()]), periods.decisions_since(at), shortfall, False)
+    return Reversal(leader, int(rivals[gaps.argmax()]), table.shape[1] - 1 - at, True, False)
 
 
 def _fall(before: Moments, after: Moments) -> tuple[Floats, Floats]:

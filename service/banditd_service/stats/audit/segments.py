@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from banditd_service.domain.audit import SegmentArmAudit, SegmentAudit
-from banditd_service.domain.history import Snapshot
+from banditd_service.domain.history import Snapshot, ripe_ms, slot_ms
 from banditd_service.domain.memory import EVERYONE, segment_row
 from banditd_service.domain.segments import Segment
 from banditd_service.pacing import paced
@@ -19,7 +19,8 @@ from banditd_service.stats.audit.comparisons import (
     pair_sums,
     pairs_with,
 )
-from banditd_service.stats.audit.lifts import Margin, margins_of
+from banditd_service.stats.audit.contest import Margin, margins_of
+from banditd_service.stats.audit.winner import Standings
 from banditd_service.stats.model import Model
 
 
@@ -43,19 +44,25 @@ def breakdown(
             int(segment.pulls.sum()),
             experiment.arms[favourite].name,
             tuple(
-                SegmentArmAudit(experiment.arms[arm].name, int(segment.pulls[arm]), *margins[arm])
+                SegmentArmAudit(
+                    experiment.arms[arm].name, int(segment.pulls[arm]), *margins.get(arm, Margin())
+                )
                 for arm in experiment.active_arms
             ),
         )
 
 
-def _margins(snapshot: Snapshot, segment: Segment, error: float, is_early: bool) -> list[Margin]:
+def _margins(
+    snapshot: Snapshot, segment: Segment, error: float, is_early: bool
+) -> dict[int, Margin]:
     """Uniform decisions treat all arms alike at every moment, so they need no periods."""
     experiment = snapshot.experiment
     control = experiment.control_index
     pairs = pairs_with(control, np.setdiff1d(experiment.active_arms, [control]))[::-1]
-    settled = segment.slot_ends_ms + experiment.reward_window_ms <= snapshot.now_ms
-    counted = settled | is_early | _is_nearly_complete(snapshot, segment)
+    # A slot that ends later than any of today's can is a longer one, of format 2.
+    age_ms = snapshot.now_ms - segment.slot_ends_ms
+    ripe = (age_ms >= ripe_ms(experiment)) | (age_ms < -slot_ms(experiment))
+    counted = ripe | is_early | _is_nearly_complete(snapshot, segment)
 
     def compare(is_final: Mask) -> Comparisons:
         pulls, reports, total, squares = np.moveaxis(segment.uniform[counted], -1, 0)
@@ -65,14 +72,13 @@ def _margins(snapshot: Snapshot, segment: Segment, error: float, is_early: bool)
         sums = pair_sums(Moments(*np.sum(by_slot, axis=1)), pairs)
         return Comparisons(pairs[0], pairs[1], sums, error, is_randomized=True)
 
-    comparisons = replace(compare(settled | is_early), if_unreported=compare(counted))
-    known = comparisons.only(comparisons.is_known)
-    return margins_of(known, known.intervals, experiment.rewards, len(experiment.arms))
+    direct = replace(compare(ripe | is_early), if_unreported=compare(counted))
+    return margins_of(Standings(direct), direct.is_known, direct.difference, experiment.rewards)
 
 
 def _is_nearly_complete(snapshot: Snapshot, segment: Segment) -> Mask:
-    """Whether each slot may count before it settles. Under a sum none may, as it can grow."""
+    """Whether each slot may count before it is ripe."""
     totals, (pulls, reports) = snapshot.totals, segment.uniform[..., :2].sum(axis=1).T
     fewest = evidence.fewest_to_count_early(totals.pulls.sum(), totals.observations.sum())
     complete: Mask = (pulls >= fewest) & (reports >= evidence.NEARLY_COMPLETE * pulls)
-    return complete & (not snapshot.experiment.measures[0].is_sum)
+    return complete & (not evidence.may_grow(snapshot))

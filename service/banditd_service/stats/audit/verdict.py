@@ -1,32 +1,33 @@
-"""An audit in a few plain sentences: the lift, who has won, and what to do and when."""
+"""An audit in a few plain sentences: the one next step, and then how the leader stands."""
 
+from collections import Counter
 from collections.abc import Iterator
-from datetime import UTC, datetime
-from functools import cached_property
 
-from banditd_service.domain.audit import ArmAudit, Audit, Standard, WarningKind
+from banditd_service.domain.audit import (
+    ArmAudit,
+    Audit,
+    Estimate,
+    SegmentAudit,
+    Standard,
+    WarningKind,
+)
 from banditd_service.domain.checks import describe_duration
 from banditd_service.domain.events import AUTOMATIC, ChangeKind
-from banditd_service.domain.experiment import AutoConclude, State, WinnerBasis
-from banditd_service.domain.history import UNMATCHED
-from banditd_service.domain.limits import DAY_MS
+from banditd_service.domain.experiment import State
+from banditd_service.domain.history import UNMATCHED, ripe_ms
 from banditd_service.stats import wording
-from banditd_service.stats.audit.comparisons import MOST_ARMS_FOR_ALL_PAIRS
+from banditd_service.stats.audit import evidence
+from banditd_service.stats.audit.comparisons import MOST_ARMS_FOR_ALL_PAIRS, Moments
 from banditd_service.stats.audit.contest import Contest
-from banditd_service.stats.audit.guardrails import suspected
-from banditd_service.stats.audit.personalising import (
-    exception_to_winner,
-    reason_not_to_conclude,
-    unsent_attribute,
-)
 from banditd_service.stats.audit.regret import since_when
-from banditd_service.stats.audit.warnings import often_late
 from banditd_service.stats.wording import count, named, percent
 
 _LONG = 10  # times the decisions so far
 _STARVED = 0.05  # of the recent traffic, for all arms but the favourite
 _ENOUGH_TO_TELL = 1000  # recent decisions
+_ENOUGH_TO_MISS = 100  # decisions, or reports
 _OFTEN_CLIPPED, _FEW_CLIPPED = 0.1, 20
+_HIGH_SCORE, _VARIED = 0.4, 1e-6  # of the range
 
 
 def verdict(audit: Audit, contest: Contest) -> str:
@@ -35,51 +36,203 @@ def verdict(audit: Audit, contest: Contest) -> str:
 
 
 class _Verdict:
+    """Each part gives a sentence, or an empty text where it has nothing to say."""
+
     def __init__(self, audit: Audit, contest: Contest) -> None:
         self._audit, self._contest = audit, contest
         self._snapshot, self._experiment = contest.snapshot, contest.snapshot.experiment
         self._active = [arm for arm in audit.arms if not arm.retired]
-        self._harming = {audit.arms[harm.arm].name for harm in contest.harms}
+        self._hold = next((each for each in audit.warnings if each.holds_winner_back), None)
 
     def sentences(self) -> list[str]:
         if self._audit.rounds == 0:
             start = "Select arms and report their rewards to start learning."
-            return ["No decision has been counted yet.", self._state() or start]
+            return [self._state() or start, "No decision has been counted yet."]
         if len(self._active) == 1:
-            only = named(self._active[0].name)
             return [
-                f"{only} is the only active arm, so there is nothing to compare.",
                 self._state() or "Add an arm, or conclude the experiment.",
+                f"{named(self._active[0].name)} is the only active arm.",
+                self._retirement(),
             ]
-        step = self._state() or self._repair() or self._with_retirement(self._next_step())
-        findings = (
-            self._guardrails(),
-            self._finding(),
-            exception_to_winner(self._audit, self._snapshot),
-            self._suspicion,
-        )
-        return [*findings, *self._doubts(), step, self._earnings()]
+        return [
+            self._state() or self._next_step(),
+            self._standing(),
+            self._hold.happened if self._hold else self._exception(),
+            self._retirement(),
+            *self._doubts(),
+            self._earnings(),
+        ]
 
-    def _finding(self) -> str:
-        audit, decisions = self._audit, count(self._audit.rounds, "decision")
-        if reversal := self._contest.reversal:
-            verb = "trailed" if reversal.is_direct else "fallen below the earlier mean of"
+    def _state(self) -> str:
+        experiment, winner = self._experiment, self._audit.winner
+        if experiment.state is State.PAUSED:
             return (
-                f"{named(audit.leader)} leads overall, but has {verb} "
-                f"{named(audit.arms[reversal.rival].name)} in the latest "
-                f"{count(reversal.decisions, 'decision')}, so there is no winner."
+                "Resume the experiment when you are ready: it is paused and everyone gets "
+                f"{named(experiment.control)}."
             )
-        featured = self._featured()
-        if audit.winner:
-            return self._victory(featured)
-        is_ahead = featured and featured.difference and featured.difference.lower > 0
-        if featured and is_ahead and featured.name not in self._harming:
-            return f"{_against_control(featured)}. Another arm may still be better."
-        if featured:
-            return f"{_against_control(featured)}."
+        if experiment.state is not State.CONCLUDED:
+            return ""
+        status = f"it is concluded and everyone gets {named(experiment.winner)}"
+        changes = (each.change for each in reversed(self._snapshot.changes))
+        latest = next((each for each in changes if each.kind is ChangeKind.CONCLUDED), None)
+        if winner != experiment.winner and latest and latest.note == AUTOMATIC:
+            status += ", which had won by its rule when it concluded by itself"
+        if winner and winner != experiment.winner:
+            return f"Consider concluding the experiment on {named(winner)} instead: {status}."
+        return f"Reopen the experiment only if you need to learn more: {status}."
+
+    def _next_step(self) -> str:
+        steps = {each.kind: each.step for each in reversed(self._audit.warnings)}
+        if repair := steps.get(WarningKind.UNKNOWN_UNITS) or (self._hold and self._hold.step):
+            return repair
+        if self._audit.winner:
+            return self._conclusion()
+        return (
+            self._sampled_scores()
+            or self._against_concluding()
+            or steps.get(WarningKind.HARMFUL_ARM)
+            or self._shortcut()
+            or f"Keep it running: {self._forecast()}."
+        )
+
+    def _conclusion(self) -> str:
+        rule, winner = self._experiment.auto_conclude, named(self._audit.winner)
+        if not rule:
+            return self._against_concluding() or f"Conclude the experiment on {winner}."
+        if self._contest.standard != Standard(rule.confidence, rule.tolerance):
+            return "Keep it running: it will conclude by itself once its own rule is met."
+        earliest_ms = self._experiment.create_time_ms + rule.min_duration_ms
+        if earliest_ms <= self._snapshot.now_ms:
+            return "Leave it: it is about to conclude by itself."
+        return (
+            f"Keep it running: it will conclude by itself at {wording.moment(earliest_ms)}, in "
+            f"{wording.rough_time(earliest_ms - self._snapshot.now_ms)}, if the lead holds."
+        )
+
+    def _against_concluding(self) -> str:
+        """With segments, since a conclusion gives everybody one arm."""
+        audit, snapshot = self._audit, self._snapshot
+        if not snapshot.personalises:
+            return self._exception() and (
+                "Lower the uniform share to give each context its own arm, or conclude the "
+                f"experiment on {named(audit.winner)}."
+            )
+        if audit.regret.upper < 0:
+            return (
+                f"Do not conclude: personalising has earned about {_amounts(audit.regret, 'more')} "
+                f"than the best single arm would have{since_when(snapshot)}."
+            )
+        dissent = [each for each in audit.segments if audit.winner not in ("", each.favourite)]
+        if not dissent:
+            return ""
+        largest = max(dissent, key=lambda each: each.pulls)
+        return (
+            f"Keep it running: {_where(largest)}, the policy prefers {named(largest.favourite)}, "
+            "and a conclusion would end that."
+        )
+
+    def _sampled_scores(self) -> str:
+        """Few decisions have a report, and those are high and varied, as conversions are not."""
+        snapshot, rewards = self._snapshot, self._experiment.rewards
+        ripe, (pulls, *reported) = (
+            snapshot.ripe[snapshot.cells.bucket],
+            snapshot.cells.tallies.columns,
+        )
+        seen = Moments(*(each[ripe].sum() for each in (*reported, snapshot.cells.squares)))
+        if (
+            not (self._experiment.ignore_missing or self._experiment.measures[0].is_sum)
+            and _ENOUGH_TO_MISS <= seen.n < pulls[ripe].sum() / 2
+            and seen.mean - rewards.default > _HIGH_SCORE * rewards.scale
+            and seen.scatter > _VARIED * seen.n * rewards.scale**2
+        ):
+            share = wording.rough_share(float(seen.n / pulls[ripe].sum()))
+            return (
+                "If only a sample is scored, use ignore_missing in a new experiment: "
+                f"{share} of the decisions have a reward, and the rest count as {rewards.default:g}."
+            )
+        return ""
+
+    def _shortcut(self) -> str:
+        """What would bring a winner, if none is in sight."""
+        snapshot, contest, audit = self._snapshot, self._contest, self._audit
+        untried = [arm.name for arm in self._active if not arm.pulls]
+        is_busy = audit.rounds >= _ENOUGH_TO_TELL + len(self._active)
+        if untried and snapshot.has_exclusions and is_busy:
+            return (
+                f"Retire {named(untried[0])} for now: no arm can win while it is always excluded."
+            )
+        needed = audit.decisions_needed
+        if self._is_waiting or (needed is not None and needed <= _LONG * audit.rounds):
+            return ""
+        if 2 * snapshot.cells.tallies.pulls[snapshot.cells.group == UNMATCHED].sum() > audit.rounds:
+            return "Exclude fewer different sets of arms: most decisions cannot be compared."
+        if len(self._active) > MOST_ARMS_FOR_ALL_PAIRS and not contest.standings[0].own:
+            return f"For any arm but the control to win, retire all but {MOST_ARMS_FOR_ALL_PAIRS}."
+        recent = contest.periods[0].recent_pulls.sum(axis=0)
+        others = recent.sum() - recent.max(initial=0)
+        is_starved = recent.sum() >= _ENOUGH_TO_TELL and others < _STARVED * recent.sum()
+        if is_starved and not self._experiment.uniform_share:
+            return "For a winner, set a uniform share: the policy rarely tries other arms now."
+        if snapshot.has_exclusions and not self._experiment.uniform_share:
+            return (
+                "For a winner, set a uniform share: with exclusions the policy may misjudge arms."
+            )
+        compared = sum(arm.difference is not None for arm in self._active)
+        if is_busy and compared == len(self._active) - 1 and not contest.standard.tolerance:
+            return "Keep it running, or give a tolerance if a nearly best arm will do."
+        return ""
+
+    def _forecast(self) -> str:
+        needed, rule = self._audit.decisions_needed, self._experiment.auto_conclude
+        if needed:
+            more = f"about {count(wording.roughly(needed), 'more decision')}"
+            if (time_ms := self._contest.time_for(needed)) is not None:
+                more += f" ({wording.rough_time(time_ms)} at this pace)"
+            then = ", and it will then conclude by itself" if rule else ""
+            return f"a winner needs {more} if these estimates hold{then}"
+        if needed is None and not self._is_waiting:
+            return "there is no telling yet how long a winner will take"
+        when = "" if evidence.may_grow(self._snapshot) else "once nearly all have a reward, or "
+        return f"decisions count {when}after {describe_duration(ripe_ms(self._experiment))}"
+
+    @property
+    def _is_waiting(self) -> bool:
+        return 2 * self._contest.periods[0].uncounted > self._audit.rounds
+
+    def _standing(self) -> str:
+        """Of the leader against the control or, if that leads, of its strongest rival."""
+        audit, control = self._audit, self._experiment.control
+        compared = [
+            (arm.difference.lower, place)
+            for place, arm in enumerate(self._active)
+            if arm.difference and audit.leader in (arm.name, control)
+        ]
+        if not compared and not audit.winner:
+            return self._lack_of_evidence()
+        leader = (
+            f"The control, {named(control)}," if audit.leader == control else named(audit.leader)
+        )
+        claim = f"{leader} {self._victory() if audit.winner else 'leads'}"
+        if not compared:
+            return f"{claim}."
+        featured = self._active[max(compared)[1]]
+        stop, it = (".", "It") if audit.winner else (":", "it")
+        subject = it if featured.name == audit.leader else named(featured.name)
+        return f"{claim}{stop} {subject} {_versus(featured)}."
+
+    def _victory(self) -> str:
+        tolerance = self._contest.standard.tolerance
+        rank = f"within {wording.amount(tolerance)} of the best" if tolerance else "the best arm"
+        rank += ", taking all contexts together," if self._experiment.segment_by else ""
+        is_part = self._contest.periods[0].is_randomized and not self._snapshot.cells.uniform.all()
+        basis = ", on the randomized decisions alone" if is_part else ""
+        return f"wins: it is {rank} with {percent(self._audit.confidence)} confidence{basis}"
+
+    def _lack_of_evidence(self) -> str:
+        audit, decisions = self._audit, count(self._audit.rounds, "decision")
         if not any(arm.observations for arm in audit.arms):
             return f"No arm leads yet: no reward has arrived for the {decisions} so far."
-        if not self._contest.steady and self._contest.periods.has_long:
+        if self._contest.drifts and self._contest.periods[0].is_long.any():
             return (
                 "Rates change over time, and the history so far is kept in spans too long to "
                 "compare the arms fairly."
@@ -90,255 +243,56 @@ class _Verdict:
             "compare the arms with the control."
         )
 
-    def _guardrails(self) -> str:
-        if not self._contest.harms:
+    def _exception(self) -> str:
+        """Names the largest segment in which the winner is clearly not the best."""
+        control, winner = self._experiment.control, self._audit.winner
+        for segment in sorted(self._audit.segments, key=lambda each: -each.pulls):
+            margins = {arm.name: arm.difference for arm in segment.arms if arm.difference}
+            margins[control] = Estimate()
+            best = max(margins, key=lambda name: margins[name].lower)
+            if winner in margins and margins[winner].upper < margins[best].lower:
+                rival = "the control" if best == control else named(best)
+                return f"But {_where(segment)}, it trails {rival}."
+        return ""
+
+    def _retirement(self) -> str:
+        retired = [arm for arm in self._experiment.arms if arm.retired_for]
+        if not retired:
             return ""
-        first, others = self._contest.harms[0], len(self._harming) - 1
-        harms = f"harms the guardrail {named(first.metric.name)}"
-        harms += "" if first.basis else ", on the reports so far,"
-        likewise = f" Nor can {count(others, 'other arm')}, for the same kind of reason."
-        arm = named(self._audit.arms[first.arm].name)
-        return f"{arm} {harms} and cannot win.{likewise if others else ''}"
-
-    @cached_property
-    def _suspicion(self) -> str:
-        """Of the leader, or of the arm that personalising gives most, which may be another."""
-        names = [self._audit.leader]
-        if self._snapshot.personalises:
-            names.append(max(self._active, key=lambda arm: arm.pulls).name)
-        for name in names:
-            if not name or name in self._harming:
-                continue
-            if metric := suspected(self._contest.comparers[1:], self._experiment.arm_index[name]):
-                can_hasten = self._experiment.uniform_share < 1
-                return (
-                    f"{named(name)} looks worse than the control on the guardrail "
-                    f"{named(metric.name)}, but that cannot be judged yet: more decisions would "
-                    f"tell{', sooner with a higher uniform share' if can_hasten else ''}."
-                )
-        return ""
-
-    def _featured(self) -> ArmAudit | None:
-        """The leader if it was compared with the control, else the control's strongest rival."""
-        audit = self._audit
-        is_open = audit.winner in ("", self._experiment.control)
-        compared = [
-            (arm.name == audit.leader, arm.name not in self._harming, arm.difference.lower, place)
-            for place, arm in enumerate(self._active)
-            if arm.difference and (is_open or arm.name == audit.winner)
-        ]
-        return self._active[max(compared)[-1]] if compared else None
-
-    def _victory(self, featured: ArmAudit | None) -> str:
-        audit, tolerance = self._audit, self._contest.standard.tolerance
-        rank = f"within {wording.amount(tolerance)} of the best" if tolerance else "the best arm"
-        rank += " of those left" if self._harming else ""
-        rank += ", taking all contexts together," if self._experiment.segment_by else ""
-        is_checked = (
-            audit.winner_basis is WinnerBasis.RANDOMIZED and not self._contest.reward.is_even_split
-        )
-        basis = ", on the randomized decisions alone" if is_checked else ""
-        wins = f"wins: it is {rank} with {percent(audit.confidence)} confidence{basis}."
-        winner, gap = named(audit.winner), featured and featured.difference
-        if not (featured and gap):
-            return f"{winner} {wins}"
-        # Other evidence may have named the winner.
-        if gap.lower <= 0 <= gap.upper and not tolerance and featured.name not in self._harming:
-            return f"{winner} {wins} The margin is less certain: {_against_control(featured)}."
-        subject = "It" if featured.name == audit.winner else f"The control, {winner},"
-        return f"{_against_control(featured)}. {subject} {wins}"
-
-    def _state(self) -> str:
-        experiment, winner = self._experiment, self._audit.winner
-        if experiment.state is State.PAUSED:
-            return (
-                f"The experiment is paused and everyone gets {named(experiment.control)}: "
-                "resume it when you are ready."
-            )
-        if experiment.state is State.CONCLUDED:
-            status = f"The experiment is concluded and everyone gets {named(experiment.winner)}"
-            if winner != experiment.winner and self._concluded_by_itself:
-                status = (
-                    f"{named(experiment.winner)} had won by the experiment's rule when it "
-                    "concluded by itself, so everyone gets that arm"
-                )
-            if winner and winner != experiment.winner:
-                return f"{status}: consider concluding it on {named(winner)} instead."
-            return f"{status}: reopen it only if you need to learn more."
-        return ""
-
-    @property
-    def _concluded_by_itself(self) -> bool:
-        changes = (each.change for each in reversed(self._snapshot.changes))
-        latest = next((each for each in changes if each.kind is ChangeKind.CONCLUDED), None)
-        return latest is not None and latest.note == AUTOMATIC
+        first, others = retired[0], len(retired) - 1
+        likewise = f", and {count(others, 'other arm')} likewise" if others else ""
+        harm = f"harming the guardrail {named(first.retired_for)}"
+        return f"{named(first.name)} was retired for {harm}{likewise}."
 
     def _doubts(self) -> Iterator[str]:
-        if self._warned(WarningKind.UNKNOWN_UNITS):
-            yield "Check that selections and reports use the same ids for units."
-        yield unsent_attribute(self._audit)
-        for metric, _, _ in often_late(self._snapshot):
-            if metric.guardrail:
-                yield f"The guardrail {named(metric.name)} misses its late reports."
+        values = Counter(each.attribute for each in self._audit.segments)
+        for each in self._audit.segments:
+            if values[each.attribute] == 1 and not each.value and each.pulls >= _ENOUGH_TO_MISS:
+                yield f"No selection has had the attribute {named(each.attribute)} in its context."
         clipped = int(self._snapshot.extras.clipped[0].sum())
         rewarded = int(self._snapshot.totals.observations.sum())
         if clipped > max(_OFTEN_CLIPPED * rewarded, _FEW_CLIPPED):
             yield (
-                f"Check the reward range: {clipped:,} reports were cut to it, "
+                f"The reward range may be too narrow: {clipped:,} reports were cut to it, "
                 f"for {count(rewarded, 'rewarded decision')}."
             )
 
-    def _repair(self) -> str:
-        """The step to take first if rewards are missing, which casts doubt on everything else."""
-        if self._warned(WarningKind.NO_REWARDS):
-            return "Check that your application reports its rewards."
-        if silent := self._warned(WarningKind.SILENT_ARM):
-            return f"Check that {named(silent[0])} reports its rewards before you act on this."
-        return ""
-
-    def _with_retirement(self, step: str) -> str:
-        if not (harmful := self._warned(WarningKind.HARMFUL_ARM)):
-            return step
-        arms = f"{named(harmful[0])}, which is worse than the control"
-        if len(harmful) > 1:
-            arms = f"{named(harmful[0])} and the other arms that are worse than the control"
-        if step.startswith("Conclude"):
-            return f"{step.removesuffix('.')}, or at least retire {arms}."
-        if len(self._active) == 2:  # a lone arm never wins
-            return f"{step} To end it sooner, retire {arms}, and conclude by hand."
-        return f"Retire {arms}. {step}"
-
-    def _next_step(self) -> str:
-        audit, rule = self._audit, self._experiment.auto_conclude
-        if reversal := self._contest.reversal:
-            if not reversal.is_direct and not self._experiment.uniform_share:
-                return "Find out what changed, and set a uniform share to try the other arms again."
-            return "Find out what changed, and keep it running."
-        if not rule and (reason := reason_not_to_conclude(audit, self._snapshot)):
-            return reason
-        if audit.winner and not rule:
-            proviso = " only if you accept that risk" if self._suspicion else ""
-            return f"Conclude the experiment on {named(audit.winner)}{proviso}."
-        step = self._automatic_step(rule) if rule else self._forecast()
-        return step if audit.winner else f"{step} {self._shortcut()}".strip()
-
-    def _forecast(self) -> str:
-        needed = self._audit.decisions_needed
-        if needed:
-            return f"Keep it running: a winner needs {self._more(needed)} if these estimates hold."
-        if self._waits_for_window or needed == 0:
-            return f"Keep it running: {self._settling}."
-        return "Keep it running: there is no telling yet how long a winner will take."
-
-    def _shortcut(self) -> str:
-        """What would bring a winner, if none is in sight."""
-        contest, needed = self._contest, self._audit.decisions_needed
-        untried = [arm.name for arm in self._active if not arm.pulls]
-        if (
-            untried
-            and self._snapshot.has_exclusions
-            and self._audit.rounds >= _ENOUGH_TO_TELL + len(self._active)
-        ):
-            return (
-                f"No arm can win while {named(untried[0])} is always excluded: retire it for now."
-            )
-        if self._waits_for_window or (needed is not None and needed <= _LONG * self._audit.rounds):
-            return ""
-        cells = self._snapshot.cells
-        if 2 * cells.tallies.pulls[cells.group == UNMATCHED].sum() > self._audit.rounds:
-            return "Most decisions cannot be compared: selections exclude too many different sets."
-        if len(self._active) > MOST_ARMS_FOR_ALL_PAIRS and not contest.can_win_by_own_interval:
-            is_for_edits = contest.by_arm and not self._snapshot.has_exclusions
-            return (
-                f"For any arm but the control to win, retire all but {MOST_ARMS_FOR_ALL_PAIRS} arms"
-                f"{', or those that were edited' if is_for_edits else ''}."
-            )
-        recent = contest.periods.recent_pulls.sum(axis=0)
-        others = recent.sum() - recent.max(initial=0)
-        is_starved = recent.sum() >= _ENOUGH_TO_TELL and others < _STARVED * recent.sum()
-        if is_starved and not self._experiment.uniform_share:
-            return "The policy rarely tries other arms now: for a winner, set a uniform share."
-        if self._snapshot.has_exclusions and not self._experiment.uniform_share:
-            return (
-                "With exclusions the policy may misjudge arms: for a winner, set a uniform share."
-            )
-        compared = sum(arm.difference is not None for arm in self._active)
-        if compared == len(self._active) - 1 and not contest.standard.tolerance:
-            return "Give a tolerance if a nearly best arm will do."
-        return ""
-
-    def _automatic_step(self, rule: AutoConclude) -> str:
-        earliest_ms = self._experiment.create_time_ms + rule.min_duration_ms
-        wait_ms = earliest_ms - self._snapshot.now_ms
-        date = f"{datetime.fromtimestamp(earliest_ms // 1000, UTC):%Y-%m-%d %H:%M} UTC"
-        floor = f", and not before {date}" if wait_ms > 0 else ""
-        opening = "Keep it running: it will conclude by itself"
-        if self._contest.standard != Standard(rule.confidence, rule.tolerance):
-            return f"{opening} once its own rule is met{floor}."
-        if rule.accepts(self._audit.winner_basis):
-            if wait_ms <= 0:
-                return "It is about to conclude by itself."
-            return f"{opening} at {date}, in {wording.rough_time(wait_ms)}, if the lead holds."
-        if needed := self._contest.decisions_needed(rule.basis or WinnerBasis.RANDOMIZED):
-            return f"{opening} after {self._more(needed)} if these estimates hold{floor}."
-        proof = (
-            "the uniform share alone shows" if rule.basis is WinnerBasis.RANDOMIZED else "it has"
-        )
-        if self._waits_for_window:
-            return f"{opening} once {proof} a winner{floor}; {self._settling}."
-        return f"{opening} once {proof} a winner{floor}."
-
     def _earnings(self) -> str:
         """The gain, only if its sign is certain: short of that it is mostly the leader's luck."""
-        gain, contest = self._audit.gain, self._contest
-        is_fair = contest.steady and not (self._snapshot.has_exclusions or self._harming)
-        if contest.reward.is_even_split or not is_fair or gain.lower <= 0 <= gain.upper:
+        gain, snapshot = self._audit.gain, self._snapshot
+        is_unfair = (
+            self._contest.drifts or snapshot.has_exclusions or self._hold or self._audit.harms
+        )
+        if snapshot.cells.uniform.all() or is_unfair or gain.lower <= 0 <= gain.upper:
             return ""
-        low, size, high = sorted(map(abs, (gain.lower, gain.estimate, gain.upper)))
-        amount = wording.format_for((low, size, high))
-        who = "personalising" if self._snapshot.personalises else "the bandit"
+        who = "personalising" if snapshot.personalises else "the bandit"
         return (
             f"Against an even split, {who} has {'gained' if gain.lower > 0 else 'cost'} "
-            f"about {amount(size)} in reward ({amount(low)} to {amount(high)})"
-            f"{since_when(self._snapshot)}."
+            f"about {_amounts(gain, 'in reward')}{since_when(snapshot)}."
         )
 
-    def _more(self, decisions: int) -> str:
-        more = f"about {count(wording.roughly(decisions), 'more decision')}"
-        time_ms = self._time_for(decisions)
-        return more if time_ms is None else f"{more} ({wording.rough_time(time_ms)} at this pace)"
 
-    def _time_for(self, decisions: int) -> float | None:
-        """The milliseconds that they would take at the last day's pace, if it had any."""
-        snapshot = self._snapshot
-        for bucket, end_ms in zip(snapshot.buckets, snapshot.ends_ms, strict=True):
-            if end_ms > snapshot.now_ms - DAY_MS:
-                made = snapshot.last_round + 1 - bucket.first_round
-                return decisions * (snapshot.now_ms - bucket.start_ms) / made
-        return None
-
-    @property
-    def _waits_for_window(self) -> bool:
-        is_open = self._is_sum or any(arm.pending for arm in self._audit.arms)
-        return is_open and 2 * self._contest.periods.uncounted > self._audit.rounds
-
-    @property
-    def _is_sum(self) -> bool:
-        return self._experiment.measures[0].is_sum
-
-    @property
-    def _settling(self) -> str:
-        window = describe_duration(self._experiment.reward_window_ms)
-        if self._is_sum:
-            return f"a decision's sum counts once its {window} window has closed"
-        return f"decisions count once nearly all have a reward, or after the {window} window"
-
-    def _warned(self, kind: WarningKind) -> list[str]:
-        """The arm of each such warning."""
-        return [warning.arm for warning in self._audit.warnings if warning.kind is kind]
-
-
-def _against_control(arm: ArmAudit) -> str:
+def _versus(arm: ArmAudit) -> str:
     figure = arm.lift or arm.difference
     assert figure
     unit = "" if arm.lift else " in mean reward"
@@ -346,7 +300,14 @@ def _against_control(arm: ArmAudit) -> str:
         values = (figure.lower, figure.estimate, figure.upper)
         show = wording.lift_format(figure) if arm.lift else wording.format_for(values)
         low, size, high = map(wording.signed(show), values)
-        return f"{named(arm.name)} is at {size} ({low} to {high}){unit} against the control"
+        return f"is at {size} ({low} to {high}){unit} against the control"
     verb = "beats" if figure.lower > 0 else "trails"
-    size = wording.margin(figure, is_relative=bool(arm.lift))
-    return f"{named(arm.name)} {verb} the control by {size}{unit}"
+    return f"{verb} the control by {wording.margin(figure, is_relative=bool(arm.lift))}{unit}"
+
+
+def _amounts(figure: Estimate, what: str) -> str:
+    return wording.margin(figure, is_relative=False).replace(" ", f" {what} ", 1)
+
+
+def _where(segment: SegmentAudit) -> str:
+    return f"where {segment.attribute} is {named(segment.value) if segment.value else 'missing'}"

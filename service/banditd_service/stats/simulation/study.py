@@ -11,7 +11,7 @@ from banditd_service.domain.audit import Bounds, Standard
 from banditd_service.domain.experiment import Experiment
 from banditd_service.stats.arrays import Floats, Ints, Mask
 from banditd_service.stats.audit.bounds import Theory, theory
-from banditd_service.stats.audit.intervals import NOBODY
+from banditd_service.stats.audit.winner import NOBODY
 from banditd_service.stats.simulation.judge import Judge
 from banditd_service.stats.simulation.runs import Runs
 from banditd_service.stats.simulation.scenario import Scenario

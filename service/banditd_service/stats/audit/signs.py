@@ -1,0 +1,251 @@
+"""When each warning is raised. Each function gives its warnings, or none."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from banditd_service.domain.audit import Audit, AuditWarning
+from banditd_service.domain.checks import describe_duration
+from banditd_service.domain.events import ChangeKind
+from banditd_service.domain.experiment import State
+from banditd_service.domain.history import Cells, Snapshot, Tallies
+from banditd_service.domain.limits import DAY_MS, MAX_VALUES
+from banditd_service.domain.rewards import Bounded
+from banditd_service.domain.segments import OTHER_NAME
+from banditd_service.stats.arrays import sum_by
+from banditd_service.stats.audit import evidence, guardrails, warnings
+from banditd_service.stats.audit.comparisons import clear_among
+from banditd_service.stats.audit.contest import Contest
+from banditd_service.stats.audit.reversal import find_reversal
+from banditd_service.stats.audit.winner import NOBODY
+from banditd_service.stats.policies import bayes_ucb, ucb1
+from banditd_service.stats.wording import amount, count, margin, moment, named, rough_share
+
+MAX_ARMS_WARNED = 10  # for each kind
+
+_LATE_SHARE = 0.05
+_REAL_SHARE = 0.05  # of the traffic, or half an even share if that is less
+_RIPE_WITHOUT_REWARDS = 1000
+_FEWEST_UNKNOWN_UNITS = 20
+_UNKNOWN_SHARE = 0.9
+_SILENCE_SIGNIFICANCE = 1e-3  # over all arms together
+_UNEVEN_SHARE = 0.01
+_CATCHING_UP = 2  # standard errors
+_WILD_LIFT = 10  # where the control has next to none, a difference says more
+_LOW_RATE = 0.1
+_MIN_OUTCOMES_FOR_ADVICE = 100
+
+Found = Iterator[AuditWarning]
+
+
+def warnings_of(audit: Audit, contest: Contest, first_hour: Snapshot) -> tuple[AuditWarning, ...]:
+    """The most urgent first: faults in the data, then harm, then waits, and then the rest."""
+    snapshot = contest.snapshot
+    reversal = tuple(_reversal(contest, first_hour))
+    return (
+        *_missing_rewards(snapshot),
+        *_silent_arms(snapshot),
+        *_uneven_cancels(contest),
+        *([warnings.LOCKSTEP.raised(twin=named(snapshot.twin))] if snapshot.twin else ()),
+        *reversal,
+        *_harms(audit, contest),
+        *_late_reports(snapshot),
+        *(_waits(audit, contest) if contest.proven != NOBODY else ()),
+        *_retirements(snapshot),
+        *(() if reversal else _harmful_arms(audit, contest)),  # the past says little of today then
+        *_mixed_counts(snapshot),
+        *_drift(contest),
+        *_costs(audit, contest),
+    )
+
+
+def _missing_rewards(snapshot: Snapshot) -> Found:
+    unknown, reports = snapshot.unit_reports.unknown, sum(snapshot.unit_reports)
+    if unknown >= _FEWEST_UNKNOWN_UNITS and unknown > _UNKNOWN_SHARE * reports:
+        yield warnings.UNKNOWN_UNITS.raised(unknown=unknown, reports=reports)
+    ripe = int(evidence.unrewarded(snapshot, snapshot.ripe).sum())
+    if ripe >= _RIPE_WITHOUT_REWARDS and not snapshot.totals.observations.any():
+        yield warnings.NO_REWARDS.raised(decisions=ripe)
+
+
+def _silent_arms(snapshot: Snapshot) -> Found:
+    """Active arms with no report, where even the least reported arm's rate would have given one.
+
+    Rates are taken bucket by bucket, so that an arm whose pulls are all recent is compared with
+    pulls that have had as little time to be rewarded.
+    """
+    cells, arms = snapshot.cells, snapshot.experiment.arms
+    tallies, buckets = cells.tallies, len(snapshot.buckets)
+    reports = sum_by(cells.arm, tallies.observations, len(arms))
+    silent = evidence.active_arms(snapshot) & (reports == 0)
+    if not silent.any() or not reports.any():
+        return
+    bucket_pulls = np.maximum(sum_by(cells.bucket, tallies.pulls, buckets), 1)
+    rate = (sum_by(cells.bucket, tallies.observations, buckets) / bucket_pulls)[cells.bucket]
+    expected = sum_by(cells.arm, tallies.pulls * rate, len(arms))
+    reporting = (reports > 0) & (expected > 0)
+    least = (reports[reporting] / expected[reporting]).min(initial=1)
+    log_miss = np.log(np.maximum(1 - least * rate, 1 / bucket_pulls[cells.bucket]))
+    log_chance = sum_by(cells.arm, tallies.pulls * log_miss, len(arms))
+    found = np.flatnonzero(silent & (log_chance < math.log(_SILENCE_SIGNIFICANCE / len(arms))))
+    more = f" {len(found):,} arms are silent in all." if len(found) > MAX_ARMS_WARNED else ""
+    for arm in found[np.argsort(log_chance[found], kind="stable")][:MAX_ARMS_WARNED]:
+        pulls = count(int(snapshot.totals.pulls[arm]), "pull")
+        yield warnings.SILENT_ARM.raised(arms[arm].name, pulls=pulls, more=more)
+
+
+def _uneven_cancels(contest: Contest) -> Found:
+    """It compares a measure that is 1 for a cancelled decision, and 0 for one that was kept."""
+    kept, gone = contest.snapshot.cells, contest.snapshot.cancelled_cells
+    if not gone:
+        return
+    rows = {
+        name: np.append(getattr(kept, name), getattr(gone, name))
+        for name in ("bucket", "arm", "uniform", "group")
+    }
+    made = np.append(kept.tallies.pulls, gone.tallies.pulls)
+    ones = np.append(np.zeros(len(kept.arm)), gone.tallies.pulls)
+    cells = Cells(**rows, tallies=Tallies(made, made, ones), squares=ones)
+    shares = replace(contest.early_looks[0], other=cells).compared
+    shares = shares.only(contest.active[shares.arm] & contest.active[shares.rival])
+    scores = shares.excess() * (shares.difference > _UNEVEN_SHARE)
+    if scores.max(initial=0) > clear_among(max(len(scores) // 2, 1)):
+        arms, at = contest.snapshot.experiment.arms, scores.argmax()
+        own, its = map(rough_share, shares.means[:, at])
+        other = named(arms[shares.rival[at]].name)
+        yield warnings.UNEVEN_CANCELS.raised(
+            arms[shares.arm[at]].name, own=own, other=other, its=its
+        )
+
+
+def _reversal(contest: Contest, first_hour: Snapshot) -> Found:
+    if found := find_reversal(contest, first_hour):
+        snapshot, arms = contest.snapshot, contest.snapshot.experiment.arms
+        yield (warnings.REVERSAL if found.is_direct else warnings.FALLEN_ALONE).raised(
+            arms[found.moved].name,
+            other=named(arms[found.other].name),
+            moved="fell" if found.has_fallen else "rose",
+            time=moment(int(snapshot.period_spans_ms[0, found.period])),
+        )
+
+
+def _harms(audit: Audit, contest: Contest) -> Found:
+    experiment = contest.snapshot.experiment
+    for harm in sorted(audit.harms, key=lambda each: each.arm != audit.leader)[:MAX_ARMS_WARNED]:
+        number = experiment.find_measure(harm.metric) - 1
+        result = audit.arms[experiment.arm_index[harm.arm]].metrics[number]
+        is_telling = result.lift and result.lift.upper < _WILD_LIFT
+        figure = result.lift if is_telling else result.difference
+        assert figure
+        size = margin(figure, is_relative=bool(is_telling))
+        side = "higher" if experiment.metrics[number].lower_is_better else "lower"
+        row = warnings.HARM_WITH_SALES if harm.may_be_sales else warnings.HARM
+        row = warnings.HARM_PARDONED if harm.is_pardoned else row
+        row = row._replace(holds_winner_back=harm.arm == audit.leader)
+        yield row.raised(harm.arm, metric=named(harm.metric), margin=f"{side} by {size}")
+
+
+def _late_reports(snapshot: Snapshot) -> Found:
+    experiment, in_time = snapshot.experiment, snapshot.extras.observations.sum(axis=1)
+    of_reward = None, snapshot.late_rewards, snapshot.totals.observations.sum()
+    of_metrics = zip(experiment.metrics, snapshot.late_metrics, in_time, strict=False)
+    for metric, late, counted in of_reward, *of_metrics:
+        if late > _LATE_SHARE * (late + counted):
+            name = named(metric.name) if metric else ""
+            yield (
+                warnings.LATE_GUARDRAIL if metric and metric.guardrail else warnings.LATE_REWARDS
+            ).raised(
+                late=late,
+                reports=count(late + int(counted), "report"),
+                metric=name,
+                of=name and f" of the metric {name}",
+                window=describe_duration(experiment.reward_window_ms),
+            )
+
+
+def _waits(audit: Audit, contest: Contest) -> Found:
+    """For an arm that would win."""
+    snapshot, experiment = contest.snapshot, contest.snapshot.experiment
+    until_ms = contest.young_until_ms(contest.leader)
+    if audit.leader not in (experiment.control, *(harm.arm for harm in audit.harms)):
+        for number, metric in guardrails.guardrails(contest):
+            if guardrails.looks_harmful(contest, number, metric):
+                yield warnings.LOOKS_HARMFUL.raised(audit.leader, metric=named(metric.name))
+            elif snapshot.now_ms < until_ms and guardrails.is_awaited(contest, number):
+                yield warnings.AWAITED.raised(metric=named(metric.name), time=moment(until_ms))
+
+    if not snapshot.late_cells or not (contest.periods[0].counted & ~snapshot.settled).any():
+        return
+    late = replace(contest.early_looks[0], other=snapshot.late_cells).compared.only(contest.rivals)
+    gains = -late.excess()
+    for at in np.argsort(-gains)[: min((gains > _CATCHING_UP).sum(), MAX_ARMS_WARNED)]:
+        latest_ms = max(until_ms, contest.young_until_ms(late.rival[at]))
+        if snapshot.now_ms < latest_ms:
+            name, time = experiment.arms[late.rival[at]].name, moment(latest_ms)
+            yield warnings.CATCHING_UP.raised(name, other=named(audit.leader), time=time)
+
+
+def _retirements(snapshot: Snapshot) -> Found:
+    """Those of the last day."""
+    experiment = snapshot.experiment
+    retired = (each for each in snapshot.changes if each.change.kind is ChangeKind.ARM_RETIRED)
+    times = {each.change.arm: each.time_ms for each in retired}
+    for name, time_ms in list(times.items())[-MAX_ARMS_WARNED:]:
+        metric = experiment.arms[experiment.arm_index[name]].retired_for
+        if metric and time_ms > snapshot.now_ms - DAY_MS:
+            yield warnings.RETIRED.raised(name, time=moment(time_ms), metric=named(metric))
+
+
+def _harmful_arms(audit: Audit, contest: Contest) -> Found:
+    """Those that cost the most come first."""
+    recent, experiment = contest.periods[0].recent_pulls.sum(axis=0), contest.snapshot.experiment
+    if experiment.state is not State.RUNNING or not recent.any():
+        return
+    real = min(_REAL_SHARE, 0.5 / len(experiment.active_arms))
+    favourites = {each.favourite for each in audit.segments}
+    costs = [
+        (arm.difference.estimate * share, share, arm.name)
+        for arm, share in zip(audit.arms, recent / recent.sum(), strict=True)
+        if arm.difference and arm.difference.upper < 0 and share >= real
+    ]
+    for _, share, name in sorted(each for each in costs if each[2] not in favourites)[
+        :MAX_ARMS_WARNED
+    ]:
+        yield warnings.HARMFUL_ARM.raised(name, share=rough_share(share))
+
+
+def _mixed_counts(snapshot: Snapshot) -> Found:
+    """Of the edits, the latest come first."""
+    for attribute in snapshot.crowded:
+        words = {"attribute": named(attribute), "most": MAX_VALUES, "rest": named(OTHER_NAME)}
+        yield warnings.TOO_MANY_VALUES.raised("", **words)
+    arms, edits = snapshot.experiment.arms, snapshot.edits
+    edited = sorted((arm for arm in edits if not arms[arm].retired), key=lambda a: (-edits[a], a))
+    for arm in edited[:MAX_ARMS_WARNED]:
+        yield warnings.ARM_EDITED.raised(arms[arm].name, round=edits[arm])
+
+
+def _drift(contest: Contest) -> Found:
+    apart = np.flatnonzero(contest.means.is_apart)
+    if contest.drifts and len(apart) == 1:
+        yield warnings.ARM_DRIFT.raised(contest.snapshot.experiment.arms[apart[0]].name)
+    elif contest.drifts:
+        yield warnings.DRIFT.raised()
+
+
+def _costs(audit: Audit, contest: Contest) -> Found:
+    bound, experiment = audit.bounds.problem_independent, contest.snapshot.experiment
+    if bound is not None and audit.regret.lower > bound:
+        yield warnings.REGRET_ABOVE_BOUND.raised(
+            regret=amount(audit.regret.lower), bound=amount(bound)
+        )
+    rates = contest.means.estimate[contest.active]
+    is_ucb1 = experiment.policy is ucb1.POLICY and experiment.uniform_share < 1
+    if is_ucb1 and isinstance(experiment.rewards, Bounded) and len(rates) > 1:
+        seen = evidence.all_decisions(evidence.of_arms(contest.snapshot))
+        if rates.max() < _LOW_RATE and sum(seen.pulls - seen.pending) >= _MIN_OUTCOMES_FOR_ADVICE:
+            name, flag = experiment.name, f"--policy {bayes_ucb.POLICY}"
+            arguments = f"{flag} -- {name}" if name.startswith("-") else f"{name} {flag}"
+            yield warnings.POLICY_ADVICE.raised(low=_LOW_RATE, arguments=arguments)
