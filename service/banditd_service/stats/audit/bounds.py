@@ -7,6 +7,7 @@ import numpy as np
 
 from banditd_service.domain.audit import Bounds
 from banditd_service.domain.experiment import Experiment
+from banditd_service.domain.history import Snapshot
 from banditd_service.domain.rewards import Bounded, SubGaussian
 from banditd_service.stats.arrays import Floats, finite
 from banditd_service.stats.divergence import kl
@@ -84,19 +85,11 @@ class Theory:
         return " ".join(notes)
 
 
-def theory(
-    experiment: Experiment,
-    means: Floats,
-    *,
-    arms_changed: bool = False,
-    had_uniform: bool = False,
-    had_exclusions: bool = False,
-    was_steered: bool = False,
-) -> Theory:
+def theory(experiment: Experiment, means: Floats, history: Snapshot | None = None) -> Theory:
     """The bounds for the experiment's settings, on arms with these scaled means."""
-    bounded = isinstance(experiment.rewards, Bounded)
+    bounded, obstacle = isinstance(experiment.rewards, Bounded), _obstacle(experiment, history)
     has_rate = bounded and not experiment.segment_by
-    obstacle = _obstacle(experiment, arms_changed, had_uniform, had_exclusions, was_steered)
+    rate_obstacle = "it is for one bandit for everybody" if bounded else "it needs a reward range"
     best = float(means.max())
     worse = means[means < best]
     gaps = best - worse
@@ -113,41 +106,30 @@ def theory(
         gap_sum=float(gaps.sum()),
         inverse_gap_sum=inverse_gap_sum,
         lai_robbins_rate=_lai_robbins_rate(worse, best) if has_rate else None,
-        rate_obstacle="it is for one bandit for everybody"
-        if bounded
-        else "it needs a reward range",
+        rate_obstacle=rate_obstacle,
     )
 
 
-def _obstacle(
-    experiment: Experiment,
-    arms_changed: bool,
-    had_uniform: bool,
-    had_exclusions: bool,
-    was_steered: bool,
-) -> str:
+def _obstacle(experiment: Experiment, history: Snapshot | None) -> str:
     if experiment.policy is not ucb1.POLICY or experiment.alpha is None:
         return "the policy is not UCB1"
-    least = _LEAST_ALPHA[type(experiment.rewards)]
-    if experiment.alpha < least:
-        return f"they need an alpha of at least {least:g}, and it is {experiment.alpha:.15g}"
-    if experiment.segment_by:
-        return "they are for one bandit for everybody, and segment_by is set"
-    if experiment.half_life_ms:
-        return "they need every decision to keep its weight, and half_life is set"
-    if experiment.has_priors:
-        return "they are for a start from nothing, and an arm has a prior"
-    if was_steered:
-        return "they are for one policy throughout, and it was changed after decisions were made"
-    if experiment.uniform_share > 0 or had_uniform:
-        return "they do not hold with a uniform share"
-    if arms_changed:
-        return "they are for a fixed set of arms, and arms were added or retired between decisions"
-    if had_exclusions:
-        return "they are for a fixed set of arms, and some selections excluded arms"
-    if experiment.ignore_missing:
-        return "they need every decision to count, and ignore_missing is set"
-    return ""
+    least, alpha = _LEAST_ALPHA[type(experiment.rewards)], experiment.alpha
+    had_uniform = history and history.cells.uniform.any()
+    arms_changed = history and len({bucket.stretch for bucket in history.buckets}) > 1
+    was_steered, had_exclusions = history and history.steered_at, history and history.has_exclusions
+    fixed = "they are for a fixed set of arms, and"
+    obstacles = {
+        f"they need an alpha of at least {least:g}, and it is {alpha:.15g}": alpha < least,
+        "they are for one bandit for everybody, and segment_by is set": experiment.segment_by,
+        "they need every decision's full weight, and half_life is set": experiment.half_life_ms,
+        "they are for a start from nothing, and an arm has a prior": experiment.has_priors,
+        "they are for one policy throughout, and it was changed after decisions": was_steered,
+        "they do not hold with a uniform share": experiment.uniform_share or had_uniform,
+        f"{fixed} arms were added or retired between decisions": arms_changed,
+        f"{fixed} some selections excluded arms": had_exclusions,
+        "they need every decision to count, and ignore_missing is set": experiment.ignore_missing,
+    }
+    return next((words for words, applies in obstacles.items() if applies), "")
 
 
 def _lai_robbins_rate(worse: Floats, best: float) -> float:

@@ -26,6 +26,7 @@ _SCALES = (300, 0.85), (5, 0.1)
 OWN_ERROR = 0.05  # the share that is left, for the arms' own intervals
 
 _LEAST_WEIGHT = 10
+_GROWTH = np.geomspace(1, 1e5, 1000)  # of the weight, as a forecast tries it
 _SCATTER_BY_CHANCE = 1.5  # times the variance that the rewards explain
 _LEAST_FREEDOM = 0.1
 _ROUNDING = 1e-12  # of a sum of squares
@@ -165,14 +166,8 @@ class Comparisons:
 
     @cached_property
     def boundary(self) -> Floats:
-        """How many standard errors an interval reaches, so that it holds however often it is read.
-
-        Each scale is a normal mixture (Robbins 1970).
-        """
-        weight = self._weight
-        squares = [(1 + rho / weight) * self._log_odds(weight, rho, part) for rho, part in _SCALES]
-        boundary: Floats = np.sqrt(np.min(squares, axis=0))
-        return boundary
+        """How many standard errors an interval reaches, to hold however often it is read."""
+        return self._boundary(self._weight)
 
     def excess(self, share: Floats | float = 0.0) -> Floats:
         """In standard errors, how far the arm's mean is above the rival's plus this share of it."""
@@ -215,16 +210,12 @@ class Comparisons:
 
     def weight_missing(self, tolerance: float) -> Floats:
         """How much more W would lift each lower end above −tolerance, at the same estimates."""
-        margin, needed = self.difference + tolerance, []
-        with np.errstate(all="ignore"):
-            noise = self._weight * (self.standard_error / margin) ** 2
-            for rho, part in _SCALES:
-                weight = self._weight
-                for _ in range(6):  # W² = noise (W + ρ) L, in which the logarithm L hardly moves
-                    half = noise * self._log_odds(weight, rho, part) / 2
-                    weight = half + np.sqrt(half * (half + 2 * rho))
-                needed.append(np.maximum(weight - self._weight, 0))
-        return np.where(self.is_known & (margin > 0), np.min(needed, axis=0), np.inf)
+        weights = self._weight * _GROWTH[:, np.newaxis]
+        reach = self._boundary(weights) * self.standard_error / np.sqrt(_GROWTH[:, np.newaxis])
+        missing: Floats = np.where(self.difference - reach > -tolerance, weights, np.inf).min(
+            axis=0
+        )
+        return missing - self._weight
 
     def least(self, values: Floats, active: Mask) -> Floats:
         """Each arm's least value against the active arms that it is paired with."""
@@ -254,6 +245,11 @@ class Comparisons:
         variances *= np.maximum(scatter / by_chance, 1)
         return variances
 
-    def _log_odds(self, weight: Floats, rho: float, part: float) -> Floats:
-        log_odds: Floats = np.log1p(weight / rho) - 2 * np.log(part * self.error)
-        return log_odds
+    def _boundary(self, weight: Floats) -> Floats:
+        """Each scale is a normal mixture (Robbins 1970)."""
+        squares = [
+            (1 + rho / weight) * (np.log1p(weight / rho) - 2 * np.log(part * self.error))
+            for rho, part in _SCALES
+        ]
+        boundary: Floats = np.sqrt(np.min(squares, axis=0))
+        return boundary

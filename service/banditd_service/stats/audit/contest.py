@@ -123,7 +123,8 @@ class Contest:
     def rivals(self) -> Mask:
         """Which comparisons, of any measure, are of the leader against an active arm."""
         direct = self.standings[0].direct
-        return (direct.arm == self.leader) & self.active[direct.rival]
+        rivals: Mask = (direct.arm == self.leader) & self.active[direct.rival]
+        return rivals
 
     def young_until_ms(self, arm: int) -> int:
         """When the arm, with its present payload, will have been given for two weeks."""
@@ -136,7 +137,7 @@ class Contest:
         """How many more would make the leader win, if estimates and allocation hold."""
         snapshot, periods = self.snapshot, self.periods[0]
         experiment, recent = snapshot.experiment, periods.recent_pulls
-        if self.rivals.sum() < max(self.active.sum() - 1, 1) or not recent.any():
+        if self.active.sum() > MOST_ARMS_FOR_ALL_PAIRS or not (self.rivals.any() and recent.any()):
             return None
         direct, tolerance = periods.compared.only(self.rivals), self.standard.tolerance
         is_beaten = self.standings[0].intervals.lower[self.rivals] > -tolerance

@@ -1,7 +1,7 @@
 """The audit of a snapshot. Its cost follows arms and buckets, never the number of decisions."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,7 +9,6 @@ from banditd_service.domain.audit import (
     ArmAudit,
     Audit,
     AuditOptions,
-    Estimate,
     MetricAudit,
     TimelinePoint,
 )
@@ -21,12 +20,13 @@ from banditd_service.stats.arrays import Floats, Ints, finite
 from banditd_service.stats.audit import bounds, evidence, guardrails, regret
 from banditd_service.stats.audit.contest import Contest, Margin
 from banditd_service.stats.audit.drift import rates_drift
-from banditd_service.stats.audit.regret import Costs, stretches
+from banditd_service.stats.audit.regret import Cost, Stretch
 from banditd_service.stats.audit.segments import breakdown
 from banditd_service.stats.audit.signs import warnings_of
 from banditd_service.stats.audit.verdict import verdict
 from banditd_service.stats.audit.winner import NOBODY
 from banditd_service.stats.model import Model, Occasion
+from banditd_service.stats.model.plain import scaled
 
 _MAX_POINTS, _MAX_ARMS_IN_TIMELINE = 100, 10
 
@@ -47,33 +47,30 @@ def audit(snapshot: Snapshot, options: AuditOptions) -> Audit:
         snapshot, standard, means, is_apart or rates_drift(evidence.of_arms(first_hour))
     )
 
-    truth = _scaled_true_means(snapshot, options)
-    costing = regret.costs_of(snapshot, means, standard.confidence)
-    costs = _add_up_stretches(costing, truth)
-    for_gaps = means.estimate if truth is None else truth
-    theory = bounds.theory(
-        experiment,
-        for_gaps[costs.last_arms],
-        arms_changed=costs.arms_changed,
-        had_uniform=bool(snapshot.cells.uniform.any()),
-        had_exclusions=snapshot.has_exclusions,
-        was_steered=snapshot.steered_at > 0,
-    )
-    notes = theory.note(rounds, true_gaps=truth is not None), regret.coverage(snapshot)
+    rewards, buckets = experiment.rewards, len(snapshot.buckets)
+    given = [options.true_means[arm.name] for arm in experiment.arms if options.true_means]
+    for_gaps = scaled(rewards, np.array(given)) if given else means.estimate
+    points = min(buckets, _MAX_POINTS if options.include_timeline else 1)
+    stops = {(point + 1) * buckets // points - 1 for point in range(points)}
+    course = list(regret.running_costs(snapshot, means, standard.confidence, for_gaps, stops))
+    cost = course[-1][2] if course else Cost()
+    last_arms = course[-1][0].arms if course else np.flatnonzero(contest.active)
+    theory = bounds.theory(experiment, for_gaps[last_arms], snapshot)
+    notes = theory.note(rounds, true_gaps=bool(given)), regret.coverage(snapshot)
 
     learnt = _model_of(snapshot)
-    alone = _arms(contest, learnt, for_gaps, theory, costs.last_arms)
+    alone = _arms(contest, learnt, for_gaps, theory, last_arms)
     result = Audit(
         rounds=rounds,
         winner="",
         winner_basis=None,
         arms=_compared(alone, contest, is_early_look=False),
-        regret=costs.regret,
-        gain=costs.gain,
-        true_regret=None if truth is None else costs.true_regret,
+        regret=cost.regret,
+        gain=cost.gain,
+        true_regret=cost.true_regret.estimate if given else None,
         bounds=replace(theory.at(rounds), note=" ".join(notes).strip()),
         warnings=(),
-        timeline=tuple(_timeline(snapshot, costing, theory)) if options.include_timeline else (),
+        timeline=tuple(_timeline(snapshot, course, theory)) if options.include_timeline else (),
         verdict="",
         leader="" if contest.leader == NOBODY else alone[contest.leader].name,
         confidence=standard.confidence,
@@ -105,36 +102,6 @@ def _model_of(snapshot: Snapshot) -> Model:
     return Model(
         experiment, ledger, snapshot.memory or Memory.empty(experiment, ledger.pulls.shape)
     )
-
-
-def _scaled_true_means(snapshot: Snapshot, options: AuditOptions) -> Floats | None:
-    if not options.true_means:
-        return None
-    rewards = snapshot.experiment.rewards
-    means = [options.true_means[arm.name] for arm in snapshot.experiment.arms]
-    return (np.array(means, dtype=np.float64) - rewards.offset) / rewards.scale
-
-
-@dataclass(frozen=True, slots=True)
-class _Totals:
-    regret: Estimate
-    gain: Estimate
-    true_regret: float
-    last_arms: Ints  # those active at the last decision
-    arms_changed: bool  # between one decision and another
-
-
-def _add_up_stretches(costs: Costs, truth: Floats | None) -> _Totals:
-    snapshot, lost, won, truly_lost = costs.snapshot, Estimate(), Estimate(), 0.0
-    arms, served = np.flatnonzero(evidence.active_arms(snapshot)), 0
-    for stretch in paced(stretches(snapshot)):
-        arms, served = stretch.arms, served + 1
-        lost += costs.regret(stretch)
-        won += costs.gain(stretch)
-        if truth is not None:
-            truly_lost += costs.true_regret(stretch, truth)
-    scale = snapshot.experiment.rewards.scale
-    return _Totals(lost * scale, won * scale, truly_lost * scale, arms, served > 1)
 
 
 def _arms(
@@ -206,30 +173,13 @@ def _compared(
     )
 
 
-def _timeline(snapshot: Snapshot, costs: Costs, theory: bounds.Theory) -> Iterator[TimelinePoint]:
-    """A point at the end of each bucket, or of evenly spaced ones, judged by today's intervals."""
-    buckets, arms = snapshot.buckets, snapshot.experiment.arms
-    scale = snapshot.experiment.rewards.scale
-    points = min(len(buckets), _MAX_POINTS)
-    stops = {(point + 1) * len(buckets) // points - 1 for point in range(points)}
+def _timeline(
+    snapshot: Snapshot, course: Sequence[tuple[Stretch, Floats, Cost]], theory: bounds.Theory
+) -> Iterator[TimelinePoint]:
     shown = np.sort(np.argsort(-snapshot.totals.pulls, kind="stable")[:_MAX_ARMS_IN_TIMELINE])
-
-    past_pulls, past_regret, past_even = np.zeros(len(arms)), Estimate(), Estimate()
-    both = zip(stretches(snapshot, stops), stretches(costs.snapshot, stops), strict=True)
-    for stretch, its_costed in paced(both):
-        pulls = past_pulls.copy()
-        pulls[stretch.arms] += stretch.pulls
-        lost = past_regret + costs.regret(its_costed)
-        even = past_even + costs.even_split_regret(its_costed)
-        if stretch.bucket in stops:
-            rounds = int(pulls.sum())
-            yield TimelinePoint(
-                time_ms=snapshot.ends_ms[stretch.bucket],
-                rounds=rounds,
-                pulls={arms[arm].name: int(pulls[arm]) for arm in shown},
-                regret=lost * scale,
-                even_split_regret=even * scale,
-                bounds=theory.at(rounds),
-            )
-        if stretch.complete:
-            past_pulls, past_regret, past_even = pulls, lost, even
+    for stretch, pulls, cost in course:
+        time_ms, rounds = snapshot.ends_ms[stretch.bucket], int(pulls.sum())
+        by_name = {snapshot.experiment.arms[arm].name: int(pulls[arm]) for arm in shown}
+        yield TimelinePoint(
+            time_ms, rounds, by_name, cost.regret, cost.even_split_regret, theory.at(rounds)
+        )

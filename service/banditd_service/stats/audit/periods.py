@@ -90,7 +90,7 @@ class Periods:
         return np.column_stack([numbers, *self._pairs[:, pair], sets[which, :, pair]])
 
     def splits(self, arm: int, rivals: Ints) -> Iterator[tuple[Comparisons, Comparisons]]:
-        """The arm against some rivals at a time: before each period but the first, and from it on."""
+        """The arm against some rivals at a time: before each later period, and from it on."""
         starts = np.flatnonzero(self._strata[1] == 0)[1:]
         step = max(1, _VALUES_AT_ONCE // len(self._strata[1]))
         for first in paced(range(0, len(rivals), step)):

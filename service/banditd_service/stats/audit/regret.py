@@ -1,14 +1,16 @@
 """What learning has cost: regret and gain in scaled rewards, from the arms' own intervals."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import astuple, dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from banditd_service.domain.audit import Estimate
 from banditd_service.domain.history import Snapshot, Tallies
 from banditd_service.domain.rewards import SubGaussian
+from banditd_service.pacing import paced
 from banditd_service.stats import model
 from banditd_service.stats.arrays import Floats, Ints, Mask, sum_by
 from banditd_service.stats.audit import evidence
@@ -74,7 +76,7 @@ class Stretch:
     pulls: Floats  # of each of `arms`
 
 
-def stretches(snapshot: Snapshot, also_after: Collection[int] = ()) -> Iterator[Stretch]:
+def _stretches(snapshot: Snapshot, also_after: Collection[int]) -> Iterator[Stretch]:
     """Each stretch that had decisions, oldest first, and part-way after the buckets named."""
     buckets, cells = snapshot.buckets, snapshot.cells
     changes = snapshot.experiment.arm_changes
@@ -106,69 +108,64 @@ def stretches(snapshot: Snapshot, also_after: Collection[int] = ()) -> Iterator[
             start = ends[place]
 
 
-def costs_of(snapshot: Snapshot, means: Means, confidence: float) -> "Costs":
-    if not snapshot.is_costed.all():
-        snapshot = evidence.with_only(snapshot, snapshot.is_costed)
-        means = means_of(snapshot, confidence)
-    if not snapshot.personalises:
-        return Costs(snapshot, means)
-    return _PersonalisedCosts(snapshot, means, error_rate(confidence, len(means.estimate)))
+class Cost(NamedTuple):
+    regret: Estimate = Estimate()
+    gain: Estimate = Estimate()
+    even_split_regret: Estimate = Estimate()
+    true_regret: Estimate = Estimate()  # exact
 
 
-class Costs:
-    """For an experiment in which a pull earns its arm's mean, whoever gets it."""
-
-    def __init__(self, snapshot: Snapshot, means: Means) -> None:
-        self.snapshot, self._means = snapshot, means
-
-    def regret(self, stretch: Stretch) -> Estimate:
-        return _regret(stretch.pulls, self._means.of(stretch.arms))
-
-    def gain(self, stretch: Stretch) -> Estimate:
-        return _gain(stretch.pulls, self._means.of(stretch.arms))
-
-    def even_split_regret(self, stretch: Stretch) -> Estimate:
-        evenly = np.full_like(stretch.pulls, stretch.pulls.mean())
-        return _regret(evenly, self._means.of(stretch.arms))
-
-    def true_regret(self, stretch: Stretch, truth: Floats) -> float:
-        return _pseudo_regret(stretch.pulls, truth[stretch.arms])
-
-
-class _PersonalisedCosts(Costs):
-    """For an experiment in which a pull's worth depends on its context.
-
-    It compares what was earned with what the uniform decisions show of the arms.
-    """
-
-    def __init__(self, snapshot: Snapshot, means: Means, error: float) -> None:
-        super().__init__(snapshot, means)
-        self._all = _pooled(snapshot, error)
-        self._uniform = _pooled(evidence.of_arms(snapshot), error)
-        cells, buckets = snapshot.cells, len(snapshot.buckets)
-        self._by_bucket = np.array(
-            [sum_by(cells.bucket, column, buckets) for column in cells.tallies.columns]
+def running_costs(
+    snapshot: Snapshot, means: Means, confidence: float, truth: Floats, stops: Collection[int]
+) -> Iterator[tuple[Stretch, Floats, Cost]]:
+    """After each of these buckets: its stretch, each arm's pulls, and the cost in reward units."""
+    costed = evidence.with_only(snapshot, snapshot.is_costed)
+    means = means if costed is snapshot else means_of(costed, confidence)
+    cost_of = _personalised(costed, confidence) if costed.personalises else _cost
+    exact, scale = Means(truth, truth, truth, means.is_apart), snapshot.experiment.rewards.scale
+    past_pulls, past = np.zeros(len(truth)), Cost()
+    for stretch, own in paced(
+        zip(_stretches(snapshot, stops), _stretches(costed, stops), strict=True)
+    ):
+        pulls, of_arms = (
+            past_pulls + sum_by(stretch.arms, stretch.pulls, len(truth)),
+            means.of(own.arms),
         )
-        self._stretch_of = np.array([bucket.stretch for bucket in snapshot.buckets])
+        even_split = _regret(np.full_like(own.pulls, own.pulls.mean()), of_arms)
+        parts = *cost_of(own, of_arms), even_split, cost_of(own, exact.of(own.arms))[0]
+        cost = Cost(*(before + part * scale for before, part in zip(past, parts, strict=True)))
+        if stretch.bucket in stops:
+            yield stretch, pulls, cost
+        if stretch.complete:
+            past_pulls, past = pulls, cost
 
-    def regret(self, stretch: Stretch) -> Estimate:
-        means = self._means.of(stretch.arms)
+
+def _cost(stretch: Stretch, means: Means) -> tuple[Estimate, Estimate]:
+    """Regret and gain, where a pull earns its arm's mean whoever gets it."""
+    return _regret(stretch.pulls, means), _gain(stretch.pulls, means)
+
+
+def _personalised(
+    snapshot: Snapshot, confidence: float
+) -> Callable[[Stretch, Means], tuple[Estimate, Estimate]]:
+    """Where a pull's worth depends on its context, what was earned is set beside what the uniform
+    decisions show of the arms."""
+    error, cells = error_rate(confidence, len(snapshot.experiment.arms)), snapshot.cells
+    overall, uniform = _pooled(snapshot, error), _pooled(evidence.of_arms(snapshot), error)
+    stretch_of = np.array([bucket.stretch for bucket in snapshot.buckets])
+    table = np.array(
+        [sum_by(cells.bucket, each, len(stretch_of)) for each in cells.tallies.columns]
+    )
+
+    def cost(stretch: Stretch, means: Means) -> tuple[Estimate, Estimate]:
+        # The stretch's mean reward gets an interval as wide as that of the overall mean.
+        first = stretch_of.searchsorted(stretch_of[stretch.bucket])
+        shift = _mean(snapshot, table[:, first : stretch.bucket + 1]) - _mean(snapshot, table)
+        earned, pulls = overall + Estimate(shift, shift, shift), float(stretch.pulls.sum())
         best = Estimate(*(float(each.max()) for each in (means.estimate, means.lower, means.upper)))
-        return (best + -self._earned(stretch)) * float(stretch.pulls.sum())
+        return (best + -earned) * pulls, (earned + -uniform) * pulls
 
-    def gain(self, stretch: Stretch) -> Estimate:
-        return (self._earned(stretch) + -self._uniform) * float(stretch.pulls.sum())
-
-    def true_regret(self, stretch: Stretch, truth: Floats) -> float:
-        gap = truth[stretch.arms].max() - self._earned(stretch).estimate
-        return float(gap * stretch.pulls.sum())
-
-    def _earned(self, stretch: Stretch) -> Estimate:
-        """The stretch's mean reward, with an interval as wide as that of the overall mean."""
-        first = self._stretch_of.searchsorted(self._stretch_of[stretch.bucket])
-        own = _mean(self.snapshot, self._by_bucket[:, first : stretch.bucket + 1])
-        shift = own - _mean(self.snapshot, self._by_bucket)
-        return self._all + Estimate(shift, shift, shift)
+    return cost
 
 
 def _pooled(snapshot: Snapshot, error: float) -> Estimate:
@@ -188,11 +185,6 @@ def _mean(snapshot: Snapshot, tallies: Floats) -> float:
     return float(scaled(measure.rewards, mean)[0])
 
 
-def _pseudo_regret(pulls: Floats, means: Floats) -> float:
-    """Σ n_i Δ_i."""
-    return _dot(pulls, means.max() - means)
-
-
 def _regret(pulls: Floats, means: Means) -> Estimate:
     """What these pulls lost against always pulling the best arm."""
     rounds = pulls.sum()
@@ -205,7 +197,7 @@ def _regret(pulls: Floats, means: Means) -> Estimate:
         # The worst case over which arm j is best: Σ_{i≠j} n_i (U_j − L_i).
         floor = pulls * means.lower
         upper = float(((rounds - pulls) * means.upper + floor).max() - floor.sum())
-    return _ordered(_pseudo_regret(pulls, means.estimate), lower, upper)
+    return _ordered(_dot(pulls, means.estimate.max() - means.estimate), lower, upper)
 
 
 def _gain(pulls: Floats, means: Means) -> Estimate:

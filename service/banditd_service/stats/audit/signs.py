@@ -142,9 +142,8 @@ def _harms(audit: Audit, contest: Contest) -> Found:
         size = margin(figure, is_relative=bool(is_telling))
         side = "higher" if experiment.metrics[number].lower_is_better else "lower"
         row = warnings.HARM_WITH_SALES if harm.may_be_sales else warnings.HARM
-        row = warnings.HARM_PARDONED if harm.is_pardoned else row
-        row = row._replace(holds_winner_back=harm.arm == audit.leader)
-        yield row.raised(harm.arm, metric=named(harm.metric), margin=f"{side} by {size}")
+        is_leader, metric = harm.arm == audit.leader, named(harm.metric)
+        yield row.raised(harm.arm, is_leader, metric=metric, margin=f"{side} by {size}")
 
 
 def _late_reports(snapshot: Snapshot) -> Found:
@@ -153,14 +152,11 @@ def _late_reports(snapshot: Snapshot) -> Found:
     of_metrics = zip(experiment.metrics, snapshot.late_metrics, in_time, strict=False)
     for metric, late, counted in of_reward, *of_metrics:
         if late > _LATE_SHARE * (late + counted):
-            name = named(metric.name) if metric else ""
-            yield (
-                warnings.LATE_GUARDRAIL if metric and metric.guardrail else warnings.LATE_REWARDS
-            ).raised(
+            yield warnings.LATE_REWARDS.raised(
+                holds=bool(metric and metric.guardrail),
                 late=late,
                 reports=count(late + int(counted), "report"),
-                metric=name,
-                of=name and f" of the metric {name}",
+                what=f"the metric {named(metric.name)}" if metric else "the reward",
                 window=describe_duration(experiment.reward_window_ms),
             )
 
@@ -205,22 +201,23 @@ def _harmful_arms(audit: Audit, contest: Contest) -> Found:
         return
     real = min(_REAL_SHARE, 0.5 / len(experiment.active_arms))
     favourites = {each.favourite for each in audit.segments}
-    costs = [
+    costs = sorted(
         (arm.difference.estimate * share, share, arm.name)
         for arm, share in zip(audit.arms, recent / recent.sum(), strict=True)
         if arm.difference and arm.difference.upper < 0 and share >= real
-    ]
-    for _, share, name in sorted(each for each in costs if each[2] not in favourites)[
-        :MAX_ARMS_WARNED
-    ]:
+        if arm.name not in favourites
+    )
+    for _, share, name in costs[:MAX_ARMS_WARNED]:
         yield warnings.HARMFUL_ARM.raised(name, share=rough_share(share))
 
 
 def _mixed_counts(snapshot: Snapshot) -> Found:
     """Of the edits, the latest come first."""
     for attribute in snapshot.crowded:
-        words = {"attribute": named(attribute), "most": MAX_VALUES, "rest": named(OTHER_NAME)}
-        yield warnings.TOO_MANY_VALUES.raised("", **words)
+        rest = named(OTHER_NAME)
+        yield warnings.TOO_MANY_VALUES.raised(
+            attribute=named(attribute), most=MAX_VALUES, rest=rest
+        )
     arms, edits = snapshot.experiment.arms, snapshot.edits
     edited = sorted((arm for arm in edits if not arms[arm].retired), key=lambda a: (-edits[a], a))
     for arm in edited[:MAX_ARMS_WARNED]:

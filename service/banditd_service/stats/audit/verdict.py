@@ -49,16 +49,19 @@ class _Verdict:
             start = "Select arms and report their rewards to start learning."
             return [self._state() or start, "No decision has been counted yet."]
         if len(self._active) == 1:
+            harmed = [arm for arm in self._experiment.arms if arm.retired_for]
             return [
                 self._state() or "Add an arm, or conclude the experiment.",
                 f"{named(self._active[0].name)} is the only active arm.",
-                self._retirement(),
+                *[
+                    f"{named(a.name)} harmed the guardrail {named(a.retired_for)}."
+                    for a in harmed[:1]
+                ],
             ]
         return [
             self._state() or self._next_step(),
             self._standing(),
             self._hold.happened if self._hold else self._exception(),
-            self._retirement(),
             *self._doubts(),
             self._earnings(),
         ]
@@ -148,7 +151,7 @@ class _Verdict:
             share = wording.rough_share(float(seen.n / pulls[ripe].sum()))
             return (
                 "If only a sample is scored, use ignore_missing in a new experiment: "
-                f"{share} of the decisions have a reward, and the rest count as {rewards.default:g}."
+                f"{share} of the decisions have a reward, and the rest are {rewards.default:g}."
             )
         return ""
 
@@ -183,13 +186,11 @@ class _Verdict:
         return ""
 
     def _forecast(self) -> str:
-        needed, rule = self._audit.decisions_needed, self._experiment.auto_conclude
-        if needed:
+        if needed := self._audit.decisions_needed:
             more = f"about {count(wording.roughly(needed), 'more decision')}"
             if (time_ms := self._contest.time_for(needed)) is not None:
                 more += f" ({wording.rough_time(time_ms)} at this pace)"
-            then = ", and it will then conclude by itself" if rule else ""
-            return f"a winner needs {more} if these estimates hold{then}"
+            return f"a winner needs {more} if these estimates hold"
         if needed is None and not self._is_waiting:
             return "there is no telling yet how long a winner will take"
         when = "" if evidence.may_grow(self._snapshot) else "once nearly all have a reward, or "
@@ -254,15 +255,6 @@ class _Verdict:
                 rival = "the control" if best == control else named(best)
                 return f"But {_where(segment)}, it trails {rival}."
         return ""
-
-    def _retirement(self) -> str:
-        retired = [arm for arm in self._experiment.arms if arm.retired_for]
-        if not retired:
-            return ""
-        first, others = retired[0], len(retired) - 1
-        likewise = f", and {count(others, 'other arm')} likewise" if others else ""
-        harm = f"harming the guardrail {named(first.retired_for)}"
-        return f"{named(first.name)} was retired for {harm}{likewise}."
 
     def _doubts(self) -> Iterator[str]:
         values = Counter(each.attribute for each in self._audit.segments)

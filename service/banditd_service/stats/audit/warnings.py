@@ -18,10 +18,10 @@ class Row(NamedTuple):
     happened: str
     step: str  # which must make sense alone, since it may open the verdict
 
-    def raised(self, arm: str = "", **words: object) -> AuditWarning:
+    def raised(self, arm: str = "", holds: bool | None = None, **words: object) -> AuditWarning:
+        holds = self.holds_winner_back if holds is None else holds
         happened, step = (text.format(arm=named(arm), **words) for text in self[2:])
-        message = f"{happened} {step}"
-        return AuditWarning(self.kind, message, arm, self.holds_winner_back, happened, step)
+        return AuditWarning(self.kind, f"{happened} {step}", arm, holds, happened, step)
 
 
 UNKNOWN_UNITS = Row(
@@ -39,7 +39,7 @@ NO_REWARDS = Row(
 SILENT_ARM = Row(
     Kind.SILENT_ARM,
     HOLDS,
-    "{arm} has had no report in {pulls}, which the other arms' report rates make implausible.{more}",
+    "{arm} has had no report in {pulls}, which the other arms' rates make implausible.{more}",
     "Check that {arm} works and reports its rewards, or retire it.",
 )
 UNEVEN_CANCELS = Row(
@@ -70,37 +70,21 @@ FALLEN_ALONE = Row(
     "yet that {other} fell too.",
     "Check what changed for {arm} around {time}, and use a uniform share to try the other arms.",
 )
-_HARM = "{arm} is clearly worse than the control on the guardrail {metric}: {margin}."
 HARM = Row(
     Kind.GUARDRAIL,
-    HOLDS,  # for the leader; likewise the next two
-    _HARM,
-    "Do not choose {arm}: the service retires such an arm while the experiment runs.",
-)
-HARM_WITH_SALES = Row(
-    Kind.GUARDRAIL,
-    HOLDS,
-    _HARM + " Its reward is up by as much, which may be the cause.",
-    "To judge {arm} for each buyer, add a guardrail with per_reward and turn {metric} off as one.",
-)
-HARM_PARDONED = Row(
-    Kind.GUARDRAIL,
-    HOLDS,
-    _HARM + " It was brought back, so the service leaves it in.",
+    HOLDS,  # if it is the leader's
+    "{arm} is clearly worse than the control on the guardrail {metric}: {margin}.",
     "Retire {arm}, or widen the margin of {metric} if you accept the harm.",
+)
+HARM_WITH_SALES = HARM._replace(
+    step="Judge {metric} for each buyer, by a guardrail with per_reward in its place: the reward "
+    "of {arm} is up by as much."
 )
 LOOKS_HARMFUL = Row(
     Kind.GUARDRAIL,
     HOLDS,
     "On the reports so far, {arm} looks worse than the control on the guardrail {metric}.",
     "Keep it running until the guardrail {metric} can be judged.",
-)
-LATE_GUARDRAIL = Row(
-    Kind.LATE_REWARDS,
-    HOLDS,
-    "{late:,} of {reports} of the guardrail {metric} came after the reward window of {window} and "
-    "did not count.",
-    "Report {metric} sooner, or use a longer window in a new experiment.",
 )
 AWAITED = Row(
     Kind.GUARDRAIL,
@@ -148,9 +132,9 @@ DRIFT = Row(
 ARM_DRIFT = DRIFT._replace(happened="The recent rewards of {arm} do not fit its earlier ones.")
 LATE_REWARDS = Row(
     Kind.LATE_REWARDS,
-    INFORMS,
-    "{late:,} of {reports}{of} came after the reward window of {window} and did not count.",
-    "Report sooner, or use a longer window in a new experiment.",
+    INFORMS,  # unless it is about a guardrail
+    "{late:,} of {reports} of {what} came after the window of {window} and did not count.",
+    "Report {what} sooner, or use a longer window in a new experiment.",
 )
 REGRET_ABOVE_BOUND = Row(
     Kind.REGRET_ABOVE_BOUND,
@@ -161,7 +145,7 @@ REGRET_ABOVE_BOUND = Row(
 POLICY_ADVICE = Row(
     Kind.POLICY_ADVICE,
     INFORMS,
-    "Every arm's mean is in the lowest {low:.0%} of the reward range, where UCB1 does little better "
-    "than an even split.",
+    "Every arm's mean is in the lowest {low:.0%} of the reward range, where UCB1 does little "
+    "better than an even split.",
     "Bayes-UCB earns more there, and keeps what has been learnt: run `banditd update {arguments}`.",
 )
