@@ -4,6 +4,8 @@ Its twin is store/lua/modules/missing.lua, which adds in the same order. It need
 tallies, retired ones too.
 """
 
+import math
+
 from banditd_service.domain.history import Tallies
 from banditd_service.domain.rewards import Rewards
 from banditd_service.stats.arrays import Floats, Mask, Numbers
@@ -18,7 +20,8 @@ def view(rewards: Rewards, tallies: Tallies, t: float | Numbers, eligible: Mask)
     """
     reported_share = (tallies.observations.sum(axis=-1) + 1) / t
     n = tallies.pulls * reported_share[..., None]
-    return View(n, scaled(rewards, means(rewards, tallies)), t, eligible)
+    mean = scaled(rewards, means(rewards, tallies))
+    return View(n, mean, t, eligible, pull_n=reported_share, pull_worth=math.nan)
 
 
 def means(rewards: Rewards, tallies: Tallies) -> Floats:

@@ -9,7 +9,8 @@ from banditd_service.stats.model.view import View
 
 
 def view(rewards: Rewards, tallies: Tallies, t: float | Numbers, eligible: Mask) -> View:
-    return View(tallies.pulls, scaled_means(rewards, tallies), t, eligible)
+    default = (rewards.default - rewards.offset) / rewards.scale
+    return View(tallies.pulls, scaled_means(rewards, tallies), t, eligible, pull_worth=default)
 
 
 def means(rewards: Rewards, tallies: Tallies) -> Floats:

@@ -18,6 +18,10 @@ class View:
     # The rewards' spread, for each bandit, if the policy needs it. See spread.py.
     variance: float | Floats = 0.0
     dispersion: float | Floats = 1.0
+    # For each bandit, what one more pending pull would add to an arm's n, and its scaled worth in
+    # the arm's mean. That is NaN if it would leave the mean alone.
+    pull_n: float | Floats = 1.0
+    pull_worth: float | Floats = 0.0
 
     @property
     def log_t(self) -> Floats:

@@ -3,15 +3,16 @@
 Each has a twin of the same name in store/lua/policies/, which serves.
 """
 
+from dataclasses import replace
 from importlib import import_module
 from pkgutil import iter_modules
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
 from banditd_service.domain.experiment import Policy
 from banditd_service.domain.rewards import Rewards
-from banditd_service.stats.arrays import Floats, Ints
+from banditd_service.stats.arrays import Floats, Ints, Mask
 from banditd_service.stats.model import View
 
 
@@ -22,6 +23,8 @@ class Rule(Protocol):
         """A finite score for every arm, higher being better.
 
         A random policy also gets `rng` or, if it only tosses a coin, `heads`.
+
+        No arm's score may depend on another arm that is not eligible.
 
         Unless the policy needs the spread, verification relies on a score without chance never
         falling as t grows, and depending on other arms only by never rising with their best mean.
@@ -36,6 +39,16 @@ _RULES = {rule.POLICY: rule for rule in cast("list[Rule]", list(_MODULES))}
 
 POLICIES = {policy.name: policy for policy in _RULES}
 DEFAULT_POLICY = POLICIES["ucb1"]
+
+MOST_TIES, _MARGIN = 16, 1e-12
+
+
+class Bar(NamedTuple):
+    """What the best arm would be after one more pending pull. The last axis has one place."""
+
+    n: Floats
+    mean: Floats
+    score: Floats  # which a near tie exceeds
 
 
 def score(
@@ -67,13 +80,52 @@ def _score(policy: Policy, view: View, **arguments: Any) -> Floats:
 
 
 def choose(
-    policy: Policy, view: View, parameters: dict[str, float], rng: np.random.Generator | None = None
+    policy: Policy,
+    view: View,
+    parameters: dict[str, float],
+    rng: np.random.Generator | None = None,
+    *,
+    outstanding: bool | Mask = False,
 ) -> Ints:
-    """The arm with the best score. Ties go to the smallest n, then to the earliest."""
+    """The best arm or, for a bandit that has rewards `outstanding`, one of its near ties.
+
+    Those are the best arm and the arms above its `Bar`, up to the best MOST_TIES. They are for a
+    policy without chance of its own. store/lua/modules/ranking.lua is the twin, and says why.
+    """
     scores = score(policy, view, parameters, rng)
+    best = best_of(scores, view)
+    if policy.is_random or not np.any(outstanding):
+        return best
+    assert rng, "near ties are drawn at random"
+    is_near = scores > bar_of(policy, view, parameters, best).score
+    draws = outstanding & np.isfinite(scores.max(axis=-1))  # untried arms go in order
+    count = np.where(draws, is_near.sum(axis=-1).clip(1, MOST_TIES), 1)
+    order = np.lexsort((np.broadcast_to(view.n, scores.shape), -scores))
+    return np.take_along_axis(order, np.asarray(rng.integers(count))[..., np.newaxis], -1)[..., 0]
+
+
+def best_of(scores: Floats, view: View) -> Ints:
+    """Equal scores go to the smallest n, then to the earliest arm."""
     tied = scores == scores.max(axis=-1, keepdims=True)
-    chosen: Ints = np.where(tied, view.n, np.inf).argmin(axis=-1)
-    return chosen
+    best: Ints = np.where(tied, view.n, np.inf).argmin(axis=-1)
+    return best
+
+
+def bar_of(policy: Policy, view: View, parameters: dict[str, float], best: Ints) -> Bar:
+    """All else stays as it is: t, and whatever the policy draws from all the arms together."""
+    ns, means, eligible = np.broadcast_arrays(view.n, view.mean, view.eligible)
+    n, mean = (np.take_along_axis(each, best[..., np.newaxis], -1) for each in (ns, means))
+    worth = np.asarray(view.pull_worth)[..., np.newaxis]
+    mean = np.where(np.isnan(worth), mean, (n * mean + worth) / (n + 1))
+    n = n + np.asarray(view.pull_n)[..., np.newaxis]
+    # It is scored as one more arm, which is not eligible and so changes nothing for the rest.
+    beside = replace(
+        view,
+        n=np.concatenate([ns, n], axis=-1),
+        mean=np.concatenate([means, mean], axis=-1),
+        eligible=np.concatenate([eligible, np.full(n.shape, False)], axis=-1),
+    )
+    return Bar(n, mean, _RULES[policy].score(beside, **parameters)[..., -1:] + _MARGIN)
 
 
 def indexes(policy: Policy, view: View, parameters: dict[str, float], rewards: Rewards) -> Floats:

@@ -24,7 +24,7 @@ def score(view: View) -> Floats:
     start = np.maximum(_START_REWARDS * (1 - pooled) / pooled, 1)
     dispersion = np.asarray(view.dispersion)[..., np.newaxis]
 
-    own = n / dispersion
+    own = view.n / dispersion
     weight = own + start
     mean = (own * view.mean + start * pooled) / weight
     room = (1 - mean) * _EXPLORATION * np.log(1 + all_n / dispersion / weight) / weight

@@ -85,7 +85,10 @@ class Runs:
         met = self._met[slot, :runs] = self._situations.draw(self.rounds, runs, rng)
         occasion = Occasion(self.rounds * ROUND_MS, self._situations.values(met))
         view = self._model.view(self.rounds, self.active, occasion)
-        arm = policies.choose(experiment.policy, view, experiment.parameters, rng)
+        waits = self.delay > 0 and self.rounds > 1
+        arm = policies.choose(
+            experiment.policy, view, experiment.parameters, rng, outstanding=waits
+        )
         if experiment.uniform_share:
             drawn = self._drawn[slot, :runs] = rng.random(runs) < experiment.uniform_share
             arm = np.where(drawn, rng.integers(self._arms, size=runs), arm)

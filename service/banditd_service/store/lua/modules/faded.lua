@@ -83,7 +83,7 @@ return function(context, memory)
     function kept.on_reward(arm, reward, earlier, time)
       local weight = memory.weight(time)
       add(arm, 0, earlier and 0 or weight, weight * (reward - (earlier or 0)))
-      model.on_reward(arm)
+      model.on_reward(arm, reward, earlier)
     end
 
     return kept

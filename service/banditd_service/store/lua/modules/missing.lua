@@ -22,7 +22,7 @@ return function(model, context, tallies)
       if observations[arm] == 0 then mean[arm] = pooled end
     end
     context.work = context.work + 2 * #pulls
-    view.n = n
+    view.n, view.pull_n = n, reported_share
     return view
   end
 

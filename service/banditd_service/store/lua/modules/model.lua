@@ -4,6 +4,9 @@
 --   untried    the first of them with no evidence, if there is one
 --   n, mean    by arm: the weight of its evidence in pulls, and its mean in scaled rewards
 --   t          all weight, with the pull being decided
+--   outstanding   whether any pull in the ledger lacks its reward
+--   pull_n, pull_worth   what one more pending pull would add to an arm's n, and its scaled worth
+--              in the arm's mean. It has none if it would leave the mean alone
 --   variance, dispersion   of the rewards, if the policy needs them; see spread.lua
 --
 -- The ledger has counted an event before the model hears of it. A model has:
@@ -23,7 +26,11 @@ local function plain(context, tallies, memory)
   local head, settings = context.head, context.settings
   local offset, scale, is_bounded = settings.offset, settings.scale, settings.is_bounded
   local pulls, mean_of, means = tallies.pulls, tallies.mean, {}
-  local view = {n = pulls, mean = means, t = 0, eligible = false, untried = false}
+  local view = {
+    n = pulls, mean = means, t = 0, eligible = false, untried = false, outstanding = false,
+    pull_n = 1, pull_worth = not settings.ignore_missing and (settings.default - offset) / scale,
+  }
+  local observed = 0 -- all the ledger's observations, from the first view on
   local active, tried = nil, 0 -- the first so many active arms are known to have pulls
 
   local function rescale(arm)
@@ -53,7 +60,11 @@ local function plain(context, tallies, memory)
   local function view_for_request(excluded)
     if not active then
       active = tallies.load_active_arms()
-      for arm = 1, #pulls do rescale(arm) end
+      local observations = context.ledger.observations
+      for arm = 1, #pulls do
+        rescale(arm)
+        observed = observed + observations[arm]
+      end
     end
     local untried = active[tried + 1]
     while untried and pulls[untried] > 0 do
@@ -62,9 +73,15 @@ local function plain(context, tallies, memory)
     end
     view.eligible = active
     view.untried = untried or false
-    view.t = head.rounds - head.cancelled + 1
+    local all_pulls = head.rounds - head.cancelled
+    view.t, view.outstanding = all_pulls + 1, all_pulls > observed
     if excluded then narrow_view(excluded) end
     return view
+  end
+
+  local function on_reward(arm, _, earlier)
+    if active and not earlier then observed = observed + 1 end
+    rescale(arm)
   end
 
   local function on_cancel(arm)
@@ -73,7 +90,7 @@ local function plain(context, tallies, memory)
   end
 
   return {
-    view = view_for_request, on_pull = rescale, on_reward = rescale, on_cancel = on_cancel,
+    view = view_for_request, on_pull = rescale, on_reward = on_reward, on_cancel = on_cancel,
     save = memory and memory.save or function() end,
   }
 end

@@ -8,7 +8,7 @@ local protocol = {
   OTHER = '*', -- in a context, the value that the rest share
   -- What starts an answer's token.
   BY_POLICY = 'p', BY_BOTH = 'b', BY_CHANCE = 'u',
-  BY_LOT = 't', BESIDE_LOT = 'T',
+  BY_LOT = 't', BESIDE_LOT = 'T', AMONG = '*', -- after the arm, before a lot's size unless it is 2
   BY_RANDOM_POLICY = 'P', BESIDE_RANDOM_POLICY = 'U', STICKY = 's', FORCED = 'f', STAND_IN = 'e',
   RECORDED = 'R', DUPLICATE = 'D', LATE = 'L', IGNORED = 'I', LOST = 'n', TOO_MANY = 'm',
   CANCELLED = 'C', KEPT = 'K',
@@ -19,7 +19,6 @@ local protocol = {
   STAMP = '%d,%s', -- time, nonce
   DECISION = '%s,%d,%d,%d%s', -- stamp, round, arm, kind, values
   ORIGIN = '@%s%s', -- a decision's time and values, after a logged reward or cancel
-  AMONG = '*%d', -- how many arms a lot was drawn among, after its arm, unless they are two
   EXCLUSIONS = ':%d:%s', -- group and arms, after a pull's letter and arm
   DECISIONS_HEADER = '%s,%d %s', -- stamp, rounds before, odds
   RECEIPT = ',%d,%.17g', -- observations and mean, after the outcome and the arm

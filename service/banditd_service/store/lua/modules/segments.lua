@@ -92,6 +92,7 @@ return function(model, context, memory)
     finish(view.n, view.mean, own.n, means, doubts, level)
     context.work = context.work + settings.arms * (#rows + 1) * WORK_PER_CELL
     view.eligible, view.untried, view.t = own.eligible, own.untried, own.t
+    view.outstanding, view.pull_n, view.pull_worth = own.outstanding, own.pull_n, own.pull_worth
     view.variance, view.dispersion = own.variance, own.dispersion
     return view
   end

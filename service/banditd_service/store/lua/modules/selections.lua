@@ -1,7 +1,7 @@
 -- Serves selections.
 local experiment = require('experiment')
 local protocol = require('protocol')
-local format, numerals = string.format, protocol.numerals
+local format, random, numerals = string.format, math.random, protocol.numerals
 
 local MANY_ARMS = 100
 
@@ -22,47 +22,54 @@ end
 function selections.open(context, model, policy)
   local settings, ledger, share = context.settings, context.ledger, context.settings.share
   local view_for, on_pull, count_pull = model.view, model.on_pull, ledger.pull
-  local choose, cost, parameters = policy.choose, policy.cost, settings.parameters
 
-  -- The policy's choice or, if it tosses a coin, the two arms that it may choose.
-  local function score_all(view)
-    context.work = context.work + #view.eligible * cost
-    return choose(view, parameters)
+  local function chosen_in(view, arms)
+    context.work = context.work + #arms * policy.cost
+    local candidates = {policy.choose(view, settings.parameters)}
+    return candidates, #candidates
   end
 
-  local candidates_in = settings.arms >= MANY_ARMS and policy.index and model.is_ledger
-    and require('shortlist')(context, policy, score_all) or score_all
+  -- Gives a list that starts with the arms that the policy draws lots among, and how many they are.
+  local candidates_in = policy.index and require('ranking').open(context, policy) or chosen_in
+  if settings.arms >= MANY_ARMS and policy.rises_with_t and model.is_ledger then
+    candidates_in = require('shortlist')(context, policy, candidates_in)
+  end
 
   local its_letter = policy.is_random and protocol.BY_RANDOM_POLICY or protocol.BY_POLICY
 
-  -- These two give an arm, and the letter from which its propensity follows.
+  -- These two give an arm, and the letter and the size of the lot that tell its propensity.
   local function ask_policy(view)
-    if view.untried then return view.untried, protocol.BY_POLICY end
-    local first, second = candidates_in(view)
-    if second then return math.random() < 0.5 and first or second, protocol.BY_LOT end
-    return first, its_letter
+    if view.untried then return view.untried, protocol.BY_POLICY, 1 end
+    local candidates, count = candidates_in(view, view.eligible)
+    if count == 1 then return candidates[1], its_letter, 1 end
+    return candidates[random(count)], protocol.BY_LOT, count
   end
 
   local function draw_uniformly(view)
-    local arm = view.eligible[math.random(#view.eligible)]
-    if share == 1 then return arm, protocol.BY_CHANCE end
-    local first, second = view.untried, nil
-    if not first then
-      if policy.is_random then return arm, protocol.BESIDE_RANDOM_POLICY end
-      first, second = candidates_in(view)
+    local arm = view.eligible[random(#view.eligible)]
+    if share == 1 then return arm, protocol.BY_CHANCE, 1 end
+    if view.untried then
+      return arm, arm == view.untried and protocol.BY_BOTH or protocol.BY_CHANCE, 1
     end
-    if arm ~= first and arm ~= second then return arm, protocol.BY_CHANCE end
-    return arm, second and protocol.BESIDE_LOT or protocol.BY_BOTH
+    if policy.is_random then return arm, protocol.BESIDE_RANDOM_POLICY, 1 end
+    local candidates, count = candidates_in(view, view.eligible)
+    for i = 1, count do
+      if candidates[i] == arm then
+        return arm, count == 1 and protocol.BY_BOTH or protocol.BESIDE_LOT, count
+      end
+    end
+    return arm, protocol.BY_CHANCE, 1
   end
 
   local values_of = settings.attributes and require('contexts')(context).values_of
 
   local function pull(unit, excluded, who)
     local values = who and values_of(who)
-    local kind = share > 0 and math.random() < share and 1 or 0
+    local kind = share > 0 and random() < share and 1 or 0
     local view = view_for(excluded and excluded.arms, values)
-    local arm, letter = (kind == 1 and draw_uniformly or ask_policy)(view)
-    local token = letter .. numerals[arm]
+    local arm, letter, among = (kind == 1 and draw_uniformly or ask_policy)(view)
+    local token = among > 2 and letter .. numerals[arm] .. protocol.AMONG .. numerals[among]
+      or letter .. numerals[arm]
     if excluded then
       local group = excluded.group()
       kind, token = kind + 2 * group, token .. format(protocol.EXCLUSIONS, group, excluded.listed)

@@ -5,7 +5,7 @@ local sqrt, log = math.sqrt, math.log
 local START_REWARDS, EXPLORATION = 4, 1.25
 local policy = {cost = 4}
 
-function policy.choose(view)
+function policy.index(view)
   local eligible, n, mean, dispersion = view.eligible, view.n, view.mean, view.dispersion
   local all_n, total = 0, 0
   for i = 1, #eligible do
@@ -15,19 +15,13 @@ function policy.choose(view)
   local pooled = (total + 0.5) / (all_n + 1)
   local start = math.max(START_REWARDS * (1 - pooled) / pooled, 1)
 
-  local best, best_index = nil, -math.huge
-  for i = 1, #eligible do
-    local arm = eligible[i]
-    local own = n[arm] / dispersion
+  return function(its_n, its_mean)
+    local own = its_n / dispersion
     local weight = own + start
-    local shrunk = (own * mean[arm] + start * pooled) / weight
+    local shrunk = (own * its_mean + start * pooled) / weight
     local room = (1 - shrunk) * EXPLORATION * log(1 + all_n / dispersion / weight) / weight
-    local index = shrunk + sqrt(shrunk * room) + room / 3
-    if index > best_index or (index == best_index and n[arm] < n[best]) then
-      best, best_index = arm, index
-    end
+    return shrunk + sqrt(shrunk * room) + room / 3
   end
-  return best
 end
 
 return policy
