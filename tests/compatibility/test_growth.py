@@ -32,13 +32,8 @@ def index(scores, rewards):
     f"{SERVICE}/store/lua/policies/greedy.lua": """
 local policy = {cost = 1}
 
-function policy.choose(view)
-  local best = view.eligible[1]
-  for _, arm in ipairs(view.eligible) do
-    local lead = view.mean[arm] - view.mean[best]
-    if lead > 0 or lead == 0 and view.n[arm] < view.n[best] then best = arm end
-  end
-  return best
+function policy.index()
+  return function(_, mean) return mean end
 end
 
 return policy

@@ -53,6 +53,13 @@ def among(arms, label, calls, size=100, **fields):
     )
 
 
+def outstanding_among(arms, calls):
+    return Measure(
+        f"batches with rewards outstanding, {arms:,} arms",
+        lambda s: s.batches(s.partly_rewarded(arms), calls),
+    )
+
+
 def alone_among(arms, calls):
     return Measure(
         f"unary, one at a time, among {arms:,} arms",
@@ -107,6 +114,7 @@ MODELS = [
     trained("Bayes-UCB with three attributes", 120, **BAYES_UCB, **SEGMENTS),
 ]
 THOUSAND_ARMS = among(1000, "UCB1", 40)
+OUTSTANDING = [outstanding_among(10, 300), outstanding_among(1000, 60)]
 
 # In the order in which they are taken, so those that are compared closely stand side by side.
 _MOST = [
@@ -114,7 +122,7 @@ _MOST = [
     *(TEXTBOOK, TEXTBOOK_PAIRS, TEXTBOOK_LONE, LONE),
     *(alone_among(1000, 100), alone_among(10_000, 10)),
     *(CLIENT_LONE, CACHED, THREADS, TASKS),
-    *(SMALL, PAIRS, UNITS, AGED_BATCHES, BATCHES, *POLICIES, *MODELS),
+    *(SMALL, PAIRS, UNITS, AGED_BATCHES, BATCHES, *POLICIES, *MODELS, *OUTSTANDING),
     *(among(100, "UCB1", 120), THOUSAND_ARMS, among(10_000, "UCB1", 12)),
     among(100, "Thompson", 20, **THOMPSON),
     among(1000, "Thompson", 4, 50, **THOMPSON),
@@ -150,6 +158,7 @@ TARGETS = [
     ratio(BATCHES, TEXTBOOK, 60),
     ratio(TASKS, TEXTBOOK, 15),
     ratio(PAIRS, TEXTBOOK_PAIRS, 40),
+    *(beside_the_release(each, 0.85) for each in OUTSTANDING),
     beside_the_release(BATCHES, 1.4),
     beside_the_release(THOUSAND_ARMS, 4),
     beside_the_release(THREADS, 2.5),

@@ -1,5 +1,6 @@
 """banditd and the baselines on one Redis, and each measurement on them, with its check."""
 
+import random
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
@@ -70,6 +71,15 @@ class Stand(ExitStack):
             self._with_arms[arms, policy] = self.fresh(arms, policy=policy, default_reward=0.3)
             self.api.select_many(self._with_arms[arms, policy], arms)
         return self._with_arms[arms, policy]
+
+    def partly_rewarded(self, arms):
+        """A new experiment with 2,000 decisions or 5 an arm, of which a tenth have rewards. They
+        are of any size, so that few arms have the same counts."""
+        name, chance = self.fresh(arms), random.Random(1)
+        for _ in range(max(2, arms // 200)):
+            given = self.api.select_many(name, 1000)
+            self.api.report_many(name, [(each, chance.random()) for each in given[::10]])
+        return name
 
     @cached_property
     def thousand(self):

@@ -44,11 +44,11 @@ MOST_TIES, _MARGIN = 16, 1e-12
 
 
 class Bar(NamedTuple):
-    """What the best arm would be after one more pending pull. The last axis has one place."""
+    """What an arm would be after one more pending pull."""
 
     n: Floats
     mean: Floats
-    score: Floats  # which a near tie exceeds
+    score: Floats  # which its near ties exceed, if it is the best
 
 
 def score(
@@ -97,7 +97,7 @@ def choose(
     if policy.is_random or not np.any(outstanding):
         return best
     assert rng, "near ties are drawn at random"
-    is_near = scores > bar_of(policy, view, parameters, best).score
+    is_near = scores > bars(policy, view, parameters, best[..., np.newaxis]).score
     draws = outstanding & np.isfinite(scores.max(axis=-1))  # untried arms go in order
     count = np.where(draws, is_near.sum(axis=-1).clip(1, MOST_TIES), 1)
     order = np.lexsort((np.broadcast_to(view.n, scores.shape), -scores))
@@ -111,21 +111,22 @@ def best_of(scores: Floats, view: View) -> Ints:
     return best
 
 
-def bar_of(policy: Policy, view: View, parameters: dict[str, float], best: Ints) -> Bar:
-    """All else stays as it is: t, and whatever the policy draws from all the arms together."""
+def bars(policy: Policy, view: View, parameters: dict[str, float], arms: Ints) -> Bar:
+    """Of each bandit's `arms`. All else stays: t, and what the policy takes from all the arms."""
     ns, means, eligible = np.broadcast_arrays(view.n, view.mean, view.eligible)
-    n, mean = (np.take_along_axis(each, best[..., np.newaxis], -1) for each in (ns, means))
+    n, mean = (np.take_along_axis(each, arms, -1) for each in (ns, means))
     worth = np.asarray(view.pull_worth)[..., np.newaxis]
     mean = np.where(np.isnan(worth), mean, (n * mean + worth) / (n + 1))
     n = n + np.asarray(view.pull_n)[..., np.newaxis]
-    # It is scored as one more arm, which is not eligible and so changes nothing for the rest.
+    # They are scored as further arms, which are not eligible and so change nothing for the rest.
     beside = replace(
         view,
         n=np.concatenate([ns, n], axis=-1),
         mean=np.concatenate([means, mean], axis=-1),
         eligible=np.concatenate([eligible, np.full(n.shape, False)], axis=-1),
     )
-    return Bar(n, mean, _RULES[policy].score(beside, **parameters)[..., -1:] + _MARGIN)
+    scores = _RULES[policy].score(beside, **parameters)[..., ns.shape[-1] :]
+    return Bar(n, mean, scores + _MARGIN)
 
 
 def indexes(policy: Policy, view: View, parameters: dict[str, float], rewards: Rewards) -> Floats:

@@ -1,7 +1,7 @@
 """Checks the choices of a model that is just the ledger, a chunk of rounds at a time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ from banditd_service.domain.history import Tallies
 from banditd_service.stats import policies
 from banditd_service.stats.arrays import Floats, Ints
 from banditd_service.stats.model import View, ledger_view
+from banditd_service.stats.policies import MOST_TIES
+from banditd_service.stats.verification.lots import Decisions, LotChecker, WrongChoice, earliest
 
 _SCORE_TOLERANCE = 1e-9
 
@@ -21,31 +23,13 @@ _MIN_CHUNK_ROUNDS = 128
 _CHUNK_UPDATES = 20_000
 
 
-@dataclass(frozen=True, slots=True)
-class WrongChoice:
-    round: int
-    given: int
-    due: tuple[int, ...]  # any of these
-    why: str
-
-    @classmethod
-    def of(cls, round: int, given: int, arms: Ints, rankings: Floats) -> "WrongChoice":
-        """Each ranking has the scores of these arms."""
-        due, scores = dict.fromkeys(arms[rankings.argmax(axis=1)].tolist()), rankings[0]
-        if len(due) > 1:
-            why = ", the leader or the challenger"
-        elif np.isinf(scores.max()):
-            why = ", which is untried"
-        else:
-            why = f", whose score is better by {scores.max() - scores[arms == given][0]:.3g}"
-        return cls(round, given, tuple(due), why)
-
-
 class _Request(NamedTuple):
-    """What a decision saw besides the counts."""
+    """What a decision saw besides the counts, and its propensity."""
 
     t: int
     excluded: Sequence[int]
+    outstanding: bool
+    propensity: float | None
 
 
 class ChoiceChecker:
@@ -57,7 +41,8 @@ class ChoiceChecker:
         self.active: list[bool] = []
         self.counts: list[tuple[int, int, float]] = []  # each arm's pulls, observations and sum
         self.confirmed = 0
-        self._untried = self._pulls = 0
+        self._untried = self._pulls = self._observations = 0
+        self._lots = LotChecker()
         # The waiting chunk: the counts at its start, its decisions as (round, arm, *the arm's
         # counts before), and its updates as (decisions before it, arm, *the arm's new counts).
         self._base: Floats = np.empty((0, 3))
@@ -77,13 +62,22 @@ class ChoiceChecker:
         self.counts.append((pulls, observations, reward_sum))
         self._untried += pulls == 0
         self._pulls += pulls
+        self._observations += observations
 
     def pull(
-        self, round: int, arm: int, excluded: Sequence[int], origin: Origin, *, by_policy: bool
+        self,
+        round: int,
+        arm: int,
+        excluded: Sequence[int],
+        origin: Origin,
+        propensity: float | None,
+        *,
+        by_policy: bool,
     ) -> None:
         if by_policy and (self._is_checkable or self._untried):
             self._decisions.append((round, arm, *self.counts[arm]))
-            self._requests.append(_Request(self._pulls + 1, excluded))
+            outstanding = self._pulls > self._observations
+            self._requests.append(_Request(self._pulls + 1, excluded, outstanding, propensity))
         pulls, observations, reward_sum = self.counts[arm]
         self._untried -= pulls == 0
         self._pulls += 1
@@ -101,6 +95,7 @@ class ChoiceChecker:
         """Under a sum it replaces the decision's `earlier` worth."""
         pulls, observations, reward_sum = self.counts[arm]
         is_first = earlier is None
+        self._observations += is_first
         self._update(arm, (pulls, observations + is_first, reward_sum + (value - (earlier or 0.0))))
 
     def _update(self, arm: int, counts: tuple[int, int, float]) -> None:
@@ -127,31 +122,32 @@ class ChoiceChecker:
         # rather than adding them again, keeps every bit.
         arms = np.arange(len(self.counts))
         if not (self._measure.ignore_missing or any(each.excluded for each in requests)):
-            arms = np.union1d(touched, self._idle_rivals(decisions, requests, states, touched))
+            arms = np.union1d(touched, self._idle_rivals(requests, states, touched))
         seen = np.tile(arms, (len(decisions) + 1, 1))
         np.maximum.at(seen, (row, arms.searchsorted(arm)), np.arange(len(self._base), len(states)))
         np.maximum.accumulate(seen, axis=0, out=seen)
         return self._first_wrong(decisions, requests, arms, states, seen[:-1])
 
-    def _idle_rivals(
-        self, decisions: Floats, requests: list[_Request], states: Floats, touched: Ints
-    ) -> Ints:
-        """Those arms that the chunk left alone and that might have deserved one of its decisions.
+    def _idle_rivals(self, requests: list[_Request], states: Floats, touched: Ints) -> Ints:
+        """Those arms that the chunk left alone and that might have been among its near ties.
 
         Among thousands of arms, few can. No score without chance falls as t grows or rises with
-        another arm's mean, which gives a ceiling for the idle arms and a floor for the chosen.
+        another arm's mean, which gives each idle arm a floor and a ceiling.
         """
         idle = np.setdiff1d(np.flatnonzero(self.active), touched, assume_unique=True)
-        if len(idle) == 0 or self._experiment.policy.tosses_coin:
+        if len(idle) <= MOST_TIES or self._experiment.policy.tosses_coin:
             return idle
         means = self._view(states, 1).mean
-        chosen = np.vstack([decisions[:, 2:], states[means.argmax()]])
-        floor = self._scores(chosen, min(each.t for each in requests))[:-1].min()
+        beside_the_best = np.vstack([states[idle], states[means.argmax()]])
+        floors = self._scores(beside_the_best, min(each.t for each in requests))[:-1]
         ceilings = self._scores(states[idle], max(each.t for each in requests))
-        rivals = idle[ceilings >= floor - _SCORE_TOLERANCE]
-        _, earliest_twins = np.unique(states[rivals], axis=0, return_index=True)
+        rivals = idle[ceilings >= np.sort(floors)[-MOST_TIES] - _SCORE_TOLERANCE]
+        # Of arms with the same counts, only the earliest can be.
+        rivals = rivals[np.lexsort(states[rivals].T)]
+        is_late = (states[rivals[MOST_TIES:]] == states[rivals[:-MOST_TIES]]).all(axis=1)
+        early = np.append(rivals[:MOST_TIES], rivals[MOST_TIES:][~is_late])
         # The best mean stays in view, because IMED scores every arm against it.
-        return np.append(rivals[earliest_twins], idle[means[idle].argmax()])
+        return np.append(early, idle[means[idle].argmax()])
 
     def _view(self, states: Floats, t: int | Ints) -> View:
         """Each state, along the last axis but one, as an eligible arm."""
@@ -168,13 +164,25 @@ class ChoiceChecker:
         self, decisions: Floats, requests: list[_Request], arms: Ints, states: Floats, seen: Ints
     ) -> WrongChoice | None:
         rounds, given = decisions[:, :2].astype(np.int64).T
-        ts, exclusions = zip(*requests, strict=True)
+        ts, exclusions, outstanding, propensities = zip(*requests, strict=True)
         active = np.tile(np.array(self.active)[arms], (len(given), 1))
         for place, excluded in enumerate(exclusions):
             if excluded:  # and then `arms` is all of them
                 active[place, excluded] = False
-        view = self._view(states[seen], np.array(ts))
-        scores = np.array(self._rankings(replace(view, eligible=active)))
+        view = replace(self._view(states[seen], np.array(ts)), eligible=active)
+        scores = np.array(self._rankings(view))
+        eligible = active.sum(axis=1) + np.delete(self.active, arms).sum()
+        made = Decisions(
+            arms,
+            view,
+            scores[0],
+            rounds,
+            given,
+            np.array(outstanding),
+            np.array(propensities, float),
+            eligible,
+        )
+        is_drawn, wrong_lot = self._lots.check(self._experiment, made, _SCORE_TOLERANCE)
         best, own = scores.max(axis=2), scores[:, np.arange(len(given)), arms.searchsorted(given)]
         certain = np.isinf(best[0]) | self._is_checkable
         beaten = own < best - _SCORE_TOLERANCE
@@ -187,18 +195,18 @@ class ChoiceChecker:
         ranking, twin = np.nonzero(scores[:, row, column] >= own[:, row] - _SCORE_TOLERANCE)
         wrong = beaten.copy()
         wrong[ranking, row[twin]] = True
+        wrong &= ~is_drawn
 
         if not wrong.all(axis=0).any():
             self.confirmed += int(certain.sum())
-            return None
+            return wrong_lot
         first = int(wrong.all(axis=0).argmax())
         found = WrongChoice.of(int(rounds[first]), int(given[first]), arms, scores[:, first])
-        if len(found.due) > 1 or beaten[0, first]:
-            return found
-        earlier_twin = int(arms[column[row == first][0]])
-        return replace(
-            found, due=(earlier_twin,), why=", which has the same counts and comes first"
-        )
+        if len(found.due) == 1 and not beaten[0, first]:
+            earlier_twin = int(arms[column[row == first][0]])
+            why = ", which has the same counts and comes first"
+            found = replace(found, due=(earlier_twin,), why=why)
+        return earliest(found, wrong_lot)
 
 
 def _table(rows: list[tuple[int, int, int, int, float]]) -> Floats:

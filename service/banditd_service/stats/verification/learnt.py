@@ -15,8 +15,8 @@ from banditd_service.domain.segments import OTHER, RESERVED
 from banditd_service.stats import policies
 from banditd_service.stats.model import Model, Occasion, View
 from banditd_service.stats.verification import handover
-from banditd_service.stats.verification.choices import WrongChoice
 from banditd_service.stats.verification.handover import Handover
+from banditd_service.stats.verification.lots import Decisions, LotChecker, WrongChoice, earliest
 
 # Redis fades its sums in other steps than these are, so their last digits differ.
 _SCORE_TOLERANCE, _MEMORY_TOLERANCE = 1e-7, 1e-6
@@ -35,7 +35,9 @@ class LearntChecker:
         self._numbers = start.get("values") or [dict(reserved) for _ in experiment.segment_by]
         self.active: list[bool] = []
         self.confirmed = self._pulls = 0
-        self._waiting: list[tuple[int, int, View]] = []  # round, arm, and what it saw
+        self._lots = LotChecker()
+        # Round, arm, whether rewards were outstanding, propensity, and what it saw.
+        self._waiting: list[tuple[int, int, bool, float | None, View]] = []
 
     @property
     def counts(self) -> list[tuple[int, int, float]]:
@@ -83,7 +85,14 @@ class LearntChecker:
         memory.set_half_life(time_ms, new.half_life_ms)
 
     def pull(
-        self, round: int, arm: int, excluded: Sequence[int], origin: Origin, *, by_policy: bool
+        self,
+        round: int,
+        arm: int,
+        excluded: Sequence[int],
+        origin: Origin,
+        propensity: float | None,
+        *,
+        by_policy: bool,
     ) -> None:
         occasion = self._occasion(origin)
         if by_policy:
@@ -91,7 +100,9 @@ class LearntChecker:
             eligible[0, : len(self.active)] = self.active
             eligible[0, excluded] = False
             view = self._model.view(self._pulls + 1, eligible, occasion)
-            self._waiting.append((round, arm, replace(view, n=view.n.copy())))
+            outstanding = self._pulls > self._counts[1].sum()
+            view = replace(view, n=view.n.copy())
+            self._waiting.append((round, arm, outstanding, propensity, view))
         self._counts[0, 0, arm] += 1
         self._pulls += 1
         self._model.on_pull(np.array([arm]), occasion)
@@ -113,24 +124,37 @@ class LearntChecker:
         """The first of the waiting decisions that was not the policy's choice."""
         if not self._waiting:
             return None
-        (rounds, given, views), self._waiting = zip(*self._waiting, strict=True), []
+        rounds, given, outstanding, propensities, views = zip(*self._waiting, strict=True)
+        self._waiting = []
         experiment, every = self._model.experiment, np.arange(len(given))
         view = View(*(_joined([getattr(v, part.name) for v in views]) for part in fields(View)))
         scores = np.array(policies.rankings(experiment.policy, view, experiment.parameters))
         best, own = scores.max(axis=2), scores[:, every, given]
         is_untried = np.isinf(best[0])
         margin = _SCORE_TOLERANCE * np.maximum(np.abs(np.where(is_untried, 0, best)), 1)
-        wrong = np.where(
+        arms = np.arange(scores.shape[2])
+        made = Decisions(
+            arms,
+            view,
+            scores[0],
+            np.array(rounds),
+            np.array(given),
+            np.array(outstanding),
+            np.array(propensities, float),
+            view.eligible.sum(axis=1),
+        )
+        is_drawn, wrong_lot = self._lots.check(experiment, made, _SCORE_TOLERANCE)
+        wrong = ~is_drawn & np.where(
             is_untried, scores[0].argmax(axis=1) != given, (own < best - margin).all(0)
         )
         if not wrong.any():
             self.confirmed += (
                 len(given) if experiment.policy.is_checkable else int(is_untried.sum())
             )
-            return None
+            return wrong_lot
         first = int(wrong.argmax())
-        arms = np.arange(scores.shape[2])
-        return WrongChoice.of(rounds[first], given[first], arms, scores[:, first])
+        found = WrongChoice.of(rounds[first], given[first], arms, scores[:, first])
+        return earliest(found, wrong_lot)
 
     def _occasion(self, origin: Origin) -> Occasion:
         if not (attributes := self._model.experiment.segment_by):

@@ -34,7 +34,7 @@ class Verified:
     first_round: int
     last_round: int
     decisions: int
-    recomputed: int  # decisions with no chance in them but a coin's, each confirmed
+    recomputed: int  # decisions with no chance in them but a lot's, each confirmed
     rewards: int  # reports of any kind
     cancelled: int = 0
 
@@ -105,6 +105,7 @@ class Replay:
         *,
         uniform: bool,
         excluded: Sequence[str] = (),
+        propensity: float | None = None,  # if it followed from the experiment's uniform share
     ) -> None:
         due = self._rounds + 1
         if round != due:
@@ -121,7 +122,7 @@ class Replay:
         left_out = [self._index[name] for name in excluded if name in self._index]
         if self._needs_origins:
             self._origins.append(_checksum(origin))
-        self._checker.pull(round, index, left_out, origin, by_policy=not uniform)
+        self._checker.pull(round, index, left_out, origin, propensity, by_policy=not uniform)
         self._check_if_full()
 
     def reward(self, report: Reward, time_ms: int) -> None:

@@ -34,7 +34,7 @@ def verify(client: banditd.Client, name: Name, as_json: AsJson = False) -> None:
     if not result.decisions:
         return say(f"{name} is sound: its log holds no decisions, and adds up to the totals.")
     decisions = count(result.recomputed, "decision")
-    checked = f"{decisions} made without chance matched the policy's choice"
+    checked = f"{decisions} that can be recomputed gave the policy's choice or a near tie"
     if experiment.policy is banditd.Policy.TOP_TWO:
         checked = f"{decisions} of the policy gave the leader or the challenger"
     cancels = f", {count(result.cancelled, 'cancel')}" if result.cancelled else ""
@@ -54,7 +54,8 @@ def _replay_ahead_of_trimming(
         start = next(events := client.export(name))
         experiment = client.get(name)  # only now, so that it has every metric that the log has
         steering = {each: getattr(earlier, each) for each in ("policy", "alpha", "half_life")}
-        return experiment, replay_log(replace(experiment, **steering), chain([start], events))
+        as_logged, changes = replace(experiment, **steering), client.changes(name)
+        return experiment, replay_log(as_logged, changes, chain([start], events))
 
     for _ in range(_MOST_TRIES - 1):
         try:

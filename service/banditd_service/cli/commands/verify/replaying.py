@@ -1,6 +1,7 @@
 """Feeds the client's log events to a replay."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple, replace
 from datetime import datetime, timedelta
 from typing import Any
@@ -23,8 +24,12 @@ from banditd_service.stats.policies import POLICIES
 from banditd_service.stats.verification.replay import Replay, Verified
 
 
-def replay_log(experiment: banditd.Experiment, events: Iterator[banditd.LogEvent]) -> Verified:
-    start = next(events)
+def replay_log(
+    experiment: banditd.Experiment,
+    changes: Sequence[banditd.Change],
+    events: Iterator[banditd.LogEvent],
+) -> Verified:
+    start, share_since_ms = next(events), _share_since_ms(changes)
     if experiment.policy is banditd.Policy.UNKNOWN or not isinstance(start, banditd.Checkpoint):
         raise _too_new()
     defined = replace(
@@ -34,10 +39,14 @@ def replay_log(experiment: banditd.Experiment, events: Iterator[banditd.LogEvent
     for event in events:
         match event:
             case banditd.LoggedDecision():
-                uniform = event.reason is banditd.Reason.UNIFORM
                 origin = Origin(_ms(event.time), event.context)
                 replay.decision(
-                    event.round, event.arm, origin, uniform=uniform, excluded=event.exclude_arms
+                    event.round,
+                    event.arm,
+                    origin,
+                    uniform=event.reason is banditd.Reason.UNIFORM,
+                    excluded=event.exclude_arms,
+                    propensity=event.propensity if origin.time_ms > share_since_ms else None,
                 )
             case banditd.LoggedReward():
                 replay.reward(*_report(event, event.reward, "", _origin(event)))
@@ -63,6 +72,16 @@ def replay_log(experiment: banditd.Experiment, events: Iterator[banditd.LogEvent
             case _:
                 break
     raise _too_new()
+
+
+def _share_since_ms(changes: Sequence[banditd.Change]) -> float:
+    """After when the uniform share is known to be the present one. The log does not give it."""
+    for change in reversed(changes):
+        if change.kind is ChangeKind.CREATED:
+            return -math.inf
+        if change is changes[0] or any(field.name == "uniform_share" for field in change.fields):
+            return _ms(change.time)
+    return math.inf
 
 
 def _in_domain(of: type, settings: object) -> Any:
