@@ -1,18 +1,19 @@
 """`make bench`: the tables of docs/performance.md. Exits with 1 if a target is missed.
 
-`speed`, `memory` or `strain` runs only that part. After `speed`, further words keep only the ratios
-whose descriptions have one of them.
+`speed`, `memory`, `strain` or `audit` runs only that part. After `speed`, further words keep only
+the ratios whose descriptions have one of them.
 """
 
 import sys
 import tempfile
 from pathlib import Path
 
+from tests.load.audit import audit
 from tests.load.memory import memory
 from tests.load.speed import speed
 from tests.load.strain import under_strain
 
-PARTS = {"speed": speed, "memory": memory, "strain": under_strain}
+PARTS = {"speed": speed, "memory": memory, "strain": under_strain, "audit": audit}
 
 
 def main(scratch, part=None, *words):

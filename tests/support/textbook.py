@@ -1,4 +1,4 @@
-"""UCB1 as the textbook has it and its near ties as the manual has them, sharing no code with the service."""
+"""UCB1 as the textbook has it, and its near ties, sharing no code with the service."""
 
 import math
 
