@@ -8,6 +8,7 @@ from tests.load.stand import Stand
 from tests.load.tables import RUNS, print_header, print_target, show
 
 _HOURS, _VISITORS_AN_HOUR, _MOST_SECONDS = 90 * 24, 80, 0.5
+_STEP_SECONDS = 3601  # just over an hour, so that each step starts a new period
 _METRICS = [
     {"name": "refunds", "lower_is_better": True, "guardrail": True},
     {"name": "latency", "max": 1000, "lower_is_better": True, "ignore_missing": True},
@@ -20,7 +21,7 @@ def ninety_days(stand):
     api, redis, chance = stand.api, stand.redis.client, random.Random(1)
     start = int(time.time())
     for hour in range(1, _HOURS + 1):
-        redis.hset(f"banditd:{{{name}}}:meta", "clock", (start + hour * 3600) * 1000)
+        redis.hset(f"banditd:{{{name}}}:meta", "clock", (start + hour * _STEP_SECONDS) * 1000)
         given = api.select_many(name, _VISITORS_AN_HOUR)
         buyers = [each for each in given if chance.random() < 0.1 + 0.002 * int(each.arm)]
         api.report_many(name, [(each, 1) for each in buyers])

@@ -16,7 +16,8 @@
 --   on_cancel(arm, the decision's time, VALUES, KIND)
 --   on_reward(arm, reward, the one that it replaces under a sum, the decision's time, VALUES, KIND)
 --   save()
---   is_ledger, if it adds nothing to the ledger
+--   is_ledger, if it adds nothing to the ledger. It then always gives the same view, and calls any
+--              `on_change(arm)` that is put there
 --
 -- The model of a plain experiment is its ledger. Each setting wraps that in another model.
 local model = {}
@@ -29,6 +30,7 @@ local function plain(context, tallies, memory)
   local view = {
     n = pulls, mean = means, t = 0, eligible = false, untried = false, outstanding = false,
     pull_n = 1, pull_worth = not settings.ignore_missing and (settings.default - offset) / scale,
+    on_change = false,
   }
   local observed = 0 -- all the ledger's observations, from the first view on
   local active, tried = nil, 0 -- the first so many active arms are known to have pulls
@@ -40,6 +42,7 @@ local function plain(context, tallies, memory)
       if mean < 0 then mean = 0 elseif mean > 1 then mean = 1 end
     end
     means[arm] = mean
+    if view.on_change then view.on_change(arm) end
   end
 
   local function narrow_view(excluded)

@@ -8,24 +8,23 @@
 -- `policy.index(view, parameters)` gives a function from an arm's n and mean to its score, higher
 -- being better. That also gets a bar: if the policy `is_lazy` and the score is below the bar, it
 -- may return any number between the two.
-local MOST_TIES, MARGIN = 16, 1e-12
+local MOST_TIES, MARGIN, LOWEST = 16, 1e-12, -math.huge
 
 -- An equal score goes to the smaller n, then to the earlier arm.
 local function wins_tie(n, arm, other)
   return n[arm] < n[other] or n[arm] == n[other] and arm < other
 end
 
--- Moves the best MOST_TIES of so many arms to the front of their list, in order.
-local function sort_best(arms, count, scores, n)
+-- Moves the best MOST_TIES of so many arms, and their scores, to the front of the lists, in order.
+local function sort_best(arms, scores, count, n)
   for i = 2, count do
-    local arm, place = arms[i], i > MOST_TIES and MOST_TIES + 1 or i
-    local score = scores[arm]
-    while place > 1 do
-      local other = arms[place - 1]
-      if score < scores[other] or score == scores[other] and wins_tie(n, other, arm) then break end
-      arms[place], place = other, place - 1
+    local arm, score, place = arms[i], scores[i], i > MOST_TIES and MOST_TIES + 1 or i
+    for before = place - 1, 1, -1 do
+      local other = scores[before]
+      if score < other or score == other and not wins_tie(n, arm, arms[before]) then break end
+      arms[place], scores[place], place = arms[before], other, before
     end
-    arms[place] = arm
+    arms[place], scores[place] = arm, score
   end
 end
 
@@ -33,17 +32,24 @@ end
 -- any order. That gives a list that starts with the arms to draw among, how many they are, and the
 -- score below which a further arm would have changed nothing.
 local function open(context, policy)
-  local parameters, cost, is_lazy = context.settings.parameters, policy.cost, policy.is_lazy
-  local index_for, scores, ties = policy.index, {}, {}
+  local parameters, cost, index_for = context.settings.parameters, policy.cost, policy.index
+  local all_scores, all_ties = {}, {}
+  local lead = 1 -- the place of the latest best arm, which a lazy policy had better score first
 
   return function(view, arms)
-    local n, mean, index = view.n, view.mean, index_for(view, parameters)
-    local best, top = nil, -math.huge
+    local n, mean, scores, ties = view.n, view.mean, all_scores, all_ties
+    local index, is_lazy, best, top = index_for(view, parameters), policy.is_lazy, nil, LOWEST
+    if is_lazy and arms[lead] then
+      best = arms[lead]
+      top = index(n[best], mean[best], top)
+    end
     for i = 1, #arms do
       local arm = arms[i]
       local score = index(n[arm], mean[arm], top)
-      scores[arm] = score
-      if score > top or score == top and wins_tie(n, arm, best) then best, top = arm, score end
+      scores[i] = score
+      if score >= top and (score > top or wins_tie(n, arm, best)) then
+        best, top, lead = arm, score, i
+      end
     end
     context.work = context.work + #arms * cost
     ties[1] = best
@@ -51,20 +57,22 @@ local function open(context, policy)
 
     local its_n, its_mean, worth = n[best], mean[best], view.pull_worth
     if worth then its_mean = (its_n * its_mean + worth) / (its_n + 1) end
-    local bar, count = index(its_n + view.pull_n, its_mean, -math.huge) + MARGIN, 1
+    local bar, count = index(its_n + view.pull_n, its_mean, LOWEST) + MARGIN, 0
+    if bar >= top then return ties, 1, top end
     for i = 1, #arms do
-      local arm = arms[i]
-      if scores[arm] > bar and arm ~= best then
-        if is_lazy then scores[arm] = index(n[arm], mean[arm], bar) end
-        if scores[arm] > bar then
+      local score = scores[i]
+      if score > bar then
+        local arm = arms[i]
+        if is_lazy and arm ~= best then score = index(n[arm], mean[arm], bar) end
+        if score > bar then
           count = count + 1
-          ties[count] = arm
+          ties[count], scores[count] = arm, score
         end
       end
     end
-    if count < MOST_TIES then return ties, count, bar < top and bar or top end
-    sort_best(ties, count, scores, n)
-    return ties, MOST_TIES, scores[ties[MOST_TIES]]
+    if count < MOST_TIES then return ties, count, bar end
+    sort_best(ties, scores, count, n)
+    return ties, MOST_TIES, scores[MOST_TIES]
   end
 end
 

@@ -1,13 +1,10 @@
 -- Ranks many arms as ranking.lua would, but scores only those that could matter.
 --
 -- It is for a policy whose index depends on nothing but n, mean and t, and `rises_with_t`, and for
--- a model in which an arm changes only when the ledger counts something for it. While an arm is
--- unchanged, its index at a later round, the horizon, is then a ceiling on its index until that
--- round. So each choice scores only the contenders, which are:
---
---   the arms that have changed in this call, and
---   the arms whose ceiling has reached the ranking's bar. Twins, which have the same n and mean,
---   send only as many as can be near ties, earliest first, and one more whenever one changes.
+-- a model that `is_ledger`. Until an arm changes, its index at a later round, the horizon, is then
+-- a ceiling on its index until that round. Each choice scores only the contenders: the arms whose
+-- ceiling has reached the ranking's bar. Twins, which have the same n and mean, send only as many
+-- as can be near ties, earliest first, and one more whenever one of them changes.
 local MOST_TIES = require('ranking').MOST_TIES
 
 local HORIZON = 256 -- rounds, which is about what one call has time for
@@ -37,16 +34,17 @@ end
 
 -- Returns a function that ranks this view, as it changes, up to the horizon.
 local function shortlisted(context, policy, rank, view)
-  local ledger, changed = context.ledger, context.ledger.changed
-  local ceilings, ceiling_of, first_with, next_twin, others =
-    sort(view, policy.index({t = view.t + HORIZON}, context.settings.parameters))
+  local n, mean, is_active = view.n, view.mean, context.ledger.load_arm
+  local at_horizon = policy.index({t = view.t + HORIZON}, context.settings.parameters)
+  local ceilings, ceiling_of, first_with, next_twin, others = sort(view, at_horizon)
   context.work = context.work + #view.eligible -- less than its due, so that there is time to use it
-  local contenders, is_contender, changes_seen = {}, {}, 0
+  local contenders, is_contender, has_changed, bar = {}, {}, {}, -math.huge
+  -- The ceilings of the arms that have changed since the sorting and are no contenders.
+  local resting, highest_resting = {}, -math.huge
 
   local function admit(arm)
-    if not is_contender[arm] and ledger.load_arm(arm) then
-      contenders[#contenders + 1], is_contender[arm] = arm, true
-    end
+    if is_contender[arm] then return end
+    contenders[#contenders + 1], is_contender[arm], resting[arm] = arm, true, nil
   end
 
   local function admit_twins(ceiling, count)
@@ -55,7 +53,7 @@ local function shortlisted(context, policy, rank, view)
       admit(arm)
       arm, count = next_twin[arm], count - 1
     end
-    if ceiling then first_with[ceiling] = arm end
+    first_with[ceiling] = arm
   end
 
   -- Many at a time, since the contenders must then be ranked again.
@@ -66,21 +64,44 @@ local function shortlisted(context, policy, rank, view)
     end
   end
 
+  local function rest(arm, ceiling)
+    resting[arm] = ceiling
+    if ceiling > highest_resting then highest_resting = ceiling end
+  end
+
+  local function admit_resting()
+    highest_resting = -math.huge
+    for arm, ceiling in pairs(resting) do
+      if ceiling >= bar then admit(arm) else rest(arm, ceiling) end
+    end
+  end
+
+  function view.on_change(arm)
+    if not is_active(arm) then return end
+    if not has_changed[arm] then admit_twins(ceiling_of[arm], 1) end
+    has_changed[arm] = true
+    local ceiling = at_horizon(n[arm], mean[arm])
+    if is_contender[arm] then
+      if ceiling >= bar or #contenders == 1 then return end
+      local place = 1
+      while contenders[place] ~= arm do place = place + 1 end
+      table.remove(contenders, place) -- the rest stay nearly in order, which is quick to rank
+      is_contender[arm] = nil
+    end
+    rest(arm, ceiling)
+  end
+
   for _, arm in ipairs(others) do admit(arm) end
   admit_highest()
 
   return function()
-    for i = changes_seen + 1, #changed do
-      admit(changed[i])
-      admit_twins(ceiling_of[changed[i]], 1)
-      changes_seen = i
-    end
-    local ties, count, bar = rank(view, contenders)
-    while #ceilings > 0 and ceilings[#ceilings] >= bar do
-      admit_highest()
+    while true do
+      local ties, count
       ties, count, bar = rank(view, contenders)
+      local highest = ceilings[#ceilings] or -math.huge
+      if highest < bar and highest_resting < bar then return ties, count end
+      if highest >= highest_resting then admit_highest() else admit_resting() end
     end
-    return ties, count
   end
 end
 
