@@ -4,6 +4,9 @@
 --   untried    the first of them with no evidence, if there is one
 --   n, mean    by arm: the weight of its evidence in pulls, and its mean in scaled rewards
 --   t          all weight, with the pull being decided
+--   outstanding   whether any pull in the ledger lacks its reward
+--   pull_n, pull_worth   what one more pending pull would add to an arm's n, and its scaled worth
+--              in the arm's mean. It has none if it would leave the mean alone
 --   variance, dispersion   of the rewards, if the policy needs them; see spread.lua
 --
 -- The ledger has counted an event before the model hears of it. A model has:
@@ -13,7 +16,8 @@
 --   on_cancel(arm, the decision's time, VALUES, KIND)
 --   on_reward(arm, reward, the one that it replaces under a sum, the decision's time, VALUES, KIND)
 --   save()
---   is_ledger, if it adds nothing to the ledger
+--   is_ledger, if it adds nothing to the ledger. It then always gives the same view, and calls any
+--              `on_change(arm)` that is put there
 --
 -- The model of a plain experiment is its ledger. Each setting wraps that in another model.
 local model = {}
@@ -23,7 +27,12 @@ local function plain(context, tallies, memory)
   local head, settings = context.head, context.settings
   local offset, scale, is_bounded = settings.offset, settings.scale, settings.is_bounded
   local pulls, mean_of, means = tallies.pulls, tallies.mean, {}
-  local view = {n = pulls, mean = means, t = 0, eligible = false, untried = false}
+  local view = {
+    n = pulls, mean = means, t = 0, eligible = false, untried = false, outstanding = false,
+    pull_n = 1, pull_worth = not settings.ignore_missing and (settings.default - offset) / scale,
+    on_change = false,
+  }
+  local observed = 0 -- all the ledger's observations, from the first view on
   local active, tried = nil, 0 -- the first so many active arms are known to have pulls
 
   local function rescale(arm)
@@ -33,6 +42,7 @@ local function plain(context, tallies, memory)
       if mean < 0 then mean = 0 elseif mean > 1 then mean = 1 end
     end
     means[arm] = mean
+    if view.on_change then view.on_change(arm) end
   end
 
   local function narrow_view(excluded)
@@ -53,7 +63,11 @@ local function plain(context, tallies, memory)
   local function view_for_request(excluded)
     if not active then
       active = tallies.load_active_arms()
-      for arm = 1, #pulls do rescale(arm) end
+      local observations = context.ledger.observations
+      for arm = 1, #pulls do
+        rescale(arm)
+        observed = observed + observations[arm]
+      end
     end
     local untried = active[tried + 1]
     while untried and pulls[untried] > 0 do
@@ -62,9 +76,15 @@ local function plain(context, tallies, memory)
     end
     view.eligible = active
     view.untried = untried or false
-    view.t = head.rounds - head.cancelled + 1
+    local all_pulls = head.rounds - head.cancelled
+    view.t, view.outstanding = all_pulls + 1, all_pulls > observed
     if excluded then narrow_view(excluded) end
     return view
+  end
+
+  local function on_reward(arm, _, earlier)
+    if active and not earlier then observed = observed + 1 end
+    rescale(arm)
   end
 
   local function on_cancel(arm)
@@ -73,7 +93,7 @@ local function plain(context, tallies, memory)
   end
 
   return {
-    view = view_for_request, on_pull = rescale, on_reward = rescale, on_cancel = on_cancel,
+    view = view_for_request, on_pull = rescale, on_reward = on_reward, on_cancel = on_cancel,
     save = memory and memory.save or function() end,
   }
 end
