@@ -9,7 +9,7 @@ from banditd.v1 import banditd_pb2 as pb
 from tests.faults.record_format import dump
 from tests.support.api import refused, responses
 from tests.support.ledger import Ledger
-from tests.support.release import as_released, code_from
+from tests.support.release import code_from
 from tests.support.server import Server, banditd, verified
 from tests.support.textbook import ucb1_choice
 
@@ -66,7 +66,7 @@ def test_what_the_release_stored_opens_whole_after_it_has_gone(release, redis):
         assert [each.name for each in listed] == sorted(DEFINITIONS)
         for name, (experiment, log) in before.items():
             *events, totals = new.api.export(name)
-            assert (as_released(new.api.get(name)), events) == (experiment, log[:-1])
+            assert (new.api.get(name), events) == (experiment, log[:-1])
             assert totals.totals == log[-1].totals
             check_it_opens_whole(new.api, name, decisions[name])
             assert verified(new, name)["rewards"] == 120
@@ -77,7 +77,7 @@ def test_each_reads_what_the_other_writes(pair, name, definition):
     writer, reader = pair
     decisions = run_for_a_while(writer, name, definition)
     arms = ["a", {"name": "b", "payload": "größer\n"}, "c"]
-    assert as_released(reader.create(name, arms, **definition)) == as_released(writer.get(name))
+    assert reader.create(name, arms, **definition) == writer.get(name)
     assert reader.export(name)[:-1] == writer.export(name)[:-1]
     for ours, theirs in zip(reader.audit(name).arms, writer.audit(name).arms, strict=True):
         for field in ("pulls", "observations", "pending", "mean", "lower", "upper", "index"):

@@ -15,7 +15,6 @@ from banditd_service.store.codec import NEWEST_FORMAT
 from tests.faults.record_format import answer_to, dump, held, load, set_time
 from tests.support.api import refused
 from tests.support.redis_server import RedisServer, need
-from tests.support.release import as_released
 from tests.support.server import Server, verified
 from tests.support.waiting import wait_for
 
@@ -28,7 +27,7 @@ def test_a_definition_of_the_first_format_opens_unchanged(redis):
     recorded = json.loads(FIRST.read_text())
     load(redis.client, recorded["keys"])
     with Server(redis.url) as server:
-        opened = as_released(server.api.get("shop"))
+        opened = server.api.get("shop")
         assert MessageToDict(opened).items() >= recorded["experiment"].items()
 
 

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from banditd.v1 import banditd_pb2 as pb
 from tests.support.redis_server import need
 
-RELEASE = "33faf1c"
+RELEASE = "71ed27b"
 ROOT = Path(__file__).parents[2]
 
 
@@ -26,12 +25,3 @@ def check_out_release(folder):
 def code_from(tree):
     """The variables with which Python imports banditd from this tree, not the installed one."""
     return {"PYTHONPATH": os.pathsep.join(str(tree / part) for part in ("client", "service"))}
-
-
-def as_released(experiment):
-    """Without two defaults for which the release had no field."""
-    if experiment.aggregation == pb.AGGREGATION_FIRST:
-        experiment.ClearField("aggregation")
-    if experiment.auto_conclude.basis == pb.WINNER_BASIS_RANDOMIZED:
-        experiment.auto_conclude.ClearField("basis")
-    return experiment
