@@ -14,6 +14,8 @@ groups:
           summary: "{{ $labels.arm }} has won {{ $labels.experiment }}."
           description: "`banditd audit {{ $labels.experiment }}` says by how much."
 
+      # The service retires such an arm within seconds, and the warning then lasts a day. It lasts
+      # longer for an arm that stays active: one that sells as much more, or was brought back.
       - alert: BanditdGuardrailHarmed
         expr: |
           max by (job, experiment) (banditd_experiment_warning{kind="guardrail"})
@@ -22,7 +24,23 @@ groups:
           severity: warning
         annotations:
           summary: "An arm of {{ $labels.experiment }} has harmed a guardrail."
-          description: "`banditd audit {{ $labels.experiment }}` names it."
+          description: "`banditd audit {{ $labels.experiment }}` names it, and says if it was retired."
+
+      # Only for faults: waits end by themselves, and harm and missing rewards have their own alerts.
+      - alert: BanditdWinnerHeldBack
+        expr: |
+          max by (job, experiment, kind) (
+            banditd_experiment_warning{
+              holds_winner_back="true", kind!~"catching_up|guardrail_wait|guardrail|no_rewards"
+            }
+          )
+          and on (job, experiment) banditd_experiment_state{state="running"}
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "No arm of {{ $labels.experiment }} can win, because of {{ $labels.kind }}."
+          description: "`banditd audit {{ $labels.experiment }}` says what to check."
 
       # An hour with no reward, where its pulls should have earned over 20 at the experiment's usual
       # rate; or none ever. If your rewards come later than that, or in bursts, lengthen both 1h.

@@ -22,6 +22,7 @@ from banditd_service.domain.history import Snapshot
 from banditd_service.domain.lifecycle import AFTER_A_PAUSE
 from banditd_service.pacing import Worker
 from banditd_service.store.definitions import Activity
+from banditd_service.web.topics import by_topic
 
 _FRESH_SECONDS = 5.0
 _PATIENCE_SECONDS = 2.0  # then a scrape takes the last figures, and the next one gets these
@@ -33,7 +34,11 @@ _FAMILIES = {
     "regret": (GaugeMetricFamily, "Regret with its 95% interval.", ("figure",)),
     "state": (GaugeMetricFamily, "1 for the state that it is in.", ("state",)),
     "winner": (GaugeMetricFamily, "1 for the winner that its audit names.", ("arm",)),
-    "warning": (GaugeMetricFamily, "1 for each kind of warning that it has.", ("kind",)),
+    "warning": (
+        GaugeMetricFamily,
+        "1 for each kind of warning that it has.",
+        ("kind", "holds_winner_back"),
+    ),
     "concluded_timestamp_seconds": (
         GaugeMetricFamily,
         "When it was concluded, until it is reopened.",
@@ -126,8 +131,11 @@ def _figures(snapshot: Snapshot, audit: Audit) -> Iterator[_Figure]:
     yield _Figure("state", 1, (snapshot.experiment.state.value,))
     if audit.winner:
         yield _Figure("winner", 1, (audit.winner,))
-    for kind in dict.fromkeys(warning.kind for warning in audit.warnings):
-        yield _Figure("warning", 1, (kind.value,))
+    holds: dict[str, bool] = {}
+    for topic, warning in by_topic(audit):
+        holds[topic] = holds.get(topic, False) or warning.holds_winner_back
+    for topic, does_hold in holds.items():
+        yield _Figure("warning", 1, (topic, str(does_hold).lower()))
     if snapshot.experiment.winner:  # a pause does not undo a conclusion, nor its end make a new one
         times = (
             at

@@ -29,7 +29,8 @@ def audit(
     ] = None,
     timeline: Annotated[bool, typer.Option("--timeline", help="Add regret over time.")] = False,
     include_pending: Annotated[
-        bool, typer.Option("--include-pending", help="An early look: lift from the rewards so far.")
+        bool,
+        typer.Option("--include-pending", help="An early look, with the last day's decisions."),
     ] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -47,8 +48,8 @@ def audit(
     )
     if as_json:
         return print_json(result)
-    metrics = client.get(name).metrics if result.arms[0].metrics else ()
-    return print_audit(result, metrics, is_early_look=include_pending)
+    experiment = client.get(name) if result.arms[0].metrics else None
+    return print_audit(result, experiment, is_early_look=include_pending)
 
 
 def _true_means(client: Client, name: str, texts: list[str]) -> dict[str, float]:

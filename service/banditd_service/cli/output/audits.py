@@ -1,12 +1,14 @@
 """An audit for a terminal."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import groupby
 
 from banditd import (
     ArmAudit,
     Audit,
+    AuditWarning,
     Estimate,
+    Experiment,
     Metric,
     MetricAudit,
     SegmentArmAudit,
@@ -14,6 +16,7 @@ from banditd import (
     WarningKind,
 )
 from banditd_service.cli.output import denoised, figure, print_rest, print_table, say
+from banditd_service.cli.output.experiments import retirement
 from banditd_service.stats.wording import (
     Format,
     count,
@@ -26,27 +29,29 @@ from banditd_service.stats.wording import (
 _ARMS_SHOWN, _ARMS_SHOWN_IN_SEGMENT = 20, 4
 _DIGITS = 4
 _EARLY_LOOK = (
-    "An early look: in the tables, rewards that are still to come are at their default. "
-    "The verdict waits for them, so its lift may differ."
+    "An early look: the tables also take in decisions that are too young to count, which favours "
+    "arms whose rewards come sooner. The verdict leaves them out, so its lift may differ."
 )
 
 
 def print_audit(
-    result: Audit, metrics: Sequence[Metric] = (), *, is_early_look: bool = False
+    result: Audit, experiment: Experiment | None = None, *, is_early_look: bool = False
 ) -> None:
+    """The experiment is needed only if it has metrics."""
     say(result.verdict, "bold")
     for warning in result.warnings:
-        say(f"Warning, {warning.kind.name}: {warning.message}", "yellow")
+        say(describe_warning(warning), "yellow")
     say()
     interval = f"{result.confidence * 100:.10g}% interval"
     arms = list(result.arms)
     if len(arms) > _ARMS_SHOWN:
         arms.sort(key=lambda arm: (arm.name != result.leader, -arm.pulls))
+    metrics, defined = (experiment.metrics, experiment.arms) if experiment else ((), ())
     _print_lifts(arms[:_ARMS_SHOWN], interval, is_early_look)
     _print_metrics(arms[:_ARMS_SHOWN], metrics, interval)
-    harming = {each.arm for each in result.warnings if each.kind is WarningKind.GUARDRAIL}
-    _print_segments(result.segments, harming, interval)
-    _print_arms(arms[:_ARMS_SHOWN], interval)
+    warned = {each.arm for each in result.warnings if each.kind is WarningKind.GUARDRAIL}
+    _print_segments(result.segments, warned, interval)
+    _print_arms(arms[:_ARMS_SHOWN], {arm.name: arm.retired_for for arm in defined}, interval)
     if cuts := describe_cuts(result.arms):
         say(cuts, "dim")
     print_rest(len(arms) - _ARMS_SHOWN, "less-pulled arm")
@@ -75,6 +80,11 @@ def print_audit(
         print_table(("time (UTC)", "rounds", "regret", interval), points)
 
 
+def describe_warning(warning: AuditWarning) -> str:
+    holds = ", which holds a winner back" * warning.holds_winner_back
+    return f"Warning, {warning.kind.name}{holds}: {warning.message}"
+
+
 def _print_lifts(arms: Sequence[ArmAudit], interval: str, is_early_look: bool) -> None:
     rows = [(_name(arm), *_margins(arm)) for arm in arms if arm.difference]
     if rows:
@@ -99,16 +109,16 @@ def _print_metrics(arms: Sequence[ArmAudit], metrics: Sequence[Metric], interval
 
 
 def _print_segments(
-    segments: Sequence[SegmentAudit], harming: Collection[str], interval: str
+    segments: Sequence[SegmentAudit], warned: Collection[str], interval: str
 ) -> None:
     for attribute, own in groupby(segments, lambda segment: segment.attribute):
         headers = (attribute, "arm", "pulls", "lift", interval, "difference", interval)
-        rows = (row for each in own for row in _segment_rows(each, harming))
+        rows = (row for each in own for row in _segment_rows(each, warned))
         print_table(headers, rows, text_columns=2)
         say()
 
 
-def _segment_rows(segment: SegmentAudit, harming: Collection[str]) -> Iterator[tuple[str, ...]]:
+def _segment_rows(segment: SegmentAudit, warned: Collection[str]) -> Iterator[tuple[str, ...]]:
     """The favourite first, and then the arms that clearly differ from the control."""
 
     def rank(arm: SegmentArmAudit) -> tuple[bool, bool, int]:
@@ -117,7 +127,7 @@ def _segment_rows(segment: SegmentAudit, harming: Collection[str]) -> Iterator[t
 
     favourite, *others = sorted(segment.arms, key=rank)[:_ARMS_SHOWN_IN_SEGMENT]
     value = segment.value or "(missing)"
-    marks = "favourite, harms a guardrail" if favourite.name in harming else "favourite"
+    marks = "favourite, has a guardrail warning" if favourite.name in warned else "favourite"
     yield value, f"{favourite.name} ({marks})", f"{favourite.pulls:,}", *_margins(favourite)
     for arm in others:
         yield "", arm.name, f"{arm.pulls:,}", *_margins(arm)
@@ -128,13 +138,13 @@ def _margins(of: ArmAudit | MetricAudit | SegmentArmAudit) -> tuple[str, ...]:
     return *lift, *(_with_interval(of.difference) if of.difference else ("-", "-"))
 
 
-def _print_arms(arms: Sequence[ArmAudit], interval: str) -> None:
+def _print_arms(arms: Sequence[ArmAudit], retired_for: Mapping[str, str], interval: str) -> None:
     means = [denoised(arm.estimate, arm.lower, arm.upper) for arm in arms]
     show = format_for(means, *((arm.lower, arm.upper) for arm in arms), digits=_DIGITS)
     has_cancels = any(arm.cancelled for arm in arms)
     rows = [
         (
-            _name(arm),
+            _name(arm, retired_for.get(arm.name, "")),
             f"{arm.pulls:,}",
             *[f"{arm.cancelled:,}"] * has_cancels,
             f"{arm.observations:,}",
@@ -148,8 +158,8 @@ def _print_arms(arms: Sequence[ArmAudit], interval: str) -> None:
     print_table(("arm", *counts, "mean", interval, "index"), rows)
 
 
-def _name(arm: ArmAudit) -> str:
-    return f"{arm.name} (retired)" if arm.retired else arm.name
+def _name(arm: ArmAudit, retired_for: str = "") -> str:
+    return f"{arm.name} ({retirement(retired_for)})" if arm.retired else arm.name
 
 
 def _with_interval(value: Estimate | ArmAudit, show: Format | None = None) -> tuple[str, str]:

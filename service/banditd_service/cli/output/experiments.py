@@ -38,6 +38,10 @@ def state_of(experiment: Experiment) -> str:
     return "unreadable" if experiment.state is State.UNKNOWN else experiment.state
 
 
+def retirement(guardrail: str) -> str:
+    return f"retired for harming {guardrail}" if guardrail else "retired"
+
+
 def print_experiment(experiment: Experiment) -> None:
     alpha = "" if experiment.alpha is None else f" (alpha {experiment.alpha:g})"
     if experiment.sigma is None:
@@ -73,7 +77,7 @@ def _arm_row(experiment: Experiment, arm: Arm) -> tuple[str, str, str]:
     roles = {
         "control": arm.name == experiment.control,
         "winner": arm.name == experiment.winner,
-        "retired" + (arm.retired_for and f" for harming {arm.retired_for}"): arm.retired,
+        retirement(arm.retired_for): arm.retired,
     }
     cut = "…" if len(arm.payload) > _PAYLOAD_SHOWN else ""
     status = ", ".join(role for role, has in roles.items() if has)

@@ -8,6 +8,7 @@ from enum import IntEnum, auto
 from banditd_service.domain.audit import Audit, WarningKind
 from banditd_service.domain.experiment import State
 from banditd_service.domain.history import Snapshot
+from banditd_service.web.topics import TOPICS, by_topic
 
 # These do not put a winner or a lift in doubt.
 MILD_WARNINGS = {WarningKind.DRIFT, WarningKind.POLICY_ADVICE}
@@ -38,7 +39,7 @@ class Summary:
     leader: str
     has_won: bool
     concluded_on: str
-    warnings: tuple[WarningKind, ...]  # the serious ones first
+    warnings: tuple[str, ...]  # their topics, the serious ones first
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +73,7 @@ class Listing:
         warnings = Counter(kind for row in self.rows for kind in row.warnings)
         self.unread = states[""]
         self.states = {state: states[state] for state in (*State, _UNREADABLE)}
-        self.warnings = {kind: warnings[kind] for kind in (_ANY_WARNING, *WarningKind)}
+        self.warnings = {kind: warnings[kind] for kind in (_ANY_WARNING, *TOPICS)}
         self.oldest_ms = oldest_ms(self.rows)
 
     def having(self, state: str, warning: str) -> Sequence[Row]:
@@ -87,7 +88,7 @@ class Listing:
 
 def summarize(snapshot: Snapshot, audit: Audit) -> Summary:
     experiment = snapshot.experiment
-    kinds = dict.fromkeys(warning.kind for warning in audit.warnings)
+    topics = dict.fromkeys(topic for topic, _ in by_topic(audit))
     return Summary(
         time_ms=snapshot.now_ms,
         state=experiment.state,
@@ -96,7 +97,7 @@ def summarize(snapshot: Snapshot, audit: Audit) -> Summary:
         leader=audit.leader,
         has_won=bool(audit.winner),
         concluded_on=experiment.winner if experiment.state is State.CONCLUDED else "",
-        warnings=tuple(sorted(kinds, key=lambda kind: kind in MILD_WARNINGS)),
+        warnings=tuple(sorted(topics, key=lambda topic: topic in MILD_WARNINGS)),
     )
 
 

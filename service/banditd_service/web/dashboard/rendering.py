@@ -12,11 +12,16 @@ from banditd_service.web.dashboard import numbers
 from banditd_service.web.dashboard.assets import Assets
 from banditd_service.web.dashboard.charts.arms import colour
 from banditd_service.web.dashboard.listing import MILD_WARNINGS
+from banditd_service.web.topics import GUARDRAIL_WAIT
 
 # Any other warning goes by its name.
-_WARNING_TITLES = {
+_WARNING_TITLES: dict[str, str] = {
     WarningKind.DRIFT: "Rates are changing",
     WarningKind.GUARDRAIL: "Guardrail harmed",
+    GUARDRAIL_WAIT: "Waiting for a guardrail",
+    WarningKind.CATCHING_UP: "An arm may catch up",
+    WarningKind.UNEVEN_CANCELS: "Uneven cancellations",
+    WarningKind.LOCKSTEP: "In step with another experiment",
     WarningKind.REGRET_ABOVE_BOUND: "High regret",
     WarningKind.POLICY_ADVICE: "Another policy may earn more",
 }

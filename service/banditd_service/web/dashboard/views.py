@@ -4,9 +4,9 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from banditd_service.domain.audit import ArmAudit, Audit, Estimate, WarningKind
+from banditd_service.domain.audit import ArmAudit, Audit, AuditWarning, Estimate
 from banditd_service.domain.experiment import HEADLINE_SETTINGS, Experiment
-from banditd_service.domain.history import Snapshot
+from banditd_service.domain.history import Snapshot, ripe_ms
 from banditd_service.domain.settings import settings_of
 from banditd_service.stats.audit.regret import coverage
 from banditd_service.stats.wording import Format, describe_cuts
@@ -15,6 +15,7 @@ from banditd_service.web.dashboard.charts.lift import LiftPlot, lift_plot
 from banditd_service.web.dashboard.charts.regret import RegretChart, regret_chart
 from banditd_service.web.dashboard.charts.share import ShareChart, share_chart
 from banditd_service.web.dashboard.numbers import format_for
+from banditd_service.web.topics import by_topic
 
 _ARMS_IN_SEGMENTS = 6
 _SETTINGS_IN_TEMPLATES = HEADLINE_SETTINGS | {"reward_window", "uniform_share", "auto_conclude"}
@@ -27,6 +28,7 @@ class Details:
     experiment: Experiment
     audit: Audit
     time_ms: int
+    ripe_ms: int  # the age at which a decision counts at the latest
     observations: int
     pending: int
     is_even: bool  # a plain A/B test, in which no bandit has a say
@@ -37,7 +39,8 @@ class Details:
     share: ShareChart | None
     regret: RegretChart | None
     other_settings: Mapping[str, str]
-    harming: Collection[str]  # the arms that harm a guardrail
+    warnings: Sequence[tuple[str, AuditWarning]]  # each with its topic
+    harming: Collection[str]  # the active arms that harm a guardrail
     caveats: str
     history: ChangePage
 
@@ -77,6 +80,7 @@ def details(snapshot: Snapshot, audit: Audit, history: ChangePage) -> Details:
         experiment=experiment,
         audit=audit,
         time_ms=snapshot.now_ms,
+        ripe_ms=ripe_ms(experiment),
         observations=sum(arm.observations for arm in audit.arms),
         pending=pending,
         is_even=is_even,
@@ -87,7 +91,8 @@ def details(snapshot: Snapshot, audit: Audit, history: ChangePage) -> Details:
         share=share_chart(snapshot, audit.leader),
         regret=regret_chart(audit.timeline, is_even=is_even) if has_regret else None,
         other_settings=_other_settings(experiment),
-        harming={each.arm for each in audit.warnings if each.kind is WarningKind.GUARDRAIL},
+        warnings=by_topic(audit),
+        harming={harm.arm for harm in audit.harms},
         caveats=f"{describe_cuts(audit.arms)} {coverage(snapshot)}".strip(),
         history=history,
     )
