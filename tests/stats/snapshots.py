@@ -1,7 +1,7 @@
 """Snapshots for tests, written as one table of tallies for each bucket."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -37,9 +37,15 @@ class Hour:
 
 
 def snapshot(
-    of: Experiment, hours: Sequence[Hour], *, settled: bool = False, late: int = 0, **more: Any
+    of: Experiment,
+    hours: Sequence[Hour],
+    *,
+    settled: bool = False,
+    idle_hours: int = 0,
+    late: int = 0,
+    **more: Any,
 ) -> Snapshot:
-    """Taken as the last hour ends or, if `settled`, a whole window later."""
+    """Taken as the last hour ends, or `idle_hours` later or, if `settled`, a whole window later."""
     shape = len(hours), len(of.arms)
     pulls = np.array([hour.pulls for hour in hours], np.int64).reshape(shape)
     sums = np.array([hour.sums for hour in hours], np.float64).reshape(shape)
@@ -54,7 +60,7 @@ def snapshot(
             squares[place] = hour.squares
     return Snapshot(
         experiment=of,
-        now_ms=len(hours) * HOUR_MS + settled * of.reward_window_ms,
+        now_ms=(len(hours) + idle_hours) * HOUR_MS + settled * of.reward_window_ms,
         totals=Tallies(pulls.sum(axis=0), reported.sum(axis=0), sums.sum(axis=0)),
         last_round=int(pulls.sum()),
         extras=no_extras(of),
@@ -72,6 +78,18 @@ def snapshot(
             np.zeros_like(arm),
         ),
         **more,
+    )
+
+
+def cells_beside(state: Snapshot, sums: ArrayLike, reported: ArrayLike | None = None) -> Cells:
+    """The same rows and pulls with other 0/1 values, which are given by arm, or by hour and arm."""
+    cells, shape = state.cells, (len(state.buckets), len(state.experiment.arms))
+    ones, reports = (
+        np.broadcast_to(each, shape)[cells.bucket, cells.arm]
+        for each in (sums, sums if reported is None else reported)
+    )
+    return replace(
+        cells, tallies=Tallies(cells.tallies.pulls, reports, 1.0 * ones), squares=1.0 * ones
     )
 
 

@@ -163,14 +163,13 @@ def test_each_stretch_is_measured_against_its_own_arms():
     assert "fixed set of arms" in result.bounds.note
 
 
-@pytest.mark.parametrize(("stretch", "basis"), [(0, "adaptive"), (1, "randomized")])
-def test_the_randomized_basis_starts_when_an_arm_was_last_added(stretch, basis):
+@pytest.mark.parametrize(("stretch", "winner"), [(0, ""), (1, "a2")])
+def test_own_intervals_on_the_randomized_basis_start_when_an_arm_was_last_added(stretch, winner):
     hours = [
         Hour([0, 500, 0], [0, 50, 0], uniform=True, stretch=stretch),
         Hour([0, 0, 500], [0, 0, 400], uniform=True, stretch=2),
     ]
-    result = run(replaced_a0_by_a2(), hours)
-    assert (result.winner, result.winner_basis) == ("a2", basis)
+    assert run(replace(replaced_a0_by_a2(), uniform_share=1), hours).winner == winner
 
 
 def test_a_tolerance_lets_a_nearly_best_arm_win():

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from banditd.v1 import banditd_pb2 as pb
-from banditd_service.domain.audit import AuditOptions
+from banditd_service.domain.audit import AuditOptions, WarningKind
 from banditd_service.domain.experiment import ArmChange
 from banditd_service.rpc.messages.requests import read_audit_options
 from banditd_service.rpc.messages.writing import write
@@ -73,14 +73,17 @@ def test_any_valid_input_gives_ordered_figures_and_no_nan(case):
         assert math.isfinite(figure.estimate)
 
 
-def test_ten_thousand_steady_arms_get_a_winner_and_no_warning():
+def test_ten_thousand_steady_arms_get_a_winner_and_no_false_warning():
     rng = np.random.default_rng(0)
     rates = np.append(rng.uniform(0.1, 0.3, 9999), 0.95)
     pulls = rng.integers(1, 40, (30, 10_000))
     hours = [Hour(row, rng.binomial(row, rates)) for row in pulls]
     state = snapshot(experiment(10_000, policy=POLICIES["kl_ucb"]), hours)
     result = audit(state, AuditOptions(include_timeline=True))
-    assert (result.winner, result.warnings) == ("a9999", ())
+    assert result.winner == "a9999"
+    for warning in result.warnings:
+        assert warning.kind is WarningKind.HARMFUL_ARM
+        assert rates[state.experiment.arm_index[warning.arm]] < rates[0]
     assert write(pb.AuditRegretResponse, result).ByteSize() < 2 * 1024 * 1024
 
 

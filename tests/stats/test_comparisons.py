@@ -1,12 +1,14 @@
 """Difference, lift and the winner by direct comparison."""
 
+import math
 from dataclasses import astuple, replace
 
 import numpy as np
 import pytest
+from scipy.optimize import brentq
 
 from banditd_service.domain.audit import AuditOptions, WarningKind
-from banditd_service.domain.experiment import Arm, WinnerBasis
+from banditd_service.domain.experiment import Arm, AutoConclude, WinnerBasis
 from banditd_service.domain.history import Bucket, bucket_budget, plan_merges
 from banditd_service.stats.audit.findings import audit
 from banditd_service.stats.audit.periods import Periods, fold
@@ -17,7 +19,33 @@ WORKED = [
     Hour([500, 4500], [10, 135]),
     Hour([6000, 4000], [300, 260]),
 ]
-DIFFERENCE, LIFT = (0.014328, 0.002146, 0.026511), (0.322148, 0.043066, 0.690282)
+
+
+def by_the_manual(hours):
+    """The second arm's difference and lift, from each 0/1 reward, by docs/audit.md's formulas."""
+    weight, pooled, (x, a, v) = 0, 0, np.zeros((3, 2))
+    for hour in hours:
+        rewards = [np.arange(n) < ones for n, ones in zip(hour.pulls, hour.sums, strict=True)]
+        w = math.prod(hour.pulls) / sum(hour.pulls)
+        weight, pooled = weight + w, pooled + w * np.concatenate(rewards).var(ddof=1)
+        x += [w * each.mean() for each in rewards]
+        a += [w**2 / len(each) for each in rewards]
+        v += [w**2 * each.var(ddof=1) / len(each) for each in rewards]
+    v = np.maximum(v, pooled * a / weight)
+    z2 = min(
+        (1 + rho / weight) * math.log((1 + weight / rho) / (share * 0.05) ** 2)
+        for rho, share in [(300, 0.85), (5, 0.1)]
+    )
+
+    def outside(q):
+        return (x[1] - q * x[0]) ** 2 - z2 * (v[1] + q**2 * v[0])
+
+    gap, reach, ratio = x[1] - x[0], math.sqrt(z2 * v.sum()), x[1] / x[0]
+    ratios = [ratio, brentq(outside, 0, ratio), brentq(outside, ratio, 100)]
+    return np.array([gap, gap - reach, gap + reach]) / weight, np.array(ratios) - 1
+
+
+DIFFERENCE, LIFT = by_the_manual(WORKED)
 
 
 def run(of, hours, *, state=None, **options):
@@ -31,6 +59,33 @@ def test_a_worked_example():
     assert astuple(arm.lift) == pytest.approx(LIFT, abs=1e-6)
     assert (control.difference, control.lift) == (None, None)
     assert (result.winner, result.winner_basis) == ("a1", WinnerBasis.ADAPTIVE)
+
+
+def test_the_second_scale_serves_few_decisions():
+    hours = [Hour([60, 60], [30, 45])]
+    arm = run(experiment(2), hours).arms[1]
+    assert astuple(arm.difference) == pytest.approx(by_the_manual(hours)[0])
+
+
+@pytest.mark.parametrize(
+    "hour", [Hour([40, 3000], [0, 900]), Hour([19, 19], [0, 19]), Hour([9, 900], [0, 900])]
+)
+def test_a_winner_over_a_starved_arm_is_shown_the_interval_that_decided(hour):
+    result = run(experiment(2), [hour])
+    assert result.winner == "a1"
+    assert result.arms[1].difference.lower > 0
+
+
+def test_an_arm_wins_exactly_when_the_interval_shown_is_above_minus_the_tolerance():
+    rng, winners = np.random.default_rng(0), 0
+    for pulls in np.geomspace(5, 3000, 20).astype(int)[rng.integers(20, size=(200, 2))]:
+        tolerance = rng.choice([0, 0.05])
+        hours = [Hour(pulls, rng.binomial(pulls, [0.1, rng.uniform(0.2, 0.9)]))]
+        result = run(experiment(2), hours, tolerance=tolerance)
+        shown = result.arms[1].difference
+        assert (result.winner == "a1") == bool(shown and shown.lower > -tolerance)
+        winners += result.winner == "a1"
+    assert 50 < winners < 150
 
 
 def test_the_control_may_be_any_arm():
@@ -77,7 +132,7 @@ def test_an_hour_in_which_the_level_jumped_between_the_arms_turns_names_no_winne
 
 @pytest.mark.parametrize(
     "hour",
-    [Hour([19, 19], [0, 19]), Hour([500, 500], [0, 0]), Hour([500, 500], [50, 50], squares=[5, 5])],
+    [Hour([19, 19], [4, 15]), Hour([500, 500], [0, 0]), Hour([500, 500], [50, 50], squares=[5, 5])],
     ids=["few decisions", "no success", "constant rewards"],
 )
 def test_nothing_is_said_without_evidence_of_the_noise(hour):
@@ -91,21 +146,22 @@ def test_noise_that_rounding_has_swallowed_names_no_winner():
     assert (result.winner, result.arms[1].difference) == ("", None)
 
 
-def test_a_period_counts_once_it_has_settled_or_has_nearly_all_its_rewards():
+def test_a_period_counts_once_it_is_a_day_old_or_has_nearly_all_its_rewards():
     def difference(reported, **state):
         hours = [Hour([1000, 1000], [100, 200], reported)]
         return run(experiment(2), hours, state=state).arms[1].difference
 
     assert difference([100, 200]) is difference([989, 989]) is None
-    assert difference([100, 200], settled=True).estimate == pytest.approx(0.1)
+    assert difference([100, 200], idle_hours=23) is None
+    assert difference([100, 200], idle_hours=24).estimate == pytest.approx(0.1)
     assert difference([990, 990]).estimate == pytest.approx(100 / 990)
 
 
 def test_quiet_hours_in_which_everyone_happened_to_buy_do_not_count_early():
-    lucky, usual = Hour([1, 1], [10, 90], squares=[100, 8100]), Hour([1, 1], [0, 0], [0, 0])
-    of = experiment(2, reward_max=100, reward_window_ms=200 * HOUR_MS)
-    assert run(of, [lucky, usual, usual] * 40).arms[1].difference is None
-    assert run(of, [lucky] * 40).arms[1].difference.estimate == pytest.approx(80)
+    lucky, usual = Hour([4, 4], [40, 360], squares=[400, 32_400]), Hour([4, 4], [0, 0], [0, 0])
+    of = experiment(2, reward_max=100)
+    assert run(of, [lucky, usual, usual] * 8).arms[1].difference is None
+    assert run(of, [lucky] * 8).arms[1].difference.estimate == pytest.approx(80)
 
 
 def test_an_early_look_changes_differences_and_lifts_and_nothing_else():
@@ -125,18 +181,31 @@ def test_a_winner_beats_every_active_arm_not_only_the_control():
     assert run(retired, hours).winner == "a1"
 
 
-def test_the_basis_is_randomized_only_if_the_uniform_decisions_show_the_winner():
-    close = Hour([5000] * 2, [200, 300])
-    assert run(experiment(2), [replace(close, uniform=True)]).winner_basis == "randomized"
-    mixed = [close, Hour([500] * 2, [20, 30], uniform=True)]
-    assert run(experiment(2), mixed).winner_basis == "adaptive"
+@pytest.mark.parametrize(
+    ("settings", "basis"),
+    [
+        ({}, "adaptive"),
+        ({"uniform_share": 0.2}, "adaptive"),
+        (
+            {"uniform_share": 0.2, "auto_conclude": AutoConclude(basis=WinnerBasis.ADAPTIVE)},
+            "adaptive",
+        ),
+        ({"uniform_share": 0.2, "auto_conclude": AutoConclude()}, "randomized"),
+        ({"uniform_share": 1}, "randomized"),
+        ({"uniform_share": 0.2, "segment_by": ("device",)}, "randomized"),
+    ],
+)
+def test_the_definition_chooses_the_decisions_that_are_compared(settings, basis):
+    hours = [Hour([5000] * 2, [200, 400], uniform=True), Hour([5000] * 2, [200, 380])]
+    result = run(experiment(2, **settings), hours)
+    assert (result.winner, result.winner_basis) == ("a1", basis)
+    assert result.arms[1].lift.estimate == pytest.approx(1 if basis == "randomized" else 0.95)
 
 
-def test_uniform_decisions_need_stronger_evidence_where_the_rest_do_not_bear_them_out():
-    uniform, level = Hour([5000] * 2, [200, 280], uniform=True), Hour([9000] * 2, [430, 430])
-    assert run(experiment(2), [uniform]).winner_basis == "randomized"
-    assert run(experiment(2), [uniform, level]).winner == ""
-    assert run(experiment(2), [uniform, uniform, *[level] * 9]).winner_basis == "randomized"
+def test_the_uniform_decisions_are_no_second_chance_to_win():
+    uniform, level = Hour([5000] * 2, [200, 300], uniform=True), Hour([9000] * 2, [450, 450])
+    assert run(experiment(2, uniform_share=1), [uniform, *[level] * 9]).winner == "a1"
+    assert run(experiment(2, uniform_share=0.2), [uniform, *[level] * 9]).winner == ""
 
 
 def test_a_large_field_is_compared_with_the_control_and_in_full_once_it_is_small():
@@ -243,7 +312,7 @@ def test_a_reversal_withholds_the_winner_unless_it_is_within_the_tolerance():
     result = run(experiment(2), hours)
     assert (result.winner, result.leader, result.decisions_needed) == ("", "a1", None)
     assert (result.warnings[0].kind, result.warnings[0].arm) == (WarningKind.REVERSAL, "a1")
-    assert run(experiment(2), hours, tolerance=0.1).winner == "a1"
+    assert run(experiment(2), hours, tolerance=0.15).winner == "a1"
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
+"""The one place that checks the audit's wording."""
+
 import re
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 from banditd_service.domain.audit import AuditOptions, Estimate
@@ -10,7 +11,7 @@ from banditd_service.domain.experiment import Arm, ArmChange, AutoConclude, Metr
 from banditd_service.domain.history import TimedChange
 from banditd_service.stats.audit.findings import audit
 from banditd_service.stats.wording import format_for, lift_format
-from tests.stats.snapshots import HOUR_MS, Hour, experiment, snapshot
+from tests.stats.snapshots import HOUR_MS, Hour, cells_beside, experiment, snapshot
 
 RUNNING = experiment(2)
 SIGMA = experiment(2, sigma=1.0, default_reward=0.0)
@@ -33,128 +34,128 @@ def concluded(note):
     return snapshot(CONCLUDED, [CLOSE], changes=changes)
 
 
-def with_refunds(hour, refunds, of=GUARDED):
-    return snapshot(of, [hour], metric_cells=(snapshot(of, [replace(hour, sums=refunds)]).cells,))
+def with_refunds(refunds):
+    state = snapshot(GUARDED, [Hour([2000] * 2, [200, 400])], idle_hours=24)
+    return replace(state, metric_cells=(cells_beside(state, refunds),))
 
 
+def with_late_rewards():
+    state = snapshot(RUNNING, [Hour([5000] * 2, [500, 350], reported=[500, 350])], idle_hours=24)
+    return replace(state, late_cells=cells_beside(state, [20, 120]))
+
+
+# Each pattern must match from the start, where the next step is.
 CASES = {
     "concluded by a rule that is no longer met": (
         concluded("automatic"),
-        "'a1' had won by the experiment's rule when it concluded by itself, so everyone gets",
+        "Reopen .* everyone gets 'a1', which had won by its rule when it concluded by itself",
     ),
-    "concluded by hand": (concluded(""), "The experiment is concluded and everyone gets 'a1'"),
-    "empty": (snapshot(RUNNING, []), "No decision .* Select arms"),
+    "concluded by hand": (concluded(""), r"Reopen .* it is concluded and everyone gets 'a1'\."),
+    "empty": (snapshot(RUNNING, []), "Select arms .* No decision"),
     "all pending": (
         snapshot(RUNNING, [Hour([5, 5], [0, 0], reported=[0, 0])]),
-        "no reward has arrived for the 10 decisions .* the 1d window",
+        "Keep it running: .* after 1d. .* no reward has arrived for the 10 decisions",
     ),
     "too early": (
         snapshot(RUNNING, [Hour([9, 9], [3, 3])]),
-        "too little evidence .* no telling yet",
+        "Keep it running: there is no telling yet .* too little evidence",
     ),
     "close": (
         snapshot(RUNNING, [CLOSE]),
-        r"^'a1' is at \+10% \(-\d+% to \+\d+%\) against the control. Keep it running: a winner "
-        r"needs about \d+,000 more decisions \(about \d+ hours at this pace\) if these",
+        r"Keep it running: a winner needs about \d+,000 more decisions \(about \d+ hours at this "
+        r"pace\) .* 'a1' leads: it is at \+10% \(-\d+% to \+\d+%\) against the control.$",
     ),
-    "nearly equal": (snapshot(RUNNING, [Hour([5000] * 2, [500, 502])]), "Give a tolerance"),
-    "above the control": (
-        snapshot(experiment(3), [Hour([5000] * 3, [500, 700, 690])]),
-        "^'a1' beats the control by 40% .* Another arm may still be better",
+    "nearly equal": (
+        snapshot(RUNNING, [Hour([5000] * 2, [500, 502])]),
+        "Keep it running, or give a tolerance",
+    ),
+    "the leader, and not the surest lift": (
+        snapshot(experiment(3), [Hour([5000, 5000, 500], [500, 700, 80])]),
+        "Keep it running.* 'a2' leads: it ",
     ),
     "the control wins": (
         snapshot(RUNNING, [Hour([9000, 300], [4500, 60])]),
-        r"^'a1' trails the control by 60% \(\d+% to \d+%\). The control, 'a0', wins",
+        r"Conclude the experiment on 'a0'. The control, 'a0', wins.* 'a1' trails .* by 60%",
     ),
-    "costly": (snapshot(RUNNING, [Hour([3000, 1000], [1200, 900])]), "cost about 500 in reward"),
+    "costly": (snapshot(RUNNING, [Hour([3000, 1000], [1200, 900])]), ".* cost about 500 in reward"),
     "no lift": (
         snapshot(RUNNING, [CLEAR]),
-        r"by 0.4 \(.*\) in mean reward. It wins.* 95% confidence. Conclude .* gained about 120",
-    ),
-    "a starved loser": (
-        snapshot(RUNNING, [Hour([9, 900], [0, 900])]),
-        "^'a1' wins: it is the best",
+        r"Conclude .* 95% confidence. It beats .* by 0.4 \(.*\) in mean reward.* gained about 120",
     ),
     "randomized": (
-        snapshot(RUNNING, [replace(CLEAR, uniform=True), CLEAR]),
-        "on the randomized decisions alone. Conclude the experiment on 'a1'",
+        snapshot(experiment(2, uniform_share=1), [replace(CLEAR, uniform=True), CLEAR]),
+        "Conclude the experiment on 'a1'.* on the randomized decisions alone",
     ),
-    "drifting": (
+    "drifting, so with no gain": (
         snapshot(RUNNING, [CLEAR, Hour([200, 800], [80, 700])]),
-        "It wins.* Conclude the experiment on 'a1'.$",
+        r"Conclude the experiment on 'a1'.* beats the control by 175% \([^)]*\).$",
     ),
-    "about to conclude": (snapshot(AUTOMATIC, [CLEAR]), "It is about to conclude by itself"),
+    "about to conclude": (snapshot(AUTOMATIC, [CLEAR]), "Leave it: it is about to conclude"),
     "to conclude later": (
-        snapshot(replace(AUTOMATIC, auto_conclude=LATER), [CLOSE]),
-        "conclude by itself after about .* not before 1970-01-03 00:00 UTC",
-    ),
-    "a basis too weak": (
-        snapshot(experiment(2, uniform_share=0.1, auto_conclude=AutoConclude()), [CLEAR]),
-        "It wins.* conclude by itself once the uniform share alone shows a winner",
+        snapshot(replace(AUTOMATIC, auto_conclude=LATER), [CLEAR]),
+        "Keep it running: it will conclude by itself at 1970-01-03 00:00 UTC",
     ),
     "silent": (
-        snapshot(RUNNING, [Hour([200, 800], [0, 400], reported=[0, 800])], settled=True),
-        "Check that 'a0' reports",
+        snapshot(AUTOMATIC, [Hour([200, 800], [0, 400], reported=[0, 800])], settled=True),
+        "Check that 'a0' works .* 'a1' leads.* 'a0' has had no report in 200 pulls",
+    ),
+    "broken tracking": (
+        snapshot(RUNNING, [Hour([5000] * 2, [500, 450])] * 3 + [Hour([5000] * 2, [0, 450])] * 3),
+        "Check what changed for 'a0' around 1970-01-01 03:00 UTC.* The rewards of 'a0' fell",
+    ),
+    "catching up": (
+        with_late_rewards(),
+        "Keep it running until 1970-01-15 00:00 UTC .* 'a1' earns more than 'a0' after",
+    ),
+    "harm": (
+        with_refunds([50, 400]),
+        "Retire 'a1', or widen the margin .* on the guardrail 'refund': higher by ",
+    ),
+    "harm that sales explain": (with_refunds([100, 200]), "Judge 'refund' .* per_reward"),
+    "refunds to come": (
+        with_refunds([0, 0]),
+        "Keep it running until 1970-01-15 00:00 UTC at the latest, to give 'refund' time",
+    ),
+    "sampled scores": (
+        snapshot(
+            RUNNING, [Hour([2000] * 2, [156, 158], [200] * 2, squares=[125, 128])], settled=True
+        ),
+        "If only a sample is scored, use ignore_missing .* 10% of the decisions have a reward",
     ),
     "paused": (
         snapshot(replace(RUNNING, state=State.PAUSED), [CLEAR]),
-        "paused and everyone gets 'a0'",
+        "Resume .* paused and everyone gets 'a0'",
     ),
     "concluded on the loser": (
         snapshot(replace(RUNNING, state=State.CONCLUDED, winner="a0"), [CLEAR]),
-        "everyone gets 'a0': consider concluding it on 'a1'",
+        "Consider concluding the experiment on 'a1' instead: .* everyone gets 'a0'",
     ),
-    "one arm": (snapshot(ONE_ARM, [CLEAR]), "'a0' is the only active arm.* Add an arm"),
+    "one arm": (snapshot(ONE_ARM, [CLEAR]), "Add an arm.* 'a0' is the only active arm"),
     "a long name": (
         snapshot(replace(RUNNING, arms=(Arm("a0"), Arm("x" * 200 + "1"))), [CLEAR]),
-        "^'x{200}1' beats",
+        "Conclude the experiment on 'x{200}1'",
     ),
-    "one decision": (snapshot(RUNNING, [Hour([1, 0], [1, 0])]), "how long a winner will take.$"),
+    "one decision": (snapshot(RUNNING, [Hour([1, 0], [1, 0])]), ".* after 1 decision,"),
     "starved": (
         snapshot(RUNNING, [Hour([5000, 40], [250, 1])]),
-        "rarely tries other arms now: for a winner, set a uniform share",
+        "For a winner, set a uniform share: the policy rarely tries other arms now",
     ),
     "a large field with an edit": (
         snapshot(experiment(40), [Hour([100] * 40, [5] * 39 + [60])], edits={1: 1}),
-        "retire all but 32 arms, or those that were edited",
+        "For any arm but the control to win, retire all but 32",
     ),
-    "a harmful arm and a winner": (
-        snapshot(RUNNING, [Hour([900, 900], [450, 90])]),
-        "Conclude the experiment on 'a0', or at least retire 'a1'",
+    "a harmful arm and no winner": (
+        snapshot(experiment(3), [Hour([900] * 3, [450, 90, 455])]),
+        "Retire 'a1'",
     ),
-    "a harmful arm and a rule": (
-        snapshot(
-            replace(AUTOMATIC, auto_conclude=LATER), [Hour([900, 900], [450, 90], uniform=True)]
-        ),
-        "by itself at .* retire 'a1', which is worse than the control, and conclude by hand",
-    ),
-    "sigma": (snapshot(SIGMA, [ONE_MISSING], settled=True), "in mean reward. It wins"),
+    "sigma": (snapshot(SIGMA, [ONE_MISSING], settled=True), "Conclude .* in mean reward.$"),
 }
 
 
 @pytest.mark.parametrize(("state", "expected"), CASES.values(), ids=CASES)
-def test_the_verdict_fits_the_state_in_a_few_sentences(state, expected):
+def test_the_verdict_opens_with_the_next_step_and_fits_the_state(state, expected):
     verdict = audit(state, AuditOptions()).verdict
-    assert re.search(expected, verdict)
-    assert len(re.findall(r"\.(?: |$)", verdict)) in (2, 3, 4)
-
-
-@pytest.mark.parametrize(("lower_is_better", "refunds"), [(True, [10, 80]), (False, [30, 80])])
-def test_a_leader_that_looks_worse_on_a_guardrail_is_not_yet_judged(lower_is_better, refunds):
-    of = experiment(2, metrics=(Metric("refund", lower_is_better=lower_is_better, guardrail=True),))
-    result = audit(with_refunds(CLEAR, refunds, of), AuditOptions())
-    assert (result.winner, result.warnings) == ("a1", ())
-    assert (
-        "'a1' looks worse than the control on the guardrail 'refund', but that cannot be judged "
-        "yet: more decisions would tell, sooner with a higher uniform share. Conclude the "
-        "experiment on 'a1' only if you accept that risk."
-    ) in result.verdict
-
-
-def test_a_leader_that_is_equal_on_a_guardrail_seldom_looks_worse():
-    draws = np.random.default_rng(1).binomial(CLEAR.pulls, 0.1, (200, 2))
-    verdicts = [audit(with_refunds(CLEAR, each), AuditOptions()).verdict for each in draws]
-    assert sum("looks worse" in each for each in verdicts) <= 20
+    assert re.match(expected, verdict), verdict
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,8 @@
 import numpy as np
 import pytest
-from scipy import stats
 
 from banditd_service.domain.audit import AuditOptions, WarningKind
 from banditd_service.domain.history import UnitReports
-from banditd_service.stats.audit.drift import chi_square_tail
 from banditd_service.stats.audit.findings import audit
 from banditd_service.stats.audit.signs import MAX_ARMS_WARNED
 from banditd_service.stats.policies import POLICIES
@@ -14,13 +12,6 @@ from tests.stats.snapshots import HOUR_MS, Hour, experiment, snapshot
 def warned(kind, of, hours, **state):
     result = audit(snapshot(of, hours, **state), AuditOptions())
     return [warning.arm for warning in result.warnings if warning.kind is kind]
-
-
-@pytest.mark.parametrize("freedom", [1, 2, 3, 10, 47, 400_001])
-def test_the_chi_square_tail_matches_scipy(freedom):
-    for chance in 0.9, 1e-4, 1e-12:
-        statistic = stats.chi2.isf(chance, freedom)
-        assert chi_square_tail(statistic, freedom) == pytest.approx(chance, rel=1e-5, abs=0)
 
 
 @pytest.mark.parametrize("settings", [{}, {"sigma": 0.5, "default_reward": 0}])

@@ -74,7 +74,10 @@ class Traffic:
             dispersion = Moments.of(pulls, means).dispersion(arrived[..., 2].sum(axis=1) / high**2)
             view = View(pulls, means, step * site.block + 1, active, variance, dispersion)
             uniform = (rng.random(runs) < site.uniform_share).astype(int)
-            chosen = policies.choose(policy, view, settings.parameters, rng)
+            outstanding = site.block > 1 or site.delay_hours > 0
+            chosen = policies.choose(
+                policy, view, settings.parameters, rng, outstanding=outstanding
+            )
             arm = np.where(uniform, rng.integers(arms, size=runs), chosen)
             hour = step // site.steps_an_hour
             pulls[run, arm] += site.block
