@@ -2218,7 +2218,7 @@ class LoggedReward(_message.Message):
     """The round of its decision."""
     arm: _builtins.str
     reward: _builtins.float
-    """What the decision is now worth. For a sum it is the new total, which replaces the earlier one."""
+    """What the decision is now worth. It replaces any earlier value: for a sum it is the new total."""
     @_builtins.property
     def report(self) -> Global___LoggedReport:
         """Absent if the reward is simply what was sent."""
@@ -2285,7 +2285,7 @@ Global___LoggedMetric: _TypeAlias = LoggedMetric  # noqa: Y015
 
 @_typing.final
 class LoggedReport(_message.Message):
-    """The details of a report that was summed or clipped."""
+    """The details of a report that was summed, was clipped, or replaced the default."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -2295,7 +2295,9 @@ class LoggedReport(_message.Message):
     value: _builtins.float
     """As it was sent."""
     earlier_sum: _builtins.float
-    """The sum of the decision's earlier reports, before it is cut to the range."""
+    """The sum of the decision's earlier reports, before it is cut to the range. Without a sum, the
+    default that this report replaced.
+    """
     event_hash: _builtins.str
     """For a sum, a keyed hash of the `event_id`."""
     def __init__(
@@ -2879,9 +2881,7 @@ class AuditWarning(_message.Message):
     """Empty unless it concerns one arm."""
     message: _builtins.str
     holds_winner_back: _builtins.bool
-    """Whether there is no winner for as long as this warning stands. One about an arm's guardrail
-    holds back only that arm.
-    """
+    """Whether there is no winner for as long as this warning stands."""
     def __init__(
         self,
         *,

@@ -30,7 +30,7 @@ class Change:
 
 @dataclass(frozen=True, slots=True)
 class Workings:
-    """How a report that was summed or clipped came to its decision's worth."""
+    """How a report that was summed, clipped or a second one came to its decision's worth."""
 
     value: float  # as it was sent
     earlier_sum: float | None = None  # of the earlier reports, before it is cut to the range

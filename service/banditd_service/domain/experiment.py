@@ -268,6 +268,10 @@ class Experiment:
         """Whether a decision's reports are kept in full, and not only as a bit for "rewarded"."""
         return self.aggregation is Aggregation.SUM or bool(self.metrics)
 
+    @cached_property
+    def counts_earners(self) -> bool:
+        return any(metric.per_reward for metric in self.metrics)
+
     @property
     def basis(self) -> WinnerBasis:
         """Which decisions are compared. Settling that in advance leaves one chance of error."""

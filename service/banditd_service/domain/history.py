@@ -46,7 +46,7 @@ UNMATCHED = 1
 _MOST_GROUPS = 126
 _FEWEST_GROUPS = 4
 
-_SLOTS_PER_WINDOW = 4
+_SLOTS_UNTIL_RIPE = 4
 _MOST_BUCKETS = 96
 _FEWEST_BUCKETS = 32
 _CELLS_TO_AIM_FOR = 200_000
@@ -240,7 +240,7 @@ class Snapshot(Outline):
     memory: Memory | None = None  # the model's, with only the segments below
     segments: tuple[Segment, ...] = ()  # each attribute's commonest
     crowded: tuple[str, ...] = ()  # the attributes with more values than are told apart
-    twin: str = ""  # an experiment that has given out its arms in the same order
+    twin: str = ""  # an experiment that has been in step with it; see store/twins.py
 
     @cached_property
     def has_exclusions(self) -> bool:
@@ -288,8 +288,8 @@ def ripe_ms(experiment: Experiment) -> int:
 
 
 def slot_ms(experiment: Experiment) -> int:
-    """The time that one of a segment's cells spans. A decision there settles with its slot."""
-    return experiment.reward_window_ms // _SLOTS_PER_WINDOW
+    """The time that one of a segment's cells spans. A decision there ripens with its slot."""
+    return ripe_ms(experiment) // _SLOTS_UNTIL_RIPE
 
 
 def bucket_budget(experiment: Experiment) -> int:

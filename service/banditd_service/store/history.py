@@ -8,11 +8,12 @@ import numpy as np
 from banditd_service.domain.errors import ConcurrentChange
 from banditd_service.domain.history import Cells, Outline, Snapshot, Tallies, UnitReports
 from banditd_service.pacing import Worker, paced
+from banditd_service.stats.arrays import Mask
 from banditd_service.store import memory, records
 from banditd_service.store.catalog import StoredExperiment
 from banditd_service.store.damage import damaged
 from banditd_service.store.lua import script
-from banditd_service.store.records import KINDS, Table
+from banditd_service.store.records import KINDS, LATE_PART, TAKEN_BACK, Table
 from banditd_service.store.segments import read_fields, read_segments
 from banditd_service.store.values import segment_name
 
@@ -47,8 +48,9 @@ async def _with_model(stored: StoredExperiment, snapshot: Snapshot) -> Snapshot:
 
 async def _read_unless_merged(stored: StoredExperiment) -> Snapshot | None:
     lua, sizes = script("read"), (_CELLS_PER_PAGE, len(stored.experiment.arms))
-    late = (f"late:{number}" for number in range(1, len(stored.experiment.measures)))
-    fields = "known_units", "unknown_units", "changes", "folded", "steered_at", "late", *late
+    fields = ["known_units", "unknown_units", "changes", "folded", "steered_at"]
+    for number in range(len(stored.experiment.measures)):
+        fields += f"late:{number}" if number else "late", f"replaced:{number}"
     cursor, page, merges, head = await stored.run(lua, ("history", 0, *sizes, *fields))
     pages = [page]
     while cursor != "0":
@@ -61,23 +63,24 @@ async def _read_unless_merged(stored: StoredExperiment) -> Snapshot | None:
 
 def _snapshot(stored: StoredExperiment, head: Any, pages: list[str]) -> Snapshot:
     outline, counts, extras, units, fields = head
-    known, unknown, changes, folded, steered_at, late, *of_metrics = fields
+    known, unknown, changes, folded, steered_at, *by_measure = fields
     shape, arms = _outline(stored, outline), len(stored.experiment.arms)
     with stored.reading("cells"):
         tables = list(map(records.read_cells, paced(pages)))
     with stored.reading("counts"):
         totals = _tallies(records.read_counts(counts).reshape(arms, 4)[:, 1:])
-    cells, *metric_cells = _cells(np.concatenate(tables), Outline(**shape))
+    cells = _cells(np.concatenate(tables), Outline(**shape))
     with stored.reading("meta"):
+        late, replaced = (tuple(int(each or 0) for each in by_measure[at::2]) for at in (0, 1))
         return Snapshot(
             **shape,
+            **cells,
             totals=totals,
-            cells=cells,
-            metric_cells=tuple(metric_cells),
             extras=records.read_extras(stored.experiment, extras),
             folded=records.read_folded(stored.experiment, folded),
-            late_rewards=int(late),
-            late_metrics=tuple(int(each or 0) for each in of_metrics),
+            late_rewards=late[0],
+            late_metrics=late[1:],
+            replaced=replaced,
             has_units=units > 0,
             unit_reports=UnitReports(int(known or 0), int(unknown or 0)),
             changes=records.read_changes(changes),
@@ -108,29 +111,42 @@ def _tallies(table: Table) -> Tallies:
     return Tallies(table[:, 0].astype(np.int64), table[:, 1].astype(np.int64), table[:, 2])
 
 
-def _cells(table: Table, outline: Outline) -> list[Cells]:
-    """The stored cells, placed in the outline's buckets: the reward's, then each metric's."""
-    arms, measures = len(outline.experiment.arms), len(outline.experiment.measures)
+def _cells(table: Table, outline: Outline) -> dict[str, Any]:
+    """The stored cells, placed in the outline's buckets, as the fields of a Snapshot."""
+    experiment = outline.experiment
+    arms, measures = len(experiment.arms), len(experiment.measures)
     # Not the placeholder, nor a bucket opened since the first page.
     table = table[(table[:, 0] >= 1) & (table[:, 0] <= outline.last_round)]
     first_round, arm, kind = table[:, :3].astype(np.int64).T
     starts = np.array([bucket.first_round for bucket in outline.buckets], dtype=np.int64)
     bucket = np.searchsorted(starts, first_round, side="right") - 1
-    if ((arm < 1) | (arm > arms) | (bucket < 0) | (kind < 0) | (kind >= KINDS * measures)).any():
-        raise damaged(outline.experiment.name, "a cell has no arm, no bucket or no metric")
+    layers = [*range(measures), LATE_PART, TAKEN_BACK]
+    if ((arm < 1) | (arm > arms) | (bucket < 0) | ~np.isin(kind // KINDS, layers)).any():
+        raise damaged(experiment.name, "a cell has no arm, no bucket or no metric")
 
     # A scan may return a field twice. Half-way through a merge, two fields make one cell.
-    names = (np.unique(first_round, return_inverse=True)[1] * arms + arm) * KINDS * measures + kind
-    _, rows = np.unique(names, return_index=True)
+    place = np.unique(first_round, return_inverse=True)[1] * arms + arm
+    _, rows = np.unique(place * KINDS * (TAKEN_BACK + 1) + kind, return_index=True)
     measure, kind = np.divmod(kind[rows], KINDS)
     keys, row = np.unique((bucket[rows] * arms + arm[rows] - 1) * KINDS + kind, return_inverse=True)
-    sums = np.zeros((measures, len(keys), 4))
-    np.add.at(sums, (measure, row), table[rows, 3:])
+    sums = np.zeros((len(layers), len(keys), 4))
+    np.add.at(sums, (np.searchsorted(layers, measure), row), table[rows, 3:])
+    bucket, arm, kind = np.unravel_index(keys, (max(len(starts), 1), arms, KINDS))
 
-    is_kept = sums[..., :2].any(axis=(0, 2))  # not if all its decisions were cancelled
-    bucket, arm, kind = np.unravel_index(keys[is_kept], (max(len(starts), 1), arms, KINDS))
-    sums = sums[:, is_kept]
-    for number in range(1, measures):
-        is_measured = starts[bucket] > outline.metric_starts.get(number, 0)
-        sums[number, :, 0] = sums[0, :, 0] * is_measured
-    return [Cells(bucket, arm, kind % 2 == 1, _tallies(own), own[:, 3], kind // 2) for own in sums]
+    sums[measures, :, 0] = sums[0, :, 0]
+    for number, metric in enumerate(experiment.metrics, 1):
+        if not metric.per_reward:
+            is_measured = starts[bucket] > outline.metric_starts.get(number, 0)
+            sums[number, :, 0] = sums[0, :, 0] * is_measured
+
+    def cells(layer: int, kept: Mask) -> Cells:
+        own, (group, uniform) = sums[layer, kept], np.divmod(kind[kept], 2)
+        return Cells(bucket[kept], arm[kept], uniform == 1, _tallies(own), own[:, 3], group)
+
+    remain = np.asarray(sums[:-1, :, :2].any(axis=(0, 2)))  # not if all were cancelled
+    return {
+        "cells": cells(0, remain),
+        "metric_cells": tuple(cells(number, remain) for number in range(1, measures)),
+        "late_cells": cells(measures, remain) if sums[measures, :, 1:].any() else None,
+        "cancelled_cells": cells(-1, sums[-1, :, 0] > 0) if sums[-1].any() else None,
+    }

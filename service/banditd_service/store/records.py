@@ -13,8 +13,12 @@
                   the steering and one with the fields and values of `model`
     buckets       FIRST_ROUND START END STRETCH
     cells         FIRST_ROUND ARM KIND → PULLS OBSERVATIONS SUM SQUARES
-                  KIND has 256 × MEASURE added, and a metric's cell has no pulls
-    rewarded      ROUND ÷ 48 → one bit a round; after a c, TIME and such bits for cancelled rounds
+                  KIND has 256 × MEASURE added, or that of LATE_PART or TAKEN_BACK. A metric's cell
+                  has pulls only with per_reward
+    rewarded      WORD → a bit for each rewarded round, where WORD is ROUND ÷ 48
+                  dWORD → such bits for the rounds whose reward has only been the default
+                  cWORD → TIME, and such bits for cancelled rounds
+                  tWORD → TIME, and five hex digits of each nonce whose entry left the log early
     units         keyed hash → DECISION
     requests      keyed hash, for a batch with :POSITION_OF_A_JOB → TIME FINGERPRINT IS_WHOLE ANSWER
                   keyed hash: → TIME, for a batch with selections whose first job is not at 0
@@ -38,6 +42,9 @@ Fields of `meta` that an experiment has only once it needs them:
     known_units, unknown_units    reports by unit that found a decision, and that found none
     cancelled, withdrawn    how many decisions were cancelled; when a request was last withdrawn
     late:MEASURE            how many reports of a metric came after the window
+    replaced:MEASURE        how many reports took the place of one that was the default
+    earners:MEASURE:ARM     DECISIONS OBSERVATIONS SUM, of those that a per_reward metric is over
+    counts:ROUND            TIME DIGEST, of the counts after a round; see twins.py
     extras:ARM              CANCELLED CLIPPED, then OBSERVATIONS SUM CLIPPED for each metric
     group:GROUP             TIME SET, the exclusions that have the group, and when they last came
 
@@ -64,6 +71,7 @@ from banditd_service.store.serving.protocol import issue_ids, read_pull, split_v
 from banditd_service.store.values import Values
 
 KINDS = 256  # of cell, for each measure
+LATE_PART, TAKEN_BACK = 9, 10  # these two have cells as a measure does
 
 Table = NDArray[np.float64]
 
@@ -128,7 +136,7 @@ def _report(
     number, sent, earlier, event = more
     measure = experiment.measures[int(number)]
     workings = Workings(float(sent), float(earlier) if earlier else None, event)
-    is_as_sent = not measure.is_sum and workings.value == float(worth)
+    is_as_sent = not (measure.is_sum or earlier) and workings.value == float(worth)
     return Reward(
         round_, arm, float(worth), measure.metric, None if is_as_sent else workings, origin
     )

@@ -14,8 +14,7 @@ from banditd_service.store.redis.clock import STEP_MS, describe_span
 
 log = logging.getLogger(__name__)
 
-# The log is cut only at a checkpoint, so it may outlive its retention by one part in this many.
-_CHECKPOINTS = 16
+_STEPS_PER_LIFETIME = 16
 
 
 class Tidied(NamedTuple):
@@ -27,13 +26,17 @@ class Tidied(NamedTuple):
 
 def step_interval_ms(experiment: Experiment) -> int:
     """How often `tidy` must run for nothing to stay much longer than promised."""
+    shortest_ms = min(_log_bound(experiment)[1], experiment.unit_ttl_ms)
     if experiment.remembers_reports:
-        return experiment.reward_window_ms // _CHECKPOINTS
-    return min(_keep_for_ms(experiment), experiment.unit_ttl_ms) // _CHECKPOINTS
+        shortest_ms = min(shortest_ms, experiment.reward_window_ms)
+    return shortest_ms // _STEPS_PER_LIFETIME
 
 
-def _keep_for_ms(experiment: Experiment) -> int:
-    return experiment.reward_window_ms + (experiment.log_retention_ms or 0)
+def _log_bound(experiment: Experiment) -> tuple[int, int]:
+    """An event stays until it has so many after it, and is so many milliseconds old."""
+    if experiment.log_retention_ms is None:
+        return limits.MAX_LOGGED_EVENTS, limits.MIN_LOG_AGE_MS
+    return 0, experiment.reward_window_ms + experiment.log_retention_ms
 
 
 async def tidy(stored: StoredExperiment) -> Tidied:
@@ -41,8 +44,7 @@ async def tidy(stored: StoredExperiment) -> Tidied:
     experiment = stored.experiment
     args = (
         len(experiment.arms),
-        _keep_for_ms(experiment),
-        _keep_for_ms(experiment) // _CHECKPOINTS,
+        *_log_bound(experiment),
         experiment.unit_ttl_ms,
         limits.REQUEST_ID_TTL_MS,
         experiment.reward_window_ms,

@@ -11,9 +11,9 @@ from typing import Annotated, Any
 
 import typer
 
-from banditd import Client, Experiment, LogEvent
+from banditd import Checkpoint, Client, Experiment, LogEvent
 from banditd_service.cli.options.values import Name
-from banditd_service.cli.output import plain
+from banditd_service.cli.output import note, plain
 from banditd_service.cli.output.joined_log import columns, context_columns, joined_rows
 from banditd_service.domain.errors import InvalidField
 
@@ -60,8 +60,11 @@ def export(
     if events and settled:
         raise InvalidField("--settled picks rows of decisions, not events; drop it, or --events")
     stream = client.export(name, after=after)
-    log = chain([next(stream)], stream)  # a bad cursor fails here, before any output
+    first = next(stream)  # a bad cursor fails here, before any output
     experiment = client.get(name)  # only now, so that it has every metric that the log has
+    if isinstance(first, Checkpoint) and first.rounds:
+        note(f"This export lacks rounds 1 to {first.rounds:,}, which the log no longer holds.")
+    log = chain([first], stream)
     rows = map(_event_row, log) if events else joined_rows(log, experiment, settled=settled)
     if is_csv:
         return _write_csv(rows, experiment, "utf-8-sig" if spreadsheet else "utf-8")

@@ -19,6 +19,7 @@ from banditd import (
     LoggedReward,
     Totals,
 )
+from banditd_service.cli.output import note
 from banditd_service.domain.checks import EXPORT_COLUMNS
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -70,6 +71,11 @@ def joined_rows(
             if is_last or count % _EVENTS_PER_FLUSH == 0:
                 for row in _take(waiting, now_ms - window_ms, open_too=is_last and not settled):
                     yield dict(zip(names, row, strict=True))
+        if left := waiting.execute("SELECT count(*) FROM decision").fetchone()[0]:
+            note(
+                f"Decisions left out until their reward windows close: {left:,}. "
+                "To archive a log that may be trimmed before then, use --events."
+            )
 
 
 def _take(

@@ -21,8 +21,9 @@ from banditd_service.stats.verification.choices import ChoiceChecker
 from banditd_service.stats.verification.learnt import LearntChecker
 from banditd_service.stats.verification.reports import Effect, ReportChecker, WrongReport
 
-# What is known of a round: these two flags, and its arm's index, which is below limits.MAX_ARMS.
-_REWARDED, _CANCELLED, _ARM = 0x8000, 0x4000, 0x3FFF
+# What is known of a round: its arm's index, which is below limits.MAX_ARMS, and any of three
+# states. One whose reward is so far the default may get another.
+_DEFAULTED, _REWARDED, _CANCELLED, _STATE, _ARM = 0x4000, 0x8000, 0xC000, 0xC000, 0x3FFF
 _PAGE_ROUNDS = 4096
 _NO_ORIGIN = Origin(0, {})
 
@@ -91,7 +92,7 @@ class Replay:
         self._reward_count = self._cancel_count = 0
         self._decided = array("H")
         self._origins = array("I")  # a checksum for each of the latest rounds whose model needs it
-        # Of the decisions before the checkpoint: how many may still be rewarded, and their flags.
+        # Of the decisions before the checkpoint: how many may still be rewarded, and their states.
         self._unrewarded = {arm.name: arm.pulls - arm.observations for arm in arms}
         self._early: dict[int, array[int]] = defaultdict(lambda: array("H", [0]) * _PAGE_ROUNDS)
         if (pulls := sum(arm.pulls + arm.cancelled for arm in arms)) != rounds:
@@ -128,7 +129,7 @@ class Replay:
     def reward(self, report: Reward, time_ms: int) -> None:
         """A report of the reward or a metric. Its decision may precede the checkpoint."""
         round, arm = report.round, report.arm
-        flags = self._flags(round, arm, "reward")
+        state = self._state(round, arm, "reward")
         try:
             effect = self._reports.check(report, time_ms)
         except WrongReport as wrong:
@@ -137,19 +138,24 @@ class Replay:
         self._extras[arm].add(report, effect)
         if report.metric:
             return
+        reward = self._experiment.measures[0]
         if effect.earlier is None:
-            if flags & _REWARDED:
+            if state:
                 self._fail(round, "it was rewarded twice")
-            self._claim(round, arm, "reward", _REWARDED)
+            self._claim(round, arm, "reward")
+        elif not reward.is_sum and state != _DEFAULTED and (state or round > self._start):
+            self._fail(round, "its reward replaced one that was not the default")
+        self._mark(round, _DEFAULTED if report.value == reward.rewards.default else _REWARDED)
         origin = self._origin(round, report.origin, "reward", time_ms)
         self._checker.reward(self._index[arm], report.value, effect.earlier, origin, time_ms)
         self._check_if_full()
 
     def cancel(self, cancelled: Cancelled, time_ms: int) -> None:
         round, arm = cancelled.round, cancelled.arm
-        if self._flags(round, arm, "cancel") & _REWARDED or self._reports.has_any(round):
+        if self._state(round, arm, "cancel") or self._reports.has_any(round):
             self._fail(round, "it was cancelled though it had a report")
-        self._claim(round, arm, "cancel", _CANCELLED)
+        self._claim(round, arm, "cancel")
+        self._mark(round, _CANCELLED)
         self._cancel_count += 1
         self._extras[arm].cancelled += 1
         origin = self._origin(round, cancelled.origin, "cancel", time_ms)
@@ -257,27 +263,29 @@ class Replay:
             return self._decided, round - self._start - 1
         return self._early[round // _PAGE_ROUNDS], round % _PAGE_ROUNDS
 
-    def _flags(self, round: int, arm: str, event: str) -> int:
-        """The flags of the decision that an event names, which must be a pull of that arm."""
+    def _state(self, round: int, arm: str, event: str) -> int:
+        """The state of the decision that an event names, which must be a pull of that arm."""
         if not 1 <= round <= self._rounds:
             self._fail(round, f"it has a {event} but no decision before that")
         records, place = self._record(round)
-        if records[place] & _CANCELLED:
+        if records[place] & _STATE == _CANCELLED:
             self._fail(round, f"it has a {event} after it was cancelled")
         if round > self._start and (given := self._names[records[place] & _ARM]) != arm:
             self._fail(round, f"it gave {quote(given)}, but its {event} went to {quote(arm)}")
         if arm not in self._index:
             self._fail_without_pull(round, arm, event)
-        return records[place]
+        return records[place] & _STATE
 
-    def _claim(self, round: int, arm: str, event: str, flag: int) -> None:
-        """Marks a decision as rewarded or cancelled, which uses up one of its arm's open pulls."""
+    def _claim(self, round: int, arm: str, event: str) -> None:
+        """A decision's first reward, or its cancel, uses up one of its arm's open pulls."""
         if round <= self._start:
             if self._unrewarded.get(arm, 0) <= 0:
                 self._fail_without_pull(round, arm, event)
             self._unrewarded[arm] -= 1
+
+    def _mark(self, round: int, state: int) -> None:
         records, place = self._record(round)
-        records[place] |= flag
+        records[place] = records[place] & _ARM | state
 
     def _check_if_full(self) -> None:
         if self._checker.is_full:

@@ -55,9 +55,10 @@ class ReportChecker:
         counted = measure.held(sent)
         if counted != sent and not measure.clip:
             raise WrongReport(f"its {what} of {sent!r} is outside the range")
-        if earlier is not None and not measure.is_sum:
-            raise WrongReport(f"its {what} was summed")
-        total = (earlier or 0.0) + counted
+        replaces = earlier is not None and not measure.is_sum
+        if replaces and not earlier == measure.rewards.default != counted:
+            raise WrongReport(f"its {what} was reported twice")
+        total = counted if replaces else (earlier or 0.0) + counted
         if report.value != measure.held(total):
             raise WrongReport(f"its {what} is {report.value!r}, but its reports come to {total!r}")
         if measure.is_sum or report.metric:
@@ -73,7 +74,7 @@ class ReportChecker:
             self._open.popitem(last=False)
         so_far = self._open.setdefault(round, _Reported(time_ms))
         known = so_far.sums.get(measure.metric)
-        if known is not None and not measure.is_sum:
+        if known not in (None, workings.earlier_sum) and not measure.is_sum:
             raise WrongReport(f"its {what} was reported twice")
         # Reports before the checkpoint are taken on trust.
         if known != workings.earlier_sum and (known is not None or round > self._start):

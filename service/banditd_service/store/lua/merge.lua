@@ -41,7 +41,9 @@ local function kinds_in_use()
   for i, lease in ipairs(redis.call('HMGET', key.meta, unpack(fields))) do
     if lease then groups[#groups + 1] = protocol.FIRST_GROUP + i - 1 end
   end
-  for measure = 0, metrics do
+  local measures = {protocol.LATE_PART, protocol.TAKEN_BACK}
+  for measure = 0, metrics do measures[#measures + 1] = measure end
+  for _, measure in ipairs(measures) do
     for _, group in ipairs(groups) do
       for uniform = 0, 1 do kinds[#kinds + 1] = uniform + 2 * group + protocol.KINDS * measure end
     end

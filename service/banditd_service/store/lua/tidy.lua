@@ -1,8 +1,9 @@
 -- One bounded step of retention.
 --
 -- KEYS   the experiment's
--- ARGV   its etag; its number of arms; in milliseconds, how long the log is kept, the time between
---        checkpoints, and the lifetimes of a unit, of a request id and of a decision's reports
+-- ARGV   its etag; its number of arms; how many events the log keeps at least; in milliseconds, how
+--        long it keeps them at least, and the lifetimes of a unit, of a request id and of a
+--        decision's reports
 -- reply  1 if there is more to do, else 0; the number of buckets; how many milliseconds the
 --        experiment's time has gained on Redis's since the last step; that time; its events so far
 local experiment = require('experiment')
@@ -11,20 +12,25 @@ local protocol = require('protocol')
 local server = require('server')
 local format = string.format
 
-local ENTRIES_PER_STEP, WORDS_PER_STEP, FIELDS_PER_STEP = 5000, 1000, 1000
+local ENTRIES_PER_STEP, WORDS_PER_STEP, FIELDS_PER_STEP = 500, 1000, 1000
+-- The log is cut only at a checkpoint, so it may outgrow its bound by one part in this many.
+local CHECKPOINTS = 16
 local PASSES_PER_LIFETIME, UNITS_PER_SPARED_WORD = 8, 8
-local arms, keep_for, spacing = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
+local arms, events_kept, keep_for = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
 local unit_ttl, request_ttl, window = tonumber(ARGV[5]), tonumber(ARGV[6]), tonumber(ARGV[7])
 
 local context, refusal = experiment.open(ARGV[1])
 if not context then return refusal end
-local key, now = context.key, context.now
+local key, now, all_events = context.key, context.now, context.head.rounds + context.head.events
 
--- Stores the counts as of the last event, if there were events since the last checkpoint.
+-- Stores the counts as of the last event, if enough has happened since the last checkpoint.
 local function take_checkpoint()
   local last = redis.call('HMGET', key.meta, 'checkpoint_at', 'checkpoint_time')
+  local _, time, rounds, events =
+    protocol.read('meta', protocol.READ_MARK, (last[2] or '') .. ' ' .. (last[1] or ''))
+  if all_events - rounds - events <= events_kept / CHECKPOINTS then return end
+  if now < time + keep_for / CHECKPOINTS then return end
   local position = format(protocol.POSITION, context.head.rounds, context.head.events)
-  if last[1] == position or now < protocol.read_number('meta', last[2]) + spacing then return end
   redis.call('RPUSH', key.checkpoints, history.checkpoint(context, arms))
   redis.call('HSET', key.meta, 'checkpoint_at', position, 'checkpoint_time', now)
 end
@@ -39,51 +45,77 @@ local function mark_time()
   return now - redis_now - (tidied and tidied_at and tidied - tidied_at or 0)
 end
 
--- Each function from here on says whether there is more to do.
-
--- Moves the log's start to the next checkpoint once that is old enough.
+-- Moves the log's start to the next checkpoint once that is old enough and far enough back. Like
+-- each function that frees something, it says whether there may be more to do.
 local function advance_start()
   local checkpoint = redis.call('LINDEX', key.checkpoints, 1)
   if not checkpoint then return false end
-  local mark, time = protocol.read('checkpoints', protocol.READ_MARK, checkpoint)
-  if time + keep_for > now then return false end
+  local mark, time, rounds, events = protocol.read('checkpoints', protocol.READ_MARK, checkpoint)
+  if time + keep_for > now or all_events - rounds - events < events_kept then return false end
   redis.call('LPOP', key.checkpoints)
   redis.call('HSET', key.meta, 'log_start', mark)
   return true
 end
 
-local function free_entries(rounds, events)
-  local first_kept = format(protocol.POSITION, rounds, events + 1)
-  if redis.call('XTRIM', key.log, 'MINID', '~', first_kept, 'LIMIT', ENTRIES_PER_STEP) > 0 then
-    return true
+local function word_of(round)
+  return math.floor(round / protocol.ROUNDS_PER_WORD)
+end
+
+-- The time of the latest decision in a word of rounds that has left a trace, and all its traces.
+local function traces_of(field)
+  local text = experiment.get(context, 'rewarded', field) or '0 '
+  return protocol.read('rewarded', protocol.READ_TRACES, text)
+end
+
+-- While its decisions may get rewards, a trace of an entry tells them from any that were lost.
+local function keep_trace(id, entry)
+  local time, nonce, tokens = string.match(entry, protocol.READ_DECISIONS_ENTRY)
+  if not time or time + window <= now then return end
+  local last = tonumber(string.match(id, protocol.READ_LEADING_NUMBER))
+  local first = last - select(2, string.gsub(tokens, ' ', '')) + 1
+  local trace = format(protocol.TRACE, nonce % protocol.TRACES)
+  for word = word_of(first), word_of(last) do
+    local field = format(protocol.TRACES_FIELD, word)
+    experiment.set(context, 'rewarded', field, time .. ' ' .. select(2, traces_of(field)) .. trace)
   end
-  redis.call('XTRIM', key.log, 'MINID', first_kept) -- what the rough trim leaves of one node
-  return false
+end
+
+local function free_entries(position)
+  local entries = redis.call('XRANGE', key.log, '-', position, 'COUNT', ENTRIES_PER_STEP)
+  if #entries == 0 then return false end
+  for _, entry in ipairs(entries) do keep_trace(entry[1], entry[2][2]) end
+  experiment.save_fields(context)
+  local rounds, events = string.match(entries[#entries][1], '(%d+)-(%d+)')
+  redis.call('XTRIM', key.log, 'MINID', rounds .. '-' .. format('%d', events + 1))
+  return true
 end
 
 -- A unit may report long after the log has gone, and its bit then tells a repeat from a late one.
--- So bits outlive the log for as long as they are few beside the units.
+-- So bits outlive the log and the window for as long as they are few beside the units.
 local function free_rewarded_words(rounds, from)
   local spared = math.floor((redis.call('HLEN', key.units) - 1) / UNITS_PER_SPARED_WORD)
   local surplus = redis.call('HLEN', key.rewarded) - 1 - spared
   local most = spared > 0 and math.min(surplus, WORDS_PER_STEP) or WORDS_PER_STEP
-  local first_kept = math.floor((rounds + 1) / protocol.ROUNDS_PER_WORD)
-  local words = {}
-  for word = from, math.min(first_kept, from + most) - 1 do
-    words[#words + 1] = word
+  local first_kept, word, fields = word_of(rounds + 1), from, {}
+  while word < math.min(first_kept, from + most) do
+    local traces = format(protocol.TRACES_FIELD, word)
+    if traces_of(traces) + window > now then break end
+    fields[#fields + 1], fields[#fields + 2], fields[#fields + 3] =
+      word, traces, format(protocol.DEFAULTED_FIELD, word)
+    word = word + 1
   end
-  if #words == 0 then return false end
-  redis.call('HDEL', key.rewarded, unpack(words))
-  redis.call('HSET', key.meta, 'rewarded_from', from + #words)
-  return from + #words < first_kept
+  if word == from then return false end
+  redis.call('HDEL', key.rewarded, unpack(fields))
+  redis.call('HSET', key.meta, 'rewarded_from', word)
+  return word < first_kept
 end
 
 local function trim_log()
   local advanced = advance_start()
   local start, from = unpack(redis.call('HMGET', key.meta, 'log_start', 'rewarded_from'))
   local _, _, rounds, events = protocol.read('meta', protocol.READ_MARK, start)
-  local more_entries = free_entries(rounds, events)
-  return free_rewarded_words(rounds, protocol.read_number('meta', from)) or more_entries or advanced
+  return free_entries(rounds .. '-' .. events)
+    or free_rewarded_words(rounds, protocol.read_number('meta', from)) or advanced
 end
 
 -- Removes the expired fields that match a pattern from one page of a hash. Readers check the time
@@ -117,7 +149,6 @@ more = sweep('requests', '*', request_ttl) or more
 if key.reports then more = sweep('reports', '*', window) or more end
 if context.head.cancelled > 0 then -- no unit may outlive the mark that cancels its decision
   local has_units = redis.call('HLEN', key.units) > 1
-  more = sweep('rewarded', 'c*', math.max(keep_for, has_units and unit_ttl or 0)) or more
+  more = sweep('rewarded', 'c*', math.max(window, has_units and unit_ttl or 0)) or more
 end
-return {more and 1 or 0, redis.call('ZCARD', key.buckets) - 1, gained,
-  now, context.head.rounds + context.head.events}
+return {more and 1 or 0, redis.call('ZCARD', key.buckets) - 1, gained, now, all_events}

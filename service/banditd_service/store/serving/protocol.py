@@ -20,7 +20,7 @@ Items, sent with spaces between them:
     ~UNIT:SET:ARM:ARMS  a selection without these ARMS, which have dots between them and SET as
                         their hash. UNIT may be empty, and ARM stands in where no pull is due
     =CONTEXT=ITEM       one of these selections, of an experiment with segments
-    TARGET=REWARD       a reward; then =MEASURE if it is summed, clipped or of a metric, and
+    TARGET=REWARD       a reward; then =MEASURE if it is for lua/modules/reports.lua, and
                         =EVENT if it is summed and has one, by its keyed hash. A TARGET is
         #DECISION           a decision
         @UNIT               a unit's latest decision
@@ -133,13 +133,14 @@ def settings_table(experiment: Experiment) -> dict[str, object]:
     if experiment.remembers_reports or experiment.clip:
         values["most_reports"] = limits.MAX_REPORTS_PER_DECISION
         values["measures"] = [
-            {"is_sum": each.is_sum, "ignore_missing": each.ignore_missing}
+            {name: getattr(each, name) for name in ("is_sum", "ignore_missing", "per_reward")}
             | {name: getattr(each.rewards, name) for name in ("low", "high", "default")}
             for each in experiment.measures
         ]
     values |= {name: True for name in ("fades", "needs_spread") if getattr(experiment, name)}
     if experiment.segment_by:
-        values |= {"attributes": len(experiment.segment_by), "slot": history.slot_ms(experiment)}
+        values["attributes"] = len(experiment.segment_by)
+        values |= {"slot": history.slot_ms(experiment), "ripe": history.ripe_ms(experiment)}
     if experiment.has_priors:
         pulls, means = priors_of(experiment)
         values["priors"] = {"pulls": pulls.tolist(), "means": means.tolist()}
@@ -195,7 +196,7 @@ def reward_item(experiment: Experiment, signer: Signer, report: Report) -> str:
         checks.check_size("event_id", event_id, limits.MAX_EVENT_ID_BYTES)
     if measure.is_sum and event_id:
         how = f"={number}={signer.digest(f'{number}:{event_id}')[:_EVENT_LENGTH]}"
-    elif measure.is_sum or number:
+    elif measure.is_sum or number or experiment.counts_earners:
         how = f"={number}"
     if not (report.unit or report.decision_id):
         raise InvalidField("decision_id and unit are both empty; send one of them")

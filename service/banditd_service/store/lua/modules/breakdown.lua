@@ -1,7 +1,7 @@
 -- The ledger split by the values of contexts, for audits. It hears of events beside the model.
 --
 -- Every pull is counted for each of its values. A uniform decision without exclusions also adds to
--- a cell for each value, in a slot of time, so that an audit can tell what has settled.
+-- a cell for each value, in a slot of time, so that an audit can tell what is ripe.
 local experiment = require('experiment')
 local protocol = require('protocol')
 local format = string.format
@@ -25,13 +25,15 @@ return function(model, context)
     return by_arm
   end
 
-  -- Slots by their ends. Those that have settled become one, which ends at 0.
+  -- Slots by their ends. Those that are ripe become one, which ends at 0. So do the longer slots
+  -- of format 2, which end later than any other can.
   local cells = setmetatable({}, {__index = function(known, field)
     local text, slots = experiment.get(context, 'value_cells', field) or '[]', {}
     local numbers = protocol.read_list('value_cells', text)
     if #numbers % SLOT ~= 0 then protocol.damaged('value_cells') end
     for i = 1, #numbers, SLOT do
-      local its_end = numbers[i] + settings.window > context.now and numbers[i] or 0
+      local age = context.now - numbers[i]
+      local its_end = age < settings.ripe and age >= -settings.slot and numbers[i] or 0
       local slot = slots[its_end] or {0, 0, 0, 0}
       for j = 1, SLOT - 1 do slot[j] = slot[j] + numbers[i + j] end
       slots[its_end] = slot

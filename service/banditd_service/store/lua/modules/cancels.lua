@@ -13,7 +13,7 @@ local PIECE = 250 -- as in serving/jobs.py: a longer batch starts a job here
 -- Takes the context of serve.lua. Returns a function from an item to its answer's token.
 return function(context, model)
   local ledger, decisions = context.ledger, decisions_of(context)
-  local reports = context.key.reports and require('reports')(context, model)
+  local reports = context.key.reports and require('reports')(context)
 
   -- `is_free` says, from its round and time, whether nobody else holds the decision.
   local function cancel(decision, is_stored, is_free)

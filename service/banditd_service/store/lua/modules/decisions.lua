@@ -10,17 +10,17 @@ local WORK_PER_LOOKUP = 40
 local function bit_field(read, write)
   local word, bits -- the last one used, which is mostly the next one too
 
-  -- Says whether the round's bit was set, and sets it if asked to.
+  -- Says whether the round's bit was set. Given true or false, it also makes it that.
   return function(round, is_to_be_set)
     local place = round % protocol.ROUNDS_PER_WORD
     local its_word, bit = (round - place) / protocol.ROUNDS_PER_WORD, 2 ^ place
     if its_word ~= word then word, bits = its_word, read(its_word) end
-    if bits % (2 * bit) >= bit then return true end
-    if is_to_be_set then
-      bits = bits + bit
+    local was_set = bits % (2 * bit) >= bit
+    if is_to_be_set == not was_set then
+      bits = was_set and bits - bit or bits + bit
       write(word, bits)
     end
-    return false
+    return was_set
   end
 end
 
@@ -28,15 +28,23 @@ local function open(context)
   -- The decisions of one call have one stamp and one bucket, and are late or lost only together.
   local buckets = {}
 
+  -- By the log, or by the trace that tidy.lua keeps of an entry that it frees.
+  local function was_made(stamp, round_text)
+    local found = redis.call('XRANGE', context.key.log, round_text, '+', 'COUNT', 1)[1]
+    local start = format(protocol.DECISIONS_ENTRY, stamp, '')
+    if found and string.sub(found[2][2], 1, #start) == start then return true end
+    local field = format(protocol.TRACES_FIELD, math.floor(round_text / protocol.ROUNDS_PER_WORD))
+    local _, traces = protocol.read('rewarded', protocol.READ_TRACES,
+      experiment.get(context, 'rewarded', field) or '0 ')
+    local nonce = string.match(stamp, '%d+$')
+    return string.find(traces, format(protocol.TRACE, nonce % protocol.TRACES), 1, true)
+  end
+
   -- For a decision in its window. Nil if a failover lost it: its round is then absent, or has
   -- another call's stamp. One that `is_stored` was read from Redis, and so cannot have been lost.
   local function find_bucket(stamp, round_text, is_stored)
     context.work = context.work + WORK_PER_LOOKUP
-    if not is_stored then
-      local found = redis.call('XRANGE', context.key.log, round_text, '+', 'COUNT', 1)[1]
-      local start = format(protocol.DECISIONS_ENTRY, stamp, '')
-      if not found or string.sub(found[2][2], 1, #start) ~= start then return nil end
-    end
+    if not (is_stored or was_made(stamp, round_text)) then return nil end
     buckets[stamp] = history.bucket_of(context, tonumber(round_text))
     return buckets[stamp]
   end
@@ -52,11 +60,31 @@ local function open(context)
     return protocol.LOST
   end
 
-  local rewarded = bit_field(function(word)
-    return protocol.read_number('rewarded', experiment.get(context, 'rewarded', word) or 0)
-  end, function(word, bits)
-    experiment.set(context, 'rewarded', word, bits)
-  end)
+  local function plain_bits(pattern)
+    local field
+    return bit_field(function(word)
+      field = format(pattern, word)
+      return protocol.read_number('rewarded', experiment.get(context, 'rewarded', field) or 0)
+    end, function(_, bits)
+      experiment.set(context, 'rewarded', field, bits)
+    end)
+  end
+
+  -- Whether it has a reward, and whether that has so far only been the default.
+  local rewarded, defaulted = plain_bits('%d'), plain_bits(protocol.DEFAULTED_FIELD)
+
+  -- Notes that a decision is reported to be worth this. Says whether that is its first report,
+  -- and whether it is the first that differs from the default.
+  local function note_reward(round, worth)
+    local is_default = worth == context.settings.default
+    if rewarded(round, true) then return false, not is_default and defaulted(round, false) end
+    if is_default then defaulted(round, true) end
+    return true, not is_default
+  end
+
+  local function has_earned(round)
+    return rewarded(round) and not defaulted(round)
+  end
 
   -- A unit's decision is not known by its id, so it is these bits that make a unit forgotten.
   local cancelled = bit_field(function(word)
@@ -70,7 +98,7 @@ local function open(context)
 
   return {
     buckets = buckets, find_bucket = find_bucket, origin = origin, lost = lost,
-    rewarded = rewarded, cancelled = cancelled,
+    rewarded = rewarded, note_reward = note_reward, has_earned = has_earned, cancelled = cancelled,
   }
 end
 

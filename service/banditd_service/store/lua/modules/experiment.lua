@@ -94,6 +94,10 @@ local function set(context, part, field, value)
   context.unsaved[part], unsaved[field] = unsaved, value
 end
 
+local function count(context, field)
+  set(context, 'meta', field, protocol.read_number('meta', get(context, 'meta', field) or 0) + 1)
+end
+
 local function save_fields(context)
   for part, unsaved in pairs(context.unsaved) do
     local fields = {}
@@ -110,5 +114,5 @@ end
 
 return {
   COMMON_KEYS = COMMON_KEYS, keys = keys, open = open, save_head = save_head,
-  get = get, get_all = get_all, set = set, save_fields = save_fields,
+  get = get, get_all = get_all, set = set, count = count, save_fields = save_fields,
 }

@@ -7,10 +7,10 @@ local format = string.format
 
 local ARMS_AT_ONCE = 1000
 
--- With at least so many numbers.
-local function read(context, arm, length)
+-- With at least so many numbers. These two also serve for such a list in another `field`.
+local function read(context, arm, length, field)
   local numbers = {}
-  local text = experiment.get(context, 'meta', format(protocol.EXTRAS_FIELD, arm))
+  local text = experiment.get(context, 'meta', field or format(protocol.EXTRAS_FIELD, arm))
   for word in string.gmatch(text or '', '%S+') do
     numbers[#numbers + 1] = protocol.read_number('meta', word)
   end
@@ -18,9 +18,9 @@ local function read(context, arm, length)
   return numbers
 end
 
-local function write(context, arm, numbers)
+local function write(context, arm, numbers, field)
   local text = format(string.rep(' %.17g', #numbers), unpack(numbers))
-  experiment.set(context, 'meta', format(protocol.EXTRAS_FIELD, arm), text)
+  experiment.set(context, 'meta', field or format(protocol.EXTRAS_FIELD, arm), text)
 end
 
 -- As one text.

@@ -126,30 +126,39 @@ local function open(context)
     head.rounds = head.rounds + 1
   end
 
+  -- Adds to a cell that one of its decisions is now worth `value`, and no longer any earlier one.
+  local function revalue(its_bucket, arm, kind, value, earlier)
+    local add, was = addition_to(its_bucket, arm, kind), earlier or 0
+    add[2], add[3] = add[2] + (earlier and 0 or 1), add[3] + (value - was)
+    add[4] = add[4] + (value * value - was * was)
+  end
+
   local rewards_opening
 
-  -- Counts and logs a report for a pull of a loaded arm, which is now worth `value` and no longer
-  -- the earlier one, if it had any. A metric's totals are among the extras, and left to the caller.
-  local function report(its_bucket, arm, kind, token, value, earlier)
-    local new, was = earlier and 0 or 1, earlier or 0
-    if kind < protocol.KINDS then
-      observations[arm], sums[arm] = observations[arm] + new, sums[arm] + (value - was)
+  -- Logs a report for a pull of a loaded arm. With a `value` it is of the reward, and is counted.
+  local function report(token, its_bucket, arm, kind, value, earlier)
+    if value then
+      observations[arm] = observations[arm] + (earlier and 0 or 1)
+      sums[arm] = sums[arm] + (value - (earlier or 0))
       note_change(arm)
+      revalue(its_bucket, arm, kind, value, earlier)
     end
-    local add = addition_to(its_bucket, arm, kind)
-    add[2], add[3] = add[2] + new, add[3] + (value - was)
-    add[4] = add[4] + (value * value - was * was)
     rewards_opening = rewards_opening or format(protocol.REWARDS_ENTRY, context.now)
     log(rewards_opening, token)
     head.events = head.events + 1
+  end
+
+  local function add_pulls(its_bucket, arm, kind, count)
+    local addition = addition_to(its_bucket, arm, kind)
+    addition[1] = addition[1] + count
   end
 
   -- Takes back and logs a pull of a loaded arm.
   local function cancel(its_bucket, arm, kind, token)
     pulls[arm] = pulls[arm] - 1
     note_change(arm)
-    local addition = addition_to(its_bucket, arm, kind)
-    addition[1] = addition[1] - 1
+    add_pulls(its_bucket, arm, kind, -1)
+    add_pulls(its_bucket, arm, kind + protocol.KINDS * protocol.TAKEN_BACK, 1)
     log(format(protocol.CANCELS_ENTRY, context.now), token)
     head.events, head.cancelled = head.events + 1, head.cancelled + 1
     experiment.set(context, 'meta', 'cancelled', head.cancelled)
@@ -158,7 +167,7 @@ local function open(context)
   -- Says whether there was anything to save.
   local function save()
     if #entries == 0 then return false end
-    local cells = history.cells_after(context, cell_names, additions) -- the last read
+    local cells = cell_names[1] and history.cells_after(context, cell_names, additions) -- last read
     end_entry()
     for _, each in ipairs(entries) do
       redis.call('XADD', key.log, each.id, 'e', table.concat(each, ' '))
@@ -169,7 +178,7 @@ local function open(context)
       redis.call('SETRANGE', key.counts, (arm - 1) * protocol.RECORD_BYTES,
         format(protocol.RECORD, flag, pulls[arm], observations[arm], sums[arm]))
     end
-    redis.call('HSET', key.cells, unpack(cells))
+    if cells then redis.call('HSET', key.cells, unpack(cells)) end
     if new_bucket then history.save_bucket(context, new_bucket) end
     return true
   end
@@ -179,6 +188,7 @@ local function open(context)
     active = active, changed = changed,
     load_arm = load_arm, load_active_arms = load_active_arms,
     pull = pull, report = report, cancel = cancel, save = save,
+    revalue = revalue, add_pulls = add_pulls,
   }
 end
 

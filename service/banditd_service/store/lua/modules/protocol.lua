@@ -41,10 +41,12 @@ local protocol = {
   MERGE = '%d %d %d', -- the two buckets' first rounds, the next arm to move
   REPORTS = '%d %d %s %s', -- the decision's time, how many reports, their sums, their events
   REPORTS_SUM = '%d=%.17g;', -- measure, sum
+  TRACE = '%05x', TRACES = 1048576, -- what is kept of a nonce: its remainder by so many
   -- The names of fields, each by an arm, a group, a measure, a word, a round or a change.
   EXTRAS_FIELD = 'extras:%d', GROUP_FIELD = 'group:%d', LATE_FIELD = 'late:%d',
-  HISTORY_FIELD = 'recorded:%d',
-  UNMEASURED_FIELD = 'unmeasured:%d', CANCELLED_FIELD = 'c%d', HOLDERS_FIELD = '#%d',
+  HISTORY_FIELD = 'recorded:%d', REPLACED_FIELD = 'replaced:%d', COUNTS_FIELD = 'counts:%d',
+  UNMEASURED_FIELD = 'unmeasured:%d', EARNERS_FIELD = 'earners:%d:%d', -- by measure and arm
+  CANCELLED_FIELD = 'c%d', DEFAULTED_FIELD = 'd%d', TRACES_FIELD = 't%d', HOLDERS_FIELD = '#%d',
   VALUE_FIELD = '%d %s', SEGMENT = '%d/%s', -- attribute, and its value or that value's number
 
   -- For `read`, with what they capture where that differs from the above.
@@ -57,6 +59,8 @@ local protocol = {
   READ_DECISIONS_HEADER = '^(%d+,%d+),(%d+) %S+(.*)$', -- stamp, rounds before, the tokens
   READ_PULL = '^([pbutTPU])(%d+)[*%d]*:?(%d*)[^/]*(.*)', -- letter, arm, group, values
   READ_TIMED = '^(%d+) (%d+)$',
+  READ_TRACES = '^(%d+) (%x*)$', -- the latest decision's time, a TRACE for each call
+  READ_DECISIONS_ENTRY = '^d (%d+),(%d+) %S+(.*)$', -- time, nonce, the tokens
   READ_REPORTS = '^%d+ (%d+) (%S+) (%S*)$', -- all but the time
   READ_REPORTS_SUM = '(%d)=([^;]+);',
   READ_MEMO = '^(%d+) (%S+) ([01]) (.*)$', -- time, version and fingerprint, is whole, the answer
@@ -72,6 +76,8 @@ local protocol = {
   ROUNDS_PER_WORD = 48, -- a bit each, in a number that Lua holds exactly
   -- A cell's kind is 1 if its decisions were uniform, + 2 × their group, + KINDS × its measure.
   KINDS = 256, UNMATCHED = 1, FIRST_GROUP = 2, LAST_GROUP = 127,
+  LATE_PART = 9, TAKEN_BACK = 10, -- in the place of a measure; see Snapshot in domain/history.py
+  FIRST_HOUR = 3600000,
   OTHER_VALUE = 0, MOST_VALUES = 200, MISSING_VALUE = 201, -- the numbers of an attribute's values
   LEAST_WEIGHT = 0.001, -- what has faded below this is forgotten
 }

@@ -1,5 +1,5 @@
--- Records the reports that are summed, clipped or of a metric. Measure 0 is the reward.
-local decisions_of = require('decisions')
+-- Records the reports that are summed, clipped, of a metric, or of a reward that a metric is taken
+-- over. Measure 0 is the reward.
 local experiment = require('experiment')
 local extras = require('extras')
 local protocol = require('protocol')
@@ -8,9 +8,9 @@ local format = string.format
 local WORK_PER_REPORT, BYTES_PER_WORK = 60, 20
 
 -- Takes the context of serve.lua.
-return function(context, model)
+return function(context)
   local ledger, settings = context.ledger, context.settings
-  local rewarded, origin, starts = decisions_of(context).rewarded, decisions_of(context).origin, nil
+  local decisions, starts = require('decisions')(context), nil
 
   local function held(rule, value)
     return math.min(math.max(value, rule.low), rule.high)
@@ -44,14 +44,20 @@ return function(context, model)
 
   -- An arm's observations and mean for a metric.
   local function figures(arm, measure)
-    local rule, totals = settings.measures[measure + 1], extras.read(context, arm, 3 * measure + 2)
-    local observations, sum = totals[3 * measure], totals[3 * measure + 1]
-    local n = rule.ignore_missing and observations
-      or ledger.pulls[arm] - protocol.read_number('meta', unmeasured(measure)[arm] or 0)
+    local rule, n, observations, sum = settings.measures[measure + 1]
+    if rule.per_reward then
+      local field = format(protocol.EARNERS_FIELD, measure, arm)
+      n, observations, sum = unpack(extras.read(context, arm, 3, field))
+    else
+      observations, sum = unpack(extras.read(context, arm, 3 * measure + 2), 3 * measure)
+      n = rule.ignore_missing and observations
+        or ledger.pulls[arm] - protocol.read_number('meta', unmeasured(measure)[arm] or 0)
+    end
     return observations, n > 0 and (sum + (n - observations) * rule.default) / n or rule.default
   end
 
-  -- How many reports a decision has had, the sum for each measure, and their events.
+  -- How many reports a decision has had, the sum for each measure, and their events. Under
+  -- LATE_PART is what a summed reward was worth after its first hour, once it has had more.
   local function recall(round)
     local text, sums = experiment.get(context, 'reports', round), {}
     if not text then return 0, sums, '' end
@@ -65,7 +71,7 @@ return function(context, model)
 
   local function remember(decision, count, sums, events)
     local listed = ''
-    for measure = 0, #settings.measures - 1 do
+    for measure = 0, protocol.LATE_PART do
       local sum = sums[measure]
       if sum then listed = listed .. format(protocol.REPORTS_SUM, measure, sum) end
     end
@@ -83,38 +89,80 @@ return function(context, model)
     extras.write(context, arm, totals)
   end
 
-  -- For a decision {round, time, bucket, arm, kind, values} in its window. Returns the outcome.
-  local function record(decision, logged, text, measure, event)
+  -- Adds to a metric's cell a decision that has just earned a reward, or a report, or both.
+  local function add_to_cell(decision, measure, earners, worth, was)
+    local bucket, arm = decision.bucket, decision.arm
+    local kind = decision.kind + protocol.KINDS * measure
+    ledger.add_pulls(bucket, arm, kind, earners)
+    if worth then ledger.revalue(bucket, arm, kind, worth, was) end
+    if not settings.measures[measure + 1].per_reward then return end
+    local field = format(protocol.EARNERS_FIELD, measure, arm)
+    local n, observations, sum = unpack(extras.read(context, arm, 3, field))
+    if worth then observations, sum = observations + (was and 0 or 1), sum + worth - (was or 0) end
+    extras.write(context, arm, {n + earners, observations, sum}, field)
+  end
+
+  -- From now on the decision counts towards each `per_reward` metric, with any report so far.
+  local function on_earning(decision)
+    for measure = 1, #settings.measures - 1 do
+      local rule = settings.measures[measure + 1]
+      if rule.per_reward and is_measured(decision.round, measure) then
+        local sum = select(2, recall(decision.round))[measure]
+        add_to_cell(decision, measure, 1, sum and held(rule, sum))
+        context.work = context.work + WORK_PER_REPORT
+      end
+    end
+  end
+
+  -- For a decision {round, time, bucket, arm, kind, is_late} in its window. Returns the outcome
+  -- and, if the report counts: its WORKINGS, what the decision is worth, what it was worth, and
+  -- for a late report what it was worth after its first hour.
+  local function record(decision, text, measure, event)
     context.work = context.work + WORK_PER_REPORT
-    local rule, sent, earlier = settings.measures[measure + 1], tonumber(text), nil
-    local total = held(rule, sent)
+    local rule, sent = settings.measures[measure + 1], tonumber(text)
+    local total, earlier, early = held(rule, sent), nil, decision.is_late and rule.default
     local is_clipped = total ~= sent
     if rule.is_sum or measure > 0 then
       local count, sums, events = recall(decision.round)
       local mark = event ~= '' and event .. ',' or ''
       earlier = sums[measure]
-      if earlier and (not rule.is_sum or mark ~= '' and string.find(events, mark, 1, true)) then
+      if rule.is_sum and mark ~= '' and string.find(events, mark, 1, true)
+          or not rule.is_sum and earlier and (earlier ~= rule.default or total == earlier) then
         return protocol.DUPLICATE
       end
       if count >= settings.most_reports then return protocol.TOO_MANY end
-      total = (earlier or 0) + total
+      if rule.is_sum then total = (earlier or 0) + total end
+      if early and measure == 0 then
+        early = sums[protocol.LATE_PART] or earlier and held(rule, earlier) or early
+        sums[protocol.LATE_PART] = early
+      end
       sums[measure] = total
       remember(decision, count + 1, sums, events .. mark)
     end
-    if measure == 0 and rewarded(decision.round, true) and not rule.is_sum then
-      return protocol.DUPLICATE
-    end
 
-    local worth, was = held(rule, total), earlier and held(rule, earlier)
-    local token = logged .. format(protocol.WORKINGS,
-      worth, measure, text, earlier and format('%.17g', earlier) or '', event)
-    if measure == 0 then token = token .. origin(decision.time, decision.values) end
-    local arm, kind = decision.arm, decision.kind + protocol.KINDS * measure
-    ledger.report(decision.bucket, arm, kind, token, worth, was)
+    local worth = held(rule, total)
+    if measure == 0 then
+      local is_first, earns = decisions.note_reward(decision.round, worth)
+      if not (is_first or rule.is_sum) then
+        if not earns then return protocol.DUPLICATE end
+        earlier = rule.default
+      end
+      if earns then on_earning(decision) end
+    end
+    local was = earlier and held(rule, earlier)
+    if measure > 0 and (not rule.per_reward or decisions.has_earned(decision.round)) then
+      add_to_cell(decision, measure, 0, worth, was)
+    end
+    if was and not rule.is_sum then
+      experiment.count(context, format(protocol.REPLACED_FIELD, measure))
+    end
     is_clipped = is_clipped or worth ~= total
-    if measure > 0 or is_clipped then add_to_extras(arm, measure, worth, was, is_clipped) end
-    if measure == 0 then model.on_reward(arm, worth, was, decision.time, decision.values, kind) end
-    return protocol.RECORDED
+    if measure > 0 or is_clipped then
+      add_to_extras(decision.arm, measure, worth, was, is_clipped)
+    end
+    local workings = format(protocol.WORKINGS,
+      worth, measure, text, earlier and format('%.17g', earlier) or '', event)
+    return protocol.RECORDED, workings, worth, was, early
   end
 
   return {is_measured = is_measured, on_cancel = on_cancel, figures = figures, record = record}

@@ -1,5 +1,6 @@
--- Serves reports: each counts if its decision is still there, is in its window, and has none yet.
--- What takes more than a bit to remember, or must be cut to the range, is passed to reports.lua.
+-- Serves reports: each counts if its decision is still there, is in its window, and has no
+-- reward yet but the default. What takes more than bits to remember, or must be cut to the range,
+-- is passed to reports.lua.
 local experiment = require('experiment')
 local protocol = require('protocol')
 local format, match, tonumber = string.format, string.match, tonumber
@@ -8,12 +9,17 @@ local format, match, tonumber = string.format, string.match, tonumber
 return function(context, model)
   local ledger, head, window = context.ledger, context.head, context.settings.window
   local decisions = require('decisions')(context)
-  local buckets, rewarded, origin = decisions.buckets, decisions.rewarded, decisions.origin
-  local reports = context.settings.measures and require('reports')(context, model)
+  local buckets, note_reward, origin = decisions.buckets, decisions.note_reward, decisions.origin
+  local reports = context.settings.measures and require('reports')(context)
+  local default, count = context.settings.default, experiment.count
 
-  local function count(field)
-    local so_far = protocol.read_number('meta', experiment.get(context, 'meta', field) or 0)
-    experiment.set(context, 'meta', field, so_far + 1)
+  -- `early` is what the decision was worth after its first hour, if this report comes later.
+  local function count_reward(token, bucket, arm, kind, time, values, worth, was, early)
+    ledger.report(token .. origin(time, values), bucket, arm, kind, worth, was)
+    model.on_reward(arm, worth, was, time, values, kind)
+    if not early then return end
+    kind = kind + protocol.KINDS * protocol.LATE_PART
+    ledger.revalue(bucket, arm, kind, worth - early, was and was - early)
   end
 
   local function receipt(outcome, arm, measure)
@@ -40,24 +46,37 @@ return function(context, model)
     end
     if not bucket then
       if measure and measure > 0 then
-        count(format(protocol.LATE_FIELD, measure))
-      elseif not rewarded(round) then
-        count('late')
+        count(context, format(protocol.LATE_FIELD, measure))
+      elseif not decisions.rewarded(round)
+          or tonumber(text) ~= default and not decisions.has_earned(round) then
+        count(context, 'late')
       end
       return receipt(protocol.LATE, arm, measure)
     end
 
     kind = kind == '0' and 0 or tonumber(kind)
+    local is_late = context.now > time + protocol.FIRST_HOUR
     if measure then
-      local of =
-        {round = round, time = time, bucket = bucket, arm = arm, kind = kind, values = values}
-      local outcome = reports.record(of, logged, text, measure, event)
+      local of = {
+        round = round, time = time, bucket = bucket, arm = arm, kind = kind, is_late = is_late,
+      }
+      local outcome, workings, worth, was, early = reports.record(of, text, measure, event)
+      if workings and measure == 0 then
+        count_reward(logged .. workings, bucket, arm, kind, time, values, worth, was, early)
+      elseif workings then
+        ledger.report(logged .. workings)
+      end
       return outcome == protocol.TOO_MANY and outcome or receipt(outcome, arm, measure)
     end
-    if rewarded(round, true) then return receipt(protocol.DUPLICATE, arm) end
-    local reward = tonumber(text)
-    ledger.report(bucket, arm, kind, logged .. text .. origin(time, values), reward)
-    model.on_reward(arm, reward, nil, time, values, kind)
+
+    local reward, was = tonumber(text), nil
+    local is_first, earns = note_reward(round, reward)
+    if not is_first then
+      if not earns then return receipt(protocol.DUPLICATE, arm) end
+      was, text = default, format(protocol.WORKINGS, reward, 0, text, format('%.17g', default), '')
+      count(context, format(protocol.REPLACED_FIELD, 0))
+    end
+    count_reward(logged .. text, bucket, arm, kind, time, values, reward, was, is_late and default)
     return receipt(protocol.RECORDED, arm)
   end
 
@@ -72,7 +91,9 @@ return function(context, model)
     if sign ~= protocol.UNIT then return credit(target, false, text, measure, event) end
     local decision = require('selections').latest_of(context, target)
     -- A halted experiment gives units no decisions, so their reports say nothing about the ids.
-    if not context.settings.halted then count(decision and 'known_units' or 'unknown_units') end
+    if not context.settings.halted then
+      count(context, decision and 'known_units' or 'unknown_units')
+    end
     return decision and credit(decision, true, text, measure, event) or protocol.IGNORED
   end
 end

@@ -3,7 +3,7 @@ local experiment = require('experiment')
 local protocol = require('protocol')
 local format, random, numerals = string.format, math.random, protocol.numerals
 
-local MANY_ARMS = 100
+local MANY_ARMS, FIRST_NOTED_ROUND = 100, 32
 
 local selections = {}
 
@@ -63,11 +63,28 @@ function selections.open(context, model, policy)
 
   local values_of = settings.attributes and require('contexts')(context).values_of
 
+  -- With no chance in its choices, an experiment stays in step with any other that has its counts
+  -- and its visitors. To find those, the counts are noted each time that the rounds have doubled.
+  local head, noted_at = context.head, FIRST_NOTED_ROUND
+  while noted_at < head.rounds do noted_at = 2 * noted_at end
+
+  local function note_counts()
+    local digest = 0
+    for arm, pulls in ipairs(ledger.pulls) do
+      digest = (digest * 65599 + pulls * 257 + math.floor(ledger.sums[arm] * 16)) % 2 ^ 31
+    end
+    experiment.set(context, 'meta',
+      format(protocol.COUNTS_FIELD, noted_at), format(protocol.TIMED, context.now, digest))
+  end
+
   local function pull(unit, excluded, who)
     local values = who and values_of(who)
     local kind = share > 0 and random() < share and 1 or 0
     local view = view_for(excluded and excluded.arms, values)
     local arm, letter, among = (kind == 1 and draw_uniformly or ask_policy)(view)
+    if head.rounds == noted_at and not (view.outstanding or policy.is_random or share > 0) then
+      note_counts()
+    end
     local token = among > 2 and letter .. numerals[arm] .. protocol.AMONG .. numerals[among]
       or letter .. numerals[arm]
     if excluded then
@@ -78,9 +95,8 @@ function selections.open(context, model, policy)
     count_pull(arm, kind, token)
     on_pull(arm, values, kind)
     if unit then
-      local round = context.head.rounds
-      local decision = format(protocol.DECISION, context.stamp, round, arm, kind, values or '')
-      experiment.set(context, 'units', unit, decision)
+      experiment.set(context, 'units', unit,
+        format(protocol.DECISION, context.stamp, head.rounds, arm, kind, values or ''))
     end
     return token
   end
@@ -88,7 +104,7 @@ function selections.open(context, model, policy)
   local function for_unit(unit, excluded, who)
     local decision, arm, round, time = selections.latest_of(context, unit)
     if not (decision and ledger.load_arm(arm))
-        or context.head.cancelled > 0 and require('decisions')(context).cancelled(round) then
+        or head.cancelled > 0 and require('decisions')(context).cancelled(round) then
       return pull(unit, excluded, who)
     end
     if excluded and excluded.arms[arm] then return protocol.STAND_IN .. excluded.stand_in end
