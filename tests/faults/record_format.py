@@ -1,11 +1,15 @@
-"""Records today's storage format: `python -m tests.faults.record_format > formats/N.json`.
+"""Records a release's storage format. With that release's files in the folder R:
+
+    PYTHONPATH=R/client:R/service python -m tests.faults.record_format > tests/faults/formats/N.json
 
 It plays recorded_traffic.py on a Redis with a clock of its own. A recording has the `keys` that
-this left and their `time`. It also has calls that were made next, `reads` and then `writes`, each
-as its method, its request and what its answer must hold. Recording takes a few minutes.
+this left, their `time`, and the requests whose answers are `remembered` there. It also has calls
+that were made next, `reads` and then `writes`, each as its method, its request and what its answer
+must hold. Recording takes a few minutes.
 """
 
 import json
+import math
 import tempfile
 import time
 
@@ -15,9 +19,12 @@ from google.protobuf.json_format import MessageToDict, ParseDict
 from google.protobuf.message_factory import GetMessageClass
 
 from banditd.v1 import banditd_pb2 as pb
+from banditd_service.domain.history import LONGEST_PERIOD_MS, UNMATCHED
+from banditd_service.domain.limits import MAX_VALUES
 from banditd_service.store.keys import KeySpace
 from tests.faults import recorded_traffic
 from tests.support.api import METHODS
+from tests.support.proxy import Proxy
 from tests.support.redis_server import RedisServer
 from tests.support.server import Server, verified
 from tests.support.waiting import wait_for
@@ -26,10 +33,18 @@ from tests.support.waiting import wait_for
 _OPTIONAL_META = {
     *("steering", "steered_at", "cells_since", "reshared_at", "edits", "metric_starts"),
     *("unmeasured", "changes", "folded", "folded_before", "known_units", "unknown_units"),
-    *("cancelled", "withdrawn", "late", "extras", "group", "recorded"),
+    *("cancelled", "withdrawn", "late", "extras", "group", "recorded", "merging"),
 }
-# Fields of answers that are opaque, are prose, or move with the clock.
-_NOT_RECORDED = {"model", "verdict", "message", "bounds", "decisionsNeeded", "index", "pullBound"}
+# What starts a pull in the log: one letter for each way in which an arm may be chosen.
+_PULL_LETTERS = set("pbutTPU")
+# Fields of answers that are opaque.
+_NOT_RECORDED = {"model"}
+# The fields of an audit that are stored. The rest is statistics and words, which may improve.
+_AUDITED_FACTS = {
+    *("rounds", "arms", "name", "pulls", "observations", "retired", "cancelled", "clipped"),
+    *("metrics", "segments", "attribute", "value"),
+}
+_DUE = "banditd:{@}:due"
 _LONGEST_LINE = 400
 
 
@@ -62,6 +77,15 @@ def set_time(redis, seconds):
     redis.set_clock(round(seconds - time.time()))
 
 
+def hold_upkeep(redis, *names):
+    """Until `resume_upkeep`, or until the experiment's definition changes."""
+    redis.client.zadd(_DUE, dict.fromkeys(names, math.inf))
+
+
+def resume_upkeep(redis, *names):
+    redis.client.zadd(_DUE, dict.fromkeys(names, 0))
+
+
 def answer_to(api, method, request):
     """Both are as JSON has them. An export is one list of events."""
     message = ParseDict(request, GetMessageClass(METHODS[method].input_type)())
@@ -83,8 +107,8 @@ def held(answer, expected):
 class _Stage:
     """A replica and its Redis, whose time passes on command."""
 
-    def __init__(self, redis, server):
-        self.redis, self.server, self.api = redis, server, server.api
+    def __init__(self, redis, proxy, server):
+        self.redis, self.proxy, self.server, self.api = redis, proxy, server, server.api
         self.now = recorded_traffic.START
 
     def let_pass(self, seconds):
@@ -94,46 +118,83 @@ class _Stage:
         self.restart()
         # A lease is shorter than this, and the rest after a finished turn is longer.
         soon_ms = 1000 * (self.now + 15)
-        wait_for(lambda: not self.redis.client.zcount("banditd:{@}:due", 0, soon_ms), "upkeep")
+        wait_for(lambda: not self.redis.client.zcount(_DUE, 0, soon_ms), "upkeep")
 
     def restart(self):
         self.server.start()
         wait_for(lambda: self.api.call("ListExperiments"), "the replica", ignoring=[grpc.RpcError])
+
+    def hold_upkeep(self, name):
+        hold_upkeep(self.redis, name)
+
+    def die_within_a_merge(self, name):
+        """Lets upkeep take one step of a merge and no more. Returns the later bucket's round."""
+
+        def merging():
+            return self.redis.client.hget(f"banditd:{{{name}}}:meta", "merging")
+
+        self.proxy.bars = lambda _: merging()
+        resume_upkeep(self.redis, name)
+        _, later, _ = wait_for(merging, "a merge").split()
+        self.server.kill()
+        self.hold_upkeep(name)
+        self.proxy.bars = lambda _: False
+        self.restart()
+        return int(later)
 
     def call(self, method, request):
         return answer_to(self.api, method, request)
 
 
 def _record(stage):
-    writes = recorded_traffic.play(stage)
+    remembered, writes = recorded_traffic.play(stage)
     stage.server.stop()
+    resume_upkeep(stage.redis, *recorded_traffic.NAMES)
     keys = {key: each for key, each in dump(stage.redis.client).items() if ":probe" not in key}
     _check_that_nothing_is_left_out(keys)
     stage.restart()
 
     methods = ("GetExperiment", "ListChanges", "ExportLog", "AuditRegret")
     asked = [(method, {"name": name}) for name in recorded_traffic.NAMES for method in methods]
-    reads = [(*call, _lasting_part(stage.call(*call))) for call in asked]
+    reads = [(*call, _lasting_part(call[0], stage.call(*call))) for call in asked]
     for method, request, expected in writes:
         assert held(stage.call(method, request), expected) == expected, (method, request)
     assert all(verified(stage.server, name)["ok"] for name in recorded_traffic.NAMES)
-    return {"time": stage.now + 1, "reads": reads, "writes": writes, "keys": keys}
+    calls = {"reads": reads, "writes": writes}
+    return {"time": stage.now + 1, "remembered": remembered, **calls, "keys": keys}
 
 
 def _check_that_nothing_is_left_out(keys):
+    def contents(part):
+        found = (typed for key, typed in keys.items() if key.endswith(f":{part}"))
+        return [content for typed in found for content in typed.values()]
+
     parts = {key.decode().rpartition(":")[2] for key in KeySpace("banditd").possible("any").names}
-    assert not parts - {key.rpartition(":")[2] for key in keys}
-    metas = [typed["hash"] for key, typed in keys.items() if key.endswith(":meta")]
-    assert not _OPTIONAL_META - {field.partition(":")[0] for meta in metas for field in meta}
+    assert all(map(contents, parts))
+    assert not _OPTIONAL_META - {name.partition(":")[0] for m in contents("meta") for name in m}
+
+    entries = [entry["e"].split() for log in contents("log") for entry in log.values()]
+    assert {entry[0] for entry in entries} == set("cdrx")
+    assert {pull[0] for entry in entries if entry[0] == "d" for pull in entry[3:]} == _PULL_LETTERS
+
+    cells = {tuple(map(int, name.split())): c for h in contents("cells") for name, c in h.items()}
+    assert any(kind // 2 == UNMATCHED for _, _, kind in cells)
+    assert any(cell.startswith("-") for cell in cells.values())  # a cancel in the middle of a merge
+    assert any(str(MAX_VALUES) == values.get("1") for values in contents("values"))
+    for name in ("shop", "catalogue"):  # by merging what is folded, and while still open
+        buckets = (each.split() for each in keys[f"banditd:{{{name}}}:buckets"]["zset"])
+        assert any(int(end) - int(start) > LONGEST_PERIOD_MS for _, start, end, _ in buckets)
 
 
-def _lasting_part(answer):
+def _lasting_part(method, answer):
     if isinstance(answer, list):
-        return list(map(_lasting_part, answer))
+        return [_lasting_part(method, each) for each in answer]
     if not isinstance(answer, dict):
         return answer
-    left_out = _NOT_RECORDED | ({"time"} if "totals" in answer else set())
-    return {name: _lasting_part(value) for name, value in answer.items() if name not in left_out}
+    kept = answer.keys() - _NOT_RECORDED - ({"time"} if "totals" in answer else set())
+    if method == "AuditRegret":
+        kept &= _AUDITED_FACTS
+    return {name: _lasting_part(method, value) for name, value in answer.items() if name in kept}
 
 
 def _as_json(value, indent=""):
@@ -151,5 +212,5 @@ def _as_json(value, indent=""):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, RedisServer(folder).with_own_clock() as redis:
         set_time(redis, recorded_traffic.START)
-        with Server(redis.url) as server:
-            print(_as_json(_record(_Stage(redis, server))))
+        with Proxy(redis.port) as proxy, Server(f"redis://{proxy.host_port}") as server:
+            print(_as_json(_record(_Stage(redis, proxy, server))))

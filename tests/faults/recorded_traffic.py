@@ -1,14 +1,26 @@
-"""The traffic that record_format.py records. It uses all that the newest format can store."""
+"""The traffic that record_format.py records. It uses all that the latest release can store."""
 
 import random
+import time
 from datetime import UTC, datetime
 
 from banditd.v1 import banditd_pb2 as pb
 
-NAMES = ("shop", "feed", "banner", "scores")
+NAMES = (
+    "shop",
+    "feed",
+    "banner",
+    "scores",
+    "plain",
+    "paused",
+    "guarded",
+    "won",
+    "towns",
+    "catalogue",
+)
 START = int(datetime(2026, 1, 1, tzinfo=UTC).timestamp())
 
-_MINUTE, _HOUR, _YEAR = 60, 3600, 365 * 86_400
+_MINUTE, _HOUR, _DAY, _YEAR = 60, 3600, 86_400, 365 * 86_400
 # With these, no window closes and no log is due for trimming within minutes of the end.
 _STEP = 50 * _MINUTE
 _BRIEF = {"reward_window": {"seconds": _HOUR}, "log_retention": {"seconds": 20 * _MINUTE}}
@@ -18,17 +30,30 @@ _random = random.Random(2)
 
 
 def play(stage):
-    """Returns calls that build on what it left, each with what its answer must hold."""
-    long_ago = _play_shop(stage)
+    """Returns the requests whose answers are remembered, and calls that build on what it left,
+    each with what its answer must hold."""
+    _play_won(stage)
+    long_lived = [each(stage) for each in (_play_shop, _play_guarded, _play_towns, _play_catalogue)]
+    long_ago, patient, settler, _ = map(next, long_lived)
+    for step in range(_STEPS_TO_FOLD):
+        for each in long_lived:
+            each.send(step)
+        stage.let_pass(_STEP)
+    for metric in ("", "refunds"):
+        stage.api.report("shop", long_ago, 1, metric=metric)  # late
     _play_feed(stage)
     ann, bob = _play_shop_of_late(stage), _play_feed_of_late(stage)
     cancelled = _play_banner(stage)
     _play_scores(stage)
+    buyer, looker = _play_plain(stage)
+    held_up = _play_paused(stage)
+    _play_catalogue_of_late(stage)
     stage.let_pass(_MINUTE)
     rule = {"basis": pb.WINNER_BASIS_ADAPTIVE, "min_duration": {"seconds": 10 * _YEAR}}
     stage.api.update("shop", auto_conclude=rule)
-    return [
-        *_play_last_minute(stage),
+    remembered, last_writes = _play_last_minute(stage)
+    return remembered, [
+        *last_writes,
         _select("shop", ann, unit="ann"),
         _report("shop", "DUPLICATE", decisionId=ann.decision_id, eventId="order-1"),
         _report("shop", "DUPLICATE", unit="ann", eventId="order-2", metric="wait"),
@@ -44,6 +69,19 @@ def play(stage):
         ("SelectArm", {"experiment": "banner", "unit": "bot"}, {}),
         _report("banner", "RECORDED", unit="bot"),
         ("SelectArm", {"experiment": "scores"}, {"arm": "b", "reason": "REASON_CONCLUDED"}),
+        ("SelectArm", {"experiment": "won"}, {"arm": "b", "reason": "REASON_CONCLUDED"}),
+        _select("plain", buyer, unit="buyer"),
+        _select("plain", looker, unit="looker"),
+        _report("plain", "DUPLICATE", unit="buyer", reward=0.5),
+        _report("plain", "DUPLICATE", unit="looker", reward=0),
+        _report("plain", "RECORDED", unit="undecided"),
+        ("SelectArm", {"experiment": "paused"}, {"arm": "b", "reason": "REASON_PAUSED"}),
+        _report("paused", "RECORDED", decisionId=held_up.decision_id),
+        _select("guarded", patient, unit="patient"),
+        _report("guarded", "RECORDED", unit="patient"),
+        _report("guarded", "RECORDED", unit="patient", metric="refunds"),
+        _select("towns", settler, unit="settler", context={"town": "another"}),
+        _report("towns", "LATE", unit="settler"),
     ]
 
 
@@ -59,11 +97,19 @@ def _serve(stage, name, count, top=1, **fields):
     return decisions
 
 
-def _play_shop(stage):
-    """Revenue with metrics, for so long that its log is trimmed and its periods are folded.
+def _play_won(stage):
+    """It concludes by itself."""
+    stage.api.create("won", uniform_share=1, auto_conclude={}, **_BRIEF)
+    decisions = stage.api.select_many("won", 200)
+    stage.api.report_many("won", [(each, each.arm == "b") for each in decisions])
 
-    Returns its first decision.
-    """
+
+# The next four last for days, side by side. Each yields one of its first decisions, and is then
+# sent the number of every step.
+
+
+def _play_shop(stage):
+    """Revenue with metrics, for so long that its log is trimmed and its periods are folded."""
     api = stage.api
     api.create(
         "shop",
@@ -79,14 +125,72 @@ def _play_shop(stage):
     )
     first = _serve(stage, "shop", 4, 100)[0]
     api.update("shop", arms=[{"name": "grün", "payload": '{"size": 2}'}])
-    for step in range(_STEPS_TO_FOLD):
+    while True:
+        step = yield first
         decisions = _serve(stage, "shop", 8, 110)
         if step % 4 == 0:
             api.report_many("shop", [(each, 1) for each in decisions[:2]], metric="refunds")
-        stage.let_pass(_STEP)
-    for metric in ("", "refunds"):
-        api.report("shop", first, 1, metric=metric)  # late
-    return first
+
+
+def _play_guarded(stage):
+    """A rule with a guardrail, over arms that are alike, and a month's window that stays open."""
+    api = stage.api
+    api.create(
+        "guarded",
+        policy=pb.POLICY_IMED,
+        metrics=[{"name": "refunds", "lower_is_better": True, "guardrail": True}],
+        uniform_share=0.5,
+        auto_conclude={"confidence": 0.99, "tolerance": 0.01, "min_duration": {"seconds": _DAY}},
+        reward_window={"seconds": 30 * _DAY},
+    )
+    patient, earlier = api.select("guarded", unit="patient"), []
+    while True:
+        if (yield patient) % 10 == 0:  # rewards come hours after their decisions
+            api.report_many("guarded", zip(earlier, (1, 0, 0.5), strict=False))
+            api.report_many("guarded", zip(earlier, (1, 0), strict=False), metric="refunds")
+            earlier = api.select_many("guarded", 4)
+
+
+def _play_towns(stage):
+    """Segments that never fade, with too many values, and cells both settled and open."""
+    api, window = stage.api, {"reward_window": {"seconds": 2 * _DAY}}
+    api.create("towns", segment_by=["town"], uniform_share=0.8, **_BRIEF | window)
+    for town in range(205):
+        _serve(stage, "towns", 1, context={"town": f"town {town}"})
+    settler = api.select("towns", unit="settler", context={"town": "town 0"})
+    while True:
+        if (yield settler) % 11 == 0:
+            for town in ("town 0", "town 204"):
+                _serve(stage, "towns", 3, context={"town": town})
+
+
+def _play_catalogue(stage):
+    """So many arms and so long a window that open buckets outlast an hour, few sets of exclusions
+    are told apart, and a merge takes several steps. Upkeep falls behind on it."""
+    arms = [str(number) for number in range(200)]
+    window = {"seconds": 90 * _DAY}
+    stage.api.create("catalogue", arms, uniform_share=1, reward_window=window)
+    stage.hold_upkeep("catalogue")
+    for _ in range(32):
+        first, *_ = stage.api.select_many("catalogue", 5)
+        stage.api.report("catalogue", first, 1)
+        time.sleep(0.3)  # for another bucket
+    for arm in arms[:6]:
+        _serve(stage, "catalogue", 2, exclude_arms=[arm])
+    while True:
+        yield first
+        _serve(stage, "catalogue", 1)
+
+
+def _play_catalogue_of_late(stage):
+    """A merge is left half done, and decisions whose cells have yet to move get news."""
+    api, later = stage.api, stage.die_within_a_merge("catalogue")
+    events = api.export("catalogue")
+    rewarded = {each.reward.round for each in events}
+    bucket = [each.decision for each in events if later <= each.decision.round < later + 5]
+    pending = [each for each in bucket if each.round not in rewarded and int(each.arm) > 50]
+    assert api.cancel("catalogue", pending[0])
+    api.report("catalogue", pending[1], 1)
 
 
 def _play_shop_of_late(stage):
@@ -132,7 +236,7 @@ def _play_feed_of_late(stage):
     """Returns a unit's decision, which has no report."""
     api = stage.api
     api.update("feed", uniform_share=0.25)
-    _serve(stage, "feed", 4, context={"device": "tablet"})
+    _serve(stage, "feed", 16, context={"device": "tablet"})
     _serve(stage, "feed", 3, context={"device": "phone"}, exclude_arms=["b"])
     assert api.cancel("feed", api.select("feed", context={"device": "phone"}))
     return api.select("feed", unit="bob", context={"device": "tablet", "land": "de"})
@@ -156,7 +260,7 @@ def _play_banner(stage):
         {"policy": pb.POLICY_THOMPSON, "half_life": None},
     ):
         api.update("banner", **settings)
-        _serve(stage, "banner", 3)
+        _serve(stage, "banner", 12)
         stage.let_pass(_MINUTE)
     api.call("RetireArm", name="banner", arm="c")
     api.call("PauseExperiment", name="banner")
@@ -171,8 +275,33 @@ def _play_scores(stage):
     stage.api.call("ConcludeExperiment", name="scores", winner="b")
 
 
+def _play_plain(stage):
+    """Every setting at its default. Returns the decisions of units that reported 1 and 0."""
+    api = stage.api
+    api.create("plain")
+    _serve(stage, "plain", 6)
+    buyer, looker, _ = (api.select("plain", unit=u) for u in ("buyer", "looker", "undecided"))
+    api.report_many("plain", [(buyer, 1), (looker, 0)])
+    return buyer, looker
+
+
+def _play_paused(stage):
+    """Concluded, reopened, with an arm brought back, and paused. Returns a pending decision."""
+    api = stage.api
+    rewards = {"reward_min": -1, "reward_max": 3, "default_reward": 0.5}
+    api.create("paused", "abc", policy=pb.POLICY_KL_UCB, control="b", **rewards)
+    _serve(stage, "paused", 5)
+    api.call("RetireArm", name="paused", arm="c")
+    api.call("ConcludeExperiment", name="paused", winner="a")
+    api.call("ResumeExperiment", name="paused", reopen=True)
+    api.call("AddArm", name="paused", arm={"name": "c"})
+    pending = api.select("paused")
+    api.call("PauseExperiment", name="paused")
+    return pending
+
+
 def _play_last_minute(stage):
-    """Leaves each kind of entry in `requests`. Returns the calls that show them to be there."""
+    """Leaves each kind of entry in `requests`. Returns requests that were answered, and calls."""
     api, selects = stage.api, [{"experiment": "feed", "context": {"land": "de"}}] * 2
     requests = [
         ("SelectArm", {"experiment": "banner", "requestId": "unseen"}),
@@ -180,21 +309,17 @@ def _play_last_minute(stage):
         ("SelectArm", {"experiment": "feed", "requestId": "once", "excludeArms": ["a"]}),
         ("Batch", {"requestId": "batch", "selects": selects}),
     ]
-    repeats = [(method, asked, stage.call(method, asked)) for method, asked in requests]
+    answers = [stage.call(*request) for request in requests]
     out_of_range = [{"experiment": "feed", "unit": "bob", "reward": 7}]
     api.call("Batch", request_id="first item refused", rewards=out_of_range, selects=selects)
-    held_twice, unseen = api.select("banner", unit="eve"), repeats[0][2]["decisionId"]
+    held_twice, unseen = api.select("banner", unit="eve"), answers[0]["decisionId"]
     assert api.cancel("banner", request_id="unseen")
     assert not api.cancel("banner", request_id="on its way")
-    return [
-        *repeats,
+    return requests, [
         ("SelectArm", {"experiment": "banner", "unit": "dan", "requestId": "on its way"}, {}),
         _report("banner", "IGNORED", unit="dan"),
         _report("banner", "IGNORED", decisionId=unseen),
-        _cancel("banner", False, requestId="once"),
         _select("banner", held_twice, unit="eve"),
-        _cancel("feed", True, requestId="batch"),
-        _cancel("feed", True, requestId="first item refused"),
     ]
 
 
