@@ -1,6 +1,6 @@
 """The client's errors, and the one place where gRPC's become them."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -11,6 +11,9 @@ from banditd.v1 import banditd_pb2 as pb
 # Reasons that the client gives itself. The service's are listed in the proto file.
 UNREACHABLE = "UNREACHABLE"
 CLIENT_CLOSED = "CLIENT_CLOSED"
+# Those of the service's that the client acts on.
+FORMAT_TOO_NEW = "FORMAT_TOO_NEW"
+REQUEST_ID_REUSED = "REQUEST_ID_REUSED"
 
 
 class BanditError(Exception):
@@ -21,6 +24,7 @@ class BanditError(Exception):
     """
 
     code: str = "UNKNOWN"
+    _is_in_doubt = False  # whether some attempt was sent, and not plainly refused
 
     def __init__(self, message: str, reason: str = "", code: str = "") -> None:
         super().__init__(message)
@@ -41,7 +45,8 @@ class NotFound(BanditError):
 
 
 class Conflict(BanditError):
-    """The call does not fit what is stored: a name in use, a stale etag, no arm left."""
+    """The call does not fit what is stored: a name in use, a stale etag, no arm left, or an
+    experiment that is newer than every replica."""
 
     code = "FAILED_PRECONDITION"
 
@@ -56,7 +61,6 @@ class Unavailable(BanditError):
     """The service gave no answer for now. The call may or may not have taken effect."""
 
     code = "UNAVAILABLE"
-    _is_in_doubt = False  # whether some attempt was sent, and not plainly refused
 
 
 class DeadlineExceeded(Unavailable):
@@ -99,8 +103,18 @@ def too_slow(target: str = "") -> DeadlineExceeded:
     return DeadlineExceeded(f"banditd{target and f' at {target}'} did not answer in time.")
 
 
+def is_passing(result: object) -> TypeGuard[BanditError]:
+    """Whether it is an error that another replica, or a later attempt, may not give.
+
+    During an upgrade, the old replicas refuse each experiment that a new one has written to.
+    """
+    return isinstance(result, Unavailable) or (
+        isinstance(result, Conflict) and result.reason == FORMAT_TOO_NEW
+    )
+
+
 def is_in_doubt(error: BanditError) -> bool:
-    return isinstance(error, Unavailable) and error._is_in_doubt
+    return error._is_in_doubt
 
 
 def copy_of(error: BanditError) -> BanditError:

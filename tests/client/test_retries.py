@@ -24,7 +24,7 @@ from tests.support.waiting import wait_for
 ERRORS = [
     (InvalidArgument, "INVALID_ARGUMENT", "REQUEST_ID_REUSED"),
     (NotFound, "NOT_FOUND", "EXPERIMENT_NOT_FOUND"),
-    (Conflict, "FAILED_PRECONDITION", "FORMAT_TOO_NEW"),
+    (Conflict, "FAILED_PRECONDITION", "WRONG_STATE"),
     (AccessDenied, "PERMISSION_DENIED", "ROLE_FORBIDDEN"),
     (Overloaded, "RESOURCE_EXHAUSTED", "STORE_FULL"),
     (BanditError, "DATA_LOSS", "STATE_DAMAGED"),
@@ -36,7 +36,7 @@ ERRORS = [
 def test_a_refusal_is_typed_and_not_retried(connect, scripted, kind, code, reason):
     scripted.select = refuse(code, reason, "Change this.")
     with pytest.raises(BanditError) as caught:
-        connect(scripted.address).select("e")
+        connect(scripted.address).select("e", request_id="mine")
     for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
         assert (type(error), error.code, error.reason) == (kind, code, reason)
         assert str(error) == "Change this."

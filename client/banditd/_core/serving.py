@@ -69,7 +69,7 @@ class Serving:
             return items.IGNORED
         state, seconds = self._state(), self._seconds(timeout)
         result: Receipt | BanditError = await self._send(state, item, seconds)
-        if not isinstance(result, Unavailable):
+        if not _errors.is_passing(result):
             state.breaker.report_answered(item["experiment"])
         elif self._blames_experiment(result, seconds):
             state.breaker.report_failed(item["experiment"], result, time.monotonic())
@@ -184,12 +184,12 @@ class Serving:
         self, state: ProcessState, experiment: str, result: object, began: float, seconds: float
     ) -> None:
         """Tells the breaker how a selection went, unless that says nothing about the experiment."""
-        if not isinstance(result, Unavailable):
+        if not _errors.is_passing(result):
             state.breaker.answered(experiment)
         elif self._blames_experiment(result, seconds):
             state.breaker.failed(experiment, result, began, time.monotonic())
 
-    def _blames_experiment(self, error: Unavailable, seconds: float) -> bool:
+    def _blames_experiment(self, error: BanditError, seconds: float) -> bool:
         was_hasty = isinstance(error, DeadlineExceeded) and seconds < self._timeout
         return not was_hasty and error.reason != _errors.UNREACHABLE
 

@@ -163,10 +163,10 @@ class RewardBuffer:
             was_retried = self._counting.snapshot().retries > retries
             for number, item, result in zip(numbers, items, results, strict=True):
                 # A refused token may be in the middle of its rotation.
-                if isinstance(result, AccessDenied):
-                    self._counting.held(item["experiment"], result)
-                if isinstance(result, Unavailable | AccessDenied):
+                if _errors.is_passing(result) or isinstance(result, AccessDenied):
                     all_settled = False
+                    if not isinstance(result, Unavailable):  # somebody may have to act
+                        self._counting.held(item["experiment"], result)
                 else:
                     self._settle(number, result, is_resent=was_retried or number <= tried)
             if failure:

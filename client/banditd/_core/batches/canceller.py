@@ -12,7 +12,7 @@ from banditd._core.background import start_thread
 from banditd._core.batches.sending import MAX_ITEMS, batch_results
 from banditd._core.calls.retries import Retrier
 from banditd._core.calls.transport import finish
-from banditd._errors import Unavailable
+from banditd._errors import is_passing
 from banditd._messages.items import Item
 
 _MOST_WAITING = 100_000
@@ -67,9 +67,7 @@ class Canceller:
                 return True
             results, _ = finish(batch_results(self._retrier, [item for _, item in some], deadline))
             # At the back, so that one stuck experiment holds up no other.
-            again = [
-                one for one, r in zip(some, results, strict=True) if isinstance(r, Unavailable)
-            ]
+            again = [one for one, r in zip(some, results, strict=True) if is_passing(r)]
             with self._lock:
                 self._waiting += again
             return not again

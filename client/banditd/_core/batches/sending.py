@@ -33,8 +33,16 @@ async def send_alone(retrier: Retrier, item: Item, deadline: float, abandon: Aba
         if own_id and (not isinstance(error, BanditError) or _errors.is_in_doubt(error)):
             abandon(messages.cancel_request(item["experiment"], own_id))
         if isinstance(error, BanditError):
-            return error
+            return _as_caller_sees(item, error)
         raise
+
+
+def _as_caller_sees(item: Item, error: BanditError) -> BanditError:
+    """The client never reuses an id of its own. If one is refused as such, an earlier attempt
+    was served by a replica of another release, whose answer this one cannot read."""
+    if error.reason == _errors.REQUEST_ID_REUSED and (is_reward(item) or "request_id" not in item):
+        return Unavailable("The answer was lost while banditd was being upgraded.", error.reason)
+    return error
 
 
 async def send_batch(
@@ -69,17 +77,14 @@ async def send_batch(
     unwanted: dict[int, object] = {}
 
     def take(indexes: list[int], results: Any, convert: Callable[[Item, Any], object]) -> None:
-        if len(results) != len(indexes):
-            message = "The answer does not match the batch. Is the service older than the client?"
-            raise BanditError(message, code="INTERNAL")
         for index, result in zip(indexes, results, strict=True):
             if index not in unsettled:
                 continue
             if result.HasField("response"):
                 outcome = convert(items[index], result.response)
             else:
-                outcome = _errors.from_item(result.error)
-                if isinstance(outcome, Unavailable):
+                outcome = _as_caller_sees(items[index], _errors.from_item(result.error))
+                if _errors.is_passing(outcome):
                     unsettled[index] = outcome
                     continue
             del unsettled[index]

@@ -15,9 +15,10 @@ from banditd._core.counting import Counting
 from banditd._errors import (
     UNREACHABLE,
     BanditError,
+    Conflict,
     DeadlineExceeded,
     Overloaded,
-    Unavailable,
+    is_passing,
     too_slow,
 )
 
@@ -46,7 +47,7 @@ class Retrier:
         deadline: float,
         accept: Callable[[Any], None] | None = None,
     ) -> Awaitable[Any]:
-        """Gives the response. `accept` sees each one, and raises Unavailable to have another."""
+        """Gives the response. `accept` sees each one, and raises a passing error for another."""
 
         async def attempt(replica: Replica, timeout: float) -> Any:
             response = await self.transport.call(replica.target, method, request, timeout)
@@ -89,11 +90,15 @@ class Retrier:
             try:
                 # A hung replica may use up only half of the time while another could answer.
                 return await attempt(replica, (deadline - now) / (2 if has_spare else 1))
-            except Unavailable as error:
+            except BanditError as error:
+                if not is_passing(error):
+                    raise
                 if blames_replica(error):
                     self._replicas.failed(replica, error)
                 stopping = error.code == "CANCELLED" and replica.may_be_stopping(call_began=now)
-                is_in_doubt = is_in_doubt or stopping or not isinstance(error, Overloaded)
+                is_in_doubt = (
+                    is_in_doubt or stopping or not isinstance(error, Overloaded | Conflict)
+                )
                 error._is_in_doubt = is_in_doubt
                 if len(tried) == len(self._replicas):
                     # Asking an overloaded service again would only add to its load.
