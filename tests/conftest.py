@@ -8,6 +8,7 @@ from itertools import count
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.calendar import Calendar
 from tests.support.redis_server import RedisServer
 from tests.support.server import Server
 
@@ -80,3 +81,10 @@ def own_server(redis):
     """A service on that Redis, with no other test's experiments."""
     with Server(redis.url) as server:
         yield server
+
+
+@pytest.fixture
+def site(tmp_path):
+    """A service and a Redis of the test's own, on a calendar that the test moves."""
+    with RedisServer(tmp_path / "site") as redis, Server(redis.url) as server:
+        yield Calendar(server, redis.client)

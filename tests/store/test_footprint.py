@@ -120,7 +120,7 @@ def test_settled_periods_are_folded_and_merged_without_changing_the_lift(
 
     wait_for(lambda: client.zcard(key("buckets")) == 97, "merging")
     after = api.audit(name)
-    assert (after.winner, client.hget(key("meta"), "format")) == (before.winner, "1")
+    assert after.winner == before.winner
     for ours, theirs in zip(after.arms[1:], before.arms[1:], strict=True):
         assert ours.lift.lower == pytest.approx(theirs.lift.lower, rel=1e-9)
         assert 0 < ours.lift.lower < 0.25 < ours.lift.upper

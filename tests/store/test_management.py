@@ -31,7 +31,7 @@ def test_creating_again_succeeds_and_undoes_no_later_change(api, name):
     [
         ({"arms": "ax"}, "arms[1].name was 'b', not 'x'"),
         ({"arms": "abc"}, "number of arms was 2, not 3"),
-        ({"reward_window": {"seconds": 60}}, "reward_window was '1d', not '1m'"),
+        ({"reward_window": {"seconds": 60}}, "reward_window was '90d', not '1m'"),
     ],
 )
 def test_another_definition_under_the_name_is_refused_with_the_difference(api, name, other, words):

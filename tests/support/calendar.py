@@ -1,0 +1,102 @@
+"""Weeks of traffic in seconds: a real service whose experiments have their clocks set forward."""
+
+import math
+import random
+import time
+from collections import defaultdict
+from itertools import count
+
+from tests.support.api import responses
+from tests.support.waiting import wait_for
+
+_DUE = "banditd:{@}:due"
+_HOUR_MS = 3_600_000
+_AT_ONCE = 5000
+
+
+class Calendar:
+    """For a service of its own. Upkeep runs only when asked, so a seed fixes all that happens."""
+
+    def __init__(self, server, redis):
+        self.server, self.api, self.redis = server, server.api, redis
+        self.rng, self.hour, self.names = random.Random(1), 0, []
+        self._start_ms = int(time.time() + 600) * 1000
+        self._reports = defaultdict(lambda: defaultdict(list))  # by hour and experiment
+        self._people = (f"person-{number}" for number in count())
+
+    @property
+    def day(self):
+        return self.hour / 24
+
+    def create(self, name, arms="ab", **fields):
+        self.api.create(name, arms, **fields)
+        self.names.append(name)
+        self.redis.zadd(_DUE, {name: math.inf})
+        self.wait(0)
+
+    def time_of(self, hour):
+        return (self._start_ms + hour * _HOUR_MS) / 1000
+
+    def wait(self, hours):
+        """Moves on, and sends the reports that have become due."""
+        self.hour += hours
+        for name in self.names:
+            self.redis.hset(f"banditd:{{{name}}}:meta", "clock", self._clock_ms)
+        self.send_reports()
+
+    def newcomers(self, number):
+        return [next(self._people) for _ in range(number)]
+
+    def select(self, name, people):
+        """Each one's decision."""
+        return self._batch("selects", [{"experiment": name, "unit": each} for each in people])
+
+    def report(self, name, person, reward=1, after_hours=0, **fields):
+        report = {"experiment": name, "unit": person, "reward": reward, **fields}
+        self._reports[self.hour + after_hours][name].append(report)
+
+    def send_reports(self):
+        by_name = defaultdict(list)
+        for hour in sorted(each for each in self._reports if each <= self.hour):
+            for name, reports in self._reports.pop(hour).items():
+                by_name[name] += reports
+        for reports in by_name.values():
+            self._batch("rewards", reports)
+
+    def run(self, days, per_day, visit, every_hours=3):
+        """New people come to every experiment, and `visit(person, *arms)` says what each does.
+
+        After each step it gives the audits by experiment.
+        """
+        for _ in range(days * 24 // every_hours):
+            swing = 1 + 0.3 * math.sin(2 * math.pi * self.day)
+            people = self.newcomers(round(per_day * swing * every_hours / 24))
+            arms = ([each.arm for each in self.select(name, people)] for name in self.names)
+            for each in zip(people, *arms, strict=True):
+                visit(*each)
+            self.send_reports()
+            self.wait(every_hours)
+            yield self.audits()
+
+    def audits(self):
+        return {name: self.api.audit(name) for name in self.names}
+
+    def upkeep(self):
+        """Lets the service tidy, retire and conclude, until it has no more to do."""
+        etags = None
+        while etags != (etags := [self.api.get(name).etag for name in self.names]):
+            self.redis.zadd(_DUE, dict.fromkeys(self.names, 0))
+            wait_for(lambda: not self.redis.zcount(_DUE, 0, 0), "upkeep to start")
+            # The service comes to a name that is no experiment only when it is done with those.
+            self.redis.zadd(_DUE, {"no-experiment": 0})
+            wait_for(lambda: self.redis.zscore(_DUE, "no-experiment") is None, "upkeep to end")
+        self.redis.zadd(_DUE, dict.fromkeys(self.names, math.inf))
+
+    @property
+    def _clock_ms(self):
+        return self._start_ms + round(self.hour * _HOUR_MS)
+
+    def _batch(self, field, items):
+        calls = (items[first : first + _AT_ONCE] for first in range(0, len(items), _AT_ONCE))
+        results = (getattr(self.api.call("Batch", **{field: some}), field) for some in calls)
+        return [response for each in results for response in responses(each)]
