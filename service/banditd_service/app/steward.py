@@ -80,4 +80,4 @@ def _next_turn_ms(snapshot: Snapshot) -> float:
     times = np.hstack(
         [_earliest_ms(experiment), starts + EARLY_DAYS_MS, *(ends + w for w in waits)]
     )
-    return float(times[times > snapshot.now_ms].min(initial=math.inf))
+    return float(min(times[times > snapshot.now_ms], default=math.inf))
