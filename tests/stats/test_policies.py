@@ -54,6 +54,33 @@ def test_leading_axes_are_independent_bandits(policy):
     assert choose(policy, view(means, pulls)).tolist() == alone
 
 
+def drawn_among(policy, means, pulls, outstanding=True):
+    """Each arm's share of many draws."""
+    parameters = {name: default(Bounded()) for name, default in policy.parameters.items()}
+    now, rng = view([means] * 6000, [pulls] * 6000), np.random.default_rng(0)
+    chosen = policies.choose(policy, now, parameters, rng, outstanding=outstanding)
+    return (np.bincount(chosen, minlength=len(means)) / 6000).tolist()
+
+
+@pytest.mark.parametrize("policy", DETERMINISTIC, ids=str)
+def test_near_ties_are_drawn_evenly_but_only_while_rewards_are_outstanding(policy):
+    means, third = [0.5, 0.598, 0.6, 0.599], pytest.approx(1 / 3, abs=0.025)
+    assert drawn_among(policy, means, [40] * 4) == [0, third, third, third]
+    assert drawn_among(policy, means, [40] * 4, outstanding=False) == [0, 0, 1, 0]
+
+
+@pytest.mark.parametrize("policy", DETERMINISTIC, ids=str)
+def test_neither_an_untried_arm_nor_one_that_is_a_pull_ahead_is_a_near_tie(policy):
+    assert drawn_among(policy, [0.5, 0, 0], [9, 0, 0]) == [0, 1, 0]
+    assert drawn_among(policy, [0, 0], [10, 9]) == [0, 1]
+
+
+@pytest.mark.parametrize("policy", DETERMINISTIC, ids=str)
+def test_a_draw_is_among_the_best_sixteen_at_most(policy):
+    shares = drawn_among(policy, np.linspace(0.6, 0.601, 20), [40] * 20)
+    assert shares == [0] * 4 + [pytest.approx(1 / 16, abs=0.013)] * 16
+
+
 def test_imed_measures_from_the_best_active_arm():
     now = view([0.9, 0.5, 0.25], [10, 20, 8], active=[False, True, True])
     divergence = stats.entropy([0.25, 0.75], [0.5, 0.5])

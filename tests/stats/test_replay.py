@@ -15,12 +15,17 @@ from tests.stats.snapshots import experiment
 
 REWARDS = {"reward_min": -1, "reward_max": 3, "default_reward": 0.25}
 DEFAULT_SQUARE = (1.25 / 4) ** 2
+INDEX_POLICIES = [policy for policy in POLICIES.values() if not policy.is_random]
 
 
 class Log:
-    """A bandit that decides one round at a time, with rewards seven rounds late."""
+    """A bandit that decides one round at a time, with rewards seven rounds late.
 
-    def __init__(self, policy, arms=3):
+    Unless it `draws` among near ties it gives the best arm, as in a log of storage format 1 or 2.
+    """
+
+    def __init__(self, policy, arms=3, draws=False):
+        self.draws = draws
         self.experiment = experiment(arms + 1, policy=policy, **REWARDS)
         self.rng = np.random.default_rng(1)
         self.arms = [ArmCounts(f"a{arm}") for arm in range(arms)]
@@ -46,12 +51,15 @@ class Log:
     def play(self, rounds, uniform_share=0.0):
         for _ in range(rounds):
             uniform = self.rng.random() < uniform_share
-            index = self.choose_next(uniform)
+            index, lot = self.choose_next(uniform), ()
+            if self.draws and not uniform:
+                ties = self.near_ties()
+                index, lot = self.rng.choice(ties), (1 / len(ties),)
             self.rounds += 1
             self.squares += DEFAULT_SQUARE
             arm = self.arms[index]
             self.arms[index] = replace(arm, pulls=arm.pulls + 1)
-            self.events.append(("uniform" if uniform else "policy", self.rounds, arm.name))
+            self.events.append(("uniform" if uniform else "policy", self.rounds, arm.name, *lot))
             self.waiting.append((self.rounds, index))
             if len(self.waiting) > 7:
                 self.reward(*self.waiting.popleft())
@@ -63,6 +71,21 @@ class Log:
             return self.rng.choice(np.flatnonzero(active))
         of, view = self.experiment, self.model.view(self.rounds + 1, active, Occasion(0))
         return int(policies.choose(of.policy, view, of.parameters, self.rng)[0])
+
+    def near_ties(self):
+        """The best first."""
+        active, best = np.array([not arm.retired for arm in self.arms]), self.choose_next()
+        of, view = self.experiment, self.model.view(self.rounds + 1, active, Occasion(0))
+        (scores,) = policies.score(of.policy, view, of.parameters)
+        bar = policies.bars(of.policy, view, of.parameters, np.array([[best]])).score.item()
+        near = [arm for arm in np.argsort(-scores, kind="stable") if scores[arm] > bar]
+        return [best] if np.isinf(scores[best]) else list(dict.fromkeys([best, *near]))[:16]
+
+    def play_until_a_lot_is_due(self):
+        while not 1 < len(ties := self.near_ties()) < len(self.arms):
+            self.play(1)
+            assert self.rounds < 2000
+        return ties
 
     def reward(self, round, index):
         arm, value = self.arms[index], self.rng.uniform(-1, 3 - index % 4 / 2)
@@ -85,7 +108,9 @@ class Log:
         replay = Replay(self.experiment, *self.checkpoint)
         for kind, *values in self.events:
             if kind in ("policy", "uniform"):
-                replay.decision(*values, Origin(0, {}), uniform=kind == "uniform")
+                round, arm, propensity = [*values, 1][:3]
+                uniform = kind == "uniform"
+                replay.decision(round, arm, Origin(0, {}), uniform=uniform, propensity=propensity)
             elif kind == "reward":
                 replay.reward(Reward(*values), time_ms=0)
             else:
@@ -137,6 +162,49 @@ def test_an_altered_decision_is_named_before_what_follows_from_it(policy):
     due = log.events[place][2]
     log.events[place] = ("policy", 80, "a1" if due == "a0" else "a0")
     log.assert_fails(80, f"the policy chooses '{due}', whose score is better")
+
+
+@pytest.mark.parametrize("arms", [4, 40])
+@pytest.mark.parametrize("policy", INDEX_POLICIES, ids=str)
+def test_a_draw_may_give_any_near_tie_and_no_other_arm(policy, arms):
+    log = Log(policy, arms, draws=True).play(150)
+    assert log.verify().recomputed == 150
+    ties = log.play_until_a_lot_is_due()
+    log.trim()
+    before, log.rounds = list(log.arms), log.rounds + 1
+    log.squares += DEFAULT_SQUARE
+    for index, arm in enumerate(before):
+        log.arms = [replace(each, pulls=each.pulls + (each is arm)) for each in before]
+        log.events = [("policy", log.rounds, arm.name, 1 / len(ties))]
+        if index in ties:
+            assert log.verify().recomputed == 1
+        else:
+            log.assert_fails(log.rounds, "the near ties")
+
+
+@pytest.mark.parametrize("error", ["one more", "certain", "no lot's"])
+@pytest.mark.parametrize("policy", INDEX_POLICIES, ids=str)
+def test_a_draws_propensity_must_be_one_over_the_near_ties(policy, error):
+    log = Log(policy, 4, draws=True).play(150)
+    ties = log.play_until_a_lot_is_due()
+    stated = {"one more": 1 / (len(ties) + 1), "certain": 1, "no lot's": 1.1 / len(ties)}[error]
+    log.events.append(("policy", log.rounds + 1, f"a{ties[0]}", stated))
+    log.assert_fails(log.rounds + 1, f"a propensity of {1 / len(ties):.6g}, not {stated:.6g}")
+
+
+@pytest.mark.parametrize("policy", INDEX_POLICIES, ids=str)
+def test_a_log_that_began_before_there_were_draws_passes(policy):
+    log = Log(policy, 4).play(100)
+    log.play_until_a_lot_is_due()
+    log.play(1).draws = True
+    assert log.play(100).verify().recomputed == log.rounds
+
+
+def test_no_draw_passes_once_every_reward_is_in():
+    log = Log(POLICIES["ucb1"])
+    log.checkpoint = 20, [ArmCounts(name, False, 10, 10, 5) for name in "ab"]
+    log.events = [("policy", 21, "a", 0.5)]
+    log.assert_fails(21, "a propensity of 1, not 0.5")
 
 
 def test_top_two_may_give_the_leader_or_the_challenger_and_no_other_arm():

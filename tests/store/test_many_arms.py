@@ -8,7 +8,7 @@ import pytest
 from banditd.v1 import banditd_pb2 as pb
 from tests.support.api import responses
 from tests.support.server import verified
-from tests.support.textbook import ucb1_choice
+from tests.support.textbook import ucb1_near_ties
 
 ARMS = [str(number) for number in range(120)]
 
@@ -17,7 +17,7 @@ ARMS = [str(number) for number in range(120)]
 @pytest.mark.parametrize(
     ("rewards", "share"), [((0,), 0), ((0, 0, 1), 0), ((0.1, 0.2, 0.3), 0), ((0, 1), 0.3)]
 )
-def test_choices_equal_textbook_ucb1_round_for_round(redis_server, name, rewards, share):
+def test_each_choice_is_among_the_textbooks_near_ties(redis_server, name, rewards, share):
     api, chance = redis_server.api, random.Random(1)
     api.create(name, ARMS, uniform_share=share)
     pulls, sums, active, waiting = dict.fromkeys(ARMS, 0), dict.fromkeys(ARMS, 0.0), ARMS[:], []
@@ -41,9 +41,13 @@ def test_choices_equal_textbook_ucb1_round_for_round(redis_server, name, rewards
         for decision, left_out in zip(responses(answer.selects), excluded, strict=True):
             if decision.reason == pb.REASON_POLICY:
                 eligible = [arm for arm in active if arm not in left_out] if left_out else active
-                assert decision.arm == ucb1_choice(pulls, sums, arms=eligible)
+                ties = ucb1_near_ties(pulls, sums, arms=eligible)
+                assert decision.arm in ties
+                expected = share / len(eligible) + (1 - share) / len(ties)
+                assert decision.propensity == pytest.approx(expected)
             pulls[decision.arm] += 1
             waiting.append(decision)
+    assert verified(redis_server, name)["decisions"] == 2100
 
 
 def _of(name, decision):

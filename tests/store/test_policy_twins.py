@@ -17,6 +17,7 @@ from banditd_service.stats.model.spread import Moments
 from banditd_service.stats.policies import POLICIES
 
 _numbers = count()
+ROUNDING = 1e-9
 PULLS = st.one_of(st.integers(0, 20), st.integers(1, 10**5), st.just(10**9))
 MEANS = st.one_of(st.sampled_from([0.0, 1.0, 0.5, 1e-9, 1 - 1e-9]), st.floats(0, 1))
 ARMS = st.lists(st.tuples(PULLS, MEANS), min_size=2, max_size=6)
@@ -68,16 +69,25 @@ def choices_of(api, name, count):
 @example(arms=[(10**9, 0.5), (10**9, 0.5), (10**9, 0.500001)])
 @example(arms=[(7, 1.0), (3, 1.0), (3, 1.0), (10**9, 1.0)])
 @example(arms=[(10**9, 0.0), (10**9, 1e-9), (10**9, 0.0)])
-def test_lua_chooses_what_numpy_scores_highest(redis_server, plant, policy, arms):
-    choices = choices_of(redis_server.api, plant(policy, arms), 8)
-    met = views(arms, choices)
+def test_lua_chooses_numpys_best_arm_and_then_among_its_near_ties(
+    redis_server, plant, policy, arms
+):
+    decisions = redis_server.api.select_many(plant(policy, arms), 8)
+    met = views(arms, [int(each.arm) for each in decisions])
     parameters = {name: default(Bounded()) for name, default in policy.parameters.items()}
-    for chosen, scores, pulls, means in zip(
-        choices, policies.score(policy, met, parameters), met.n, met.mean, strict=True
-    ):
-        assert scores[chosen] >= scores.max() - 1e-9
-        alike = (pulls == pulls[chosen]) & (means == means[chosen])
-        assert chosen == np.flatnonzero(alike)[0]
+    all_scores = policies.score(policy, met, parameters)
+    bars = policies.bars(policy, met, parameters, np.tile(np.arange(len(arms)), (8, 1))).score
+    for place, (decision, scores) in enumerate(zip(decisions, all_scores, strict=True)):
+        chosen, may_lead = int(decision.arm), scores >= scores.max() - ROUNDING
+        if place == 0 or np.isinf(scores.max()):  # no reward is outstanding, or an arm is untried
+            pulls, means = met.n[place], met.mean[place]
+            alike = (pulls == pulls[chosen]) & (means == means[chosen])
+            assert (may_lead[chosen], chosen, decision.propensity) == (True, alike.argmax(), 1)
+            continue
+        surely = scores > bars[place, may_lead].max() + ROUNDING
+        maybe = may_lead | (scores > bars[place, may_lead].min() - ROUNDING)
+        assert maybe[chosen]
+        assert surely.sum() <= round(1 / decision.propensity) <= maybe.sum()
 
 
 @settings(max_examples=8)

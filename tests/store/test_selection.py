@@ -6,12 +6,14 @@ import pytest
 
 from banditd.v1 import banditd_pb2 as pb
 from tests.support.api import refused, responses
-from tests.support.textbook import ucb1_choice
+from tests.support.textbook import ucb1_choice, ucb1_near_ties
 
 
-@pytest.mark.parametrize("alpha", [2.0, 0.5])
-def test_choices_equal_textbook_ucb1_round_for_round(api, name, alpha):
-    rates, chance = {"a": 0.3, "b": 0.6, "c": 0.5}, random.Random(1)
+@pytest.mark.parametrize(
+    ("alpha", "rates"), [(2.0, (0.3, 0.6, 0.5)), (0.5, (0.3, 0.6, 0.5)), (2.0, (0, 0, 0))]
+)
+def test_with_every_reward_in_choices_equal_textbook_ucb1_round_for_round(api, name, alpha, rates):
+    rates, chance = dict(zip("abc", rates, strict=True)), random.Random(1)
     pulls, sums = dict.fromkeys(rates, 0), dict.fromkeys(rates, 0.0)
     api.create(name, rates, alpha=alpha)
     for round_ in range(1, 101):
@@ -22,6 +24,45 @@ def test_choices_equal_textbook_ucb1_round_for_round(api, name, alpha):
         api.report(name, decision, reward)
         pulls[decision.arm] += 1
         sums[decision.arm] += reward
+
+
+def test_the_draws_end_once_the_last_pending_pull_is_rewarded_or_cancelled(api, name):
+    api.create(name, "abc")
+    first, *others = api.select_many(name, 3)
+    api.report_many(name, [(each, 0) for each in others])
+    drawn = api.select(name)
+    api.cancel(name, drawn)
+    api.report(name, first, 0)
+    certain = api.select(name)
+    api.cancel(name, certain)
+    assert drawn.propensity == pytest.approx(1 / 3)
+    assert [(each.arm, each.propensity) for each in (certain, api.select(name))] == [("a", 1)] * 2
+
+
+@pytest.mark.parametrize("policy", ["UCB1", "KL_UCB", "IMED", "BAYES_UCB"])
+def test_while_a_reward_is_outstanding_near_ties_are_equally_likely(redis_server, name, policy):
+    api, means = redis_server.api, {"a": 0.5, "b": 0.598, "c": 0.6, "d": 0.599, "e": 0.1}
+    api.create(name, means, policy=f"POLICY_{policy}")
+    for arm, mean in means.items():
+        given = api.select_many(name, 40, exclude_arms=means.keys() - {arm})
+        api.report_many(name, [(each, mean) for each in given])
+    api.select(name, exclude_arms="abcd")
+
+    drawn = Counter()
+    for _ in range(600):
+        decision = api.select(name)
+        assert api.cancel(name, decision), "so that each draw meets the same counts"
+        assert (decision.reason, decision.propensity) == (pb.REASON_POLICY, pytest.approx(1 / 3))
+        drawn[decision.arm] += 1
+    assert drawn == pytest.approx(dict.fromkeys("bcd", 200), abs=50)  # over 4 standard errors
+
+
+def test_two_experiments_on_the_same_visitors_assign_them_independently(api, name):
+    names = [api.create(f"{name}-{number}").name for number in range(2)]
+    selects = [{"experiment": each} for _ in range(2000) for each in names]
+    arms = [each.arm for each in responses(api.call("Batch", selects=selects).selects)]
+    both = Counter(zip(arms[::2], arms[1::2], strict=True))
+    assert list(both.values()) == pytest.approx([500] * 4, abs=70)
 
 
 def test_with_no_rewards_ucb1_splits_exactly_evenly(api, name):
@@ -103,9 +144,9 @@ def test_propensities_count_both_the_policy_and_the_uniform_share(api, name):
     api.create(name, [*"abcd", {"name": "e", "retired": True}], uniform_share=0.4)
     pulls, uniform = dict.fromkeys("abcd", 0), Counter()
     for decision in api.select_many(name, 4000):
-        preferred = ucb1_choice(pulls, dict.fromkeys(pulls, 0))
-        assert decision.propensity == pytest.approx(0.1 + 0.6 * (decision.arm == preferred))
-        assert decision.arm == preferred or decision.reason == pb.REASON_UNIFORM
+        ties = ucb1_near_ties(pulls, dict.fromkeys(pulls, 0))
+        assert decision.propensity == pytest.approx(0.1 + 0.6 * (decision.arm in ties) / len(ties))
+        assert decision.arm in ties or decision.reason == pb.REASON_UNIFORM
         pulls[decision.arm] += 1
         uniform[decision.arm] += decision.reason == pb.REASON_UNIFORM
     assert all(300 < count < 500 for count in uniform.values())
