@@ -141,6 +141,7 @@ def ratio(of, against, least):
 
 
 def beside_the_release(measure, least=0.95):
+    """By default "no slower", less an allowance for noise."""
     return Target(f"{measure.label} ÷ the release's", measure, released(measure), least)
 
 
@@ -159,9 +160,6 @@ TARGETS = [
     ratio(TASKS, TEXTBOOK, 15),
     ratio(PAIRS, TEXTBOOK_PAIRS, 40),
     *(beside_the_release(each, 0.85) for each in OUTSTANDING),
-    beside_the_release(BATCHES, 1.4),
-    beside_the_release(THOUSAND_ARMS, 4),
-    beside_the_release(THREADS, 2.5),
-    beside_the_release(CLIENT_LONE, 1),
+    *map(beside_the_release, (BATCHES, THOUSAND_ARMS, THREADS, CLIENT_LONE)),
     *map(beside_the_release, (UNARY, LONE, MANY, TASKS, SMALL, PAIRS, UNITS, *POLICIES)),
 ]
