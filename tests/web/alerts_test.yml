@@ -39,6 +39,24 @@ tests:
         exp_samples:
           - { labels: '{alertname="BanditdGuardrailHarmed", experiment="harmed"}', value: 1 }
 
+  - name: a winner that is held back is news only if a fault does it
+    interval: 1m
+    input_series:
+      - { series: 'banditd_experiment_warning{experiment="broken", kind="reversal", holds_winner_back="true"}', values: 1x15 }
+      - { series: 'banditd_experiment_state{experiment="broken", state="running"}', values: 1x15 }
+      - { series: 'banditd_experiment_warning{experiment="paused", kind="reversal", holds_winner_back="true"}', values: 1x15 }
+      - { series: 'banditd_experiment_state{experiment="paused", state="paused"}', values: 1x15 }
+      - { series: 'banditd_experiment_warning{experiment="waits", kind="guardrail_wait", holds_winner_back="true"}', values: 1x15 }
+      - { series: 'banditd_experiment_warning{experiment="waits", kind="catching_up", holds_winner_back="true"}', values: 1x15 }
+      - { series: 'banditd_experiment_warning{experiment="waits", kind="late_rewards", holds_winner_back="false"}', values: 1x15 }
+      - { series: 'banditd_experiment_state{experiment="waits", state="running"}', values: 1x15 }
+    promql_expr_test:
+      - { expr: *firing, eval_time: 9m, exp_samples: [] }
+      - expr: *firing
+        eval_time: 11m
+        exp_samples:
+          - { labels: '{alertname="BanditdWinnerHeldBack", experiment="broken"}', value: 1 }
+
   - name: rewards have stopped only where some were to be expected
     interval: 1m
     input_series:

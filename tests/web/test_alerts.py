@@ -7,6 +7,7 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+from tests.support.guarded import awaiting_refunds, retired_for_refunds
 from tests.support.http import fetch
 from tests.support.redis_server import need
 from tests.support.release import ROOT
@@ -46,10 +47,8 @@ def test_prometheus_tells_of_a_winner_that_concluded_before_any_scrape_and_of_a_
         api = server.api
         api.create("won", ["a", winner], uniform_share=1, auto_conclude={})
         api.report_many("won", [(each, each.arm == winner) for each in api.select_many("won", 200)])
-        refund = {"name": "refund", "guardrail": True, "lower_is_better": True}
-        api.create("harmed", "abc", uniform_share=1, metrics=[refund])
-        refunds = [(each, each.arm == "b") for each in api.select_many("harmed", 300)]
-        api.report_many("harmed", refunds, metric="refund")
+        retired_for_refunds(api, "harmed")
+        awaiting_refunds(api, "waits")
         wait_for(lambda: api.get("won").winner)
 
         shutil.copy(DEPLOY / "alerts.yml", tmp_path)

@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 from banditd import Client
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service.stats.wording import amount, roughly
+from tests.support.guarded import REFUND, awaiting_refunds, retired_for_refunds
 from tests.support.visitors import Visitors
 from tests.support.waiting import wait_for
 from tests.web.browsing import (
@@ -51,7 +52,7 @@ def test_the_page_shows_what_the_audit_says(tab, server, api, name):
     lift = audit.arms[1].lift
     expect(rows.last.locator(".lift strong")).to_have_text(f"{lift.estimate:+,.0%}")
     expect(rows.last).to_contain_text(f"{lift.lower:+,.0%} to {lift.upper:+,.0%}")
-    expect(tab.locator("#rule dd")).to_have_text(["By hand", "95% on this page"])
+    expect(tab.locator("#rule dd")).to_have_text(["By hand", "95% on this page", "All decisions"])
     expect(tab.locator("#totals")).to_contain_text("Gain over an even split")
 
     regret, share = traces(tab, "regret"), traces(tab, "share")
@@ -112,7 +113,7 @@ def test_an_experiment_is_judged_by_its_own_stopping_rule(tab, server, api, name
 
     expect(tab.locator("#verdict h2")).to_have_text("There is a winner")
     expect(tab.locator("#rule dd")).to_contain_text(
-        ["Concludes by itself", "90%", "Within 0.1 of the best", "Randomized decisions"]
+        ["Concludes by itself", "90%", "Randomized decisions", "Within 0.1 of the best"]
     )
     earliest = datetime.fromisoformat(tab.get_attribute("#rule time", "datetime"))
     assert earliest.timestamp() == api.get(name).create_time.seconds + 1
@@ -162,14 +163,15 @@ def test_an_endless_interval_is_put_in_words(tab, server, api, name):
 
 
 def test_the_page_shows_each_metrics_lift_and_who_harms_a_guardrail(tab, server, api, name):
-    refund = {"name": "refund", "lower_is_better": True, "guardrail": True}
     others = [{"name": f"{'a-long-name-' * 5}{number}"} for number in range(7)]
-    api.create(name, ["plain", HOSTILE[0]], uniform_share=1, clip=True, metrics=[refund, *others])
+    api.create(name, ["plain", HOSTILE[0]], uniform_share=1, clip=True, metrics=[REFUND, *others])
     unseen, *decisions = api.select_many(name, 2000)
     api.cancel(name, unseen)
     api.report_many(name, [(each, 2 * (each.round == 2)) for each in decisions])
     refunds = [(each, each.round % 10 < (2 if each.arm == "plain" else 6)) for each in decisions]
     api.report_many(name, refunds, metric="refund")
+    wait_for(lambda: api.get(name).arms[1].retired)
+    api.call("AddArm", name=name, arm={"name": HOSTILE[0]})
     lift = api.audit(name).arms[1].metrics[0].lift
     visit(tab, server, name)
 
@@ -179,6 +181,44 @@ def test_the_page_shows_each_metrics_lift_and_who_harms_a_guardrail(tab, server,
     expect(tab.locator("#warnings")).to_contain_text("Guardrail harmed.")
     expect(tab.locator("#caveats")).to_contain_text("1 decision. Clipped to the range: 1 report")
     assert_fits_every_screen(tab)
+
+
+def test_an_arm_that_the_service_retired_says_why(tab, server, api, name):
+    others = [{"name": "returns", "per_reward": True, "guardrail": True, "margin": 0.2}]
+    retired_for_refunds(api, name, "abc", metrics=[REFUND, *others])
+    api.call("RetireArm", name=name, arm="c")
+    visit(tab, server, name)
+
+    expect(tab.locator("#arm-1 .tag")).to_have_text(["Retired for harming refund"])
+    expect(tab.locator("#arm-2 .tag")).to_have_text(["Retired"])
+    expect(tab.locator("#warnings li")).to_contain_text(["Guardrail harmed. The service retired"])
+    expect(tab.locator("#warnings .tag")).to_have_count(0)
+    expect(tab.locator("#metrics thead small")).to_contain_text(
+        ["raises it by over 5%", re.compile("that earned a reward.*lowers it by over 20%")]
+    )
+    assert_fits_every_screen(tab)
+
+
+def test_a_wait_for_refunds_holds_the_winner_back_and_is_no_harm(tab, server, api, name):
+    awaiting_refunds(api, name)
+    visit(tab, server, name)
+
+    expect(tab.locator("#verdict h2")).to_have_text("No winner yet")
+    expect(tab.locator("#warnings strong")).to_have_text(["Waiting for a guardrail."])
+    expect(tab.locator("#warnings .tag")).to_have_text(["Holds a winner back"])
+    expect(tab.locator("#arm-1 .tag")).to_have_text(["Leader"])
+    tab.goto(f"{server.http_url}/?q={name}&warning=guardrail_wait")
+    hurry_until(tab, "tbody tr", "Waiting for a guardrail")
+    tab.goto(f"{server.http_url}/?q={name}&warning=guardrail")
+    expect(tab.locator("tbody tr")).to_have_count(0)
+
+
+def test_without_a_lift_the_page_says_when_decisions_count(tab, server, api, name):
+    api.create(name)
+    api.select_many(name, 10)
+    visit(tab, server, name)
+    expect(tab.locator("#arms")).to_contain_text("with their rewards so far, after 1d, or sooner")
+    expect(tab.locator("#settings")).not_to_contain_text("retention")
 
 
 def test_segments_show_their_favourite_their_lifts_and_what_was_gained(tab, server, api, name):
@@ -206,11 +246,10 @@ def test_segments_show_their_favourite_their_lifts_and_what_was_gained(tab, serv
 def test_a_gain_of_unknown_sign_is_no_headline_and_a_harmful_favourite_is_marked(
     tab, server, api, name
 ):
-    refund = {"name": "refund", "lower_is_better": True, "guardrail": True}
-    api.create(name, segment_by=["device"], uniform_share=0.9, metrics=[refund])
+    api.create(name, segment_by=["device"], uniform_share=0.9, metrics=[REFUND])
     decisions = api.select_many(name, 600, context={"device": "phone"})
-    api.report_many(name, [(each, each.arm == "b") for each in decisions], metric="refund")
     api.report_many(name, [(each, 0.01 * (each.arm == "b")) for each in decisions])
+    api.report_many(name, [(each, each.arm == "b") for each in decisions], metric="refund")
     visit(tab, server, name)
 
     expect(tab.locator("#totals")).to_contain_text(re.compile(r"best single arm\s+Unknown\s+−"))

@@ -1,6 +1,7 @@
 import time
 
 from tests.support.api import refused
+from tests.support.guarded import awaiting_refunds, retired_for_refunds
 from tests.support.http import fetch, scrape
 from tests.support.server import Server
 from tests.support.waiting import wait_for
@@ -61,7 +62,7 @@ def test_an_experiments_state_winner_and_warnings_are_series_that_outlast_an_out
         ("rewards_total",): 200,
         ("state", "running"): 1,
         ("winner", "b"): 1,
-        ("warning", "unknown_units"): 1,
+        ("warning", "false", "unknown_units"): 1,
     }
     wait_for(lambda: figures_of(own_server, "won") == won)
     assert figures_of(own_server, "damaged") == {("state", "unreadable"): 1}
@@ -75,6 +76,16 @@ def test_an_experiments_state_winner_and_warnings_are_series_that_outlast_an_out
     stale_at = time.monotonic() + 6
     wait_for(lambda: scrape(own_server)["banditd_redis_up",] == 0 and time.monotonic() > stale_at)
     assert figures_of(own_server, "won") == won
+
+
+def test_a_wait_for_a_guardrail_is_not_counted_as_harm(own_server):
+    def warnings(name):
+        return [key[1:] for key in figures_of(own_server, name) if key[0] == "warning"]
+
+    awaiting_refunds(own_server.api, "waits")
+    retired_for_refunds(own_server.api, "harmed")
+    assert warnings("waits") == [("true", "guardrail_wait")]
+    assert warnings("harmed") == [("false", "guardrail")]
 
 
 def test_past_200_experiments_running_ones_and_the_latest_concluded_keep_their_series(own_server):
