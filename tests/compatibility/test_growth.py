@@ -10,9 +10,11 @@ import sys
 
 import pytest
 
+from banditd_service.store.codec import NEWEST_FORMAT
 from tests.faults.record_format import dump
 from tests.support.api import refused
 from tests.support.http import fetch
+from tests.support.redis_server import RedisServer
 from tests.support.release import ROOT, code_from
 from tests.support.server import Server, banditd
 
@@ -21,7 +23,7 @@ NEW_FILES = {
     f"{SERVICE}/stats/policies/greedy.py": """
 from banditd_service.domain.experiment import Policy
 
-POLICY = Policy("greedy", "Greedy", since=2)
+POLICY = Policy("greedy", "Greedy")
 
 def score(view):
     return view.mean
@@ -54,11 +56,12 @@ ADDITIONS = {
     },
     f"{SERVICE}/domain/experiment.py": {
         '    warm_up_ms: int = setting(kinds.Duration(high=60_000), "Time to warm up.", default=0,'
-        " may_change=True, since=2)": "    state: State = State.RUNNING",
-        '    quietly: bool = setting(kinds.Flag(), "Say nothing.", default=False, since=2)': (
+        " may_change=True)": "    state: State = State.RUNNING",
+        '    quietly: bool = setting(kinds.Flag(), "Say nothing.", default=False)': (
             "@dataclass(frozen=True, slots=True)\nclass ArmChange"
         ),
     },
+    f"{SERVICE}/store/codec.py": {'    "warm_up_ms": 0,': '    "half_life_ms": None,'},
     f"{SERVICE}/store/keys.py": {
         '_FEATURE_PARTS["warmth"] = lambda each: each.warm_up_ms > 0': "_REGISTRY_TAG = "
     },
@@ -81,6 +84,19 @@ def next_release(tmp_path_factory):
     protoc = [sys.executable, "-m", "grpc_tools.protoc", "-Iproto", "--python_out=client"]
     subprocess.run([*protoc, "banditd/v1/banditd.proto"], cwd=tree, check=True)
     return tree
+
+
+@pytest.fixture(scope="module")
+def shared_redis(tmp_path_factory):
+    """This module's own, since neither of its replicas can read what the working tree writes."""
+    with RedisServer(tmp_path_factory.mktemp("redis")) as redis:
+        yield redis
+
+
+@pytest.fixture(scope="module")
+def old(release, shared_redis):
+    with Server(shared_redis.url, env=code_from(release)) as server:
+        yield server
 
 
 @pytest.fixture(scope="module")
@@ -120,17 +136,16 @@ def check_the_release_refuses(old, name, stored):
             old.api.call(method, name=name)
     with refused("FAILED_PRECONDITION", reason="FORMAT_TOO_NEW"):
         old.api.select(name)
-    assert (definition(), before[0]) == (before, "2")
+    assert (definition(), before[0]) == (before, str(NEWEST_FORMAT))
 
 
-def test_an_experiment_stays_the_releases_until_it_uses_a_new_setting(
+def test_an_experiment_of_the_release_takes_a_new_setting(
     old, newer, run, name, stored, shared_redis
 ):
-    run("create", name, "a", "b")
+    old.api.create(name)
     decision = old.api.select(name, unit="u")
-    run("update", name, "--uniform-share", 0.5, "--auto-conclude")
-    assert old.api.get(name).uniform_share == 0.5
-    assert (len(stored()), stored()["meta"]["hash"]["format"]) == (9, "1")
+    run("create", name, "a", "b")
+    assert "warmth" not in stored()
 
     assert "warm up        30s" in run("update", name, "--warm-up", "30s").stdout
     check_the_release_refuses(old, name, stored)
@@ -146,7 +161,9 @@ def test_an_experiment_stays_the_releases_until_it_uses_a_new_setting(
     assert stored() == {}
 
 
-def test_going_back_to_the_default_keeps_the_newer_format(old, newer, run, name, stored):
+def test_a_key_that_is_no_longer_needed_is_deleted_with_its_experiment(
+    old, newer, run, name, stored
+):
     run("create", name, "a", "b", "--warm-up", "1s")
     assert "warmth" in stored()
     run("update", name, "--warm-up", "0s")

@@ -13,15 +13,17 @@ from tests.support.samples import run_samples
 from tests.support.server import Server, environment
 
 
+@pytest.mark.parametrize("client", ["its own client", "today's client"])
 @pytest.mark.parametrize(
-    ("page", "client"),
+    "page",
     [
-        ("docs/client.md", "its own client"),
-        ("docs/client.md", "today's client"),
-        ("docs/first-experiment.md", "today's client"),
+        "README.md",
+        *(f"docs/{page}.md" for page in ("api", "client", "concepts", "definitions", "http")),
+        *(f"docs/{page}.md" for page in ("first-experiment", "real-traffic", "segments")),
     ],
 )
 def test_the_releases_samples_run_against_this_service(release, tmp_path, page, client):
+    """The client includes the command line."""
     env = code_from(release if client == "its own client" else ROOT)
     with Server(None, "--data-dir", tmp_path / "data") as server:
         run_samples(release / page, server, tmp_path, env)
@@ -44,9 +46,7 @@ def surface(tree):
 def test_every_public_name_argument_and_flag_is_still_there(release):
     released = surface(release)
     assert {"Client create(uniform_share=)", "Policy KL_UCB = kl-ucb"} < released
-    # These two defaults now give way to an experiment's own rule, and so are unset.
-    corrected = {"--confidence None default 0.95", "--tolerance None default 0"}
-    assert released - surface(ROOT) == {f"banditd audit {flag}" for flag in corrected}
+    assert released - surface(ROOT) == set()
 
 
 def test_every_metric_is_still_there(release):

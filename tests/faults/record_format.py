@@ -12,6 +12,7 @@ import json
 import math
 import tempfile
 import time
+from functools import partial
 
 import grpc
 import pytest
@@ -86,6 +87,16 @@ def resume_upkeep(redis, *names):
     redis.client.zadd(_DUE, dict.fromkeys(names, 0))
 
 
+def let_upkeep_run(redis, names):
+    """Waits until each has been tidied, and any merge that was half done is finished."""
+    metas = [f"banditd:{{{name}}}:meta" for name in names]
+    before = [redis.client.hget(meta, "tidied") for meta in metas]
+    resume_upkeep(redis, *names)
+    for meta, tidied in zip(metas, before, strict=True):
+        wait_for(lambda m=meta, t=tidied: redis.client.hget(m, "tidied") != t, f"upkeep of {meta}")
+        wait_for(lambda m=meta: not redis.client.hexists(m, "merging"), f"the merge in {meta}")
+
+
 def answer_to(api, method, request):
     """Both are as JSON has them. An export is one list of events."""
     message = ParseDict(request, GetMessageClass(METHODS[method].input_type)())
@@ -116,9 +127,11 @@ class _Stage:
         self.now += seconds
         set_time(self.redis, self.now)
         self.restart()
-        # A lease is shorter than this, and the rest after a finished turn is longer.
+        # A lease is shorter than this, and the rest after a finished turn is longer, but for an
+        # experiment that waits to conclude by itself.
         soon_ms = 1000 * (self.now + 15)
-        wait_for(lambda: not self.redis.client.zcount(_DUE, 0, soon_ms), "upkeep")
+        due_soon = partial(self.redis.client.zrangebyscore, _DUE, 0, soon_ms)
+        wait_for(lambda: set(due_soon()) <= {"guarded"}, "upkeep")
 
     def restart(self):
         self.server.start()
