@@ -125,7 +125,7 @@ def test_every_mistake_is_named_and_nothing_is_applied(api, command, save, folde
     fixed = 'arms = ["a", "b"]\nmetrics = ["m"]\n'
     mistakes = {
         fixed
-        + 'reward_window = "2h"\nclip = true': "_window cannot change from 1d to 2h, and clip",
+        + 'reward_window = "2h"\nclip = true': "_window cannot change from 90d to 2h, and clip",
         fixed + 'segment_by = ["plan"]': "segment_by cannot change from unset to plan",
         'arms = ["a", "b"]': "metrics[m] cannot be removed",
         'arms = ["a", "b"]\nmetrics = [{ name = "m", max = 5 }]': "max was",

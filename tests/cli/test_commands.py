@@ -18,7 +18,13 @@ def test_an_experiment_runs_from_creation_to_deletion(run, name):
     flags = ["--policy", "kl-ucb", "--reward-min", -5, "--reward-window", "1.5h"]
     created = run("create", name, "a=1", MARKUP, "--payload", "a=1=x=y", *flags, "--json")
     assert (created["policy"], created["reward_window"]) == ("kl-ucb", 5400)
-    assert created["arms"][0] == {"name": "a=1", "payload": "x=y", "retired": False, "prior": None}
+    assert created["arms"][0] == {
+        "name": "a=1",
+        "payload": "x=y",
+        "retired": False,
+        "prior": None,
+        "retired_for": "",
+    }
 
     decision = run("select", name, "--unit", "ann", "--json")
     receipt = run("reward", name, -2.5, "--decision-id", decision["decision_id"], "--json")

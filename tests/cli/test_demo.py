@@ -22,7 +22,7 @@ def test_counts_give_the_arms_the_rates_and_the_traffic(tmp_path):
     file.write_text("test,arm,impressions,clicks\n1,[a],900,90\n1,b,600,300\n2,a,9,1\n2,b,9,2\n")
     assert "pick one, such as --test 1" in banditd("demo", "--counts", file, check=False).stderr
     shown = banditd("demo", "--counts", file, "--test", 1, "--policy", "imed").stdout
-    assert shown.startswith("'b' wins")
+    assert shown.startswith("Conclude the experiment on 'b'. 'b' wins")
     assert all(text in shown for text in ("[a]", "after 1,500 rounds"))
     assert re.search(r"an even split +450 +300 ", shown)
 

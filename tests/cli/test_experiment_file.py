@@ -35,6 +35,7 @@ def test_a_file_defines_an_experiment_however_it_was_saved(run, name, tmp_path, 
         "payload": '{"size": 2}',
         "retired": False,
         "prior": None,
+        "retired_for": "",
     }
     assert created["auto_conclude"]["min_duration"] == 7 * 86_400
     assert run("create", "--file", file, "--json") == created

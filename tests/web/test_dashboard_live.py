@@ -62,7 +62,7 @@ def test_an_open_page_follows_an_experiment_through_its_life(tab, server, api, n
     hurry_until(tab, "#regret", "once rewards arrive")
     expect(tab.get_by_text("Awaiting rewards")).to_have_count(3)
     expect(tab.locator("#totals").get_by_text("Unknown")).to_have_count(2)
-    expect(tab.locator("#arms")).to_contain_text("there is none during the first window")
+    expect(tab.locator("#arms")).to_contain_text("There is no lift to show yet")
     assert set(traces(tab, "share")) == set("abc")
     assert_fits_every_screen(tab)
 
