@@ -38,7 +38,7 @@ def test_an_arm_whose_sales_come_back_is_retired_and_never_wins(site, settings):
     experiment = site.api.get("test")
     assert [arm.retired for arm in experiment.arms] == [False, True]
     assert {each.arm for each in site.select("test", site.newcomers(100))} == {"a"}
-    change = site.api.call("ListChanges", name="test").changes[0]
+    change = site.api.call("ListChanges", name="test").changes[-1]
     assert change.kind == pb.CHANGE_KIND_ARM_RETIRED
     assert "refunds" in str(change)
 

@@ -31,7 +31,7 @@ def test_a_late_prompt_that_is_best_leads_the_verdict_and_wins_under_top_two(sit
     site.api.call("AddArm", name="test", arm={"name": "f"})
     *_, audits = site.run(6, 5000, judge(site))
     assert audits["test"].winner == "f"
-    assert audits["test"].verdict.startswith('Conclude the experiment on "f".')
+    assert audits["test"].verdict.startswith("Conclude the experiment on 'f'.")
 
 
 def test_a_late_prompt_that_is_best_leads_the_verdict_under_the_default_policy(site):
@@ -42,8 +42,8 @@ def test_a_late_prompt_that_is_best_leads_the_verdict_under_the_default_policy(s
     audit = audits["test"]
     assert audit.leader == "f"
     assert audit.arms[-1].lift.lower > 0
-    assert '"f"' in audit.verdict
-    assert not any(f'"{arm}"' in audit.verdict for arm in "bcde")
+    assert "'f'" in audit.verdict
+    assert not any(repr(arm) in audit.verdict for arm in "bcde")
 
 
 def test_sampled_scores_without_ignore_missing_get_a_hint_and_no_absurd_forecast(site):
