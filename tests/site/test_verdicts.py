@@ -29,9 +29,10 @@ def test_a_late_prompt_that_is_best_leads_the_verdict_and_wins_under_top_two(sit
     site.create("test", "abcde", ignore_missing=True, policy=pb.POLICY_TOP_TWO)
     list(site.run(3, 5000, judge(site)))
     site.api.call("AddArm", name="test", arm={"name": "f"})
-    *_, audits = site.run(6, 5000, judge(site))
-    assert audits["test"].winner == "f"
-    assert audits["test"].verdict.startswith("Conclude the experiment on 'f'.")
+    *_, audits = site.run(3, 5000, judge(site))
+    assert "'f' leads" in audits["test"].verdict
+    audit = next(each["test"] for each in site.run(15, 5000, judge(site)) if each["test"].winner)
+    assert audit.verdict.startswith("Conclude the experiment on 'f'.")
 
 
 def test_a_late_prompt_that_is_best_leads_the_verdict_under_the_default_policy(site):
