@@ -3,13 +3,15 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 
-from banditd_service.domain.audit import AuditOptions
+from banditd_service.domain.audit import AuditOptions, WarningKind
 from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.history import Bucket, Cells, Snapshot, Tallies
+from banditd_service.domain.limits import DAY_MS
 from banditd_service.stats import policies
 from banditd_service.stats.audit.findings import audit
 from banditd_service.stats.audit.winner import NOBODY
@@ -19,9 +21,12 @@ from tests.stats.snapshots import HOUR_MS, no_extras
 PULLS, REPORTS, SUMS, SQUARES, LATE_REPORTS, LATE_SUMS, LATE_SQUARES = COLUMNS = range(7)
 LOOK_HOURS = 3
 
-# No interval is narrower than three standard errors, so a look at which the best arm leads the
-# worst by fewer than this many needs no audit.
+# No interval is narrower than three standard errors, so a look needs no audit unless some arm
+# leads every other by this many.
 _WORTH_AN_AUDIT = 2.5
+# A run whose winner a reversal has held back at this many looks in a row gets only one look in as
+# many, for as long as that lasts.
+_LOOKS_A_DAY = 24 // LOOK_HOURS
 
 
 class Look(NamedTuple):
@@ -44,28 +49,42 @@ class Results(NamedTuple):
 
 def first_winners(of: Experiment, looks: Iterable[Look], runs: int) -> Results:
     results = Results(np.full(runs, NOBODY), *np.full((2, runs), np.inf))
-    for look in looks:
-        undecided = np.flatnonzero(results.winner == NOBODY)
-        if not len(undecided):
-            break
-        counted = look.counts[: SQUARES + 1, undecided, : look.counted]
-        for run in undecided[_widest_lead(counted[..., 0] + counted[..., 1]) > _WORTH_AN_AUDIT]:
+    reversals = np.zeros(runs, int)
+    for number, look in enumerate(looks):
+        is_due = (reversals < _LOOKS_A_DAY) | (number % _LOOKS_A_DAY == 0)
+        due = np.flatnonzero((results.winner == NOBODY) & is_due)
+        counted = look.counts[: SQUARES + 1, due, : look.counted]
+        for run in due[_lead(counted[..., 0] + counted[..., 1]) > _WORTH_AN_AUDIT]:
             state = _snapshot(of, look, run)
-            if winner := audit(state, AuditOptions()).winner:
-                results.winner[run], results.decisions[run] = of.arm_index[winner], state.last_round
-                results.day[run] = state.now_ms / HOUR_MS / 24
+            result = audit(state, AuditOptions())
+            is_reversed = any(each.kind is WarningKind.REVERSAL for each in result.warnings)
+            reversals[run] = (reversals[run] + 1) * is_reversed
+            if result.winner:
+                results.winner[run] = of.arm_index[result.winner]
+                results.day[run], results.decisions[run] = state.now_ms / DAY_MS, state.last_round
+        if NOBODY not in results.winner:
+            break
     return results
 
 
-def _widest_lead(counts):
-    """By run, in standard errors. Each arm is set against all that shared its buckets."""
-    pulls, _, sums, squares = counts
-    shares = pulls / np.maximum(pulls.sum(axis=2, keepdims=True), 1)
-    excess = (sums - shares * sums.sum(axis=2, keepdims=True)).sum(axis=1)
-    n = np.maximum(pulls.sum(axis=(1, 2)), 1)
-    variance = squares.sum(axis=(1, 2)) / n - (sums.sum(axis=(1, 2)) / n) ** 2
-    noise = np.sqrt(variance[:, np.newaxis] * (pulls * (1 - shares)).sum(axis=1))
-    return (np.abs(excess) / np.maximum(noise, 1e-9)).max(axis=1)
+def _lead(counts):
+    """By run, the standard errors by which some arm leads every other, within buckets or in all."""
+    totals = counts.sum(axis=2, keepdims=True)
+    n = np.maximum(totals[PULLS], 1)
+    variance = (totals[SQUARES] - totals[SUMS] ** 2 / n).sum(axis=(1, 2)) / n.sum(axis=(1, 2))
+
+    def errors(table, pair):
+        (own, its), (own_sum, its_sum) = np.moveaxis(table[[PULLS, SUMS]][..., pair], -1, 1)
+        both = np.maximum(own + its, 1)
+        noise = np.sqrt(variance * (own * its / both).sum(axis=1))
+        return ((own_sum * its - its_sum * own) / both).sum(axis=1) / np.maximum(noise, 1e-9)
+
+    arms = counts.shape[-1]
+    leads = np.full((arms, arms, len(variance)), np.inf)
+    for first, second in combinations(range(arms), 2):
+        each = np.array([errors(table, [first, second]) for table in (counts, totals)])
+        leads[first, second], leads[second, first] = each.max(axis=0), -each.min(axis=0)
+    return leads.min(axis=1).max(axis=0)
 
 
 def _snapshot(of, look, run):
