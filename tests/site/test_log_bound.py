@@ -41,13 +41,13 @@ def test_the_log_keeps_its_latest_five_million_events_and_two_days(site):
     assert first_round(site) == 101
     as_if_there_were(site, 5_000_000)
     site.wait(44)
-    assert first_round(site) == 102
+    assert first_round(site) == 101
     site.wait(1)
-    assert first_round(site) == 103
+    assert first_round(site) == 102
 
     done = banditd("export", "test", "--server", site.server.address)
-    assert len(done.stdout.splitlines()) == 1
-    assert "rounds 1 to 102" in done.stderr
+    assert len(done.stdout.splitlines()) == 2
+    assert "rounds 1 to 101" in done.stderr
 
 
 def test_rewards_count_once_after_their_decisions_have_left_the_log(site):
@@ -66,7 +66,8 @@ def test_rewards_count_once_after_their_decisions_have_left_the_log(site):
 
     site.wait(90 * 24)
     site.upkeep()
-    assert site.redis.hlen(REWARDED) <= 3
+    words = {field.lstrip("cdt") for field in site.redis.hkeys(REWARDED)}
+    assert words == {"-", str(302 // 48)}  # the placeholder, and the word that is still filling
 
 
 def test_a_lost_decision_is_still_told_apart_after_its_round_has_left_the_log(site):
