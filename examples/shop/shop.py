@@ -2,7 +2,6 @@
 
 import os
 import secrets
-from datetime import timedelta
 
 from flask import Flask, make_response, render_template_string, request
 
@@ -19,10 +18,8 @@ PAGE = """<!doctype html>
 """
 PRICES = {"clay": 29.99, "glass": 45.00, "iron": 120.00}
 SOLD_OUT = os.environ.get("SOLD_OUT", "").split()
-# Among buyers only, so that no teapot is blamed for selling more: an order adds 0, a refund 1.
-REFUND = Metric(
-    "refund", aggregation="sum", ignore_missing=True, lower_is_better=True, guardrail=True
-)
+# Among buyers only, so that no teapot is blamed for selling more.
+REFUND = Metric("refund", per_reward=True, lower_is_better=True, guardrail=True)
 
 app = Flask(__name__)
 bandit = Client(os.environ.get("BANDITD_SERVER", "localhost:50051"))
@@ -37,7 +34,6 @@ def setup():
         policy="top-two",
         reward_max=499,
         aggregation="sum",
-        reward_window=timedelta(days=14),  # long enough for refunds
         metrics=[REFUND],
     )
 
@@ -67,7 +63,6 @@ def buy():
     if not (price and order):
         return "That is no order.", 400
     bandit.report_unit_later("teapot", visitor(), price, event_id=order)
-    bandit.report_unit_later("teapot", visitor(), 0, metric="refund", event_id=order)
     return "Thank you!"
 
 

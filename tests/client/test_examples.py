@@ -98,8 +98,8 @@ def test_the_shop_sums_each_order_once_skips_what_is_sold_out_and_counts_refunds
     assert (totals[0].pulls, sum(arm.pulls for arm in totals)) == (0, 20)
     assert sum(arm.observations for arm in totals) == 8
     assert sum(arm.reward_sum for arm in totals) == spent
-    refunds = [metric for arm in totals for metric in arm.metrics]
-    assert (sum(m.sum for m in refunds), sum(m.observations for m in refunds)) == (1, 8)
+    refunds = [arm.metrics[0].mean * arm.observations for arm in bandit.audit("teapot").arms]
+    assert sum(refunds) == pytest.approx(1)  # of the eight buyers
 
 
 def test_the_shop_sells_while_banditd_is_down(tmp_path):

@@ -1,6 +1,7 @@
 """What an experiment keeps in Redis, and for how long."""
 
 import random
+from itertools import combinations
 
 import pytest
 
@@ -207,6 +208,27 @@ def test_a_group_passes_to_other_exclusions_only_after_an_hour(api, shared_redis
         shared_redis.client.hset(key("meta"), mapping=leases)
         api.select(name, exclude_arms=[excluded])
         assert (max(kinds()) // 2 == UNMATCHED) == (minutes_ago < 60)
+
+
+def test_many_sets_of_exclusions_are_told_apart_until_the_cells_are_many(
+    api, shared_redis, name, key
+):
+    def groups_of(sets):
+        shared_redis.client.hset(key("meta"), "bucket_end", 0)
+        first = api.select(name).round
+        for excluded in sets:
+            api.select(name, exclude_arms=excluded)
+        cells = shared_redis.client.hscan_iter(key("cells"), f"{first} *", 10_000)
+        return {int(field.split()[2]) // 2 for field, _ in cells} - {0}
+
+    api.create(name, "abcdefghij")
+    assert len(groups_of(combinations("abcdefghij", 2)) - {UNMATCHED}) == 45
+    filler = {f"0 {arm} 0": "0 0 0 0" for arm in range(200_000)}
+    shared_redis.client.hset(key("cells"), mapping=filler)
+    groups = groups_of(combinations("abcdefghij", 3))
+    assert UNMATCHED in groups
+    assert len(groups) <= 5
+    api.call("DeleteExperiment", name=name)
 
 
 def spread_over_hours(client, key):

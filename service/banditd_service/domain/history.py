@@ -298,9 +298,8 @@ def bucket_budget(experiment: Experiment) -> int:
 
 
 def group_budget(experiment: Experiment) -> int:
-    """How many sets of exclusions are told apart within one period."""
-    unsettled = experiment.reward_window_ms // widest_unsettled_ms(experiment)
-    cells = max(bucket_budget(experiment), unsettled) * len(experiment.arms)
+    """How many sets of exclusions are told apart within one period, while the cells are few."""
+    cells = bucket_budget(experiment) * len(experiment.arms)
     affordable = _CELLS_TO_AIM_FOR // (cells * len(experiment.measures))
     return min(_MOST_GROUPS, max(_FEWEST_GROUPS, affordable))
 

@@ -9,16 +9,20 @@ local protocol = require('protocol')
 local format = string.format
 
 local GROUPS_TRIED, WORK_PER_SET = 8, 30
+-- A long window keeps the cells of every hour, so with this many there are only a few groups.
+local MANY_CELLS, FEW_GROUPS = 200000, 4
 
 -- Takes the context of serve.lua. Returns a function from an item to its unit, if it has one, and
 -- {arms, a set of them; listed, as text; stand_in, the arm to give without a pull; group()}.
 return function(context)
   local settings, known = context.settings, {}
+  local has_room = redis.call('HLEN', context.key.cells) < MANY_CELLS
+  local groups = has_room and settings.groups or FEW_GROUPS
 
   local function group_for(set)
     local free
-    for i = 0, math.min(GROUPS_TRIED, settings.groups) - 1 do
-      local group = protocol.FIRST_GROUP + (set + i) % settings.groups
+    for i = 0, math.min(GROUPS_TRIED, groups) - 1 do
+      local group = protocol.FIRST_GROUP + (set + i) % groups
       local lease = experiment.get(context, 'meta', format(protocol.GROUP_FIELD, group))
       local used, its_set = protocol.read('meta', protocol.READ_TIMED, lease or '0 0')
       if tonumber(its_set) == set then return group end
