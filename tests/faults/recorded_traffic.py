@@ -5,6 +5,7 @@ import time
 from datetime import UTC, datetime
 
 from banditd.v1 import banditd_pb2 as pb
+from tests.support.api import responses
 
 NAMES = (
     "shop",
@@ -24,6 +25,7 @@ _MINUTE, _HOUR, _DAY, _YEAR = 60, 3600, 86_400, 365 * 86_400
 # With these, no window closes and no log is due for trimming within minutes of the end.
 _STEP = 50 * _MINUTE
 _BRIEF = {"reward_window": {"seconds": _HOUR}, "log_retention": {"seconds": 20 * _MINUTE}}
+_LONG_STEP = 70 * _MINUTE  # so that two buckets merge into one of over an hour
 _STEPS_TO_FOLD = 100  # each makes a bucket, and folding starts at the 97th
 
 _random = random.Random(2)
@@ -38,7 +40,7 @@ def play(stage):
     for step in range(_STEPS_TO_FOLD):
         for each in long_lived:
             each.send(step)
-        stage.let_pass(_STEP)
+        stage.let_pass(_LONG_STEP)
     for metric in ("", "refunds"):
         stage.api.report("shop", long_ago, 1, metric=metric)  # late
     _play_feed(stage)
@@ -171,12 +173,12 @@ def _play_catalogue(stage):
     window = {"seconds": 90 * _DAY}
     stage.api.create("catalogue", arms, uniform_share=1, reward_window=window)
     stage.hold_upkeep("catalogue")
-    for _ in range(32):
-        first, *_ = stage.api.select_many("catalogue", 5)
+    for arm in arms[:32]:  # each round of this has a bucket to itself
+        selects = [{"experiment": "catalogue"}] * 5
+        selects.append({"experiment": "catalogue", "exclude_arms": [arm]})
+        first, *_ = responses(stage.api.call("Batch", selects=selects).selects)
         stage.api.report("catalogue", first, 1)
-        time.sleep(0.3)  # for another bucket
-    for arm in arms[:6]:
-        _serve(stage, "catalogue", 2, exclude_arms=[arm])
+        time.sleep(0.3)
     while True:
         yield first
         _serve(stage, "catalogue", 1)
@@ -187,7 +189,7 @@ def _play_catalogue_of_late(stage):
     api, later = stage.api, stage.die_within_a_merge("catalogue")
     events = api.export("catalogue")
     rewarded = {each.reward.round for each in events}
-    bucket = [each.decision for each in events if later <= each.decision.round < later + 5]
+    bucket = [each.decision for each in events if later <= each.decision.round < later + 6]
     pending = [each for each in bucket if each.round not in rewarded and int(each.arm) > 50]
     assert api.cancel("catalogue", pending[0])
     api.report("catalogue", pending[1], 1)
