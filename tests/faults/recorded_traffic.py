@@ -190,7 +190,8 @@ def _play_catalogue_of_late(stage):
     events = api.export("catalogue")
     rewarded = {each.reward.round for each in events}
     bucket = [each.decision for each in events if later <= each.decision.round < later + 6]
-    pending = [each for each in bucket if each.round not in rewarded and int(each.arm) > 50]
+    pending = [each for each in bucket if each.round not in rewarded]
+    pending.sort(key=lambda each: -int(each.arm))  # cells move in the order of their arms
     assert api.cancel("catalogue", pending[0])
     api.report("catalogue", pending[1], 1)
 

@@ -12,7 +12,15 @@ from google.protobuf.json_format import MessageToDict
 
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service.store.codec import NEWEST_FORMAT
-from tests.faults.record_format import answer_to, dump, held, load, set_time
+from tests.faults.record_format import (
+    answer_to,
+    dump,
+    held,
+    hold_upkeep,
+    let_upkeep_run,
+    load,
+    set_time,
+)
 from tests.support.api import refused
 from tests.support.redis_server import RedisServer, need
 from tests.support.server import Server, verified
@@ -70,14 +78,22 @@ def recording(request):
     return json.loads(request.param.read_text("utf-8"))
 
 
+def names_in(recording):
+    return sorted({request["name"] for _, request, _ in recording["reads"]})
+
+
 @contextmanager
-def opened(recording, folder, seconds_later):
-    """A replica on the recorded keys. Its Redis goes by the recording's time, not by the date."""
+def opened(recording, folder, seconds_later=0):
+    """A Redis with the recorded keys, and a replica whose upkeep has yet to touch them.
+
+    That Redis goes by the recording's time, not by the date.
+    """
     with RedisServer(folder).with_own_clock() as redis:
         load(redis.client, recording["keys"])
+        hold_upkeep(redis, *names_in(recording))
         set_time(redis, recording["time"] + seconds_later)
         with Server(redis.url) as server:
-            yield server
+            yield redis, server
 
 
 def check_answers(api, calls):
@@ -88,33 +104,116 @@ def check_answers(api, calls):
 def check_that_each_serves_on(server):
     for experiment in server.api.call("ListExperiments").experiments:
         api, name = server.api, experiment.name
-        if experiment.state == pb.STATE_CONCLUDED:
+        if experiment.state != pb.STATE_RUNNING:
             api.call("ResumeExperiment", name=name, reopen=True)
         last_round = verified(server, name)["last_round"]
-        decisions = api.select_many(name, 10, context={"device": "phone", "land": "new"})
+        decisions = api.select_many(name, 10, context={"device": "phone", "town": "new"})
         reports = api.report_many(name, [(each, 1) for each in decisions])
         assert [each.outcome for each in reports] == [pb.OUTCOME_RECORDED] * 10
         assert verified(server, name)["last_round"] == decisions[-1].round == last_round + 10
 
 
+def check_that_the_buckets_add_up(api, name):
+    """The timeline is drawn from the buckets' cells, and the arms' pulls are counted apart."""
+    audit = api.audit(name, include_timeline=True)
+    last, pulls = audit.timeline[-1], {arm.name: arm.pulls for arm in audit.arms}
+    assert last.rounds == audit.rounds
+    assert dict(last.pulls).items() <= pulls.items()
+
+
 def test_a_later_format_opens_whole_and_serves_on(recording, tmp_path):
-    with opened(recording, tmp_path, seconds_later=0) as server:
+    with opened(recording, tmp_path) as (_, server):
         listed = server.api.call("ListExperiments").experiments
-        assert {each.name for each in listed} == {call[1]["name"] for call in recording["reads"]}
+        assert [each.name for each in listed] == names_in(recording)
         check_answers(server.api, recording["reads"])
+        for name in names_in(recording):
+            check_that_the_buckets_add_up(server.api, name)
         check_answers(server.api, recording["writes"])
         check_that_each_serves_on(server)
 
 
+def test_upkeep_takes_over_a_later_format_and_changes_no_fact(recording, tmp_path):
+    with opened(recording, tmp_path) as (redis, server):
+        let_upkeep_run(redis, names_in(recording))
+        check_answers(server.api, recording["reads"])
+        for name in names_in(recording):
+            check_that_the_buckets_add_up(server.api, name)
+        check_that_each_serves_on(server)
+
+
+def test_every_logged_decision_of_a_later_format_takes_a_report_as_its_past_demands(
+    recording, tmp_path
+):
+    met = set()
+    with opened(recording, tmp_path) as (_, server):
+        for name in names_in(recording):
+            api, experiment = server.api, server.api.get(name)
+            events, expected = api.export(name), api.totals(name)
+            cancelled = {each.cancel.round for each in events}
+            earned = {each.reward.round: each.reward.reward for each in events}
+            is_summed = experiment.aggregation == pb.AGGREGATION_SUM
+            closed_until = recording["time"] - experiment.reward_window.seconds
+            for event in (each for each in events if each.HasField("decision")):
+                decision, before = event.decision, earned.get(event.decision.round)
+                outcome = api.report(name, decision, 0.75).outcome
+                if decision.round in cancelled:
+                    assert outcome == pb.OUTCOME_IGNORED
+                elif event.time.seconds < closed_until:
+                    assert outcome == pb.OUTCOME_LATE
+                elif before is None or is_summed:
+                    assert outcome == pb.OUTCOME_RECORDED
+                elif before != experiment.default_reward:  # which a later report may replace
+                    assert outcome == pb.OUTCOME_DUPLICATE
+                met.add(outcome)
+                if outcome == pb.OUTCOME_RECORDED:
+                    pulls, observations, total = expected[decision.arm]
+                    worth = 0.75
+                    if is_summed and before:
+                        worth = min(before + worth, experiment.reward_max)
+                    total += worth - (before or 0)
+                    expected[decision.arm] = pulls, observations + (before is None), total
+            assert api.totals(name) == {arm: pytest.approx(each) for arm, each in expected.items()}
+            assert verified(server, name)["ok"]
+    assert met >= {pb.OUTCOME_RECORDED, pb.OUTCOME_DUPLICATE, pb.OUTCOME_IGNORED}
+
+
+def test_a_request_that_an_earlier_release_answered_is_refused_and_counts_once(recording, tmp_path):
+    with opened(recording, tmp_path) as (_, server):
+        for method, request in recording["remembered"]:
+            if method == "Batch":
+                results = answer_to(server.api, method, request)["selects"]
+                assert {each["error"]["reason"] for each in results} == {"REQUEST_ID_REUSED"}
+            else:
+                with refused("INVALID_ARGUMENT", reason="REQUEST_ID_REUSED"):
+                    answer_to(server.api, method, request)
+        check_answers(server.api, recording["reads"])
+
+
+def test_what_the_second_format_folded_or_split_by_segment_is_still_evidence(tmp_path):
+    """There the control earns about half as much as the other arm, and the log has lost nearly
+    all of that traffic."""
+    with opened(json.loads(LATER[0].read_text("utf-8")), tmp_path) as (_, server):
+        control, other = server.api.audit("shop").arms
+        assert 0 < other.difference.lower < other.mean - control.mean < other.difference.upper
+
+        towns = server.api.audit("towns")
+        assert pb.WARNING_KIND_TOO_MANY_VALUES in {each.kind for each in towns.warnings}
+        commonest = towns.segments[:2]
+        assert {each.value for each in commonest} == {"town 0", "(other)"}
+        assert all(each.arms[1].HasField("difference") for each in commonest)
+
+
 def test_a_later_format_keeps_its_history_and_totals_once_all_else_has_expired(recording, tmp_path):
-    with opened(recording, tmp_path, seconds_later=5 * YEAR) as server:
+    with opened(recording, tmp_path, seconds_later=5 * YEAR) as (redis, server):
         api = server.api
-        check_answers(api, [call for call in recording["reads"] if call[0] == "ListChanges"])
+        let_upkeep_run(redis, names_in(recording))
+        check_answers(api, [call for call in recording["reads"] if call[0] != "ExportLog"])
         for method, request, answer in recording["reads"]:
             if method == "ExportLog":
                 wait_until_trimmed(api, request["name"])
                 totals = {"totals": answer["events"][-1]["totals"]}
                 check_answers(api, [(method, request, {"events": [{}, totals]})])
+                check_that_the_buckets_add_up(api, request["name"])
         check_that_each_serves_on(server)
 
 
