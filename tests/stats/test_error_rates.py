@@ -69,7 +69,7 @@ def test_rewards_that_come_over_days(shop, best, day, split):
         assert results.share_won_by(best) >= 0.61 / SLACK
 
 
-@cases("split", SPLITS)
+@cases("split", SPLITS if IS_THOROUGH else {"ucb1": {}})  # where it is hardest to tell
 @cases(
     ("shop", "best"),
     {

@@ -73,6 +73,13 @@ def test_a_ratio_that_changes_unless_the_leader_leads_on_each_side(before, after
     assert outcome(snapshot(experiment(2), hours)) == expected
 
 
+@pytest.mark.parametrize(("hours_after", "expected"), [(5, held("reversal", "a0")), (13, WINS)])
+def test_a_fainter_change_holds_a_winner_back_while_it_is_near_the_middle(hours_after, expected):
+    # The ratio moves by between three and four standard errors.
+    hours = [Hour([1000] * 2, [50, 50])] * 4 + [Hour([1000] * 2, [31, 50])] * hours_after
+    assert outcome(snapshot(experiment(2), hours)) == expected
+
+
 def test_older_decisions_that_have_had_longer_are_neither_drift_nor_a_reversal():
     # One arm sells at once, and most of the other's sales come over the days that follow.
     age = np.arange(TWO_WEEKS * 2)[::-1, np.newaxis]

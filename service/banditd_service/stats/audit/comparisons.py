@@ -142,7 +142,7 @@ class Comparisons:
     @cached_property
     def means(self) -> Floats:
         """The arm's above the rival's, over the periods in which both were given."""
-        means: Floats = self.sums[_X] / self._weight
+        means: Floats = self.sums[_X] / self.weight
         return means
 
     @cached_property
@@ -162,12 +162,12 @@ class Comparisons:
 
     @cached_property
     def standard_error(self) -> Floats:
-        return np.where(self.is_known, np.sqrt(self._variances.sum(axis=0)) / self._weight, np.inf)
+        return np.where(self.is_known, np.sqrt(self._variances.sum(axis=0)) / self.weight, np.inf)
 
     @cached_property
     def boundary(self) -> Floats:
         """How many standard errors an interval reaches, to hold however often it is read."""
-        return self._boundary(self._weight)
+        return self._boundary(self.weight)
 
     def excess(self, share: Floats | float = 0.0) -> Floats:
         """In standard errors, how far the arm's mean is above the rival's plus this share of it."""
@@ -187,7 +187,7 @@ class Comparisons:
         with np.errstate(all="ignore"):
             # Weights under which the two arms would cancel out on either side, if nothing changed.
             weights = np.where(is_ratio, sides.sum(axis=0)[::-1] / sides.sum(axis=(0, 1)), 0.5)
-            size = np.where(is_ratio, sides.sum(axis=1), [self._weight, later._weight])
+            size = np.where(is_ratio, sides.sum(axis=1), [self.weight, later.weight])
             gaps = (weights[0] * sides[:, 0] - weights[1] * sides[:, 1]) / size
             noise = (weights**2 * [self._variances, later._variances]).sum(axis=1) / size**2
             shift = np.abs(gaps[0] - gaps[1]) / np.sqrt(noise.sum(axis=0))
@@ -210,12 +210,12 @@ class Comparisons:
 
     def weight_missing(self, tolerance: float) -> Floats:
         """How much more W would lift each lower end above −tolerance, at the same estimates."""
-        weights = self._weight * _GROWTH[:, np.newaxis]
+        weights = self.weight * _GROWTH[:, np.newaxis]
         reach = self._boundary(weights) * self.standard_error / np.sqrt(_GROWTH[:, np.newaxis])
         missing: Floats = np.where(self.difference - reach > -tolerance, weights, np.inf).min(
             axis=0
         )
-        return missing - self._weight
+        return missing - self.weight
 
     def least(self, values: Floats, active: Mask) -> Floats:
         """Each arm's least value against the active arms that it is paired with."""
@@ -225,7 +225,7 @@ class Comparisons:
         return least
 
     @cached_property
-    def _weight(self) -> Floats:
+    def weight(self) -> Floats:
         weight: Floats = np.maximum(self.sums[_W], _LEAST_WEIGHT)
         return weight
 
@@ -233,13 +233,13 @@ class Comparisons:
     def _variances(self) -> Floats:
         """The variance of each arm's X. A pooled floor keeps a rare arm from seeming exact."""
         sums, mean = self.sums, self.difference
-        variances: Floats = np.maximum(sums[_V], sums[_P] * sums[_A] / self._weight)
+        variances: Floats = np.maximum(sums[_V], sums[_P] * sums[_A] / self.weight)
         if self.is_randomized:
             return variances
         # If the level jumps within a period, a policy may give one arm before the jump and the
         # other after it. That period then stands out, and the periods' own scatter takes over.
         scatter = sums[_WWDD] - 2 * mean * sums[_WWD] + mean**2 * sums[_WW]
-        freedom = 1 - sums[_WW] / self._weight**2  # for Bessel's correction
+        freedom = 1 - sums[_WW] / self.weight**2  # for Bessel's correction
         scatter /= np.maximum(freedom, _LEAST_FREEDOM)
         by_chance = _SCATTER_BY_CHANCE * np.where(self.is_known, variances.sum(axis=0), np.inf)
         variances *= np.maximum(scatter / by_chance, 1)

@@ -16,6 +16,7 @@ from banditd_service.stats.audit.winner import NOBODY
 _CLEAR_FALL = 5
 _LIKELY = 2
 
+_CENTRAL = 1 / 4  # of the weight, on each side of a split
 _ENOUGH_IN_FIRST_HOUR = 1 / 3  # of the reports
 
 
@@ -37,9 +38,9 @@ def find_reversal(contest: Contest, first_hour: Snapshot) -> Reversal | None:
         prompt = replace(counted, snapshot=first_hour)
     early, every = (_above_default(each) for each in (first_hour, snapshot))
     fairest = prompt if early >= _ENOUGH_IN_FIRST_HOUR * every else counted
-    return _shifted(fairest, counted, leader, rivals) or _fallen_alone(
-        prompt, leader, rivals, is_winner=contest.proven != NOBODY
-    )
+    is_winner = contest.proven != NOBODY
+    shifted = _shifted(fairest, counted, leader, rivals, is_winner=is_winner)
+    return shifted or _fallen_alone(prompt, leader, rivals, is_winner=is_winner)
 
 
 def _above_default(snapshot: Snapshot) -> float:
@@ -47,12 +48,20 @@ def _above_default(snapshot: Snapshot) -> float:
     return abs(float(sums - observations * snapshot.experiment.rewards.default))
 
 
-def _shifted(periods: Periods, counted: Periods, leader: int, rivals: Ints) -> Reversal | None:
-    """The clearest change in the leader's ratio to a rival, unless it leads before and after."""
+def _shifted(
+    periods: Periods, counted: Periods, leader: int, rivals: Ints, *, is_winner: bool
+) -> Reversal | None:
+    """The clearest change in the leader's ratio to a rival, unless it leads before and after.
+
+    Lost reports can make a winner before the change is clear. So for a winner, one standard error
+    less will do near the middle of the evidence, where a fluke does not stay for long.
+    """
     found, clear = [], clear_among(len(rivals))
     for before, after in periods.splits(leader, rivals):
-        shifts = before.shift_to(after)
-        for column in np.flatnonzero(shifts.max(axis=0) > clear):
+        shifts, weights = before.shift_to(after), np.array([before.weight, after.weight])
+        is_central = weights.min(axis=0) >= _CENTRAL * weights.sum(axis=0)
+        shifts *= shifts > clear - (is_winner & is_central)
+        for column in np.flatnonzero(shifts.any(axis=0)):
             at, rival = int(shifts[:, column].argmax()), int(before.rival[column])
             was, now = before.means[:, at, column], after.means[:, at, column]
             moves = (now - was) / np.maximum(np.abs(now) + np.abs(was), np.finfo(float).tiny)
