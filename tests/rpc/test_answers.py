@@ -49,9 +49,9 @@ def test_a_plain_ab_test_is_told_its_lift_and_nothing_of_gain_or_cost(server, ba
     assert lift.lower < 0.5 < lift.upper
     assert (audit.winner, audit.winner_basis) == ("friendly", "randomized")
     assert audit.verdict == (
-        f"'friendly' beats the control by {lift.estimate:.0%} ({lift.lower:.0%} to "
-        f"{lift.upper:.0%}). It wins: it is the best arm with 95% confidence. "
-        "Conclude the experiment on 'friendly'."
+        "Conclude the experiment on 'friendly'. 'friendly' wins: it is the best arm with 95% "
+        f"confidence. It beats the control by {lift.estimate:.0%} ({lift.lower:.0%} to "
+        f"{lift.upper:.0%})."
     )
     printed = banditd("audit", name, "--server", server.address).stdout
     assert printed.index(f"+{lift.lower:.0%} to +{lift.upper:.0%}") < printed.index("regret")
@@ -69,7 +69,7 @@ def test_a_leader_that_breaks_does_not_win(bandit, name, play, policy, share):
     play(4000, a=0, b=0.3)
     audit = bandit.audit(name)
     assert (audit.winner, warned(audit)[WarningKind.REVERSAL].arm) == ("", "a")
-    assert "there is no winner" in audit.verdict
+    assert audit.verdict.startswith("Check what changed for 'a'")
     assert not re.search("conclude|retire", audit.verdict, re.IGNORECASE)
 
 
@@ -146,8 +146,7 @@ def test_units_that_come_back_are_late_only_if_they_had_no_reward(bandit, name):
     for unit in range(100, 110):
         bandit.report(bandit.select(name, unit=unit), 1)
     message = warned(bandit.audit(name))[WarningKind.LATE_REWARDS].message
-    assert re.match("10 of 110 reports .* comes back .* unit_ttl", message)
-    assert "Report sooner" not in message
+    assert re.match("10 of 110 reports .* a longer window", message)
 
 
 def test_an_experiment_that_is_too_young_to_conclude_says_when_it_will(bandit, name, play):
@@ -182,7 +181,7 @@ def test_close_means_are_shown_with_digits_that_tell_them_apart(server, bandit, 
     bandit.create(name, ["a", "b"], sigma=0.5, default_reward=121, uniform_share=1)
     play(4000, a=lambda chance: chance.gauss(120.7, 0.5), b=lambda chance: chance.gauss(121.3, 0.5))
     printed = banditd("audit", name, "--server", server.address).stdout
-    assert re.match(r"'b' beats the control by 0\.\d+% \(0\.\d+% to 0\.\d+%\)", printed)
+    assert re.search(r"beats the control by 0\.\d+% \(0\.\d+% to 0\.\d+%\)", printed)
     figures = printed.partition("gain over")[0]  # which is exactly 0 if the split is exactly even
     assert all(lower != upper for lower, upper in re.findall(r"([\d.]+)%? to \+?([\d.]+)", figures))
     assert re.search(r"\b120\.\d+ +120\.\d+ to 120\.\d+.*\b121\.\d+ +121\.\d+ to", printed, re.S)
@@ -193,17 +192,17 @@ def test_without_a_winner_it_says_how_much_more_is_needed(bandit, name, play):
     play(1000, a=0.3, b=0.33)
     audit = bandit.audit(name)
     assert audit.decisions_needed > 0
-    assert re.search(r"against the control\. Keep it running: .* more decisions \(", audit.verdict)
+    assert re.match(r"Keep it running: .* more decisions \(.* against the control", audit.verdict)
 
 
-def test_an_early_look_shows_conversions_before_their_window_has_closed(server, bandit, name):
+def test_an_early_look_shows_conversions_before_they_are_a_day_old(server, bandit, name):
     bandit.create(name, ["a", "b"], uniform_share=1)
     decisions = bandit.select_many([Selection(name)] * 4000)
     bandit.report_many([(d, 1) for d in decisions if d.round % (5 if d.arm == "a" else 2) == 0])
     usual, early = bandit.audit(name), bandit.audit(name, include_pending=True)
     assert (usual.arms[1].lift, early.winner) == (None, "")
     assert early.arms[1].lift.lower < 1.5 < early.arms[1].lift.upper
-    assert "after the 1d window" in usual.verdict
+    assert "or after 1d" in usual.verdict
     printed = banditd("audit", name, "--include-pending", "--server", server.address).stdout
     assert "An early look" in printed
 

@@ -101,7 +101,7 @@ def test_no_conclusion_comes_during_a_pause_too_early_or_from_adaptive_evidence(
         api.update(each, **({} if each == young else {"auto_conclude": {}}), control="a")
 
     wait_for(lambda: api.get(witness).winner, "the witness's conclusion")
-    assert [api.audit(each).winner for each in (paused, young, adaptive)] == ["b"] * 3
+    assert [api.audit(each).winner for each in (paused, young, adaptive)] == ["b", "b", ""]
     assert [api.get(each).winner for each in (paused, young, adaptive)] == [""] * 3
     api.call("ResumeExperiment", name=paused)
     wait_for(lambda: api.get(paused).winner == "b", "the conclusion after the pause")

@@ -41,7 +41,10 @@ from tests.support.api import METHODS, reason_of, refused
         ({"default_reward": math.nan}, "default_reward is nan; use a number from 0 to 1"),
         ({"reward_window": {"nanos": 500_000_000}}, "reward_window is 0.5s; use 1s to 90d"),
         ({"reward_window": {"seconds": 91 * 86_400}}, "reward_window is 91d"),
-        ({"unit_ttl": {"seconds": 3600}}, "unit_ttl is 1h; use 1d"),
+        (
+            {"unit_ttl": {"seconds": 3600}, "reward_window": {"seconds": 86_400}},
+            "unit_ttl is 1h; use 1d",
+        ),
         ({"log_retention": {"seconds": -1}}, "log_retention"),
         ({"uniform_share": 1.5}, "uniform_share is 1.5"),
         ({"auto_conclude": {"basis": pb.WINNER_BASIS_RANDOMIZED}}, "uniform_share is 0"),

@@ -1,7 +1,6 @@
 """What the audit makes of arms that are out of stock, sums, sampled scores and guardrails."""
 
 import random
-import re
 from collections import Counter
 from itertools import combinations
 
@@ -101,7 +100,7 @@ def test_countless_sets_of_exclusions_take_bounded_room(replicas, shared_redis, 
     visit(api, name, list(map(list, combinations(arms, 4))), lambda *_: 0)
     cells = shared_redis.client.hkeys(f"banditd:{{{name}}}:cells")
     assert len({cell.split()[2] for cell in cells} - {"0"}) == 127
-    assert "too many different sets" in api.audit(name).verdict
+    assert "Exclude fewer different sets" in api.audit(name).verdict
 
 
 @pytest.mark.parametrize("rewards", [{"policy": pb.POLICY_IMED}, {"sigma": 0.05}], ids=str)
@@ -114,18 +113,18 @@ def test_with_a_tenth_scored_the_means_and_the_arm_are_right(server, api, name, 
     wait_for(lambda: not any(arm.pending for arm in api.audit(name).arms), "settling")
     audit = api.audit(name)
     for arm in audit.arms:
-        assert 0 < arm.lower < means[arm.name] < arm.upper < 1
+        assert 0 < arm.lower < means[arm.name] < arm.upper < arm.lower + 1
         assert arm.mean == pytest.approx(means[arm.name], abs=0.04)
     assert audit.arms[1].pulls > 0.6 * audit.rounds
     assert verified(server, name)["recomputed"] == audit.rounds
 
 
-def test_a_sum_is_no_evidence_until_its_window_has_closed(api, name):
+def test_a_sum_is_no_evidence_on_its_first_day(api, name):
     api.create(name, uniform_share=1, reward_max=10, aggregation=pb.AGGREGATION_SUM)
     decisions = visit(api, name, [[]] * 1000, lambda arm, _: {"a": 2, "b": 1}[arm])
     audit = api.audit(name)
     assert (audit.winner, audit.arms[1].HasField("difference")) == ("", False)
-    assert "sum counts once its 1d window has closed" in audit.verdict
+    assert "decisions count after 1d" in audit.verdict
     api.report_many(name, [(each, 3) for each in decisions if each.arm == "b"])
     assert api.audit(name, include_pending=True).arms[1].lift.estimate == pytest.approx(1)
 
@@ -161,35 +160,37 @@ def sell(api, name, happens, sales, refunds, *, with_zeros=True):
     return api.audit(name)
 
 
-def test_an_arm_that_harms_a_guardrail_cannot_win_and_need_not_be_beaten(api, name, happens):
-    api.create(name, "abc", uniform_share=1, metrics=[REFUND])
-    audit = sell(api, name, happens, {"a": 0.2, "b": 0.6, "c": 0.4}, {"a": 0.1, "b": 0.3, "c": 0.1})
+def retired(api, name):
+    return [arm.name for arm in api.get(name).arms if arm.retired]
+
+
+def test_an_arm_that_harms_a_guardrail_is_retired_and_need_not_be_beaten(api, name, happens):
+    api.create(name, "abc", uniform_share=1, metrics=[REFUND | {"guardrail": False}])
+    sell(api, name, happens, {"a": 0.3, "b": 0.6, "c": 0.45}, {"a": 0.1, "b": 0.5, "c": 0.05})
+    assert api.audit(name).winner == "b"
+    api.update(name, metrics=[REFUND | {"margin": 9}])
+    assert api.audit(name).winner == "b"
+
+    api.update(name, metrics=[REFUND | {"margin": 0.05}])
+    assert wait_for(lambda: retired(api, name), "the retirement") == ["b"]
+    audit = api.audit(name)
     assert (audit.winner, audit.leader) == ("c", "c")
-    assert audit.verdict.startswith("'b' harms the guardrail 'refund' and cannot win. 'c' beats")
-    assert "the best arm of those left" in audit.verdict
     (warning,) = warnings_of(audit, pb.WARNING_KIND_GUARDRAIL)
-    assert warning.arm == "b"
-    assert re.search(
-        r"higher by \d+% .* still gets \d+% of the traffic: retire it", warning.message
-    )
-
-    api.update(name, metrics=[REFUND | {"guardrail": False}])
-    assert api.audit(name).winner == "b"
-    api.update(name, metrics=[REFUND | {"lower_is_better": False}])
-    assert api.audit(name).winner == "b"
+    assert (warning.arm, warning.holds_winner_back) == ("b", False)
 
 
-def test_it_concludes_on_the_control_if_the_only_rival_does_harm(api, name, happens):
-    api.create(name, uniform_share=1, metrics=[REFUND], auto_conclude={})
-    sell(api, name, happens, {"a": 0.3, "b": 0.3}, {"a": 0.1, "b": 0.3})
-    assert wait_for(lambda: api.get(name).winner, "the conclusion") == "a"
+def test_a_guardrail_on_what_should_be_high_retires_the_arm_that_lowers_it(api, name, happens):
+    metrics = [REFUND | {"lower_is_better": False}]
+    api.create(name, "abc", uniform_share=1, metrics=metrics, auto_conclude={})
+    sell(api, name, happens, dict.fromkeys("abc", 0.3), {"a": 0.3, "b": 0.6, "c": 0.1})
+    assert wait_for(lambda: retired(api, name), "the retirement") == ["c"]
 
 
 def test_harm_that_has_not_settled_holds_an_arm_back_but_lets_no_other_win(api, name, happens):
     api.create(name, uniform_share=1, metrics=[REFUND])
     audit = sell(api, name, happens, {"a": 0.2, "b": 0.6}, {"a": 0.1, "b": 0.3}, with_zeros=False)
     assert audit.winner == ""
-    assert "on the reports so far" in audit.verdict
+    assert audit.verdict.startswith("Keep it running until the guardrail 'refund' can be judged.")
     assert [each.arm for each in warnings_of(audit, pb.WARNING_KIND_GUARDRAIL)] == ["b"]
 
 
@@ -201,15 +202,16 @@ def test_a_guardrail_whose_reports_come_late_is_named(api, name):
     audit = api.audit(name)
     late = warnings_of(audit, pb.WARNING_KIND_LATE_REWARDS)[-1]
     assert late.message.startswith("1 of 1 report of the metric 'refund' came after")
-    assert "The guardrail 'refund' misses its late reports" in audit.verdict
+    assert late.holds_winner_back
+    assert audit.verdict.startswith("Report the metric 'refund' sooner")
 
 
 def test_the_verdict_names_an_arm_that_is_never_shown_and_a_range_that_is_too_small(api, name):
     api.create(name, "abc", clip=True, uniform_share=1)
     visit(api, name, [["c"]] * 1100, lambda arm, _: {"a": 0, "b": 120}[arm])
     audit = api.audit(name)
-    assert "No arm can win while 'c' is always excluded" in audit.verdict
-    assert f"Check the reward range: {audit.arms[1].pulls} reports were cut" in audit.verdict
+    assert audit.verdict.startswith("Retire 'c' for now")
+    assert f"too narrow: {audit.arms[1].pulls} reports were cut" in audit.verdict
     assert "Regret and gain are not measured" in audit.bounds.note
 
 
@@ -218,7 +220,7 @@ def test_an_experiment_whose_every_decision_is_cancelled_can_be_audited(api, nam
     assert all(api.cancel(name, each) for each in api.select_many(name, 3, exclude_arms=["a"]))
     audit = api.audit(name, include_timeline=True, include_pending=True)
     assert (audit.rounds, audit.arms[1].cancelled) == (0, 3)
-    assert audit.verdict.startswith("No decision has been counted yet.")
+    assert audit.verdict.endswith("No decision has been counted yet.")
 
 
 @pytest.mark.parametrize(

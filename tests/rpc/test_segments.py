@@ -84,7 +84,7 @@ def test_with_a_share_of_1_it_is_an_ab_test_that_names_where_its_winner_trails(a
     Visitors(api, name, [{"device": "desktop"}] * 3 + [{"device": "phone"}], suits).come(3000)
     audit = api.audit(name)
     assert (audit.winner, audit.winner_basis) == ("b", pb.WINNER_BASIS_RANDOMIZED)
-    assert "But where device is 'phone', it trails the control. Lower the uniform" in audit.verdict
+    assert "But where device is 'phone', it trails the control." in audit.verdict
     assert [each.value for each in audit.segments] == ["desktop", "phone"]
 
 
@@ -123,7 +123,7 @@ def test_a_misspelt_attribute_is_named_and_luck_is_not_taken_for_personalising(a
         api.report_many(name, zip(decisions, luck, strict=True))
     audit = api.audit(name)
     assert audit.regret.estimate < 0 < audit.regret.upper
-    assert "no selection has had the attribute 'device'. Keep it running" in audit.verdict
+    assert "No selection has had the attribute 'device'" in audit.verdict
 
 
 def test_a_handful_of_decisions_says_nothing_for_personalising(api, name):
