@@ -62,12 +62,18 @@ def dump(client, pattern="*"):
 
 
 def load(client, keys):
+    def write_stream(key, entries):
+        for at, entry in entries.items():
+            client.xadd(key, entry, at)
+        if not entries:  # a log that is trimmed to nothing still exists
+            client.xadd(key, {"e": ""}, "0-1", maxlen=0, approximate=False)
+
     writers = {
         "string": client.set,
         "hash": lambda key, value: client.hset(key, mapping=value),
         "list": lambda key, value: client.rpush(key, *value),
         "zset": client.zadd,
-        "stream": lambda key, value: [client.xadd(key, entry, at) for at, entry in value.items()],
+        "stream": write_stream,
     }
     for key, typed in keys.items():
         for kind, value in typed.items():
