@@ -122,15 +122,12 @@ def test_gaussian_rewards_run_ucb1_below_its_bound():
 @pytest.mark.parametrize(
     ("flags", "reference"),
     [
-        *slow(("--means .04,.05 --uniform-share 1 --horizon 25000", 13_700)),
-        (
-            "--means .78,.84,.86 --sigma .08 --reward-max 1 --uniform-share 1 --horizon 3000",
-            1650,
-        ),
+        *slow(("--means .04,.05 --uniform-share 1 --horizon 25000 --policy ucb1", 14_300)),
+        ("--means .78,.84,.86 --sigma .08 --reward-max 1 --horizon 3000 --policy top-two", 1050),
     ],
 )
 def test_a_winner_comes_about_as_soon_as_in_an_independent_implementation(flags, reference):
-    (result,) = policies(f"{flags} --policy ucb1 --runs 200").values()
+    (result,) = policies(f"{flags} --runs 200").values()
     assert (result["winner_share"] > 0.7, result["wrong_winner_share"]) == (True, 0)
     assert result["median_winner_round"] < 1.2 * reference
 

@@ -73,10 +73,13 @@ def test_a_ratio_that_changes_unless_the_leader_leads_on_each_side(before, after
     assert outcome(snapshot(experiment(2), hours)) == expected
 
 
-@pytest.mark.parametrize(("hours_after", "expected"), [(5, held("reversal", "a0")), (13, WINS)])
-def test_a_fainter_change_holds_a_winner_back_while_it_is_near_the_middle(hours_after, expected):
-    # The ratio moves by between three and four standard errors.
-    hours = [Hour([1000] * 2, [50, 50])] * 4 + [Hour([1000] * 2, [31, 50])] * hours_after
+@pytest.mark.parametrize(
+    ("after", "expected"),
+    [([[31, 50]] * 5, held("reversal", "a0")), ([[34, 50]] * 40, WINS)],
+    ids=["near the middle", "long ago"],
+)
+def test_a_ratio_that_changes_by_between_three_and_four_standard_errors(after, expected):
+    hours = [Hour([1000] * 2, sums) for sums in [[50, 50]] * 4 + after]
     assert outcome(snapshot(experiment(2), hours)) == expected
 
 

@@ -1,7 +1,6 @@
 """What theory promises about expected regret. docs/audit.md has the formulas and their terms."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,97 +16,57 @@ _C = 1 + math.pi**2 / 3
 _LEAST_ALPHA = {Bounded: 1.5, SubGaussian: 6.0}
 
 
-@dataclass(frozen=True, slots=True)
 class Theory:
-    """The bounds for one set of arms, as functions of the number of rounds."""
+    """The bounds for the experiment's settings, on arms with these scaled means."""
 
-    alpha: float | None  # None where UCB1's bounds do not hold
-    obstacle: str  # why they do not
-    scale: float
-    arms: int
-    max_gap: float  # scaled, like the sums below
-    widest_gap: float  # the largest that the problem-independent bound allows for
-    gap_sum: float
-    inverse_gap_sum: float
-    lai_robbins_rate: float | None  # None with sigma or segments
-    rate_obstacle: str  # why, if it is None
+    def __init__(self, experiment: Experiment, means: Floats, history: Snapshot | None = None):
+        self._scale, self._is_bounded = experiment.rewards.scale, experiment.sigma is None
+        self._obstacle = _obstacle(experiment, history)
+        self._alpha = None if self._obstacle else experiment.alpha
+        self._best, self._rivals = float(means.max()), len(means) - 1
+        worse = means[means < self._best]
+        self._gaps, has_rate = self._best - worse, self._is_bounded and not experiment.segment_by
+        self._rate = _lai_robbins_rate(worse, self._best) if has_rate else math.inf
 
     def at(self, rounds: int) -> Bounds:
         """In reward units. A bound that overflows is left out."""
         if rounds == 0:
             return Bounds()
-        log_rounds = math.log(rounds)
-        rate = self.lai_robbins_rate
-        lai_robbins = None if rate is None else finite(self.scale * log_rounds * rate)
-        if self.alpha is None:
+        lai_robbins = finite(self._scale * math.log(rounds) * self._rate)
+        if self._alpha is None:
             return Bounds(lai_robbins=lai_robbins)
-        exploration = 4 * self.alpha * log_rounds
-        dependent = exploration * self.inverse_gap_sum + _C * self.gap_sum
-        independent = math.sqrt(rounds * (self.arms - 1) * (exploration + _C * self.widest_gap**2))
-        return Bounds(finite(self.scale * dependent), finite(self.scale * independent), lai_robbins)
+        exploration, gaps = 4 * self._alpha * math.log(rounds), self._gaps
+        widest = 1 if self._is_bounded else gaps.max(initial=0)
+        with np.errstate(over="ignore"):
+            dependent = self._scale * (exploration / gaps + _C * gaps).sum()
+        independent = math.sqrt(rounds * self._rivals * (exploration + _C * widest**2))
+        return Bounds(finite(dependent), finite(self._scale * independent), lai_robbins)
 
-    def pull_bounds(self, rounds: int, gaps: Floats) -> Floats:
-        """The most pulls expected of arms with these scaled gaps. Not finite where none holds."""
-        if self.alpha is None or rounds == 0:
-            return np.full_like(gaps, np.inf)
+    def pull_bounds(self, rounds: int, means: Floats) -> Floats:
+        """The most pulls expected of arms with these means. Not finite where none holds."""
+        if self._alpha is None or rounds == 0:
+            return np.full_like(means, np.inf)
         with np.errstate(all="ignore"):
-            return 4 * self.alpha * math.log(rounds) / gaps**2 + _C
+            gaps: Floats = np.maximum(self._best - means, 0)
+            return 4 * self._alpha * math.log(rounds) / gaps**2 + _C
 
     def note(self, rounds: int, *, true_gaps: bool) -> str:
         """What the bounds rest on, or why one is missing."""
         if rounds == 0:
             return "There are no bounds before the first decision."
-        bounds = self.at(rounds)
-        gaps = "the true gaps" if true_gaps else "estimated gaps"
-        if self.alpha is None:
-            notes = [f"UCB1's bounds are left out: {self.obstacle}."]
-        else:
-            notes = [f"UCB1's bounds are on expected regret, assume prompt rewards and use {gaps}."]
-            worst = rounds * self.max_gap * self.scale
-            if bounds.problem_dependent is None:
-                notes.append("A gap is too small for a finite problem-dependent bound.")
-            elif min(bounds.problem_dependent, bounds.problem_independent or math.inf) > worst:
-                notes.append("So far they exceed what always giving the worst arm would lose.")
-            elif bounds.problem_dependent > worst:
-                notes.append(
-                    "So far the problem-dependent one exceeds what always giving the worst arm "
-                    "would lose."
-                )
-        if bounds.lai_robbins is not None:
-            notes.append(
-                f"Lai–Robbins is the asymptotic rate for Bernoulli rewards with {gaps}, "
-                "not a floor: good policies run below it."
-            )
-        elif self.lai_robbins_rate is None:
-            notes.append(f"Lai–Robbins is left out: {self.rate_obstacle}.")
-        else:
-            notes.append("A gap is too small for a finite Lai–Robbins rate.")
-        return " ".join(notes)
-
-
-def theory(experiment: Experiment, means: Floats, history: Snapshot | None = None) -> Theory:
-    """The bounds for the experiment's settings, on arms with these scaled means."""
-    bounded, obstacle = isinstance(experiment.rewards, Bounded), _obstacle(experiment, history)
-    has_rate = bounded and not experiment.segment_by
-    rate_obstacle = "it is for one bandit for everybody" if bounded else "it needs a reward range"
-    best = float(means.max())
-    worse = means[means < best]
-    gaps = best - worse
-    max_gap = float(gaps.max(initial=0))
-    with np.errstate(over="ignore"):
-        inverse_gap_sum = float((1 / gaps).sum())
-    return Theory(
-        alpha=None if obstacle else experiment.alpha,
-        obstacle=obstacle,
-        scale=experiment.rewards.scale,
-        arms=len(means),
-        max_gap=max_gap,
-        widest_gap=1.0 if bounded else max_gap,
-        gap_sum=float(gaps.sum()),
-        inverse_gap_sum=inverse_gap_sum,
-        lai_robbins_rate=_lai_robbins_rate(worse, best) if has_rate else None,
-        rate_obstacle=rate_obstacle,
-    )
+        bounds, gaps = self.at(rounds), "the true gaps" if true_gaps else "estimated gaps"
+        worst = rounds * self._gaps.max(initial=0) * self._scale
+        note = f"UCB1's bounds are on expected regret, assume prompt rewards and use {gaps}."
+        if self._obstacle:
+            note = f"UCB1's bounds are left out: {self._obstacle}."
+        elif bounds.problem_dependent is None or bounds.problem_dependent > worst:
+            note += " So far the problem-dependent one exceeds what the worst arm would lose."
+        if bounds.lai_robbins is None:
+            return f"{note} Lai–Robbins is left out: it needs a range, clear gaps and no segments."
+        return (
+            f"{note} Lai–Robbins is the asymptotic rate for Bernoulli rewards with {gaps}, "
+            "not a floor: good policies run below it."
+        )
 
 
 def _obstacle(experiment: Experiment, history: Snapshot | None) -> str:

@@ -212,10 +212,9 @@ class Comparisons:
         """How much more W would lift each lower end above −tolerance, at the same estimates."""
         weights = self.weight * _GROWTH[:, np.newaxis]
         reach = self._boundary(weights) * self.standard_error / np.sqrt(_GROWTH[:, np.newaxis])
-        missing: Floats = np.where(self.difference - reach > -tolerance, weights, np.inf).min(
-            axis=0
-        )
-        return missing - self.weight
+        is_enough = self.difference - reach > -tolerance
+        enough: Floats = weights.min(axis=0, where=is_enough, initial=np.inf)
+        return enough - self.weight
 
     def least(self, values: Floats, active: Mask) -> Floats:
         """Each arm's least value against the active arms that it is paired with."""

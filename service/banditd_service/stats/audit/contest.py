@@ -1,7 +1,7 @@
 """How a snapshot's arms stand: against the control, who leads, and how much more it would take."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -16,8 +16,9 @@ from banditd_service.stats.arrays import Floats, Mask
 from banditd_service.stats.audit import evidence
 from banditd_service.stats.audit.comparisons import MOST_ARMS_FOR_ALL_PAIRS, pair_weight
 from banditd_service.stats.audit.drift import rates_drift
+from banditd_service.stats.audit.intervals import Intervals
 from banditd_service.stats.audit.periods import Pending, Periods
-from banditd_service.stats.audit.regret import Means
+from banditd_service.stats.audit.regret import means_of
 from banditd_service.stats.audit.winner import NOBODY, Standings, own_intervals
 
 # Beyond either, a forecast says only that the estimates are about equal.
@@ -34,8 +35,9 @@ def margins_of(
 ) -> dict[int, Margin]:
     """By arm, the margins in the pairs that are shown, cut to what the range allows."""
     (low, high), ends = rewards.support, standings.intervals
-    figures = [np.clip(estimates, ends.lower, ends.upper), ends.lower, ends.upper]
-    differences = np.clip(figures, low - high, high - low).T[shown].tolist()
+    differences = (
+        np.clip([np.clip(estimates, *ends), *ends], low - high, high - low).T[shown].tolist()
+    )
     lifts = np.maximum(standings.lifts(), -1 if low >= 0 else -np.inf).T[shown].tolist()
     rows = zip(standings.direct.arm[shown].tolist(), differences, lifts, strict=True)
     return {
@@ -44,46 +46,37 @@ def margins_of(
     }
 
 
-@dataclass(frozen=True)
 class Contest:
-    snapshot: Snapshot
-    standard: Standard
-    means: Means
-    drifts: bool
-
-    @cached_property
-    def active(self) -> Mask:
-        return evidence.active_arms(self.snapshot)
-
-    @cached_property
-    def periods(self) -> list[Periods]:
-        """For the reward, and then for each metric."""
-        measures = range(len(self.snapshot.experiment.measures))
-        return [Periods(self.snapshot, self.standard, n, drifts=self.drifts) for n in measures]
-
-    @cached_property
-    def early_looks(self) -> list[Periods]:
-        return [replace(each, pending=Pending.ALL_AT_DEFAULT) for each in self.periods]
-
-    @cached_property
-    def standings(self) -> list[Standings]:
-        """For each measure. Only the reward has the arms' own intervals."""
-        snapshot, own = self.snapshot, None
-        is_randomized = self.periods[0].is_randomized
-        is_level = not (is_randomized or self.drifts or rates_drift(snapshot))
-        if self.has_comparable_totals and (is_randomized or is_level):
-            seen = evidence.all_decisions(evidence.on_basis(snapshot))
-            own = own_intervals(seen, self.standard.confidence, snapshot.experiment.rewards)
-        return [
-            Standings(each.compared, each.as_one() if is_level else None, None if n else own)
-            for n, each in enumerate(self.periods)
+    def __init__(self, snapshot: Snapshot, standard: Standard) -> None:
+        self.snapshot, self.standard = snapshot, standard
+        self.active, self.first_hour = evidence.active_arms(snapshot), evidence.first_hour(snapshot)
+        self.means, is_apart = means_of(snapshot, standard.confidence)
+        # Exclusions change who gets an arm, and so may part its two intervals under steady rates.
+        is_apart &= not snapshot.has_exclusions
+        self.drifts = is_apart or rates_drift(evidence.of_arms(self.first_hour))
+        # Each list has the reward's, and then each metric's.
+        measures = range(len(snapshot.experiment.measures))
+        self.periods = [Periods(snapshot, standard, n, drifts=self.drifts) for n in measures]
+        self.early_looks = [replace(each, pending=Pending.ALL_AT_DEFAULT) for each in self.periods]
+        self.standings = [
+            Standings(each.compared, each.as_one(), None if each.measure else self._own())
+            for each in self.periods
         ]
 
+    def _own(self) -> Intervals | None:
+        """The arms' own intervals, if time has treated all arms alike."""
+        snapshot, is_level = self.snapshot, self.periods[0].is_randomized
+        is_level = is_level or not (self.drifts or rates_drift(snapshot))
+        if not (is_level and self._has_comparable_totals):
+            return None
+        seen = evidence.all_decisions(evidence.on_basis(snapshot))
+        return own_intervals(seen, self.standard.confidence, snapshot.experiment.rewards)
+
     @cached_property
-    def has_comparable_totals(self) -> bool:
+    def _has_comparable_totals(self) -> bool:
         """Not if an arm's totals mix two payloads, or exclusions gave the arms other visitors."""
-        is_edited = self.active[list(self.snapshot.edits)].any()
-        return not (is_edited or self.snapshot.has_exclusions or self.means.is_boundless)
+        fair, is_edited = evidence.of_arms(self.snapshot), self.active[[*self.snapshot.edits]].any()
+        return not (is_edited or fair.has_exclusions or evidence.is_boundless(fair))
 
     def margins(self, measure: int, *, is_early_look: bool = False) -> dict[int, Margin]:
         """Each arm's over the control, once there is evidence."""
@@ -112,12 +105,12 @@ class Contest:
         direct = self.standings[0].direct
         scores = direct.least(np.where(direct.is_known, direct.excess(), np.inf), self.active)
         is_compared = np.isfinite(scores)
-        is_large = self.active.sum() > MOST_ARMS_FOR_ALL_PAIRS and self.has_comparable_totals
+        is_large = self.active.sum() > MOST_ARMS_FOR_ALL_PAIRS and self._has_comparable_totals
         if is_compared.any() and not is_large:
             return int(np.where(is_compared, scores, -np.inf).argmax())
         lower = np.where(self.active, self.means.lower, -np.inf)
         (best, *tied) = np.flatnonzero(self.active & (lower == lower.max()))
-        return NOBODY if tied or not self.has_comparable_totals else int(best)
+        return NOBODY if tied or not self._has_comparable_totals else int(best)
 
     @cached_property
     def rivals(self) -> Mask:

@@ -6,6 +6,7 @@ from banditd_service.domain.history import UNMATCHED, Snapshot
 from banditd_service.domain.rewards import SubGaussian
 from banditd_service.stats.arrays import Floats, Numbers, sum_by
 from banditd_service.stats.audit import evidence
+from banditd_service.stats.audit.periods import Periods
 
 _MAX_PERIODS = 48
 _MIN_EXPECTED = 5
@@ -14,12 +15,7 @@ _SIGNIFICANT = 3.719  # standard errors, which chance exceeds once in 10,000
 
 def rates_drift(snapshot: Snapshot) -> bool:
     cells, rewards = evidence.final_cells(snapshot), snapshot.experiment.rewards
-    tallies, buckets = cells.tallies, len(snapshot.buckets)
-    ripe = snapshot.ripe
-    usable = ripe | (
-        sum_by(cells.bucket, tallies.observations, buckets)
-        >= evidence.NEARLY_COMPLETE * sum_by(cells.bucket, tallies.pulls, buckets)
-    )
+    tallies, ripe, usable = cells.tallies, snapshot.ripe, Periods(snapshot).counted
     periods = min(int(usable.sum()), _MAX_PERIODS)
     if periods < 2:
         return False

@@ -23,8 +23,19 @@ _FEW_DECISIONS, _USUALLY_REPORTED = 100, 0.9
 _ALL = slice(None)
 
 
-def active_arms(snapshot: Snapshot) -> Mask:
-    return np.array([not arm.retired for arm in snapshot.experiment.arms])
+def active_arms(snapshot: Snapshot, stretch: int | None = None) -> Mask:
+    """Now, or in an earlier stretch."""
+    active = np.zeros(len(snapshot.experiment.arms), dtype=bool)
+    active[list(snapshot.experiment.active_arms)] = True
+    for change in reversed(() if stretch is None else snapshot.experiment.arm_changes[stretch:]):
+        active[change.arm] = not change.active
+    return active
+
+
+def is_boundless(snapshot: Snapshot) -> bool:
+    """With sigma, a default in place of a reward is not sub-Gaussian noise around the mean."""
+    has_defaults = snapshot.experiment.sigma and not snapshot.experiment.ignore_missing
+    return bool(has_defaults and unrewarded(snapshot, snapshot.ripe).any())
 
 
 def fewest_to_count_early(decisions: float, reported: float) -> int:

@@ -5,7 +5,7 @@ read as often as anyone likes. All is vectorised over leading axes, for simulati
 """
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,14 +18,17 @@ _NORMAL_PRIOR_PULLS = 100
 _lgamma = np.vectorize(math.lgamma, otypes=[np.float64])
 
 
-@dataclass(frozen=True, slots=True)
-class Intervals:
+class Intervals(NamedTuple):
     lower: Floats
     upper: Floats
 
+    def within(self, other: "Intervals") -> "Intervals":
+        """Their overlap. These stand where the two do not meet."""
+        lower, upper = np.maximum(self.lower, other.lower), np.minimum(self.upper, other.upper)
+        return Intervals(*np.where(lower <= upper, [lower, upper], self))
 
-@dataclass(frozen=True, slots=True)
-class Evidence:
+
+class Evidence(NamedTuple):
     """What some decisions have shown of each arm, in scaled rewards."""
 
     pulls: Floats
@@ -47,29 +50,22 @@ def arm_intervals(evidence: Evidence, error: float, rewards: Rewards) -> tuple[I
     two that are not: that of the ripe decisions, and a bracket over all decisions that allows
     for every value of the pending ones. Where the two do not meet, it is the bracket.
     """
-    pulls, total, pending = evidence.pulls, evidence.total, evidence.pending
+    pulls, pending, total, ripe_pulls, ripe_total = evidence
     if isinstance(rewards, Bounded):
-        ripe = _bounded_interval(evidence.ripe_pulls, evidence.ripe_total, error)
-        bracket = Intervals(
-            kl_lower(*_mean_and_radius(pulls, total, error)),
-            kl_upper(*_mean_and_radius(pulls, total + pending, error)),
-        )
+        ripe = _bounded_interval(ripe_pulls, ripe_total, 0, error)
+        bracket = _bounded_interval(pulls, total, pending, error)
     else:
-        ripe = _sub_gaussian_interval(evidence.ripe_pulls, evidence.ripe_total, error)
+        ripe = _sub_gaussian_interval(ripe_pulls, ripe_total, error)
         bracket = _sub_gaussian_interval(np.where(pending > 0, 0, pulls), total, error)
-    lower = np.maximum(ripe.lower, bracket.lower)
-    upper = np.minimum(ripe.upper, bracket.upper)
-    apart = lower > upper
-    return (
-        Intervals(np.where(apart, bracket.lower, lower), np.where(apart, bracket.upper, upper)),
-        apart,
-    )
+    return bracket.within(ripe), (ripe.lower > bracket.upper) | (bracket.lower > ripe.upper)
 
 
-def _bounded_interval(pulls: Floats, total: Floats, error: float) -> Intervals:
+def _bounded_interval(
+    pulls: Floats, total: Floats, pending: Floats | int, error: float
+) -> Intervals:
     """For rewards in [0, 1]: the means at which a Beta(½, ½) mixture's odds stay below 1/error."""
-    mean, radius = _mean_and_radius(pulls, total, error)
-    return Intervals(kl_lower(mean, radius), kl_upper(mean, radius))
+    least, most = (_mean_and_radius(pulls, each, error) for each in (total, total + pending))
+    return Intervals(kl_lower(*least), kl_upper(*most))
 
 
 def _sub_gaussian_interval(pulls: Floats, total: Floats, error: float) -> Intervals:

@@ -75,8 +75,10 @@ class Periods:
             return replace(compared, if_unreported=other)
         return compared
 
-    def as_one(self) -> Comparisons:
-        """As if all periods were one."""
+    def as_one(self) -> Comparisons | None:
+        """As if all periods were one. Uniform decisions have no use for that."""
+        if self.is_randomized:
+            return None
         groups = self._strata[1]
         merged = np.zeros((groups.max(initial=0) + 1, *np.shape(self.moments)[::2]))
         np.add.at(merged, groups, np.stack(self.moments, axis=1))

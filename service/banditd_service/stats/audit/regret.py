@@ -2,50 +2,42 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from banditd_service.domain.audit import Estimate
 from banditd_service.domain.history import Snapshot, Tallies
-from banditd_service.domain.rewards import SubGaussian
 from banditd_service.pacing import paced
 from banditd_service.stats import model
-from banditd_service.stats.arrays import Floats, Ints, Mask, sum_by
+from banditd_service.stats.arrays import Floats, Ints, sum_by
 from banditd_service.stats.audit import evidence
 from banditd_service.stats.audit.intervals import Evidence, arm_intervals, error_rate
 from banditd_service.stats.model.plain import scaled
 from banditd_service.stats.wording import count
 
 
-@dataclass(frozen=True, slots=True)
-class Means:
+class Means(NamedTuple):
     """Each arm's scaled estimate, inside its interval. An interval is finite or the whole line."""
 
     estimate: Floats
     lower: Floats
     upper: Floats
-    is_apart: Mask  # whether the two intervals that make the arm's own do not meet
-    is_boundless: bool = False  # whether no arm can have an interval
 
     def of(self, arms: Ints) -> "Means":
-        return Means(self.estimate[arms], self.lower[arms], self.upper[arms], self.is_apart[arms])
+        return Means(*(each[arms] for each in self))
 
 
-def means_of(snapshot: Snapshot, confidence: float) -> Means:
+def means_of(snapshot: Snapshot, confidence: float) -> tuple[Means, bool]:
+    """And whether the two intervals that make some arm's own do not meet."""
     fair = evidence.of_arms(snapshot)
     measure, arms = fair.experiment.measures[0], len(fair.experiment.arms)
     as_seen = scaled(measure.rewards, model.means(measure, fair.totals))
-    # With sigma, a default in place of a reward is not sub-Gaussian noise around the mean.
-    has_defaults = not measure.ignore_missing and evidence.unrewarded(fair, fair.ripe).any()
-    if has_defaults and isinstance(measure.rewards, SubGaussian):
-        return Means(
-            as_seen, np.full(arms, -np.inf), np.full(arms, np.inf), np.zeros(arms, bool), True
-        )
+    if evidence.is_boundless(fair):
+        return Means(as_seen, np.full(arms, -np.inf), np.full(arms, np.inf)), False
     seen, error = evidence.all_decisions(fair), error_rate(confidence, arms)
     ends, is_apart = arm_intervals(seen, error, measure.rewards)
-    return Means(np.clip(as_seen, ends.lower, ends.upper), ends.lower, ends.upper, is_apart)
+    return Means(np.clip(as_seen, *ends), *ends), bool(is_apart.any())
 
 
 def coverage(snapshot: Snapshot) -> str:
@@ -66,48 +58,6 @@ def since_when(snapshot: Snapshot) -> str:
     return " since the uniform share last changed" if is_cut else ""
 
 
-@dataclass(frozen=True, slots=True)
-class Stretch:
-    """A time with a fixed set of active arms, from its start to the end of one bucket."""
-
-    bucket: int
-    complete: bool  # no later bucket belongs to this stretch
-    arms: Ints  # the active ones
-    pulls: Floats  # of each of `arms`
-
-
-def _stretches(snapshot: Snapshot, also_after: Collection[int]) -> Iterator[Stretch]:
-    """Each stretch that had decisions, oldest first, and part-way after the buckets named."""
-    buckets, cells = snapshot.buckets, snapshot.cells
-    changes = snapshot.experiment.arm_changes
-    active = evidence.active_arms(snapshot)
-    for change in reversed(changes):
-        active[change.arm] = not change.active
-
-    order = np.argsort(cells.bucket, kind="stable")
-    arm, pulls = cells.arm[order], cells.tallies.pulls[order]
-    ends = np.searchsorted(cells.bucket[order], np.arange(len(buckets)), side="right")
-
-    applied = start = 0
-    for place, bucket in enumerate(buckets):
-        last = place + 1 == len(buckets)
-        complete = last or buckets[place + 1].stretch != bucket.stretch
-        if not complete and place not in also_after:
-            continue
-        for change in changes[applied : bucket.stretch]:
-            active[change.arm] = change.active
-        applied = bucket.stretch
-        if last:  # its cells may be ahead of the totals, which are exact
-            so_far = snapshot.totals.pulls - sum_by(arm[:start], pulls[:start], len(active))
-        else:
-            rows = slice(start, ends[place])
-            so_far = sum_by(arm[rows], pulls[rows], len(active))
-        arms = np.flatnonzero(active)
-        yield Stretch(place, complete, arms, so_far[arms])
-        if complete:
-            start = ends[place]
-
-
 class Cost(NamedTuple):
     regret: Estimate = Estimate()
     gain: Estimate = Estimate()
@@ -117,53 +67,65 @@ class Cost(NamedTuple):
 
 def running_costs(
     snapshot: Snapshot, means: Means, confidence: float, truth: Floats, stops: Collection[int]
-) -> Iterator[tuple[Stretch, Floats, Cost]]:
-    """After each of these buckets: its stretch, each arm's pulls, and the cost in reward units."""
-    costed = evidence.with_only(snapshot, snapshot.is_costed)
-    means = means if costed is snapshot else means_of(costed, confidence)
+) -> Iterator[tuple[int, Floats, Cost]]:
+    """After each of these buckets: its place, each arm's pulls, and the cost in reward units.
+
+    Each stretch is measured against the arms that were active in it.
+    """
+    costed, experiment = evidence.with_only(snapshot, snapshot.is_costed), snapshot.experiment
+    means = means if costed is snapshot else means_of(costed, confidence)[0]
     cost_of = _personalised(costed, confidence) if costed.personalises else _cost
-    exact, scale = Means(truth, truth, truth, means.is_apart), snapshot.experiment.rewards.scale
-    past_pulls, past = np.zeros(len(truth)), Cost()
-    for stretch, own in paced(
-        zip(_stretches(snapshot, stops), _stretches(costed, stops), strict=True)
-    ):
-        pulls, of_arms = (
-            past_pulls + sum_by(stretch.arms, stretch.pulls, len(truth)),
-            means.of(own.arms),
-        )
-        even_split = _regret(np.full_like(own.pulls, own.pulls.mean()), of_arms)
-        parts = *cost_of(own, of_arms), even_split, cost_of(own, exact.of(own.arms))[0]
-        cost = Cost(*(before + part * scale for before, part in zip(past, parts, strict=True)))
-        if stretch.bucket in stops:
-            yield stretch, pulls, cost
-        if stretch.complete:
-            past_pulls, past = pulls, cost
+    stretches = np.array([bucket.stretch for bucket in snapshot.buckets], dtype=np.int64)
+    lasts = set(np.flatnonzero(np.diff(stretches, append=-1)).tolist())
+    places = sorted({*stops, *lasts})
+    active, applied = evidence.active_arms(snapshot, stretch=0), 0
+    first, past_pulls, past = 0, np.zeros(len(truth)), Cost()
+    counts = (_pulls_up_to(places, each) for each in (snapshot, costed))
+    for place, pulls, own in paced(zip(places, *counts, strict=False)):
+        for change in experiment.arm_changes[applied : stretches[place]]:
+            active[change.arm] = change.active
+        arms, applied = np.flatnonzero(active), stretches[place]
+        made, seen, span = (own - past_pulls)[arms], means.of(arms), slice(first, place + 1)
+        even_split = _regret(np.full_like(made, made.mean()), seen)
+        exact = cost_of(span, made, Means(truth, truth, truth).of(arms))[0]
+        parts = zip(past, (*cost_of(span, made, seen), even_split, exact), strict=True)
+        cost = Cost(*(before + part * experiment.rewards.scale for before, part in parts))
+        if place in stops:
+            yield place, pulls, cost
+        if place in lasts:
+            first, past_pulls, past = place + 1, own, cost
 
 
-def _cost(stretch: Stretch, means: Means) -> tuple[Estimate, Estimate]:
-    """Regret and gain, where a pull earns its arm's mean whoever gets it."""
-    return _regret(stretch.pulls, means), _gain(stretch.pulls, means)
+def _pulls_up_to(places: list[int], snapshot: Snapshot) -> Iterator[Floats]:
+    """Each arm's. The last are the exact totals, since cells may be ahead of those."""
+    cells, pulls = snapshot.cells, np.zeros(len(snapshot.experiment.arms))
+    order = np.argsort(cells.bucket, kind="stable")
+    for rows in np.split(order, cells.bucket[order].searchsorted(places, "right"))[:-2]:
+        yield (pulls := pulls + sum_by(cells.arm[rows], cells.tallies.pulls[rows], len(pulls)))
+    yield snapshot.totals.pulls.astype(np.float64)
+
+
+def _cost(_: slice, pulls: Floats, means: Means) -> tuple[Estimate, Estimate]:
+    """Regret and gain in some buckets, where a pull earns its arm's mean whoever gets it."""
+    return _regret(pulls, means), _gain(pulls, means)
 
 
 def _personalised(
     snapshot: Snapshot, confidence: float
-) -> Callable[[Stretch, Means], tuple[Estimate, Estimate]]:
+) -> Callable[[slice, Floats, Means], tuple[Estimate, Estimate]]:
     """Where a pull's worth depends on its context, what was earned is set beside what the uniform
     decisions show of the arms."""
     error, cells = error_rate(confidence, len(snapshot.experiment.arms)), snapshot.cells
     overall, uniform = _pooled(snapshot, error), _pooled(evidence.of_arms(snapshot), error)
-    stretch_of = np.array([bucket.stretch for bucket in snapshot.buckets])
-    table = np.array(
-        [sum_by(cells.bucket, each, len(stretch_of)) for each in cells.tallies.columns]
-    )
+    buckets = len(snapshot.buckets)
+    table = np.array([sum_by(cells.bucket, each, buckets) for each in cells.tallies.columns])
 
-    def cost(stretch: Stretch, means: Means) -> tuple[Estimate, Estimate]:
+    def cost(span: slice, pulls: Floats, means: Means) -> tuple[Estimate, Estimate]:
         # The stretch's mean reward gets an interval as wide as that of the overall mean.
-        first = stretch_of.searchsorted(stretch_of[stretch.bucket])
-        shift = _mean(snapshot, table[:, first : stretch.bucket + 1]) - _mean(snapshot, table)
-        earned, pulls = overall + Estimate(shift, shift, shift), float(stretch.pulls.sum())
-        best = Estimate(*(float(each.max()) for each in (means.estimate, means.lower, means.upper)))
-        return (best + -earned) * pulls, (earned + -uniform) * pulls
+        shift = _mean(snapshot, table[:, span]) - _mean(snapshot, table)
+        earned, rounds = overall + Estimate(shift, shift, shift), float(pulls.sum())
+        best = Estimate(*(float(each.max()) for each in means))
+        return (best + -earned) * rounds, (earned + -uniform) * rounds
 
     return cost
 
@@ -171,7 +133,7 @@ def _personalised(
 def _pooled(snapshot: Snapshot, error: float) -> Estimate:
     """The mean of all its decisions, as if they were one arm's."""
     seen, totals = evidence.all_decisions(snapshot), snapshot.totals
-    as_one = Evidence(*(np.sum(each, keepdims=True) for each in astuple(seen)))
+    as_one = Evidence(*np.sum(seen, axis=1, keepdims=True))
     ends, _ = arm_intervals(as_one, error, snapshot.experiment.rewards)
     lower, upper = float(ends.lower[0]), float(ends.upper[0])
     mean = _mean(snapshot, np.array(totals.columns))
@@ -202,14 +164,10 @@ def _regret(pulls: Floats, means: Means) -> Estimate:
 
 def _gain(pulls: Floats, means: Means) -> Estimate:
     """What these pulls won over an even split: Σ w_i μ_i, with w_i = n_i − T/K."""
-    weights = pulls - pulls.mean()
-    estimate = _dot(weights, means.estimate)
-    if math.isinf(means.upper.max(where=weights != 0, initial=0)):
-        return Estimate(estimate, -math.inf, math.inf)
-    more, fewer = weights > 0, weights < 0
-    lower = _dot(weights, np.where(more, means.lower, np.where(fewer, means.upper, 0)))
-    upper = _dot(weights, np.where(more, means.upper, np.where(fewer, means.lower, 0)))
-    return _ordered(estimate, lower, upper)
+    uneven = np.flatnonzero(pulls != pulls.mean())
+    weights, (estimate, lower, upper) = pulls[uneven] - pulls.mean(), means.of(uneven)
+    worst, best = np.where(weights > 0, [lower, upper], [upper, lower])
+    return _ordered(*(_dot(weights, each) for each in (estimate, worst, best)))
 
 
 def _dot(left: Floats, right: Floats) -> float:

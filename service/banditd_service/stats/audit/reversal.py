@@ -28,8 +28,8 @@ class Reversal(NamedTuple):
     is_direct: bool  # whether the other arm was given after the change, too
 
 
-def find_reversal(contest: Contest, first_hour: Snapshot) -> Reversal | None:
-    snapshot, leader = contest.snapshot, contest.leader
+def find_reversal(contest: Contest) -> Reversal | None:
+    snapshot, first_hour, leader = contest.snapshot, contest.first_hour, contest.leader
     rivals = np.setdiff1d(np.flatnonzero(contest.active), [leader])
     if leader == NOBODY or len(rivals) == 0 or len(snapshot.periods) < 2:
         return None

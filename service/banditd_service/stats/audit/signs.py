@@ -40,10 +40,10 @@ _MIN_OUTCOMES_FOR_ADVICE = 100
 Found = Iterator[AuditWarning]
 
 
-def warnings_of(audit: Audit, contest: Contest, first_hour: Snapshot) -> tuple[AuditWarning, ...]:
+def warnings_of(audit: Audit, contest: Contest) -> tuple[AuditWarning, ...]:
     """The most urgent first: faults in the data, then harm, then waits, and then the rest."""
     snapshot = contest.snapshot
-    reversal = tuple(_reversal(contest, first_hour))
+    reversal = tuple(_reversal(contest))
     return (
         *_missing_rewards(snapshot),
         *_silent_arms(snapshot),
@@ -56,7 +56,7 @@ def warnings_of(audit: Audit, contest: Contest, first_hour: Snapshot) -> tuple[A
         *_retirements(snapshot),
         *(() if reversal else _harmful_arms(audit, contest)),  # the past says little of today then
         *_mixed_counts(snapshot),
-        *_drift(contest),
+        *([warnings.DRIFT.raised()] if contest.drifts else ()),
         *_costs(audit, contest),
     )
 
@@ -120,8 +120,8 @@ def _uneven_cancels(contest: Contest) -> Found:
         )
 
 
-def _reversal(contest: Contest, first_hour: Snapshot) -> Found:
-    if found := find_reversal(contest, first_hour):
+def _reversal(contest: Contest) -> Found:
+    if found := find_reversal(contest):
         snapshot, arms = contest.snapshot, contest.snapshot.experiment.arms
         yield (warnings.REVERSAL if found.is_direct else warnings.FALLEN_ALONE).raised(
             arms[found.moved].name,
@@ -222,14 +222,6 @@ def _mixed_counts(snapshot: Snapshot) -> Found:
     edited = sorted((arm for arm in edits if not arms[arm].retired), key=lambda a: (-edits[a], a))
     for arm in edited[:MAX_ARMS_WARNED]:
         yield warnings.ARM_EDITED.raised(arms[arm].name, round=edits[arm])
-
-
-def _drift(contest: Contest) -> Found:
-    apart = np.flatnonzero(contest.means.is_apart)
-    if contest.drifts and len(apart) == 1:
-        yield warnings.ARM_DRIFT.raised(contest.snapshot.experiment.arms[apart[0]].name)
-    elif contest.drifts:
-        yield warnings.DRIFT.raised()
 
 
 def _costs(audit: Audit, contest: Contest) -> Found:

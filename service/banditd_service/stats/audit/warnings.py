@@ -129,7 +129,6 @@ DRIFT = Row(
     "Reward rates change over time.",
     "Go by the lift: each arm's own interval, regret and gain assume steady rates.",
 )
-ARM_DRIFT = DRIFT._replace(happened="The recent rewards of {arm} do not fit its earlier ones.")
 LATE_REWARDS = Row(
     Kind.LATE_REWARDS,
     INFORMS,  # unless it is about a guardrail

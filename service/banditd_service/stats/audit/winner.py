@@ -17,10 +17,8 @@ def own_intervals(seen: Evidence, confidence: float, rewards: Rewards) -> Interv
     """As the rule takes them: in reward units, and the whole line for an arm with no outcome."""
     error = OWN_ERROR * error_rate(confidence, seen.pulls.shape[-1])
     ends, is_seen = arm_intervals(seen, error, rewards)[0], seen.pulls > seen.pending
-    return Intervals(
-        np.where(is_seen, rewards.offset + rewards.scale * ends.lower, -np.inf),
-        np.where(is_seen, rewards.offset + rewards.scale * ends.upper, np.inf),
-    )
+    lower, upper = rewards.offset + rewards.scale * np.array(ends)
+    return Intervals(np.where(is_seen, lower, -np.inf), np.where(is_seen, upper, np.inf))
 
 
 @dataclass(frozen=True)
@@ -28,13 +26,12 @@ class Standings:
     """Each pair's one interval, which is shown and which decides."""
 
     direct: Comparisons
-    overall: Comparisons | None = None  # the same with all periods as one, if rates are level
+    overall: Comparisons | None = None  # the same with all periods as one, on the adaptive basis
     own: Intervals | None = None  # each arm's, where they may be set side by side
 
     @cached_property
     def intervals(self) -> Intervals:
-        direct = self.direct
-        lower, upper = direct.intervals.lower, direct.intervals.upper
+        direct, (lower, upper) = self.direct, self.direct.intervals
         # A policy that gives an arm in long runs changes arms after bad luck. Periods that have
         # both arms are then unlucky ones, which shrinks a difference, though hardly a lift. So the
         # end that is further from zero also allows for what all periods as one show.
@@ -42,23 +39,21 @@ class Standings:
             ends, sign = self.overall.intervals, np.sign(direct.difference) * self.overall.is_known
             lower = np.where(sign < 0, np.minimum(lower, ends.lower), lower)
             upper = np.where(sign > 0, np.maximum(upper, ends.upper), upper)
-        if self.own:
-            low, high = self.own.lower, self.own.upper
-            least = low[..., direct.arm] - high[..., direct.rival]
-            most = high[..., direct.arm] - low[..., direct.rival]
-            lower, upper = _overlap(lower, upper, least, most)
-        return Intervals(lower, upper)
+        if not self.own:
+            return Intervals(lower, upper)
+        own, its = (np.array(self.own)[..., arms] for arms in (direct.arm, direct.rival))
+        return Intervals(lower, upper).within(Intervals(*own - its[::-1]))
 
     def lifts(self) -> Floats:
         """Rows of estimates, lower and upper ends. They are NaN where there is no lift."""
-        estimate, lower, upper = self.direct.lifts()
+        estimate, *ends = self.direct.lifts()
         if self.own:
-            ends = np.array([self.own.lower, self.own.upper])
+            own = np.array(self.own)
             with np.errstate(all="ignore"):  # a lift exists only where the rival is above zero
-                ratios = ends[:, None, self.direct.arm] / np.maximum(ends[:, self.direct.rival], 0)
-            least, most = np.fmin.reduce(ratios, (0, 1)), np.fmax.reduce(ratios, (0, 1))
-            lower, upper = _overlap(lower, upper, least - 1, most - 1)
-        return np.array([np.clip(estimate, lower, upper), lower, upper])
+                lifts = own[:, None, self.direct.arm] / np.maximum(own[:, self.direct.rival], 0) - 1
+            implied = Intervals(np.fmin.reduce(lifts, (0, 1)), np.fmax.reduce(lifts, (0, 1)))
+            ends = [*Intervals(*ends).within(implied)]
+        return np.array([np.clip(estimate, *ends), *ends])
 
     def winner(self, active: Mask, tolerance: float) -> Ints:
         """The arm that no active rival can beat by the tolerance; of several, the safest."""
@@ -78,12 +73,3 @@ class Standings:
         upper = np.where(among, self.own.upper, -np.inf)
         second, first = np.split(np.sort(upper)[..., -2:], 2, axis=-1)
         return self.own.lower - np.where(upper == first, second, first)
-
-
-def _overlap(lower: Floats, upper: Floats, least: Floats, most: Floats) -> tuple[Floats, Floats]:
-    """The first interval stands where the two do not meet."""
-    do_meet = (least <= upper) & (lower <= most)
-    return (
-        np.where(do_meet, np.maximum(lower, least), lower),
-        np.where(do_meet, np.minimum(upper, most), upper),
-    )

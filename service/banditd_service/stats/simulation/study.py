@@ -10,7 +10,7 @@ import numpy as np
 from banditd_service.domain.audit import Bounds, Standard
 from banditd_service.domain.experiment import Experiment
 from banditd_service.stats.arrays import Floats, Ints, Mask
-from banditd_service.stats.audit.bounds import Theory, theory
+from banditd_service.stats.audit.bounds import Theory
 from banditd_service.stats.audit.winner import NOBODY
 from banditd_service.stats.simulation.judge import Judge
 from banditd_service.stats.simulation.runs import Runs
@@ -183,7 +183,7 @@ def _bounds_curve(experiment: Experiment, plan: Plan) -> tuple[Bounds, ...]:
         note = "The bounds are left out: they are for arms whose means are always the same."
         return (Bounds(note=note),) * len(plan.looks)
     offset, scale = experiment.rewards.offset, experiment.rewards.scale
-    theories = [theory(experiment, (s.steady_means - offset) / scale) for s in plan.scenarios]
+    theories = [Theory(experiment, (s.steady_means - offset) / scale) for s in plan.scenarios]
     return tuple(_total_bounds(theories, plan, look) for look in plan.looks)
 
 
