@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import count
 
 from hypothesis import settings
@@ -18,7 +19,7 @@ from hypothesis.stateful import (
 from banditd.v1 import banditd_pb2 as pb
 from tests.support.api import refused
 from tests.support.server import verified
-from tests.support.textbook import ucb1_choice
+from tests.support.textbook import ucb1_choice, ucb1_near_ties
 
 ARMS = st.sampled_from("abcd")
 UNITS = st.sampled_from(["ann", "bob", "cy"])
@@ -68,21 +69,21 @@ class Model:
         if arm in self.retired:
             raise Refused(if_retired)
 
-    def select(self, unit, request_id="", force_arm="", exclude_arms=()):
-        """The arm, the reason and the pull behind it."""
+    def select(self, served, unit, request_id="", force_arm="", exclude_arms=()):
+        """The arm, the reason and the pull behind it. `served()` tells how a draw came out."""
         if request_id in self.requests:
             arguments, answer = self.requests[request_id]
             if arguments != (unit, force_arm, exclude_arms):
                 raise Refused("INVALID_ARGUMENT")
             return answer
-        answer = self._decide(unit, force_arm, exclude_arms)
+        answer = self._decide(served, unit, force_arm, exclude_arms)
         if request_id:
             self.requests[request_id] = (unit, force_arm, exclude_arms), answer
         if request_id in self.withdrawn:
             self._let_go(answer[2])
         return answer
 
-    def _decide(self, unit, force_arm, excluded):
+    def _decide(self, served, unit, force_arm, excluded):
         if force_arm:
             self.check_active(force_arm)
             return force_arm, pb.REASON_FORCED, None
@@ -103,7 +104,12 @@ class Model:
                 return stand_in
             pull.holders += 1
             return pull.arm, pb.REASON_STICKY, pull
-        arm = ucb1_choice(self.pulls, self.sums, arms=eligible)
+        due = [ucb1_choice(self.pulls, self.sums, arms=eligible)]
+        if self.pulls != self.observations:
+            due = ucb1_near_ties(self.pulls, self.sums, arms=eligible)
+        arm = served().arm
+        assert arm in due
+        assert served().propensity == 1 / len(due)
         self.pulls[arm] += 1
         self.made.append(pull := Pull(arm, len(self.made) + 1, set(self.rules)))
         if unit:
@@ -116,7 +122,8 @@ class Model:
         if pull is None or pull.cancelled or metric not in pull.measures:
             return pb.OUTCOME_IGNORED
         is_sum = self.rules[metric]["aggregation"] == pb.AGGREGATION_SUM
-        if (event_id and (metric, event_id) in pull.events) if is_sum else metric in pull.sums:
+        stands = metric in pull.sums and (pull.sums[metric] or not reward)  # a 0 gives way
+        if (event_id and (metric, event_id) in pull.events) if is_sum else stands:
             return pb.OUTCOME_DUPLICATE
         pull.events.add((metric, event_id))
         pull.sums[metric] = pull.sums.get(metric, 0) + min(reward, 1)
@@ -219,9 +226,8 @@ class Machine(RuleBasedStateMachine):
         force_arm=st.sampled_from(["", "", "", "", "b", "c"]),
     )
     def select(self, **fields):
-        results = self.both(
-            lambda: self.model.select(**fields), lambda: self.api.select(self.name, **fields)
-        )
+        served = cache(lambda: self.api.select(self.name, **fields))
+        results = self.both(lambda: self.model.select(served, **fields), served)
         if results:
             (arm, reason, pull), got = results
             assert (got.arm, got.reason, got.round) == (arm, reason, pull.round if pull else 0)
@@ -232,7 +238,7 @@ class Machine(RuleBasedStateMachine):
     def select_in_a_batch(self, units):
         selects = [{"experiment": self.name, "unit": unit} for unit in units]
         for unit, got in zip(units, self.api.call("Batch", selects=selects).selects, strict=True):
-            arm, reason, pull = self.model.select(unit)
+            arm, reason, pull = self.model.select(lambda got=got: got.response, unit)
             assert (got.response.arm, got.response.reason) == (arm, reason)
             self.decisions.append((got.response, pull))
 

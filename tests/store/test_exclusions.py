@@ -13,7 +13,7 @@ def test_the_choice_is_among_the_rest_and_no_item_of_a_batch_affects_the_next(ap
     exclusions = ["a", "", "ab", "bc", "", "xyz"]
     selects = [{"experiment": name, "exclude_arms": list(each)} for each in exclusions]
     decisions = responses(api.call("Batch", selects=selects).selects)
-    assert [decision.arm for decision in decisions] == list("bacabc")
+    assert "".join(decision.arm for decision in decisions) in ("bacabc", "bacacb")
     logged = [event.decision for event in api.export(name) if event.HasField("decision")]
     assert ["".join(each.exclude_arms) for each in logged] == [*exclusions[:-1], ""]
     assert [each.decision_id for each in logged] == [each.decision_id for each in decisions]
@@ -26,7 +26,7 @@ def test_the_uniform_draw_and_the_propensity_are_among_the_rest(api, name):
     drawn = Counter(each.arm for each in decisions if each.reason == pb.REASON_UNIFORM)
     assert {each.arm for each in decisions} == set(drawn) == {"a", "c"}
     assert min(drawn.values()) > 25
-    assert {each.propensity for each in decisions} == {0.25, 0.75}
+    assert {each.propensity for each in decisions} == {0.25, 0.5, 0.75}  # 0.5 while they are level
 
 
 def test_a_unit_whose_arm_is_excluded_gets_a_stand_in_and_keeps_its_decision(api, name):

@@ -59,7 +59,8 @@ def test_a_decision_takes_a_thousand_reports(api, name):
 
 def test_clip_counts_a_report_as_the_nearest_end_and_the_audit_says_how_many(api, name):
     api.create(name, reward_max=499, clip=True)
-    large, negative, plain = api.select_many(name, 3)
+    large, negative = api.select_many(name, 2)
+    plain = api.select(name, exclude_arms=["b"])
     for unfit in (math.inf, math.nan):
         with refused("INVALID_ARGUMENT", "finite"):
             api.report(name, large, unfit)
@@ -99,10 +100,10 @@ def test_a_metric_is_measured_but_steers_nothing(api, name):
 
 def test_a_metric_that_is_added_is_measured_on_the_decisions_from_then_on(api, name):
     api.create(name, metrics=[{"name": "cost"}])
-    before, _, unseen, _ = api.select_many(name, 4)
+    before, unseen = api.select_many(name, 2, exclude_arms=["b"])
     updated = api.update(name, metrics=[{"name": "refund"}, {"name": "cost", "guardrail": True}])
     assert [(m.name, m.guardrail) for m in updated.metrics] == [("cost", True), ("refund", False)]
-    after, _ = api.select_many(name, 2)
+    after = api.select(name, exclude_arms=["b"])
     assert api.cancel(name, unseen)
     receipts = [api.report(name, each, 1, metric="refund") for each in (before, after)]
     assert [each.outcome for each in receipts] == [pb.OUTCOME_IGNORED, RECORDED]

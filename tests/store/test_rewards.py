@@ -1,4 +1,5 @@
 import math
+from collections import Counter
 
 from banditd.v1 import banditd_pb2 as pb
 from tests.support.api import refused, responses
@@ -7,7 +8,7 @@ from tests.support.waiting import wait_for
 
 def test_zero_and_a_fraction_are_both_recorded_with_the_mean_exact(api, name):
     api.create(name)
-    first, _, second = api.select_many(name, 3)
+    first, second = api.select_many(name, 2, exclude_arms=["b"])
     assert api.report(name, first, 0).outcome == pb.OUTCOME_RECORDED
     assert api.report(name, second, 0.9) == pb.ReportRewardResponse(
         outcome=pb.OUTCOME_RECORDED, arm="a", observations=2, mean=0.45
@@ -24,9 +25,9 @@ def test_no_digit_of_a_reward_is_lost(api, name):
 
 def test_a_pending_pull_is_worth_the_default(api, name):
     api.create(name, reward_max=10, default_reward=4)
-    first, _, _ = api.select_many(name, 3)
+    first, *_ = api.select_many(name, 4)
     assert api.report(name, first, 10).mean == 7
-    assert [(arm.mean, arm.pending) for arm in api.audit(name).arms] == [(7, 1), (4, 1)]
+    assert [(arm.mean, arm.pending) for arm in api.audit(name).arms] == [(7, 1), (4, 2)]
 
 
 def test_a_bad_reward_changes_nothing_and_a_valid_retry_is_recorded(api, name):
@@ -48,7 +49,8 @@ def test_every_decision_takes_exactly_one_reward(api, name):
     receipts = api.report_many(name, [(decision, 0) for decision in decisions * 2])
     recorded = [i for i, receipt in enumerate(receipts) if receipt.outcome == pb.OUTCOME_RECORDED]
     assert recorded == [i for i in range(200) if i % 3]
-    assert api.totals(name) == {"a": (100, 100, 34), "b": (100, 100, 33)}
+    sales = Counter(decision.arm for decision in decisions[::3])
+    assert api.totals(name) == {arm: (100, 100, sales[arm]) for arm in "ab"}
 
 
 def test_an_id_that_the_experiment_did_not_issue_is_not_found(api, name):
