@@ -31,7 +31,7 @@ def looks(policy: Policy, uniform_share: float, seed: int, every: int) -> Iterat
             rate = sums.sum() / max(pulls.sum(), 1)
             means, t = sums / np.maximum(pulls, 1), pulls.sum() + 1
             view = View(pulls, means, t, ELIGIBLE[kind], np.array(rate * (1 - rate)))
-            arm = policies.choose(policy, view, of.parameters, rng)
+            arm = policies.choose(policy, view, of.parameters, rng, outstanding=True)
             if uniform := int(rng.random() < uniform_share):
                 arm = rng.choice(np.flatnonzero(ELIGIBLE[kind]))
             outcome = [BLOCK, *rng.binomial(BLOCK, RATES[kind], 2)]

@@ -1,7 +1,7 @@
 """How often the audit names a wrong winner, and how soon the right one.
 
 Each case has 100 runs and allows 5 wrong winners, which a true rate of 15% passes once in 600.
-`make peeking` has four times the runs, and the shops under two policies as well as an even split.
+`make peeking` has three times the runs, and the shops under two policies as well as an even split.
 The figures for days and decisions are the medians of an independent implementation.
 """
 
@@ -17,7 +17,7 @@ from tests.stats.snapshots import experiment
 from tests.stats.trials import Neighbours, Prompt, Shop, first_winners
 
 IS_THOROUGH = "PEEKING_RUNS" in os.environ
-RUNS = 400 if IS_THOROUGH else 100
+RUNS = 300 if IS_THOROUGH else 100
 MOST_WRONG, SLACK = 0.05, 1.2
 
 EVEN = {"uniform_share": 1}

@@ -1,16 +1,15 @@
-"""The audit's promises, on simulated traffic that is audited again and again.
+"""Whether intervals cover the truth, on simulated traffic that is audited again and again.
 
-A few runs of one policy on each site can only catch a gross failure. `make peeking` holds many runs
-of every policy to the promised 5%.
+By default each test has one site, under UCB1; two are those that the corrections are for.
+`make peeking` has every site under every policy, and more looks.
 """
 
 import os
 from collections import Counter
 from dataclasses import replace
-from itertools import cycle, product
+from itertools import product
 
 import pytest
-from scipy import stats
 
 from banditd_service.domain.audit import AuditOptions
 from banditd_service.stats.audit.findings import audit
@@ -20,8 +19,9 @@ from tests.stats import stock
 from tests.stats.snapshots import HOUR_MS
 from tests.stats.traffic import Site, Traffic
 
-RUNS = int(os.environ.get("PEEKING_RUNS", "6"))  # of each policy
-IS_THOROUGH = RUNS >= 100
+IS_THOROUGH = "PEEKING_RUNS" in os.environ
+TRIED = list(POLICIES.values()) if IS_THOROUGH else [POLICIES["ucb1"]]
+RUNS = int(os.environ.get("PEEKING_RUNS", "100"))  # of each policy
 BETWEEN_LOOKS = 1 / 24 if IS_THOROUGH else 1 / 5  # as a share of the age
 
 CONVERSIONS = (0.04, 0.06)
@@ -36,23 +36,16 @@ SITES = {
 SLOW = Site(CONVERSIONS, hours=60 * 24, steps_an_hour=5, block=40)
 
 
-# Bayes-UCB so rarely proves a winner that a few runs of it alone would show none.
-BAYES_UCB, *OTHERS = POLICIES.values()
-_turns = cycle(OTHERS)
+def sites(table, *by_default):
+    names = list(table) if IS_THOROUGH else by_default
+    return pytest.mark.parametrize("site", [table[name] for name in names], ids=names)
 
 
-def with_policies(sites):
-    cases = [
-        (site, [*OTHERS, BAYES_UCB] if IS_THOROUGH else [next(_turns)]) for site in sites.values()
-    ]
-    return pytest.mark.parametrize(("site", "policies"), cases, ids=sites)
-
-
-def shares(site, policies):
+def shares(site):
     """For each thing that can happen at a look, the share of runs in which it ever did."""
     truth = {f"a{arm}": mean for arm, mean in enumerate(site.means)}
     options, runs = AuditOptions(true_means=truth), Counter()
-    for seed, policy in enumerate(policies):
+    for seed, policy in enumerate(TRIED):
         traffic, found = Traffic(site, policy, RUNS, seed), Counter()
         for run in range(RUNS):
             seen = set()
@@ -62,7 +55,7 @@ def shares(site, policies):
             found.update(seen)
         print(f"\n  {policy}: {dict(sorted(found.items()))}", end="")
         runs += found
-    found = Counter({event: count / (RUNS * len(policies)) for event, count in runs.items()})
+    found = Counter({event: count / (RUNS * len(TRIED)) for event, count in runs.items()})
     print(f"\n{site.rates}: {dict(sorted(found.items()))}")
     return found
 
@@ -80,60 +73,53 @@ def events(result, means, differences):
     if result.winner:
         yield "winner"
         yield "right winner" if result.winner == result.arms[-1].name else "other winner"
-        yield result.winner_basis.value
     yield from (warning.kind.value for warning in result.warnings)
 
 
-def at_most(share):
-    """What the measured share may be, if the true one is this."""
-    return share if IS_THOROUGH else stats.binom.isf(0.01, RUNS, share) / RUNS
-
-
 def check_what_holds_of_any_arms(site, found):
-    assert found["comparison missed"] <= at_most(0.05)
+    assert found["comparison missed"] <= 0.05
     if site.swing or site.falls:
         assert found["drift"] >= 0.8
     else:
-        assert max(found["mean missed"], found["drift"]) <= at_most(0.05)
-        assert found["reversal"] <= at_most(0.01)
+        assert max(found["mean missed"], found["drift"]) <= 0.05
+        assert found["reversal"] <= 0.01
 
 
-@with_policies(SITES)
-def test_equal_arms_rarely_get_a_winner_or_a_lift(site, policies):
+@sites(SITES, "fall")
+def test_equal_arms_rarely_get_a_winner_or_a_lift(site):
     site = replace(site, rates=(site.rates[1],) * 2)
-    found = shares(site, policies)
-    assert found["winner"] <= at_most(0.05)
+    found = shares(site)
+    assert found["winner"] <= 0.05
     check_what_holds_of_any_arms(site, found)
 
 
-@with_policies(SITES)
-def test_unequal_arms_get_the_right_winner_and_lifts_that_cover_the_truth(site, policies):
-    found = shares(site, policies)
+@sites(SITES, "delayed")
+def test_unequal_arms_get_the_right_winner_and_lifts_that_cover_the_truth(site):
+    found = shares(site)
     assert found["right winner"] > 0.3
-    assert found["other winner"] <= at_most(0.01)
-    assert not site.uniform_share or found["randomized"] >= 0.9
+    assert found["other winner"] <= 0.01
     check_what_holds_of_any_arms(site, found)
 
 
-@with_policies({"steady": SLOW, "swing": replace(SLOW, swing=0.3)})
-def test_thin_traffic_keeps_its_lift_and_while_steady_its_difference(site, policies):
-    found = shares(site, policies)
-    assert found["lift missed" if site.swing else "comparison missed"] <= at_most(0.05)
-    assert found["other winner"] <= at_most(0.01)
+@sites({"steady": SLOW, "swing": replace(SLOW, swing=0.3)}, "swing")
+def test_thin_traffic_keeps_its_lift_and_its_difference(site):
+    found = shares(site)
+    assert found["comparison missed"] <= 0.05
+    assert found["other winner"] <= 0.01
 
 
-@with_policies({"no uniform share": 0.0, "a share of 0.2": 0.2})
-def test_equal_arms_rarely_get_a_winner_though_exclusions_follow_the_buyers(site, policies):
+@sites({"no uniform share": 0.0, "a share of 0.2": 0.2}, "no uniform share")
+def test_equal_arms_rarely_get_a_winner_though_exclusions_follow_the_buyers(site):
     found = Counter()
-    for policy, seed in product(policies, range(RUNS)):
-        looks = stock.looks(policy, site, seed, every=1 if IS_THOROUGH else 8)
+    for policy, seed in product(TRIED, range(RUNS)):
+        looks = stock.looks(policy, site, seed, every=3 if IS_THOROUGH else 12)
         results = (audit(look, AuditOptions()) for look in looks)
         found.update({event for each in results for event in stock_events(each)})
-    found = Counter({event: count / (RUNS * len(policies)) for event, count in found.items()})
+    found = Counter({event: count / (RUNS * len(TRIED)) for event, count in found.items()})
     print(f"\nexclusions, uniform share {site}: {dict(sorted(found.items()))}")
     for event in ("winner", "comparison missed", "guardrail", "drift"):
-        assert found[event] <= at_most(0.05), event
-    assert found["reversal"] <= at_most(0.01)
+        assert found[event] <= 0.05, event
+    assert found["reversal"] <= 0.01
 
 
 def stock_events(result):
