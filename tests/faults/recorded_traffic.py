@@ -159,6 +159,8 @@ def _play_towns(stage):
     api.create("towns", segment_by=["town"], uniform_share=0.8, **_BRIEF | window)
     for town in range(205):
         _serve(stage, "towns", 1, context={"town": f"town {town}"})
+    for town in ("town 0", "town 204"):
+        _serve(stage, "towns", 1500, context={"town": town})
     settler = api.select("towns", unit="settler", context={"town": "town 0"})
     while True:
         if (yield settler) % 11 == 0:

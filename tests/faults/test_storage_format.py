@@ -36,7 +36,7 @@ def test_a_definition_of_the_first_format_opens_unchanged(redis):
     load(redis.client, recorded["keys"])
     with Server(redis.url) as server:
         opened = server.api.get("shop")
-        assert MessageToDict(opened).items() >= recorded["experiment"].items()
+        assert held(MessageToDict(opened), recorded["experiment"]) == recorded["experiment"]
 
 
 def load_as_if_just_recorded(client, keys, years_from_now):
@@ -200,7 +200,7 @@ def test_what_the_second_format_folded_or_split_by_segment_is_still_evidence(tmp
         assert pb.WARNING_KIND_TOO_MANY_VALUES in {each.kind for each in towns.warnings}
         commonest = towns.segments[:2]
         assert {each.value for each in commonest} == {"town 0", "(other)"}
-        assert all(each.arms[1].HasField("difference") for each in commonest)
+        assert all(each.arms[1].difference.lower > 0 for each in commonest)
 
 
 def test_a_later_format_keeps_its_history_and_totals_once_all_else_has_expired(recording, tmp_path):
