@@ -81,7 +81,7 @@ def test_reports_that_break_on_day_four(shop, best, split):
     tried(shop, 2, best, **split)
 
 
-MAILINGS = Neighbours(visitors=20_000, hours=3, is_mailing=True, head_start=20_000)
+MAILINGS = Neighbours(visitors=20_000, hours=2, is_mailing=True, head_start=1001)
 
 
 @cases(
@@ -90,12 +90,15 @@ MAILINGS = Neighbours(visitors=20_000, hours=3, is_mailing=True, head_start=20_0
         "started together": Neighbours(),
         "purchases 200 visitors late": Neighbours(delay=200),
         "mailings": MAILINGS,
-        "mailings with three arms": replace(MAILINGS, rates=(0.05, 0.06, 0.07)),
+        "mailings with three arms": replace(MAILINGS, rates=(0.05, 0.05, 0.07)),
         "in lockstep": Neighbours(reports_zeros=True),
     },
 )
 def test_no_effect_beside_an_experiment_that_has_one(visitors):
-    tried(visitors, len(visitors.rates), None)
+    of = experiment(arms := len(visitors.rates))
+    unguarded = replace(visitors, is_guarded=False).looks(of, 20, np.random.default_rng(0))
+    assert first_winners(of, unguarded, 20).share_won_by(*range(arms)) > 0.5
+    tried(visitors, arms, None)
 
 
 @cases(

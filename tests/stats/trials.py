@@ -222,19 +222,19 @@ class Neighbours:
     hours: int = 24
     delay: int = 0  # visitors, until a purchase is reported
     is_mailing: bool = False  # an hour's purchases come only after all of its decisions
-    head_start: int = 0  # visitors that the other had alone
+    head_start: int = 0  # visitors that the other had alone, none of whom has bought
     reports_zeros: bool = False
+    is_guarded: bool = True  # by drawing among near ties, and by looking for a twin
 
     def looks(self, of: Experiment, runs: int, rng) -> Iterator[Look]:
         arms, run, both = len(self.rates), np.arange(runs), np.c_[[0, 1]]
         pulls, sums = np.zeros((2, 2, runs, arms))  # by experiment, the other first
-        pulls[0] = self.head_start // arms
-        sums[0] = rng.binomial(pulls[0].astype(int), self.rates)
+        pulls[0] = np.bincount(np.arange(self.head_start) % arms, minlength=arms)
         counts, unreported = np.zeros((len(COLUMNS), runs, self.hours, arms, 2)), deque()
         for hour in range(self.hours):
             own = np.zeros((2, runs, arms))
             for left in reversed(range(self.visitors)):
-                arm = _choose(of, pulls, sums, rng, not self.reports_zeros)
+                arm = _choose(of, pulls, sums, rng, self.is_guarded and not self.reports_zeros)
                 buys = rng.random(runs) < np.take(self.rates, arm[0])
                 pulls[both, run, arm] += 1
                 own[both, run, arm[1]] += buys | (both == 0)
@@ -243,5 +243,5 @@ class Neighbours:
                     arm, buys = unreported.popleft()
                     sums[both, run, arm] += buys
             counts[:LATE_REPORTS, :, hour, :, 0] = own[[0, 0, 1, 1]]
-            has_twin = (pulls[0] == pulls[1]).all(axis=-1) & self.reports_zeros
+            has_twin = (pulls[0] == pulls[1]).all(axis=-1) & self.reports_zeros & self.is_guarded
             yield Look(counts[:, :, : hour + 1], HOUR_MS, hour + 1, has_twin)
