@@ -37,10 +37,14 @@ def speed(scratch, *words):
         rows += ours
 
     overall = {measure: harmonic_mean(each) for measure, each in rates.items()}
-    print_header("measure", "a second", "the release", "service µs", "Redis µs")
+    print_header(
+        "measure", "a second", "the release", "service µs", "Redis µs", "the release's Redis µs"
+    )
     for row in rows:
         theirs = show(overall[released(row)]) if released(row) in overall else ""
         cpu = [show(mean(each)) for each in zip(*costs[row], strict=True)] or ["", ""]
+        their_redis = [redis for _, redis in costs[released(row)]]
+        cpu.append(show(mean(their_redis)) if their_redis else "")
         print_row(row.label, show(overall[row]), theirs, *cpu)
 
     print_header("ratio", "measured (range)", "target")
