@@ -28,9 +28,15 @@ local function sort_best(arms, scores, count, n)
   end
 end
 
--- Takes the context of serve.lua. Returns a function of a view and those of its arms to rank, in
--- any order. That gives a list that starts with the arms to draw among, how many they are, and the
--- score below which a further arm would have changed nothing.
+-- The score that the near ties of this best arm exceed.
+local function bar_of(view, index, best)
+  local n, mean, worth = view.n[best], view.mean[best], view.pull_worth
+  if worth then mean = (n * mean + worth) / (n + 1) end
+  return index(n + view.pull_n, mean, LOWEST) + MARGIN
+end
+
+-- Takes the context of serve.lua. Returns a function of a view and those of its arms to rank. That
+-- gives a list that starts with the arms to draw among, and how many they are.
 local function open(context, policy)
   local parameters, cost, index_for = context.settings.parameters, policy.cost, policy.index
   local all_scores, all_ties = {}, {}
@@ -53,12 +59,10 @@ local function open(context, policy)
     end
     context.work = context.work + #arms * cost
     ties[1] = best
-    if not view.outstanding then return ties, 1, top end
+    if not view.outstanding then return ties, 1 end
 
-    local its_n, its_mean, worth = n[best], mean[best], view.pull_worth
-    if worth then its_mean = (its_n * its_mean + worth) / (its_n + 1) end
-    local bar, count = index(its_n + view.pull_n, its_mean, LOWEST) + MARGIN, 0
-    if bar >= top then return ties, 1, top end
+    local bar, count = bar_of(view, index, best), 0
+    if bar >= top then return ties, 1 end
     for i = 1, #arms do
       local score = scores[i]
       if score > bar then
@@ -70,10 +74,10 @@ local function open(context, policy)
         end
       end
     end
-    if count < MOST_TIES then return ties, count, bar end
+    if count <= MOST_TIES then return ties, count end
     sort_best(ties, scores, count, n)
-    return ties, MOST_TIES, scores[MOST_TIES]
+    return ties, MOST_TIES
   end
 end
 
-return {open = open, MOST_TIES = MOST_TIES}
+return {open = open, bar_of = bar_of, wins_tie = wins_tie, MOST_TIES = MOST_TIES}

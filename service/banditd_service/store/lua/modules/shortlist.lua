@@ -5,7 +5,8 @@
 -- a ceiling on its index until that round. Each choice scores only the contenders: the arms whose
 -- ceiling has reached the ranking's bar. Twins, which have the same n and mean, send only as many
 -- as can be near ties, earliest first, and one more whenever one of them changes.
-local MOST_TIES = require('ranking').MOST_TIES
+local ranking = require('ranking')
+local MOST_TIES, bar_of, wins_tie = ranking.MOST_TIES, ranking.bar_of, ranking.wins_tie
 
 local HORIZON = 256 -- rounds, which is about what one call has time for
 
@@ -32,10 +33,37 @@ local function sort(view, index)
   return ceilings, ceiling_of, first_with, next_twin, others
 end
 
+-- Puts the arms in order, best first, which takes one pass if they nearly are. Gives how many to
+-- draw among, and the score below which a further arm would have changed nothing.
+local function reorder(view, index, arms, scores)
+  local n, mean, least = view.n, view.mean, math.huge
+  for i = 1, #arms do
+    local arm = arms[i]
+    local score = index(n[arm], mean[arm])
+    if score < least then
+      scores[i], least = score, score
+    else
+      local place = i
+      while place > 1 do
+        local other, its_score = arms[place - 1], scores[place - 1]
+        if score < its_score or score == its_score and not wins_tie(n, arm, other) then break end
+        arms[place], scores[place], place = other, its_score, place - 1
+      end
+      arms[place], scores[place] = arm, score
+    end
+  end
+  local bar = view.outstanding and bar_of(view, index, arms[1]) or math.huge
+  if bar >= scores[1] then return 1, scores[1] end
+  local count = math.min(#arms, MOST_TIES)
+  while scores[count] <= bar do count = count - 1 end
+  return count, count == MOST_TIES and scores[count] or bar
+end
+
 -- Returns a function that ranks this view, as it changes, up to the horizon.
-local function shortlisted(context, policy, rank, view)
+local function shortlisted(context, policy, view)
   local n, mean, is_active = view.n, view.mean, context.ledger.load_arm
-  local at_horizon = policy.index({t = view.t + HORIZON}, context.settings.parameters)
+  local parameters, scores = context.settings.parameters, {}
+  local at_horizon = policy.index({t = view.t + HORIZON}, parameters)
   local ceilings, ceiling_of, first_with, next_twin, others = sort(view, at_horizon)
   context.work = context.work + #view.eligible -- less than its due, so that there is time to use it
   local contenders, is_contender, has_changed, bar = {}, {}, {}, -math.huge
@@ -95,11 +123,13 @@ local function shortlisted(context, policy, rank, view)
   admit_highest()
 
   return function()
+    local index = policy.index(view, parameters)
     while true do
-      local ties, count
-      ties, count, bar = rank(view, contenders)
+      local count
+      count, bar = reorder(view, index, contenders, scores)
+      context.work = context.work + #contenders * policy.cost
       local highest = ceilings[#ceilings] or -math.huge
-      if highest < bar and highest_resting < bar then return ties, count end
+      if highest < bar and highest_resting < bar then return contenders, count end
       if highest >= highest_resting then admit_highest() else admit_resting() end
     end
   end
@@ -115,7 +145,7 @@ return function(context, policy, rank)
     choices = choices + 1
     if choices == 1 or has_exclusions then return rank(view, arms) end
     if not rank_few then
-      rank_few, last_t = shortlisted(context, policy, rank, view), view.t + HORIZON
+      rank_few, last_t = shortlisted(context, policy, view), view.t + HORIZON
     end
     if view.t > last_t then return rank(view, arms) end
     return rank_few()
