@@ -7,7 +7,8 @@
 --
 -- `policy.index(view, parameters)` gives a function from an arm's n and mean to its score, higher
 -- being better. That also gets a bar: if the policy `is_lazy` and the score is below the bar, it
--- may return any number between the two.
+-- may return any number between the two. Told that `side_only` matters, it may also return any
+-- number above the bar for a score that is.
 local MOST_TIES, MARGIN, LOWEST = 16, 1e-12, -math.huge
 
 -- An equal score goes to the smaller n, then to the earlier arm.
@@ -63,11 +64,12 @@ local function open(context, policy)
 
     local bar, count = bar_of(view, index, best), 0
     if bar >= top then return ties, 1 end
+    local side_only = #arms <= MOST_TIES -- so the ties need no sorting
     for i = 1, #arms do
       local score = scores[i]
       if score > bar then
         local arm = arms[i]
-        if is_lazy and arm ~= best then score = index(n[arm], mean[arm], bar) end
+        if is_lazy and arm ~= best then score = index(n[arm], mean[arm], bar, side_only) end
         if score > bar then
           count = count + 1
           ties[count], scores[count] = arm, score

@@ -26,13 +26,13 @@ end
 function policy.index(view)
   local log_t, solved_n, solved_mean, solved = log(view.t), nil, nil, nil
 
-  return function(n, mean, bar)
+  return function(n, mean, bar, side_only)
     if n == solved_n and mean == solved_mean then return solved end
     local allowed, q = log_t / n, bar - 1e-11 -- below any rounding error
     if mean < q then
       -- Most arms are below the bar, and then one step down from it is answer enough.
       local step = newton_step(mean, q, allowed)
-      if step > 0 then return q - step end
+      if step > 0 or side_only and step < -1e-10 then return q - step end
     end
     solved_n, solved_mean, solved = n, mean, upper_bound(mean, allowed)
     return solved
