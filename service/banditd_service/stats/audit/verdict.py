@@ -86,6 +86,9 @@ class _Verdict:
 
     def _next_step(self) -> str:
         steps = {each.kind: each.step for each in reversed(self._audit.warnings)}
+        is_due = any(harm.calls_for_retiring for harm in self._audit.harms)
+        if self._hold and self._hold.kind is WarningKind.GUARDRAIL and self._starves and not is_due:
+            return "Set a uniform share: without traffic to the control, harm cannot be judged."
         if repair := steps.get(WarningKind.UNKNOWN_UNITS) or (self._hold and self._hold.step):
             return repair
         if self._audit.winner:
@@ -171,10 +174,7 @@ class _Verdict:
             return "Exclude fewer different sets of arms: most decisions cannot be compared."
         if len(self._active) > MOST_ARMS_FOR_ALL_PAIRS and not contest.standings[0].own:
             return f"For any arm but the control to win, retire all but {MOST_ARMS_FOR_ALL_PAIRS}."
-        recent = contest.periods[0].recent_pulls.sum(axis=0)
-        others = recent.sum() - recent.max(initial=0)
-        is_starved = recent.sum() >= _ENOUGH_TO_TELL and others < _STARVED * recent.sum()
-        if is_starved and not self._experiment.uniform_share:
+        if self._starves:
             return "For a winner, set a uniform share: the policy rarely tries other arms now."
         if snapshot.has_exclusions and not self._experiment.uniform_share:
             return (
@@ -195,6 +195,14 @@ class _Verdict:
             return "there is no telling yet how long a winner will take"
         when = "" if evidence.may_grow(self._snapshot) else "once nearly all have a reward, or "
         return f"decisions count {when}after {describe_duration(ripe_ms(self._experiment))}"
+
+    @property
+    def _starves(self) -> bool:
+        """Whether the policy, with no uniform share beside it, now gives hardly any arm but one."""
+        recent = self._contest.periods[0].recent_pulls.sum(axis=0)
+        others = recent.sum() - recent.max(initial=0)
+        is_lopsided = recent.sum() >= _ENOUGH_TO_TELL and others < _STARVED * recent.sum()
+        return bool(is_lopsided) and not self._experiment.uniform_share
 
     @property
     def _is_waiting(self) -> bool:
