@@ -105,21 +105,22 @@ local function open(context)
   end
 
   local opening, bucket, new_bucket -- the same for all the pulls of one call
-  local addition_for = {} -- by a pull's token, which tells its arm and kind
+  local addition_for = {} -- by a pull's arm and kind
 
-  local function first_pull_like(arm, kind, token)
+  local function first_pull_like(arm, kind, place)
     if not opening then
       opening = format(protocol.DECISIONS_ENTRY, context.stamp, settings.odds)
       bucket, new_bucket = history.bucket_for_new(context, head.rounds + 1)
     end
     note_change(arm)
-    addition_for[token] = addition_to(bucket, arm, kind)
-    return addition_for[token]
+    addition_for[place] = addition_to(bucket, arm, kind)
+    return addition_for[place]
   end
 
   -- Counts and logs the next round as a pull of a loaded arm.
   local function pull(arm, kind, token)
-    local addition = addition_for[token] or first_pull_like(arm, kind, token)
+    local place = kind * settings.arms + arm
+    local addition = addition_for[place] or first_pull_like(arm, kind, place)
     addition[1] = addition[1] + 1
     pulls[arm] = pulls[arm] + 1
     log(opening, token)
