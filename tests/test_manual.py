@@ -20,7 +20,7 @@ def test_a_pages_samples_run(page, tmp_path):
         if page.name == "http.md":  # curl succeeds whatever the answer
             assert server.api.totals("signup") == {"Join": (1, 1, 1), "Try it free": (1, 0, 0)}
     if page.name == "first-experiment.md":
-        assert re.match(r"'friendly' .*\d% \(.*% to .*%\).* everyone gets 'friendly'", printed)
+        assert re.search(r"everyone gets 'friendly'. 'friendly' wins.*% \(.*% to .*%\)", printed)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

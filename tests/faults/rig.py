@@ -4,6 +4,7 @@ import shutil
 import time
 from collections import Counter
 from contextlib import ExitStack
+from string import digits
 
 import grpc
 
@@ -83,8 +84,8 @@ class Rig(ExitStack):
         ]
         bits = Counter()
         for field, words in fields("rewarded"):
-            bits[field[0] == "c"] += int(words[-1]).bit_count()
-        assert (bits[False], bits[True]) == (rewards[1], sum(arm.cancelled for arm in arms))
+            bits[field.rstrip(digits)] += int(words[-1]).bit_count()
+        assert (bits[""], bits["c"]) == (rewards[1], sum(arm.cancelled for arm in arms))
         assert sum("0=" in words[2] for _, words in fields("reports")) == rewards[1]
 
 

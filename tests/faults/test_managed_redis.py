@@ -103,7 +103,7 @@ def test_the_manuals_acl_allows_every_command_of_every_script():
 
 @pytest.mark.parametrize("program", PROGRAMS[1:])
 def test_the_releases_acl_is_denied_nothing_by_newer_servers(tmp_path, program):
-    acl = acl_in(check_out_release(tmp_path / "release") / "docs/operations.md")
+    acl = acl_in(check_out_release(tmp_path / "release") / "docs/redis.md")
     with RedisServer(tmp_path, program=program, lines=[acl]) as redis:
         with Server(f"redis://banditd:{ENCODED}@{redis.host_port}") as server:
             use_in_every_way(server)

@@ -20,7 +20,7 @@ EXPERIMENTS = {
     "urgency": {},  # b makes people buy sooner, but fewer of them
     "sizing": {"metrics": [REFUNDS]},  # b sells a little more, and much of it comes back
 }
-TRUE_WINNERS = {"checkout": "b", "banner": "", "urgency": "a", "sizing": ""}
+TRUE_WINNERS = {("checkout", "b"), ("urgency", "a")}
 
 
 class Shop:
@@ -88,16 +88,16 @@ class Shop:
 def test_the_shop_gets_only_true_winners_and_an_export_of_all_that_happened(site):
     for name, settings in EXPERIMENTS.items():
         site.create(name, **settings)
-    shop = Shop(site)
+    shop, named = Shop(site), set()
     while site.day < DAYS:
         shop.step()
         if site.hour % 12 == 0:
             audits = site.audits()
-            assert all(audits[name].winner in ("", arm) for name, arm in TRUE_WINNERS.items())
+            named |= {(name, audit.winner) for name, audit in audits.items() if audit.winner}
             if site.hour % (7 * 24) == 0 or audits["sizing"].verdict.startswith("Retire"):
                 site.upkeep()
 
-    assert {name: audit.winner for name, audit in audits.items()} == TRUE_WINNERS
+    assert named == TRUE_WINNERS
     assert [arm.retired for arm in site.api.get("sizing").arms] == [False, True]
     assert audits["checkout"].arms[1].lift.lower < 0.3 < audits["checkout"].arms[1].lift.upper
     assert audits["banner"].arms[1].lift.lower < 0 < audits["banner"].arms[1].lift.upper

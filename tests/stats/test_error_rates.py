@@ -14,7 +14,7 @@ import pytest
 from banditd_service.domain.experiment import Aggregation
 from banditd_service.stats.policies import POLICIES
 from tests.stats.snapshots import experiment
-from tests.stats.trials import Neighbours, Prompt, Shop, first_winners
+from tests.stats.trials import Neighbours, Prompt, Shop, daily_reversals, first_winners
 
 IS_THOROUGH = "PEEKING_RUNS" in os.environ
 RUNS = 300 if IS_THOROUGH else 100
@@ -79,6 +79,13 @@ def test_rewards_that_come_over_days(shop, best, day, split):
 )
 def test_reports_that_break_on_day_four(shop, best, split):
     tried(shop, 2, best, **split)
+
+
+def test_whole_tracking_is_seldom_taken_for_broken():
+    of, shop = experiment(2), Shop((0.02, 0.024), (0.015, 0.018))
+    warned = daily_reversals(of, shop.looks(of, RUNS, np.random.default_rng(0)), RUNS)
+    print(f"\non {warned.mean():.1%} of days, and ever in {warned.any(axis=0).mean():.1%} of runs")
+    assert warned.mean() <= 0.02
 
 
 MAILINGS = Neighbours(visitors=20_000, hours=2, is_mailing=True, head_start=1001)

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -57,14 +57,27 @@ def first_winners(of: Experiment, looks: Iterable[Look], runs: int) -> Results:
         for run in due[_lead(counted[..., 0] + counted[..., 1]) > _WORTH_AN_AUDIT]:
             state = _snapshot(of, look, run)
             result = audit(state, AuditOptions())
-            is_reversed = any(each.kind is WarningKind.REVERSAL for each in result.warnings)
-            reversals[run] = (reversals[run] + 1) * is_reversed
+            reversals[run] = (reversals[run] + 1) * _is_reversed(result)
             if result.winner:
                 results.winner[run] = of.arm_index[result.winner]
                 results.day[run], results.decisions[run] = state.now_ms / DAY_MS, state.last_round
         if NOBODY not in results.winner:
             break
     return results
+
+
+def daily_reversals(of: Experiment, looks: Iterable[Look], runs: int) -> np.ndarray:
+    """By day and run, whether the audit warns of one."""
+    return np.array(
+        [
+            [_is_reversed(audit(_snapshot(of, look, run), AuditOptions())) for run in range(runs)]
+            for look in islice(looks, _LOOKS_A_DAY - 1, None, _LOOKS_A_DAY)
+        ]
+    )
+
+
+def _is_reversed(result):
+    return any(each.kind is WarningKind.REVERSAL for each in result.warnings)
 
 
 def _lead(counts):

@@ -167,7 +167,8 @@ def test_the_page_shows_each_metrics_lift_and_who_harms_a_guardrail(tab, server,
     api.create(name, ["plain", HOSTILE[0]], uniform_share=1, clip=True, metrics=[REFUND, *others])
     unseen, *decisions = api.select_many(name, 2000)
     api.cancel(name, unseen)
-    api.report_many(name, [(each, 2 * (each.round == 2)) for each in decisions])
+    buyer = next(each for each in decisions if each.arm == "plain")
+    api.report_many(name, [(each, 2 * (each is buyer)) for each in decisions])
     refunds = [(each, each.round % 10 < (2 if each.arm == "plain" else 6)) for each in decisions]
     api.report_many(name, refunds, metric="refund")
     wait_for(lambda: api.get(name).arms[1].retired)
