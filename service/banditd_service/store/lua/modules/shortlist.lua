@@ -36,12 +36,15 @@ end
 -- Puts the arms in order, best first, which takes one pass if they nearly are. Gives how many to
 -- draw among, and the score below which a further arm would have changed nothing.
 local function reorder(view, index, arms, scores)
-  local n, mean, least = view.n, view.mean, math.huge
+  local n, mean = view.n, view.mean
+  local least, last, last_n, last_mean = math.huge, nil, nil, nil -- of the worst so far
   for i = 1, #arms do
     local arm = arms[i]
-    local score = index(n[arm], mean[arm])
-    if score < least then
-      scores[i], least = score, score
+    local its_n, its_mean = n[arm], mean[arm]
+    local is_next_twin = its_n == last_n and its_mean == last_mean and arm > last
+    local score = is_next_twin and least or index(its_n, its_mean)
+    if is_next_twin or score < least then
+      scores[i], least, last, last_n, last_mean = score, score, arm, its_n, its_mean
     else
       local place = i
       while place > 1 do
@@ -50,6 +53,7 @@ local function reorder(view, index, arms, scores)
         arms[place], scores[place], place = other, its_score, place - 1
       end
       arms[place], scores[place] = arm, score
+      if place == i then last, last_n, last_mean = arm, its_n, its_mean end
     end
   end
   local bar = view.outstanding and bar_of(view, index, arms[1]) or math.huge

@@ -1,5 +1,5 @@
 -- KL-UCB (Garivier and Cappé 2011): the largest q with n kl(mean, q) <= ln t.
-local kl, log = require('divergence').kl, math.log
+local kl, log, sqrt = require('divergence').kl, math.log, math.sqrt
 
 local policy = {cost = 3, is_lazy = true}
 
@@ -11,14 +11,17 @@ end
 local function upper_bound(p, allowed)
   if p >= 1 then return 1 end
   if p <= 0 then return 1 - math.exp(-allowed) end
-  local q = math.min(
-    p + allowed + math.sqrt(allowed * (allowed + 2 * p)), -- as kl >= (q - p)^2 / 2q
-    1 - (1 - p) * math.exp((p * log(p) - allowed) / (1 - p))) -- as -p ln q >= 0
+  -- By Jensen's inequality, kl >= (q - p)^2 / 2x(1 - x) with x = (p + 2q) / 3.
+  local skew, scale = 2 / 3 * allowed * (1 - 2 * p), 1 + 8 / 9 * allowed
+  local q = p + (skew + sqrt(skew * skew + 2 * allowed * p * (1 - p) * scale)) / scale
+  if q - p > 1 - q then -- near 1, -p ln q >= 0 gives a closer start
+    q = math.min(q, 1 - (1 - p) * math.exp((p * log(p) - allowed) / (1 - p)))
+  end
   for _ = 1, 50 do
     if q >= 1 or q <= p then break end
     local step = newton_step(p, q, allowed)
-    if step < 1e-14 then break end
     q = q - step
+    if step < 1e-7 * (q - p) * (1 - q) + 1e-16 then break end -- the next would be under 1e-14
   end
   return q
 end
