@@ -29,11 +29,11 @@ def test_a_purchase_after_a_zero_counts_as_one_observation(store, api, name, set
     assert api.report(name, decision, 0).outcome == RECORDED
     assert api.report(name, decision, 0).outcome == DUPLICATE
     assert api.report(name, decision, 1) == pb.ReportRewardResponse(
-        outcome=RECORDED, arm="a", observations=1, mean=1
+        outcome=RECORDED, arm=decision.arm, observations=1, mean=1
     )
     assert outcomes(api, name, decision, [0, 1, 0.5]) == [DUPLICATE] * 3
     api.select_many(name, 20)
-    assert api.totals(name)["a"][1:] == (1, 1)
+    assert api.totals(name)[decision.arm][1:] == (1, 1)
     assert verified(store, name)["rewards"] == 2
     assert '"reward": 1.0' in in_process(store, "export", name).splitlines()[0]
 
