@@ -8,10 +8,16 @@ import pytest
 
 from banditd.v1 import banditd_pb2 as pb
 from tests.support.api import refused, responses
-from tests.support.server import verified
+from tests.support.server import Server, verified
 from tests.support.waiting import wait_for
 
 REFUND = {"name": "refund", "lower_is_better": True, "guardrail": True}
+
+
+@pytest.fixture(scope="module")
+def server(shared_redis):
+    with Server(shared_redis.url) as own:  # for draws that repeat
+        yield own
 
 
 @pytest.fixture
@@ -94,8 +100,8 @@ def test_three_slots_on_a_page_have_no_duplicates_and_find_the_best_arm(server, 
     assert verified(server, name)["recomputed"] == 6000
 
 
-def test_countless_sets_of_exclusions_take_bounded_room(replicas, shared_redis, name):
-    api, arms = replicas[0].api, [f"arm{number}" for number in range(16)]
+def test_countless_sets_of_exclusions_take_bounded_room(api, shared_redis, name):
+    arms = [f"arm{number}" for number in range(16)]
     api.create(name, arms, uniform_share=1)
     visit(api, name, list(map(list, combinations(arms, 4))), lambda *_: 0)
     cells = shared_redis.client.hkeys(f"banditd:{{{name}}}:cells")
