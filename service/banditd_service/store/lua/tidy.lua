@@ -61,22 +61,16 @@ local function word_of(round)
   return math.floor(round / protocol.ROUNDS_PER_WORD)
 end
 
--- The time of the latest decision in a word of rounds that has left a trace, and all its traces.
-local function traces_of(field)
-  local text = experiment.get(context, 'rewarded', field) or '0 '
-  return protocol.read('rewarded', protocol.READ_TRACES, text)
-end
-
 -- While its decisions may get rewards, a trace of an entry tells them from any that were lost.
 local function keep_trace(id, entry)
   local time, nonce, tokens = string.match(entry, protocol.READ_DECISIONS_ENTRY)
   if not time or time + window <= now then return end
   local last = tonumber(string.match(id, protocol.READ_LEADING_NUMBER))
   local first = last - select(2, string.gsub(tokens, ' ', '')) + 1
-  local trace = format(protocol.TRACE, nonce % protocol.TRACES)
   for word = word_of(first), word_of(last) do
-    local field = format(protocol.TRACES_FIELD, word)
-    experiment.set(context, 'rewarded', field, time .. ' ' .. select(2, traces_of(field)) .. trace)
+    local _, traces = history.traces_in(context, word)
+    experiment.set(context, 'rewarded',
+      format(protocol.TRACES_FIELD, word), time .. ' ' .. traces .. history.trace_of(nonce))
   end
 end
 
@@ -86,7 +80,7 @@ local function free_entries(position)
   for _, entry in ipairs(entries) do keep_trace(entry[1], entry[2][2]) end
   experiment.save_fields(context)
   local rounds, events = string.match(entries[#entries][1], '(%d+)-(%d+)')
-  redis.call('XTRIM', key.log, 'MINID', rounds .. '-' .. format('%d', events + 1))
+  redis.call('XTRIM', key.log, 'MINID', format(protocol.POSITION, rounds, events + 1))
   return true
 end
 
@@ -98,10 +92,9 @@ local function free_rewarded_words(rounds, from)
   local most = spared > 0 and math.min(surplus, WORDS_PER_STEP) or WORDS_PER_STEP
   local first_kept, word, fields = word_of(rounds + 1), from, {}
   while word < math.min(first_kept, from + most) do
-    local traces = format(protocol.TRACES_FIELD, word)
-    if traces_of(traces) + window > now then break end
+    if history.traces_in(context, word) + window > now then break end
     fields[#fields + 1], fields[#fields + 2], fields[#fields + 3] =
-      word, traces, format(protocol.DEFAULTED_FIELD, word)
+      word, format(protocol.TRACES_FIELD, word), format(protocol.DEFAULTED_FIELD, word)
     word = word + 1
   end
   if word == from then return false end
@@ -114,7 +107,7 @@ local function trim_log()
   local advanced = advance_start()
   local start, from = unpack(redis.call('HMGET', key.meta, 'log_start', 'rewarded_from'))
   local _, _, rounds, events = protocol.read('meta', protocol.READ_MARK, start)
-  return free_entries(rounds .. '-' .. events)
+  return free_entries(format(protocol.POSITION, rounds, events))
     or free_rewarded_words(rounds, protocol.read_number('meta', from)) or advanced
 end
 

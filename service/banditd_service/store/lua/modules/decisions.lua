@@ -33,11 +33,8 @@ local function open(context)
     local found = redis.call('XRANGE', context.key.log, round_text, '+', 'COUNT', 1)[1]
     local start = format(protocol.DECISIONS_ENTRY, stamp, '')
     if found and string.sub(found[2][2], 1, #start) == start then return true end
-    local field = format(protocol.TRACES_FIELD, math.floor(round_text / protocol.ROUNDS_PER_WORD))
-    local _, traces = protocol.read('rewarded', protocol.READ_TRACES,
-      experiment.get(context, 'rewarded', field) or '0 ')
-    local nonce = string.match(stamp, '%d+$')
-    return string.find(traces, format(protocol.TRACE, nonce % protocol.TRACES), 1, true)
+    local _, traces = history.traces_in(context, math.floor(round_text / protocol.ROUNDS_PER_WORD))
+    return string.find(traces, history.trace_of(string.match(stamp, '%d+$')), 1, true)
   end
 
   -- For a decision in its window. Nil if a failover lost it: its round is then absent, or has

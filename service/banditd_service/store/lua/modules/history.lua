@@ -57,4 +57,15 @@ function history.checkpoint(context, arms)
     .. ((steering or memory) and '\n' .. (steering or '') .. '\n' .. (memory or '') or '')
 end
 
+-- What stays of a call's nonce once its entry has left the log.
+function history.trace_of(nonce)
+  return format(protocol.TRACE, nonce % protocol.TRACES)
+end
+
+-- The time of the latest decision in a word of rounds that has left a trace, and all its traces.
+function history.traces_in(context, word)
+  local text = experiment.get(context, 'rewarded', format(protocol.TRACES_FIELD, word))
+  return protocol.read('rewarded', protocol.READ_TRACES, text or '0 ')
+end
+
 return history
