@@ -46,9 +46,12 @@ def shared_redis(tmp_path_factory):
         yield redis
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def server(request):
-    """A shared service: on real Redis if there is one, and on fakeredis if not."""
+    """A shared service: on real Redis if there is one, and on fakeredis if not.
+
+    Each file has a new one, so that its seeded draws do not depend on which files ran before.
+    """
     has_redis = shutil.which("redis-server")
     with Server(
         request.getfixturevalue("shared_redis").url if has_redis else "memory://"
@@ -56,7 +59,7 @@ def server(request):
         yield server
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def replicas(shared_redis, server):
     """Three shared replicas on one real Redis, of which `server` is the first."""
     second, third = (Server(shared_redis.url, "--seed", seed) for seed in (2, 3))

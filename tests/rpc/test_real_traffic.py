@@ -8,16 +8,9 @@ import pytest
 
 from banditd.v1 import banditd_pb2 as pb
 from tests.support.api import refused, responses
-from tests.support.server import Server, verified
+from tests.support.guarded import REFUND
+from tests.support.server import verified
 from tests.support.waiting import wait_for
-
-REFUND = {"name": "refund", "lower_is_better": True, "guardrail": True}
-
-
-@pytest.fixture(scope="module")
-def server(shared_redis):
-    with Server(shared_redis.url) as own:  # for draws that repeat
-        yield own
 
 
 @pytest.fixture
