@@ -19,8 +19,10 @@ def test_a_pages_samples_run(page, tmp_path):
         printed = run_samples(page, server, tmp_path)
         if page.name == "http.md":  # curl succeeds whatever the answer
             assert server.api.totals("signup") == {"Join": (1, 1, 1), "Try it free": (1, 0, 0)}
-    if page.name == "first-experiment.md":
-        assert re.search(r"everyone gets 'friendly'. 'friendly' wins.*% \(.*% to .*%\)", printed)
+        if page.name == "first-experiment.md":
+            assert server.api.get("button").winner == "friendly"
+            # Rewards that were on their way at the conclusion may take the win back to a lead.
+            assert re.search(r"'friendly' (wins|leads):.*% \(.*% to .*%\)", printed)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
