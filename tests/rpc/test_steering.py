@@ -7,6 +7,7 @@ from collections import Counter
 from itertools import cycle
 from math import log, sqrt
 
+import grpc
 import pytest
 
 from banditd.v1 import banditd_pb2 as pb
@@ -178,14 +179,19 @@ def test_the_log_is_verified_after_trimming_across_changes(server, name):
     waiting, devices = [], cycle("uvwxyz")
     policies = cycle(["POLICY_BAYES_UCB", "POLICY_IMED", "POLICY_TOP_TWO"])
 
-    def is_trimmed_with_a_decision_open():
+    def play():
         api.update(name, policy=next(policies))
         api.report_many(name, [(each, each.round % 3 / 2) for each in waiting])
         waiting[:] = api.select_many(name, 20, context={"device": next(devices)})
-        time.sleep(0.1)
-        return api.export(name)[0].checkpoint.rounds > 40
 
-    wait_for(is_trimmed_with_a_decision_open, "the log to be trimmed")
+    def is_trimmed_with_a_decision_open():
+        play()
+        time.sleep(0.1)
+        return next(api.call("ExportLog", name=name)).events[0].checkpoint.rounds > 40
+
+    wait_for(is_trimmed_with_a_decision_open, "the log to be trimmed", ignoring=[grpc.RpcError])
+    api.update(name, log_retention={"seconds": 600})  # or the trimming could overtake `verify`
+    play()
     result = verified(server, name)
     assert result["first_round"] > 40
     assert result["recomputed"] > 0.8 * result["decisions"] > 0
