@@ -6,6 +6,7 @@ import pytest
 
 from banditd_service.domain.events import ArmCounts, Origin, Reward
 from banditd_service.domain.history import Tallies
+from banditd_service.domain.memory import PRIOR
 from banditd_service.stats import policies
 from banditd_service.stats.model import Occasion, load_model
 from banditd_service.stats.policies import POLICIES
@@ -24,9 +25,9 @@ class Log:
     Unless it `draws` among near ties it gives the best arm, as in a log of storage format 1 or 2.
     """
 
-    def __init__(self, policy, arms=3, draws=False):
+    def __init__(self, policy, arms=3, draws=False, **settings):
         self.draws = draws
-        self.experiment = experiment(arms + 1, policy=policy, **REWARDS)
+        self.experiment = experiment(arms + 1, policy=policy, **REWARDS, **settings)
         self.rng = np.random.default_rng(1)
         self.arms = [ArmCounts(f"a{arm}") for arm in range(arms)]
         self.rounds, self.waiting = 0, deque()
@@ -43,6 +44,8 @@ class Log:
         counts = np.array([(arm.pulls, arm.observations, arm.reward_sum) for arm in self.arms]).T
         model = load_model(self.experiment, Tallies(*counts[:, None]))
         model.memory.squares[:] = self.squares
+        if self.experiment.fades:  # no time passes here
+            model.memory.arms[0, :PRIOR, : len(self.arms)] = counts
         return model
 
     def trim(self):
@@ -216,6 +219,29 @@ def test_top_two_may_give_the_leader_or_the_challenger_and_no_other_arm():
     for other in {arm.name for arm in log.arms} - two:
         log.events[0] = ("policy", 301, other)
         log.assert_fails(301, r"chooses 'a\d+' or 'a\d+', the leader or the challenger")
+
+
+@pytest.mark.parametrize(
+    ("half_life_ms", "lead", "allowed"),
+    [(1000, 1e-12, "a0 a1 a2"), (1000, 1e-3, "a1 a2"), (None, 1e-12, "a1 a2")],
+)
+def test_top_two_may_take_either_leader_if_fading_rounds_them_apart(half_life_ms, lead, allowed):
+    log = Log(POLICIES["top_two"], arms=4, half_life_ms=half_life_ms)
+    counts = (100, 30.0), (100, 30.0 + lead), (10, 2.9), (100, -50.0)
+    start = [
+        ArmCounts(f"a{arm}", pulls=n, observations=n, reward_sum=total)
+        for arm, (n, total) in enumerate(counts)
+    ]
+    log.arms, log.rounds, log.squares = start, 310, 60.0
+    log.trim()
+    log.rounds, log.squares = 311, 60.0 + DEFAULT_SQUARE
+    for arm in start:
+        log.arms = [replace(each, pulls=each.pulls + (each is arm)) for each in start]
+        log.events = [("policy", 311, arm.name)]
+        if arm.name in allowed.split():
+            assert log.verify().recomputed == 1
+        else:
+            log.assert_fails(311, "the leader or the challenger")
 
 
 def test_a_model_that_the_log_does_not_lead_to_is_caught():

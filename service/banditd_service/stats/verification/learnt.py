@@ -19,7 +19,7 @@ from banditd_service.stats.verification.handover import Handover
 from banditd_service.stats.verification.lots import Decisions, LotChecker, WrongChoice, earliest
 
 # Redis fades its sums in other steps than these are, so their last digits differ.
-_SCORE_TOLERANCE, _MEMORY_TOLERANCE = 1e-7, 1e-6
+_SCORE_TOLERANCE, _MEMORY_TOLERANCE, _MEAN_TOLERANCE = 1e-7, 1e-6, 1e-9
 _CHUNK_CELLS = 20_000  # rounds × arms
 
 
@@ -147,14 +147,30 @@ class LearntChecker:
         wrong = ~is_drawn & np.where(
             is_untried, scores[0].argmax(axis=1) != given, (own < best - margin).all(0)
         )
-        if not wrong.any():
+        rows = iter(np.flatnonzero(wrong).tolist())
+        if experiment.policy.tosses_coin and (experiment.fades or experiment.segment_by):
+            rows = (n for n in rows if is_untried[n] or not self._may_follow(views[n], given[n]))
+        if (first := next(rows, None)) is None:
             self.confirmed += (
                 len(given) if experiment.policy.is_checkable else int(is_untried.sum())
             )
             return wrong_lot
-        first = int(wrong.argmax())
         found = WrongChoice.of(rounds[first], given[first], arms, scores[:, first])
         return earliest(found, wrong_lot)
+
+    def _may_follow(self, view: View, given: int) -> bool:
+        """Whether top-two gives this arm under another leader, whose mean is as high but for
+        rounding. Its scores jump when the leader changes, so no tolerance on them covers that.
+        """
+        experiment = self._model.experiment
+        means = np.where(view.eligible, view.mean, -np.inf)[0]
+        for leader in np.flatnonzero(means >= means.max() - _MEAN_TOLERANCE):
+            led = replace(view, mean=view.mean.copy())
+            led.mean[0, leader] = np.nextafter(means.max(), np.inf)
+            for (scores,) in policies.rankings(experiment.policy, led, experiment.parameters):
+                if np.isclose(scores[given], scores.max(), _SCORE_TOLERANCE, _SCORE_TOLERANCE):
+                    return True
+        return False
 
     def _occasion(self, origin: Origin) -> Occasion:
         if not (attributes := self._model.experiment.segment_by):
