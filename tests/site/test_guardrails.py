@@ -25,26 +25,23 @@ def is_flagged(audit):
     return audit.arms[1].metrics[0].difference.lower > 0
 
 
-def until_it_says(site, *words):
-    """The first verdict that has any of these, while b's sales come back."""
+def until_it_says(site, words):
+    """The first verdict that has them, while b's sales come back."""
     for audits in site.run(21, 4000, shoppers(site, {"a": 0.08, "b": 0.4}), every_hours=6):
         assert audits["test"].winner != "b"
-        if any(each in audits["test"].verdict for each in words):
+        if words in audits["test"].verdict:
             return audits["test"].verdict
     raise AssertionError(audits["test"].verdict)
 
 
 @pytest.mark.parametrize("seed", [1, 2, 3])
-def test_under_bayes_ucb_it_is_retired_at_the_flag_or_once_the_control_has_traffic(site, seed):
+def test_under_bayes_ucb_it_is_retired_as_soon_as_it_is_flagged(site, seed):
     site.rng.seed(seed)
     site.create(
         "test", metrics=[REFUNDS], policy=pb.POLICY_BAYES_UCB, reward_window={"seconds": 14 * 86400}
     )
     verdict = until_it_says(site, "is clearly worse than the control on the guardrail")
-    if not verdict.startswith("Retire 'b'"):  # a starved control leaves room for "it sells more"
-        assert verdict.startswith("Set a uniform share")
-        site.api.update("test", uniform_share=0.2)
-        until_it_says(site, "Retire 'b'")
+    assert verdict.startswith("Retire 'b'")
     site.upkeep()
     assert [arm.retired for arm in site.api.get("test").arms] == [False, True]
 

@@ -186,6 +186,27 @@ def test_refunds_that_grow_with_sales_hold_the_winner_back_and_retire_nothing():
     assert outcome(state) == held("guardrail", "a1")
 
 
+@pytest.mark.parametrize(
+    ("latest", "refunds", "step"),
+    [
+        ([0, 5000], 660, "Retire"),
+        ([0, 5000], 600, "Set a uniform share"),
+        ([1000, 1000], 660, "Judge 'refund' for each buyer"),
+    ],
+    ids=["starved", "starved, and sales explain it", "more evidence will come"],
+)
+def test_where_the_control_is_starved_one_look_says_if_sales_explain_a_harm(latest, refunds, step):
+    sales = Hour(latest, [0.1 * latest[0], 0.14 * latest[1]])
+    state = snapshot(experiment(2, metrics=(REFUND,)), [CLEAR, sales], settled=True)
+    refunded = [
+        Hour(each.pulls, [400 / 5000 * each.pulls[0], refunds / 5000 * each.pulls[1]])
+        for each in (CLEAR, sales)
+    ]
+    state = replace(state, metric_cells=(snapshot(state.experiment, refunded).cells,))
+    assert [each.calls_for_retiring for each in harms(state)] == [step == "Retire"]
+    assert audit(state, AuditOptions()).verdict.startswith(step)
+
+
 @pytest.mark.parametrize(("refunds", "expected"), [(280, WINS), (560, held("guardrail", "a1"))])
 def test_per_reward_judges_refunds_for_each_buyer(refunds, expected):
     of = experiment(2, metrics=(replace(REFUND, per_reward=True),))

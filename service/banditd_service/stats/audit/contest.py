@@ -23,6 +23,8 @@ from banditd_service.stats.audit.winner import NOBODY, Standings, own_intervals
 
 # Beyond either, a forecast says only that the estimates are about equal.
 _LONGEST_FORECAST_MS, _MOST_TIMES_THE_ROUNDS = 180 * DAY_MS, 1000
+_STARVED = 0.05  # of the recent traffic, for all arms but the favourite
+_ENOUGH_TO_TELL = 1000  # recent decisions
 
 
 class Margin(NamedTuple):
@@ -118,6 +120,14 @@ class Contest:
         direct = self.standings[0].direct
         rivals: Mask = (direct.arm == self.leader) & self.active[direct.rival]
         return rivals
+
+    @cached_property
+    def starves(self) -> bool:
+        """Whether the policy, with no uniform share beside it, now gives hardly any arm but one."""
+        recent = self.periods[0].recent_pulls.sum(axis=0)
+        others = recent.sum() - recent.max(initial=0)
+        is_lopsided = recent.sum() >= _ENOUGH_TO_TELL and others < _STARVED * recent.sum()
+        return bool(is_lopsided) and not self.snapshot.experiment.uniform_share
 
     def young_until_ms(self, arm: int) -> int:
         """When the arm, with its present payload, will have been given for two weeks."""

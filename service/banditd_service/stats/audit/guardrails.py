@@ -32,9 +32,11 @@ def harms(contest: Contest) -> Iterator[Harm]:
         is_explained = np.zeros_like(is_harm)
         if metric.lower_is_better and not (metric.per_reward or metric.ignore_missing):
             own, other = contest.early_looks[0].compared.means
+            # A starved control brings no more evidence to wait for, so one look must decide.
+            errors = _SUSPICIOUS if contest.starves else None
             with np.errstate(all="ignore"):
                 lift = np.where(own > other, (own - other) / np.abs(other), 0)
-                is_explained = ~_is_worse(compared, metric, lift)
+                is_explained = ~_is_worse(compared, metric, lift, errors)
         for arm, by_sales in sorted(zip(compared.arm[is_harm], is_explained[is_harm], strict=True)):
             is_pardoned = metric.name in experiment.arms[arm].pardoned
             yield Harm(experiment.arms[arm].name, metric.name, bool(by_sales), is_pardoned)
@@ -62,5 +64,5 @@ def _is_worse(
     side = 1 if metric.lower_is_better else -1
     is_worse = side * compared.excess(side * share) > (errors or compared.boundary)
     if compared.if_unreported:
-        return is_worse & _is_worse(compared.if_unreported, metric, share)
+        return is_worse & _is_worse(compared.if_unreported, metric, share, errors)
     return is_worse

@@ -23,8 +23,7 @@ from banditd_service.stats.audit.regret import since_when
 from banditd_service.stats.wording import count, named, percent
 
 _LONG = 10  # times the decisions so far
-_STARVED = 0.05  # of the recent traffic, for all arms but the favourite
-_ENOUGH_TO_TELL = 1000  # recent decisions
+_ENOUGH_TO_TELL = 1000  # decisions
 _ENOUGH_TO_MISS = 100  # decisions, or reports
 _OFTEN_CLIPPED, _FEW_CLIPPED = 0.1, 20
 _HIGH_SCORE, _VARIED = 0.4, 1e-6  # of the range
@@ -87,7 +86,8 @@ class _Verdict:
     def _next_step(self) -> str:
         steps = {each.kind: each.step for each in reversed(self._audit.warnings)}
         is_due = any(harm.calls_for_retiring for harm in self._audit.harms)
-        if self._hold and self._hold.kind is WarningKind.GUARDRAIL and self._starves and not is_due:
+        is_guarded = self._hold and self._hold.kind is WarningKind.GUARDRAIL
+        if is_guarded and self._contest.starves and not is_due:
             return "Set a uniform share: without traffic to the control, harm cannot be judged."
         if repair := steps.get(WarningKind.UNKNOWN_UNITS) or (self._hold and self._hold.step):
             return repair
@@ -174,7 +174,7 @@ class _Verdict:
             return "Exclude fewer different sets of arms: most decisions cannot be compared."
         if len(self._active) > MOST_ARMS_FOR_ALL_PAIRS and not contest.standings[0].own:
             return f"For any arm but the control to win, retire all but {MOST_ARMS_FOR_ALL_PAIRS}."
-        if self._starves:
+        if contest.starves:
             return "For a winner, set a uniform share: the policy rarely tries other arms now."
         if snapshot.has_exclusions and not self._experiment.uniform_share:
             return (
@@ -195,14 +195,6 @@ class _Verdict:
             return "there is no telling yet how long a winner will take"
         when = "" if evidence.may_grow(self._snapshot) else "once nearly all have a reward, or "
         return f"decisions count {when}after {describe_duration(ripe_ms(self._experiment))}"
-
-    @property
-    def _starves(self) -> bool:
-        """Whether the policy, with no uniform share beside it, now gives hardly any arm but one."""
-        recent = self._contest.periods[0].recent_pulls.sum(axis=0)
-        others = recent.sum() - recent.max(initial=0)
-        is_lopsided = recent.sum() >= _ENOUGH_TO_TELL and others < _STARVED * recent.sum()
-        return bool(is_lopsided) and not self._experiment.uniform_share
 
     @property
     def _is_waiting(self) -> bool:
