@@ -107,6 +107,9 @@ class RedisServer:
     def kill(self):
         self.process.kill()
         self.process.wait()
+        if self._env:  # libfaketime leaves these, and `faketime` fails if it gets the same pid
+            for left in Path("/dev/shm").glob(f"*faketime_*_{self.process.pid}"):
+                left.unlink(missing_ok=True)
 
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)
