@@ -9,6 +9,7 @@ from banditd_service.cli.main import app
 from tests.support.release import ROOT
 from tests.support.samples import run_samples, samples
 from tests.support.server import Server
+from tests.support.waiting import wait_for
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -20,7 +21,7 @@ def test_a_pages_samples_run(page, tmp_path):
         if page.name == "http.md":  # curl succeeds whatever the answer
             assert server.api.totals("signup") == {"Join": (1, 1, 1), "Try it free": (1, 0, 0)}
         if page.name == "first-experiment.md":
-            assert server.api.get("button").winner == "friendly"
+            assert wait_for(lambda: server.api.get("button").winner) == "friendly"
             # Rewards that were on their way at the conclusion may take the win back to a lead.
             assert re.search(r"'friendly' (wins|leads):.*% \(.*% to .*%\)", printed)
 
