@@ -285,6 +285,13 @@ class Experiment:
         return self.had_half_life or self.half_life_ms is not None
 
     @property
+    def weighs_origins(self) -> bool:
+        """Whether the model depends on each decision's time or context. Its means are then not
+        the ledger's, and Redis and numpy may round them differently.
+        """
+        return self.fades or bool(self.segment_by)
+
+    @property
     def needs_spread(self) -> bool:
         return self.policy.needs_spread or bool(self.segment_by)
 

@@ -148,7 +148,7 @@ class LearntChecker:
             is_untried, scores[0].argmax(axis=1) != given, (own < best - margin).all(0)
         )
         rows = iter(np.flatnonzero(wrong).tolist())
-        if experiment.policy.tosses_coin and (experiment.fades or experiment.segment_by):
+        if experiment.policy.tosses_coin and experiment.weighs_origins:
             rows = (n for n in rows if is_untried[n] or not self._may_follow(views[n], given[n]))
         if (first := next(rows, None)) is None:
             self.confirmed += (

@@ -117,7 +117,7 @@ def _near_ties(
     # Rounding cannot part two arms with the very same figures, where Redis has them to the bit.
     def same_as(n: Floats, mean: Floats, column: Ints) -> Mask:
         is_same: Mask = (view.n == at(n, column)) & (view.mean == at(mean, column))
-        return is_same & view.eligible & (not (experiment.fades or experiment.segment_by))
+        return is_same & view.eligible & (not experiment.weighs_origins)
 
     top = at(scores, best)
     doubt = tolerance * np.maximum(np.abs(np.nan_to_num(top, posinf=0)), 1)

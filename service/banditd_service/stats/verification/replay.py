@@ -121,7 +121,7 @@ class Replay:
         self._rounds = round
         self._decided.append(index)
         left_out = [self._index[name] for name in excluded if name in self._index]
-        if self._needs_origins:
+        if self._experiment.weighs_origins:
             self._origins.append(_checksum(origin))
         self._checker.pull(round, index, left_out, origin, propensity, by_policy=not uniform)
         self._check_if_full()
@@ -230,13 +230,9 @@ class Replay:
             isinstance(checker, ChoiceChecker) or checker.has_model(stored)
         )
 
-    @property
-    def _needs_origins(self) -> bool:
-        return self._experiment.fades or bool(self._experiment.segment_by)
-
     def _origin(self, round: int, logged: Origin | None, event: str, time_ms: int) -> Origin:
         """The origin that an event gives, checked against its decision's if that was seen."""
-        if not self._needs_origins:
+        if not self._experiment.weighs_origins:
             return _NO_ORIGIN
         if logged is None or logged.time_ms > time_ms:
             self._fail(round, f"its {event} does not say when it was decided")
