@@ -22,6 +22,7 @@ def test_a_pages_samples_run(page, tmp_path):
             assert server.api.totals("signup") == {"Join": (1, 1, 1), "Try it free": (1, 0, 0)}
         if page.name == "first-experiment.md":
             assert wait_for(lambda: server.api.get("button").winner) == "friendly"
+            assert "everyone gets 'friendly'" in printed
             # Rewards that were on their way at the conclusion may take the win back to a lead.
             assert re.search(r"'friendly' (wins|leads):.*% \(.*% to .*%\)", printed)
 
