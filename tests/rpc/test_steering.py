@@ -187,7 +187,7 @@ def test_the_log_is_verified_after_trimming_across_changes(server, name):
     def is_trimmed_with_a_decision_open():
         play()
         time.sleep(0.1)
-        return next(api.call("ExportLog", name=name)).events[0].checkpoint.rounds > 40
+        return api.checkpoint(name).rounds > 40
 
     wait_for(is_trimmed_with_a_decision_open, "the log to be trimmed", ignoring=[grpc.RpcError])
     api.update(name, log_retention={"seconds": 600})  # or the trimming could overtake `verify`

@@ -67,10 +67,7 @@ def test_a_trimmed_log_is_verified_from_its_checkpoint(redis_server, name):
     api.create(name, "abcde", policy=pb.POLICY_TOP_TWO, default_reward=0.1, **short)
     play()
 
-    def start():
-        return next(api.call("ExportLog", name=name)).events[0].checkpoint
-
-    wait_for(lambda: start().rounds == 200, "trimming")
+    wait_for(lambda: api.checkpoint(name).rounds == 200, "trimming")
     api.update(name, log_retention={"seconds": 3600})
     play()
     printed = banditd("verify", name, "--server", redis_server.address).stdout

@@ -82,6 +82,10 @@ class Api:
     def audit(self, name, **fields):
         return self.call("AuditRegret", name=name, **fields)
 
+    def checkpoint(self, name):
+        """The counts at which the retained log starts, without reading the rest of it."""
+        return next(self.call("ExportLog", name=name)).events[0].checkpoint
+
     def export(self, name, **fields):
         messages = self.call("ExportLog", name=name, **fields)
         return [event for message in messages for event in message.events]
