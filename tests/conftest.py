@@ -3,7 +3,9 @@
 import os
 import re
 import shutil
+import tempfile
 from itertools import count
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -38,6 +40,13 @@ def pytest_runtest_makereport():
 def name(request):
     """An experiment name that no other test uses."""
     return f"{re.sub(r'[^A-Za-z0-9]+', '-', request.node.name)[5:60]}-{next(_numbers)}"
+
+
+@pytest.fixture
+def scratch():
+    """For a TMPDIR. Unlike `tmp_path`, it is short enough to hold the private Redis's socket."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        yield Path(folder)
 
 
 @pytest.fixture(scope="session")

@@ -27,15 +27,18 @@ def test_counts_give_the_arms_the_rates_and_the_traffic(tmp_path):
     assert re.search(r"an even split +450 +300 ", shown)
 
 
-def test_keep_serves_a_dashboard_with_visitors_until_stopped_and_leaves_nothing(tmp_path):
-    notes, scratch = tmp_path / "notes", tmp_path / "scratch"
-    scratch.mkdir()
+def test_keep_serves_a_dashboard_with_visitors_until_stopped_and_leaves_nothing(tmp_path, scratch):
+    notes = tmp_path / "notes"
     with notes.open("w") as file:
         command, env = [*BANDITD, "demo", "--keep"], environment({"TMPDIR": scratch})
         demo = subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL, stderr=file)
+
+    def announcement():
+        assert demo.poll() is None, notes.read_text()
+        return re.search(r"Dashboard: (\S+)\n.*--server (\S+)\n", notes.read_text())
+
     try:
-        pattern = r"Dashboard: (\S+)\n.*--server (\S+)\n"
-        dashboard, address = wait_for(lambda: re.search(pattern, notes.read_text())).groups()
+        dashboard, address = wait_for(announcement, "the demo's addresses").groups()
         assert fetch(dashboard)[0] == 200
         with Api(address) as api:
             rounds = api.audit("demo").rounds

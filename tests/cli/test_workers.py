@@ -63,7 +63,7 @@ def one_api_for_each_worker(server):
 def private_server(*flags):
     """Checks that no process and no temporary file outlasts it."""
     need("redis-server")
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # short enough for Redis's socket
         (temporary := Path(folder, "tmp")).mkdir()
         flags = "--workers", 2, "--data-dir", Path(folder, "data"), *flags
         with Server(None, *flags, env={"TMPDIR": temporary}, under=["setsid"]) as server:

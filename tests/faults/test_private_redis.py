@@ -125,19 +125,29 @@ def test_a_file_spoilt_while_redis_runs_is_written_again(data, spoil, words):
 
 
 @pytest.mark.parametrize("remove", [Path.unlink, lambda socket: shutil.rmtree(socket.parent)])
-def test_a_removed_socket_is_made_again(data, remove):
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        Server(None, "--data-dir", data, env={"TMPDIR": scratch}) as server,
-    ):
+def test_a_removed_socket_is_made_again(data, scratch, remove):
+    with Server(None, "--data-dir", data, env={"TMPDIR": scratch}) as server:
         decide(server, 3)
-        (socket,) = Path(scratch).glob("*/redis.sock")
+        (socket,) = scratch.glob("*/redis.sock")
         remove(socket)
         wait_for(socket.exists, "a new socket")
         assert rounds_of(server) == 3
         assert server.log.count(f"its socket, {socket}, was removed") == 1
         wait_for_health(server, 200)
         server.stop()
+
+
+@pytest.mark.parametrize("name", ["x" * 63, "x" * 200, "時" * 30], ids=["long", "huge", "in-bytes"])
+def test_a_temporary_folder_too_long_for_a_socket_does_not_stop_it(data, scratch, name):
+    (temporary := scratch / name).mkdir()
+    with Server(None, "--data-dir", data, env={"TMPDIR": temporary}) as server:
+        decide(server, 3)
+        assert rounds_of(server) == 3
+        (socket,) = {Path(each.laddr) for each in redis_of(server).net_connections("unix")}
+        assert socket.parent.stat().st_mode & 0o777 == 0o700
+        assert server.stop() == 0
+    assert not socket.parent.exists()
+    assert list(temporary.iterdir()) == []
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,7 @@ _POLL_SECONDS = 0.02
 _CHECK_SECONDS = 0.5
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 4.0  # before a restart
 _RECOVERED_SECONDS = 10.0  # a run this long ends a spell of trouble
+_LONGEST_TMPDIR_BYTES = 75  # a socket's path may have 103 on macOS, and we add 28
 
 
 def find_redis() -> str | None:
@@ -68,12 +69,21 @@ async def _acquire(lock: IO[str], data_dir: Path) -> None:
     raise CannotStart(f"another banditd is using {data_dir}; stop it, or pass another --data-dir")
 
 
+def _new_socket_path() -> Path:
+    """In a folder of its own, since the data folder's path may be too long for a socket."""
+    try:
+        fits = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TMPDIR_BYTES
+        return Path(tempfile.mkdtemp(prefix="banditd-", dir=None if fits else "/tmp"), "redis.sock")
+    except OSError as error:
+        raise CannotStart(
+            f"cannot make a temporary folder ({error}); "
+            f"set TMPDIR to a folder whose path has at most {_LONGEST_TMPDIR_BYTES} bytes"
+        ) from None
+
+
 class PrivateRedis:
     def __init__(self, data_dir: Path, lock: IO[str]) -> None:
-        try:  # not in the data folder: a socket's path may be only about 100 bytes long
-            self._socket = Path(tempfile.mkdtemp(prefix="banditd-"), "redis.sock")
-        except OSError as error:
-            raise CannotStart(f"cannot make a temporary folder ({error}); set TMPDIR") from None
+        self._socket = _new_socket_path()
         self.url = f"unix://{quote(str(self._socket))}"
         url = parse_url(self.url)
         self._connection = SharedConnection(url.connect(url.seeds[0]))
