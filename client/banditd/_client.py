@@ -11,6 +11,7 @@ from banditd._errors import BanditError
 from banditd._events import Change, LogEvent
 from banditd._experiments import Arm, ChangeableSettings, Experiment, Settings
 from banditd._messages import items
+from banditd.v1 import banditd_pb2 as pb
 
 
 class Client(BaseClient):
@@ -265,6 +266,17 @@ class Client(BaseClient):
                 yield event
         finally:
             finish(events.aclose())
+
+    def _log_pages(
+        self, request: pb.ExportLogRequest
+    ) -> Generator[pb.ExportLogResponse, None, None]:
+        """For `banditd export` and `verify`, which have no time to make an object of each event."""
+        pages = self._management.log_pages(request, None)
+        try:
+            while page := finish(anext(pages, None)):
+                yield page
+        finally:
+            finish(pages.aclose())
 
     def changes(self, name: str, *, timeout: float | None = None) -> list[Change]:
         """Returns the last 1,000 changes, oldest first: who made each, when, and what it did."""

@@ -139,12 +139,16 @@ class Management:
         )
         return decode(Audit, await self._call(request, timeout))
 
+    def log_pages(
+        self, request: pb.ExportLogRequest, timeout: Timeout
+    ) -> AsyncGenerator[pb.ExportLogResponse, None]:
+        return self._core.state().retrier.stream("ExportLog", request, self._seconds(timeout))
+
     async def export(
         self, name: str, after: str | None, timeout: Timeout
     ) -> AsyncGenerator[LogEvent, None]:
         cursor = "" if after is None else checks.text("after", after)
-        request = pb.ExportLogRequest(name=_name(name), after=cursor)
-        pages = self._core.state().retrier.stream("ExportLog", request, self._seconds(timeout))
+        pages = self.log_pages(pb.ExportLogRequest(name=_name(name), after=cursor), timeout)
         async with aclosing(pages):
             async for page in pages:
                 for event in page.events:

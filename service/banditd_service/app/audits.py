@@ -4,12 +4,12 @@ import asyncio
 from dataclasses import replace
 from functools import partial
 
+from banditd_service import heavy
 from banditd_service.domain import limits
 from banditd_service.domain.audit import Audit, AuditOptions
 from banditd_service.domain.errors import Overloaded
 from banditd_service.domain.experiment import WinnerBasis
 from banditd_service.domain.history import Snapshot
-from banditd_service.pacing import Worker
 from banditd_service.stats.audit.findings import audit
 from banditd_service.store.catalog import Catalog, StoredExperiment
 from banditd_service.store.history import read_snapshot
@@ -24,7 +24,6 @@ class Audits:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._turn = asyncio.Semaphore(_AT_ONCE)
-        self._worker = Worker()
         self._waiting = 0
 
     async def audit(self, name: str, options: AuditOptions) -> tuple[Snapshot, Audit]:
@@ -41,9 +40,9 @@ class Audits:
         self, options: AuditOptions, stored: StoredExperiment
     ) -> tuple[Snapshot, Audit]:
         snapshot = await read_snapshot(stored)
-        found = await self._worker.run(audit, snapshot, options)
+        found = await heavy.run(audit, snapshot, options)
         rests_on_policy = found.winner and stored.experiment.basis is WinnerBasis.ADAPTIVE
         if rests_on_policy and (twin := await find_twin(stored, snapshot.last_round)):
             snapshot = replace(snapshot, twin=twin)
-            found = await self._worker.run(audit, snapshot, options)
+            found = await heavy.run(audit, snapshot, options)
         return snapshot, found

@@ -1,10 +1,10 @@
 """An export of the log, page by page."""
 
+import asyncio
 from collections.abc import AsyncIterator, Iterator
 from itertools import islice
 
 from banditd_service.domain.events import Event
-from banditd_service.pacing import give_way
 from banditd_service.store import log
 from banditd_service.store.catalog import Catalog, StoredExperiment
 
@@ -25,5 +25,5 @@ async def export(catalog: Catalog, name: str, after: str) -> AsyncIterator[list[
         while chunk := list(islice(events, _EVENTS_PER_MESSAGE)):
             cursor = chunk[-1].cursor
             yield chunk
-            await give_way()
+            await asyncio.sleep(0)
     yield [totals]

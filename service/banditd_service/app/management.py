@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
+from banditd_service import heavy
 from banditd_service.domain import checks, errors, limits
 from banditd_service.domain.changes import Authorship, RecordedChange, describe
 from banditd_service.domain.definition import complete, with_defaults_of
@@ -16,7 +17,6 @@ from banditd_service.domain.events import ChangeKind
 from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.lifecycle import Edit
 from banditd_service.domain.settings import first_difference
-from banditd_service.pacing import Worker, give_way
 from banditd_service.stats.model.spread import noise_of
 from banditd_service.store.catalog import Catalog, StoredExperiment
 from banditd_service.store.changes import read_changes
@@ -41,18 +41,17 @@ class Management:
         self._definitions = definitions
         self._registry = registry
         self._catalog = catalog
-        self._worker = Worker()
         self._writes: set[asyncio.Task[Any]] = set()
 
     async def create(self, asked: Experiment, actor: str) -> Experiment:
-        name, authorship = asked.name, await self._worker.run(Authorship.of, actor, None, asked)
+        name, authorship = asked.name, await heavy.run(Authorship.of, actor, None, asked)
         # Registered first, so that a crash cannot leave an experiment unlisted.
         await self._registry.add(name, upkeep_in_ms=_CREATION_GRACE_MS, durable=True)
         write = self._definitions.create(asked, authorship)
         origin, experiment, _ = await self._logged(write, name, ChangeKind.CREATED, authorship)
         await self._registry.add(name)  # again, in case the grace ran out
         asked = with_defaults_of(origin, asked)
-        if difference := await self._worker.run(first_difference, origin, asked):
+        if difference := await heavy.run(first_difference, origin, asked):
             raise errors.ExperimentExists(
                 f"experiment {quote(name)} was created with another definition ({difference}); "
                 "make changes by update or `banditd apply`, or use another name"
@@ -81,7 +80,7 @@ class Management:
             names[-1] if names else "", limits.MAX_PAGE_SIZE
         ):
             names += page
-            await give_way()
+            await asyncio.sleep(0)
         return names
 
     async def activities(self, names: Sequence[str]) -> dict[str, Activity | BanditError]:
@@ -119,15 +118,15 @@ class Management:
                 raise errors.ConcurrentChange(
                     f"etag is {quote(etag)}, but the experiment has changed since; read it again"
                 )
-            changed, change = await self._worker.run(edit, stored.experiment)
-            changed = await self._worker.run(complete, changed)
+            changed, change = await heavy.run(edit, stored.experiment)
+            changed = await heavy.run(complete, changed)
             if changed == stored.experiment:
                 await stored.confirm(durable=True)
                 return changed
             noise = None
             if changed.needs_spread and not stored.experiment.needs_spread:
-                noise = await self._worker.run(noise_of, await read_snapshot(stored))
-            authorship = await self._worker.run(Authorship.of, actor, stored.experiment, changed)
+                noise = await heavy.run(noise_of, await read_snapshot(stored))
+            authorship = await heavy.run(Authorship.of, actor, stored.experiment, changed)
             write = self._definitions.change(stored, changed, change, authorship, noise)
             return await self._logged(write, name, change.kind, authorship)
 
@@ -178,6 +177,6 @@ def _check_token(token: str, form: re.Pattern[str]) -> None:
 async def _read_each(read: Callable[[str], Awaitable[T]], names: Sequence[str]) -> list[T]:
     found: list[T] = []
     for start in range(0, len(names), _SUMMARIES_AT_ONCE):
-        await give_way()
+        await asyncio.sleep(0)
         found += await asyncio.gather(*map(read, names[start : start + _SUMMARIES_AT_ONCE]))
     return found

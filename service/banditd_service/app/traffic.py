@@ -23,7 +23,6 @@ from banditd_service.domain.traffic import (
     Receipt,
     Result,
 )
-from banditd_service.pacing import note_traffic
 from banditd_service.store.catalog import Catalog, StoredExperiment
 from banditd_service.store.serving.jobs import ItemsInProgress
 
@@ -48,7 +47,6 @@ class Traffic:
         self._backlogs = Backlogs(max_calls)
 
     async def serve_one(self, name: str, item: Item) -> Answer:
-        note_traffic()
         ticket, result = self._backlogs.enter(name, 1), None
         try:
             result = await self._gatherer.submit(name, item)
@@ -131,7 +129,6 @@ class Traffic:
             await self._catalog.use(name, progress.complete, field="experiment")
         except BanditError as error:
             progress.fail_rest(error.detached())
-        note_traffic()
         return progress.results
 
     async def _check_answer_fits(self, size: int, selecting: _Runs) -> None:

@@ -9,12 +9,12 @@ import logging
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
+from banditd_service import heavy
 from banditd_service.app.audits import Audits
 from banditd_service.app.management import Management
 from banditd_service.app.steward import Steward, is_watched
 from banditd_service.domain.errors import BanditError, ExperimentNotFound
 from banditd_service.domain.history import bucket_budget, plan_merges, widest_unsettled_ms
-from banditd_service.pacing import Worker, give_way
 from banditd_service.stats.audit import periods
 from banditd_service.store import history, upkeep
 from banditd_service.store.catalog import Catalog, StoredExperiment
@@ -39,11 +39,10 @@ class Upkeep:
         # How many buckets compacting last left, and when time alone may let it do more.
         self._compacted: WeakKeyDictionary[StoredExperiment, tuple[int, int]] = WeakKeyDictionary()
         self._folding = asyncio.Lock()  # a snapshot may be large
-        self._worker = Worker()
 
     async def run(self) -> None:
         while True:
-            await give_way()
+            await asyncio.sleep(0)
             leases = []
             with suppress(BanditError):  # the health check reports an outage
                 leases = await self._registry.claim(_LEASE_MS, _LEASES_AT_ONCE)
@@ -71,7 +70,7 @@ class Upkeep:
             tidied = await upkeep.tidy(stored)
             if not tidied.more_to_do:
                 break
-            await give_way()
+            await asyncio.sleep(0)
         left, again_ms = self._compacted.get(stored, (0, 0))
         is_due = tidied.buckets > left or tidied.now_ms >= again_ms
         if is_due and tidied.buckets > bucket_budget(experiment):
@@ -90,11 +89,11 @@ class Upkeep:
         if outline.foldable_before > outline.folded_before:
             async with self._folding:
                 snapshot = await history.read_snapshot(stored)
-                rows = await self._worker.run(periods.fold, snapshot)
+                rows = await heavy.run(periods.fold, snapshot)
                 await upkeep.fold(stored, snapshot, rows)
             outline = await history.read_outline(stored)
-        merges = await self._worker.run(list, plan_merges(outline))
+        merges = await heavy.run(list, plan_merges(outline))
         for earlier, later in merges:
-            await give_way()
+            await asyncio.sleep(0)
             await upkeep.merge(stored, earlier, later)
         return len(outline.buckets) - len(merges)

@@ -11,7 +11,6 @@ from banditd_service.domain.errors import cut
 from banditd_service.domain.events import ChangeKind
 from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.settings import settings_of
-from banditd_service.pacing import paced
 
 # The service's own changes. A caller's actor starts with its role, so none can be one of these.
 BY_AUTO_CONCLUDE, BY_GUARDRAIL = "banditd (auto_conclude)", "banditd (guardrail)"
@@ -84,7 +83,7 @@ def _between(path: str, old: Any, new: Any) -> Iterator[FieldChange]:
 def _between_lists(name: str, old: Sequence[Any], new: Sequence[Any]) -> Iterator[FieldChange]:
     """No arm or metric is ever removed."""
     known = {item.name: item for item in old}
-    for item in paced(new):
+    for item in new:
         if item != (was := known.get(item.name)):
             yield from _change(f"{name}[{item.name}]", _status(was), _status(item))
             yield from _between(f"{name}[{item.name}].", was, item)

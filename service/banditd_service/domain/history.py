@@ -21,7 +21,6 @@ from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.limits import DAY_MS, HOUR_MS, SECOND_MS
 from banditd_service.domain.memory import Memory
 from banditd_service.domain.segments import Segment
-from banditd_service.pacing import paced
 
 # A new bucket spans this share of the traffic's age, so a timeline reads well at any age. In a
 # burst it closes sooner, at this share of the decisions so far, or at PERIOD_DECISIONS if more.
@@ -331,7 +330,7 @@ def plan_merges(outline: Outline) -> Iterator[tuple[Bucket, Bucket]]:
         return later.end_ms - earlier.start_ms if may_merge(earlier, later) else inf
 
     spans = [span_at(at) for at in range(len(closed) - 1)]
-    for _ in paced(range(excess)):
+    for _ in range(excess):
         if (narrowest := min(spans, default=inf)) == inf:
             return
         at = spans.index(narrowest)

@@ -9,7 +9,6 @@ from banditd_service.domain.errors import InvalidField, quote
 from banditd_service.domain.events import Change, ChangeKind
 from banditd_service.domain.experiment import Arm, ArmChange, Experiment, Metric, State
 from banditd_service.domain.settings import check_settings, first_difference, settings_of
-from banditd_service.pacing import paced
 
 Changed = tuple[Experiment, Change]
 Edit = Callable[[Experiment], Changed]
@@ -28,7 +27,7 @@ class Update:
     settings: Mapping[str, Any]  # by attribute
 
     def __post_init__(self) -> None:
-        wrong = [path for path in paced(self.mask) if path not in _CHANGEABLE]
+        wrong = [path for path in self.mask if path not in _CHANGEABLE]
         if wrong or not self.mask:
             problem = f"has {quote(wrong[0])}, which cannot be updated" if wrong else "is empty"
             raise InvalidField(f"update_mask {problem}; list some of {', '.join(_CHANGEABLE)}")
@@ -54,7 +53,7 @@ def update(experiment: Experiment, new: Update) -> Changed:
 def _edited_arms(experiment: Experiment, edits: Sequence[Arm]) -> tuple[Arm, ...]:
     """All the arms. Each one that is listed takes its changeable settings from the list."""
     arms = list(experiment.arms)
-    for edit in paced(edits):
+    for edit in edits:
         index = experiment.find_arm("arms[].name", edit.name)
         arms[index] = _edited(arms[index], edit)
     return tuple(arms)

@@ -10,7 +10,6 @@ from typing import Any
 
 from banditd_service.domain import kinds
 from banditd_service.domain.errors import quote
-from banditd_service.pacing import paced
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +51,7 @@ def check_settings(group: Any, path: str = "") -> None:
         if type(each.kind) is kinds.Group:
             check_settings(value, f"{name}.")
         elif type(each.kind) is kinds.GroupList:
-            for index, item in enumerate(paced(value)):
+            for index, item in enumerate(value):
                 check_settings(item, f"{name}[{index}].")
 
 

@@ -7,26 +7,24 @@ from typing import Any
 from google.protobuf.message import Message
 
 from banditd.v1 import banditd_pb2 as pb
-from banditd_service.app.export import export
+from banditd_service import heavy
 from banditd_service.app.gate import actor
 from banditd_service.app.management import Listed
 from banditd_service.app.service import Service
 from banditd_service.domain import lifecycle
-from banditd_service.domain.events import Counts
 from banditd_service.domain.experiment import Experiment
-from banditd_service.pacing import Worker, paced
+from banditd_service.rpc import export
 from banditd_service.rpc.messages import requests
-from banditd_service.rpc.messages.writing import write, write_events
+from banditd_service.rpc.messages.writing import write
 
 
 class ExperimentService:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._management = service.management
-        self._worker = Worker()  # a message may have 10,000 arms
 
     async def create_experiment(self, request: pb.CreateExperimentRequest) -> Message:
-        asked = await self._worker.run(requests.read_experiment, request.experiment)
+        asked = await heavy.run(requests.read_experiment, request.experiment)
         return await self._respond(request, await self._management.create(asked, actor.get()))
 
     async def get_experiment(self, request: pb.GetExperimentRequest) -> Message:
@@ -34,10 +32,10 @@ class ExperimentService:
 
     async def list_experiments(self, request: pb.ListExperimentsRequest) -> Message:
         page, token = await self._management.page(request.page_size, request.page_token)
-        return await self._worker.run(_listing, page, token)
+        return await heavy.run(_listing, page, token)
 
     async def update_experiment(self, request: pb.UpdateExperimentRequest) -> Message:
-        edit = partial(lifecycle.update, new=await self._worker.run(requests.read_update, request))
+        edit = partial(lifecycle.update, new=await heavy.run(requests.read_update, request))
         return await self._change(request, edit, named_by=request.experiment)
 
     async def add_arm(self, request: pb.AddArmRequest) -> Message:
@@ -64,20 +62,16 @@ class ExperimentService:
         changes, token = await self._management.changes(
             request.name, request.page_size, request.page_token
         )
-        written = await self._worker.run(lambda: [write(pb.Change, each) for each in changes])
+        written = await heavy.run(lambda: [write(pb.Change, each) for each in changes])
         return pb.ListChangesResponse(changes=written, next_page_token=token)
 
-    async def export_log(self, request: pb.ExportLogRequest) -> AsyncIterator[Message]:
-        async for events in export(self._service.catalog, request.name, request.after):
-            if isinstance(events[0].body, Counts):  # of every arm
-                yield await self._worker.run(write_events, events)
-            else:
-                yield write_events(events)
+    def export_log(self, request: pb.ExportLogRequest) -> AsyncIterator[Message]:
+        return export.export_log(self._service, request)
 
     async def audit_regret(self, request: pb.AuditRegretRequest) -> Message:
-        options = await self._worker.run(requests.read_audit_options, request)
+        options = await heavy.run(requests.read_audit_options, request)
         _, audit = await self._service.audits.audit(request.name, options)
-        return await self._worker.run(write, pb.AuditRegretResponse, audit)
+        return await heavy.run(write, pb.AuditRegretResponse, audit)
 
     async def _change(self, request: Any, edit: lifecycle.Edit, named_by: Any = None) -> Message:
         """The request, or else `named_by`, has the experiment's name and may have its etag."""
@@ -91,12 +85,12 @@ class ExperimentService:
         """The response type that goes with the request, holding just the experiment."""
         name = type(request).__name__.replace("Request", "Response")
         response_type: Callable[..., Message] = getattr(pb, name)
-        return response_type(experiment=await self._worker.run(write, pb.Experiment, experiment))
+        return response_type(experiment=await heavy.run(write, pb.Experiment, experiment))
 
 
 def _listing(page: list[Listed], token: str) -> Message:
     experiments = [
         pb.Experiment(name=each) if isinstance(each, str) else write(pb.Experiment, each)
-        for each in paced(page)
+        for each in page
     ]
     return pb.ListExperimentsResponse(experiments=experiments, next_page_token=token)

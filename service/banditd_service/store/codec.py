@@ -14,7 +14,6 @@ from banditd_service.domain import kinds
 from banditd_service.domain.events import Change, ChangeKind
 from banditd_service.domain.experiment import Arm, ArmChange, AutoConclude, Experiment, State
 from banditd_service.domain.settings import settings_of
-from banditd_service.pacing import paced
 from banditd_service.stats.policies import POLICIES
 from banditd_service.store.damage import UnknownFeature, reading
 
@@ -85,7 +84,7 @@ def _write(group: Any) -> dict[str, Any]:
             case kinds.Group() if value:
                 value = _write(value)
             case kinds.GroupList():
-                value = list(map(_write, paced(value)))
+                value = list(map(_write, value))
         named[attribute] = value
     return named
 
@@ -139,7 +138,7 @@ def _read(of: type, named: dict[str, Any]) -> dict[str, Any]:
             case kinds.Group(part) if value is not None:
                 named[attribute] = _read_group(part, value)
             case kinds.GroupList(part):
-                named[attribute] = tuple(_read_group(part, each) for each in paced(value))
+                named[attribute] = tuple(_read_group(part, each) for each in value)
     return named
 
 

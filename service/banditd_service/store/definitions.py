@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from banditd_service import heavy
 from banditd_service.domain.changes import Authorship
 from banditd_service.domain.events import Change, ChangeKind
 from banditd_service.domain.experiment import Experiment, State
 from banditd_service.domain.limits import MAX_CHANGES_KEPT
-from banditd_service.pacing import Worker
 from banditd_service.stats.verification import handover
 from banditd_service.store import changes, codec
 from banditd_service.store.catalog import StoredExperiment
@@ -43,12 +43,11 @@ class Definitions:
     def __init__(self, scripts: Scripts) -> None:
         self._scripts = scripts
         self._keys = scripts.key_space
-        self._worker = Worker()
         self._opener = ThreadPoolExecutor(1)  # which does not rest: selections wait for it
 
     async def create(self, experiment: Experiment, authorship: Authorship) -> Created:
         """Stores it unless the name is taken."""
-        name, encoded = experiment.name, await self._worker.run(codec.encode, experiment)
+        name, encoded = experiment.name, await heavy.run(codec.encode, experiment)
         args = (
             *(etag := _new_etag(), secrets.token_hex(32)),
             *(encoded.settings, encoded.arms, f"{encoded.settings}\n{encoded.arms}"),
@@ -60,8 +59,8 @@ class Definitions:
         keys = self._keys.used_by(experiment)
         origin, *now = await self._scripts.run(script("create"), keys, args, durable=True)
         settings, _, arms = str(origin).partition("\n")
-        first = await self._worker.run(codec.decode_origin, name, settings, arms)
-        return Created(first, await self._worker.run(codec.decode, name, *now), now[0] == etag)
+        first = await heavy.run(codec.decode_origin, name, settings, arms)
+        return Created(first, await heavy.run(codec.decode, name, *now), now[0] == etag)
 
     async def load(self, name: str) -> StoredExperiment:
         fields = await self._read(name, "arms", "secret")
@@ -100,8 +99,8 @@ class Definitions:
     ) -> Experiment:
         """`noise` is that of the rewards so far. Give it if the change makes the model need it."""
         old, changed = stored.experiment, replace(changed, etag=_new_etag())
-        encoded = await self._worker.run(codec.encode, changed)
-        turn = await self._worker.run(_turn, old, changed, noise)
+        encoded = await heavy.run(codec.encode, changed)
+        turn = await heavy.run(_turn, old, changed, noise)
         if "steering" in turn:
             logged = handover.steering_of(changed) | {"noise": noise}
             change = replace(change, model=handover.write(logged))

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from banditd_service import heavy
 from banditd_service.domain.errors import ConcurrentChange
 from banditd_service.domain.history import Cells, Outline, Snapshot, Tallies, UnitReports
-from banditd_service.pacing import Worker, paced
 from banditd_service.stats.arrays import Mask
 from banditd_service.store import memory, records
 from banditd_service.store.catalog import StoredExperiment
@@ -20,12 +20,10 @@ from banditd_service.store.values import segment_name
 _CELLS_PER_PAGE = 2000
 _MOST_TRIES = 20
 
-_worker = Worker()
-
 
 async def read_outline(stored: StoredExperiment) -> Outline:
     reply = await stored.run(script("read"), ("outline",))
-    return Outline(**await _worker.run(_outline, stored, reply))
+    return Outline(**await heavy.run(_outline, stored, reply))
 
 
 async def read_snapshot(stored: StoredExperiment) -> Snapshot:
@@ -42,7 +40,7 @@ async def _with_model(stored: StoredExperiment, snapshot: Snapshot) -> Snapshot:
     names = memory.fields_of(experiment, (segment_name(s.attribute, s.number) for s in segments))
     rows = dict(zip(names, await read_fields(stored, "model", names), strict=True))
     with stored.reading("model"):
-        read = await _worker.run(memory.read_memory, experiment, rows, snapshot.now_ms)
+        read = await heavy.run(memory.read_memory, experiment, rows, snapshot.now_ms)
     return replace(snapshot, memory=read, segments=segments, crowded=crowded)
 
 
@@ -58,7 +56,7 @@ async def _read_unless_merged(stored: StoredExperiment) -> Snapshot | None:
         if merges_now != merges:
             return None
         pages.append(page)
-    return await _worker.run(_snapshot, stored, head, pages)
+    return await heavy.run(_snapshot, stored, head, pages)
 
 
 def _snapshot(stored: StoredExperiment, head: Any, pages: list[str]) -> Snapshot:
@@ -66,7 +64,7 @@ def _snapshot(stored: StoredExperiment, head: Any, pages: list[str]) -> Snapshot
     known, unknown, changes, folded, steered_at, *by_measure = fields
     shape, arms = _outline(stored, outline), len(stored.experiment.arms)
     with stored.reading("cells"):
-        tables = list(map(records.read_cells, paced(pages)))
+        tables = list(map(records.read_cells, pages))
     with stored.reading("counts"):
         totals = _tallies(records.read_counts(counts).reshape(arms, 4)[:, 1:])
     cells = _cells(np.concatenate(tables), Outline(**shape))

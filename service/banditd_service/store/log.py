@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from banditd_service import heavy
 from banditd_service.domain.errors import CursorExpired, InvalidField, quote
 from banditd_service.domain.events import ArmCounts, Checkpoint, Counts, Event, MetricCounts, Totals
-from banditd_service.pacing import Worker, paced
 from banditd_service.stats.verification import handover
 from banditd_service.store import codec, memory, records
 from banditd_service.store.catalog import StoredExperiment
@@ -22,8 +22,6 @@ from banditd_service.store.values import Values
 
 _ENTRIES_PER_PAGE = 100
 _CURSOR = re.compile("[0-9a-f]{8}-([0-9]{1,18}-[0-9]{1,18})-[0-9]{1,18}")
-
-_worker = Worker()
 
 
 async def read_ends(stored: StoredExperiment) -> tuple[Event, Event]:
@@ -35,8 +33,8 @@ async def read_ends(stored: StoredExperiment) -> tuple[Event, Event]:
     if "\n" not in end:  # no steering and no memory: the definition says all
         first = {}
     with stored.reading("checkpoints"):
-        totals = await _worker.run(_counts, stored, Totals, end, values, first)
-        checkpoint = await _worker.run(_counts, stored, Checkpoint, start, values, first)
+        totals = await heavy.run(_counts, stored, Totals, end, values, first)
+        checkpoint = await heavy.run(_counts, stored, Checkpoint, start, values, first)
     return checkpoint, totals._replace(time_ms=now_ms)
 
 
@@ -62,7 +60,7 @@ async def _values(stored: StoredExperiment, numbered: list[str]) -> Values:
     with stored.reading("values"):
         if not numbered:
             return Values(stored.experiment, numbered)
-        return await _worker.run(Values, stored.experiment, numbered)
+        return await heavy.run(Values, stored.experiment, numbered)
 
 
 def _events_from(
@@ -116,7 +114,7 @@ def _counts(
         return ArmCounts(*record, int(extras.cancelled[arm]), clipped, metrics)
 
     # A checkpoint may be older than the latest arms.
-    rows = enumerate(paced(records.read_counts(counts).tolist()))
+    rows = enumerate(records.read_counts(counts).tolist())
     arms = tuple(arm_counts(arm, *row) for arm, row in rows)
     model = json.loads(steering) if steering else first
     if model and (then := handover.steered(experiment, model)).has_memory:

@@ -15,7 +15,6 @@ import numpy as np
 
 from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.memory import EVERYONE, Memory, Pace, segment_row
-from banditd_service.pacing import paced
 from banditd_service.store.values import read_segment_name
 
 
@@ -30,14 +29,14 @@ def read_memory(experiment: Experiment, stored: Mapping[str, str | None], at_ms:
     memory = Memory.empty(experiment, (1, len(experiment.arms)))
     rows = {
         name: np.array(json.loads(text), dtype=np.float64)
-        for name, text in paced(stored.items())
+        for name, text in stored.items()
         if text and name != "-"
     }
     if "paces" in rows:
         paces = rows.pop("paces").reshape(-1, 3).tolist()
         memory.paces = [Pace(int(since), int(life), before) for since, life, before in paces]
     memory.rebase(at_ms)
-    for name, row in paced(rows.items()):
+    for name, row in rows.items():
         if not np.isfinite(row).all():
             raise ValueError(name)
         sums = row[:-1] * 2 ** min(row[-1] - memory.unit_at, 0)

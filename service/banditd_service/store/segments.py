@@ -11,16 +11,15 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
+from banditd_service import heavy
 from banditd_service.domain import limits
 from banditd_service.domain.segments import NUMBERS, OTHER, Segment
-from banditd_service.pacing import Worker, paced
 from banditd_service.store.catalog import StoredExperiment
 from banditd_service.store.lua import script
 from banditd_service.store.values import Values, segment_name
 
 _FIELDS_PER_PAGE = 1000
 
-_worker = Worker()
 
 _Counted = tuple[int, int, str, NDArray[np.int64]]  # a Segment without its cells
 
@@ -41,11 +40,11 @@ async def read_segments(stored: StoredExperiment) -> tuple[tuple[Segment, ...], 
     experiment = stored.experiment
     numbered = await stored.run(script("read"), ("values",))
     with stored.reading("values"):
-        by_number = (await _worker.run(Values, experiment, numbered)).by_number
+        by_number = (await heavy.run(Values, experiment, numbered)).by_number
     known = [(at, n, value) for at, texts in enumerate(by_number) for n, value in texts.items()]
     pulls = await read_fields(stored, "value_pulls", [segment_name(*each[:2]) for each in known])
     with stored.reading("value_pulls"):
-        counted = await _worker.run(_counted, known, pulls, len(experiment.arms))
+        counted = await heavy.run(_counted, known, pulls, len(experiment.arms))
     crowded = tuple(
         experiment.segment_by[at]
         for at, number, *_ in counted
@@ -63,7 +62,7 @@ async def read_segments(stored: StoredExperiment) -> tuple[tuple[Segment, ...], 
     names = [f"{segment_name(*each[:2])} {arm}" for each in shown for arm in arms]
     cells = await read_fields(stored, "value_cells", names)
     with stored.reading("value_cells"):
-        return await _worker.run(_with_cells, shown, cells), crowded
+        return await heavy.run(_with_cells, shown, cells), crowded
 
 
 def _counted(
@@ -71,7 +70,7 @@ def _counted(
 ) -> list[_Counted]:
     """The known values that have any pulls, the commonest first."""
     table = np.zeros((len(known), arms), dtype=np.int64)
-    for row, text in paced(zip(table, texts, strict=True)):
+    for row, text in zip(table, texts, strict=True):
         pulls = json.loads(text or "[]")
         row[: len(pulls)] = pulls
     counted = [(*each, row) for each, row in zip(known, table, strict=True) if row.any()]
@@ -80,7 +79,7 @@ def _counted(
 
 def _with_cells(shown: Sequence[_Counted], texts: Sequence[str | None]) -> tuple[Segment, ...]:
     segments, cells = [], iter(texts)
-    for attribute, number, value, pulls in paced(shown):
+    for attribute, number, value, pulls in shown:
         own = [np.reshape(json.loads(text or "[]"), (-1, 5)) for text in islice(cells, len(pulls))]
         slots = np.concatenate(own).astype(np.float64)
         if not np.isfinite(slots).all():

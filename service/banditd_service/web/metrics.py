@@ -11,6 +11,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from banditd_service import heavy
 from banditd_service.app.audits import Audits
 from banditd_service.app.service import Service
 from banditd_service.domain import errors, limits
@@ -20,7 +21,6 @@ from banditd_service.domain.events import ChangeKind
 from banditd_service.domain.experiment import State
 from banditd_service.domain.history import Snapshot
 from banditd_service.domain.lifecycle import AFTER_A_PAUSE
-from banditd_service.pacing import Worker
 from banditd_service.store.definitions import Activity
 from banditd_service.web.topics import by_topic
 
@@ -60,7 +60,6 @@ class MetricsPage(Collector):
         self._instruments = instruments or service.metrics.registry
         self._audits = Audits(service.catalog)
         self._figures: dict[str, list[_Figure]] = {}
-        self._worker = Worker()
         self._more = False
         self._refresh: asyncio.Task[None] | None = None
         self._fresh_until = 0.0
@@ -73,7 +72,7 @@ class MetricsPage(Collector):
         if self._refresh is None or (self._refresh.done() and time.monotonic() > self._fresh_until):
             self._refresh = asyncio.create_task(self._audit_all())
         await asyncio.wait([self._refresh], timeout=_PATIENCE_SECONDS)
-        return await self._worker.run(generate_latest, self)
+        return await heavy.run(generate_latest, self)
 
     async def _audit_all(self) -> None:
         """While Redis is away the last figures stay, or every alert would end and fire again."""

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from google.protobuf.json_format import MessageToDict, ParseDict
 from google.protobuf.message import Message
 
+from banditd_service import heavy
 from banditd_service.domain import limits
 from banditd_service.domain.errors import InvalidField, RequestTooLarge, quote
-from banditd_service.pacing import Worker, paced
 from banditd_service.rpc.http import flat_json
 
 T = TypeVar("T")
@@ -22,7 +22,6 @@ JSON = "application/json"
 _SHORT_BYTES = 16_000  # which are converted within a few milliseconds
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
 
-_worker = Worker()
 _convert = partial(MessageToDict, always_print_fields_with_no_presence=True)
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
@@ -31,7 +30,7 @@ async def read_json(data: bytes, convert: Callable[[dict[str, Any]], T]) -> T:
     """What `convert` makes of the object in a body."""
     if len(data) <= _SHORT_BYTES:
         return convert(_load(data))
-    return await _worker.run(lambda: convert(_load(data)))
+    return await heavy.run(lambda: convert(_load(data)))
 
 
 async def read_message(request_type: type[M], data: bytes) -> M:
@@ -55,19 +54,19 @@ async def write_message(message: Message) -> bytes:
         return _encode(flat_json.write(message)).encode()
     if message.ByteSize() <= _SHORT_BYTES:
         return _dump(message)
-    return await _worker.run(_dump, message)
+    return await heavy.run(_dump, message)
 
 
 class _Object(dict[str, Any]):
     """Whoever makes or walks many of these gives way between them."""
 
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
-        super().__init__(paced(pairs))
+        super().__init__(pairs)
         if len(self) < len(pairs):
             raise ValueError("an object has the same key twice")
 
     def __iter__(self) -> Iterator[str]:
-        return iter(paced(super().__iter__()))
+        return iter(super().__iter__())
 
 
 _decode = json.JSONDecoder(object_pairs_hook=_Object).decode
@@ -106,7 +105,7 @@ def _check_types(values: dict[str, Any], descriptor: Any) -> None:
         if field in seen:
             raise ValueError(f"{field.name} is given twice")
         seen.add(field)
-        for value in paced(given) if field.is_repeated and type(given) is list else (given,):
+        for value in given if field.is_repeated and type(given) is list else (given,):
             if type(value) not in types:
                 raise ValueError(f"{key} is {quote(json.dumps(value))}; use {wanted}")
             if type(value) is _Object:
@@ -140,6 +139,6 @@ def _as_json(message: Message) -> Any:
     for field, value in message.ListFields():
         if (kind := field.message_type) and not kind.GetOptions().map_entry:
             many = field.is_repeated
-            parts[field.json_name] = [*map(_as_json, paced(value))] if many else _as_json(value)
+            parts[field.json_name] = [*map(_as_json, value)] if many else _as_json(value)
             message.ClearField(field.name)
     return _convert(message) | parts

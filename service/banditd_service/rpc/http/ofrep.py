@@ -16,7 +16,6 @@ from banditd_service.domain import checks, errors, limits
 from banditd_service.domain.errors import BanditError, InvalidField, quote
 from banditd_service.domain.experiment import Arm
 from banditd_service.domain.traffic import Reason, Select
-from banditd_service.pacing import paced
 from banditd_service.rpc.http.entrance import Entrance, media_type
 from banditd_service.rpc.http.json_bodies import JSON, read_json
 
@@ -93,7 +92,7 @@ def _select(body: dict[str, Any]) -> Select:
             f"targetingKey is {quote(str(key))}; use text of up to {limits.MAX_UNIT_BYTES:,} bytes"
         )
     # Other providers may be an attribute's real readers, so none may fail an evaluation.
-    texts = {name: _text(each, limits.MAX_VALUE_BYTES) for name, each in paced(context.items())}
+    texts = {name: _text(each, limits.MAX_VALUE_BYTES) for name, each in context.items()}
     return Select(unit, context=texts)
 
 

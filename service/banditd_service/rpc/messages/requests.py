@@ -13,7 +13,6 @@ from banditd_service.domain.errors import InvalidField
 from banditd_service.domain.experiment import Arm, Experiment
 from banditd_service.domain.lifecycle import Update
 from banditd_service.domain.settings import settings_of
-from banditd_service.pacing import paced
 from banditd_service.stats.policies import DEFAULT_POLICY, POLICIES
 
 
@@ -22,7 +21,7 @@ def read_experiment(message: pb.Experiment) -> Experiment:
 
 
 def read_update(request: pb.UpdateExperimentRequest) -> Update:
-    mask = list(dict.fromkeys(paced(request.update_mask.paths)))
+    mask = list(dict.fromkeys(request.update_mask.paths))
     update = Update(mask, {})  # checks the mask
     return replace(update, settings=_settings(Experiment, request.experiment, update.mask))
 
@@ -37,7 +36,7 @@ def read_audit_options(request: pb.AuditRegretRequest) -> AuditOptions:
     return AuditOptions(
         confidence=request.confidence if request.HasField("confidence") else None,
         tolerance=request.tolerance,
-        true_means=dict(paced(request.true_means.items())),
+        true_means=dict(request.true_means.items()),
         include_timeline=request.include_timeline,
         include_pending=request.include_pending,
     )
@@ -91,7 +90,7 @@ def _names(kind: kinds.Names, name: str, names: Sequence[str]) -> tuple[str, ...
 def _groups(kind: kinds.GroupList, name: str, messages: Sequence[Any]) -> tuple[Any, ...]:
     if len(messages) > kind.most:  # before they are read: a request has room for millions
         kind.check(name, messages, None)
-    return tuple(kind.of(**_settings(kind.of, each)) for each in paced(messages))
+    return tuple(kind.of(**_settings(kind.of, each)) for each in messages)
 
 
 def _enum_name(field: Any, number: int) -> str:

@@ -11,7 +11,6 @@ from banditd_service.domain.audit import Estimate, Standard
 from banditd_service.domain.history import Snapshot
 from banditd_service.domain.limits import DAY_MS, EARLY_DAYS_MS
 from banditd_service.domain.rewards import Rewards
-from banditd_service.pacing import paced
 from banditd_service.stats.arrays import Floats, Mask
 from banditd_service.stats.audit import evidence
 from banditd_service.stats.audit.comparisons import MOST_ARMS_FOR_ALL_PAIRS, pair_weight
@@ -44,7 +43,7 @@ def margins_of(
     rows = zip(standings.direct.arm[shown].tolist(), differences, lifts, strict=True)
     return {
         arm: Margin(Estimate(*own), None if math.isnan(lift[1]) else Estimate(*lift))
-        for arm, own, lift in paced(rows)
+        for arm, own, lift in rows
     }
 
 

@@ -9,7 +9,6 @@ import numpy as np
 from banditd_service.domain.audit import ArmAudit, Audit, AuditOptions, MetricAudit, TimelinePoint
 from banditd_service.domain.history import Snapshot, Tallies
 from banditd_service.domain.memory import Memory
-from banditd_service.pacing import paced
 from banditd_service.stats import model, policies
 from banditd_service.stats.arrays import Floats, finite
 from banditd_service.stats.audit import evidence, guardrails, regret
@@ -123,7 +122,7 @@ def _arms(
             cancelled=int(snapshot.extras.cancelled[i]),
             clipped=int(snapshot.extras.clipped[0, i]),
         )
-        for i, arm in enumerate(paced(experiment.arms))
+        for i, arm in enumerate(experiment.arms)
     )
 
 

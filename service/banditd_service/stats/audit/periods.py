@@ -26,7 +26,6 @@ from banditd_service.domain.history import (
     Snapshot,
     period_decisions,
 )
-from banditd_service.pacing import paced
 from banditd_service.stats.arrays import Floats, Ints, Mask, Numbers, sum_by
 from banditd_service.stats.audit import comparisons, evidence
 from banditd_service.stats.audit.comparisons import SUMS, Comparisons, Moments, pair_sums
@@ -95,7 +94,7 @@ class Periods:
         """The arm against some rivals at a time: before each later period, and from it on."""
         starts = np.flatnonzero(self._strata[1] == 0)[1:]
         step = max(1, _VALUES_AT_ONCE // len(self._strata[1]))
-        for first in paced(range(0, len(rivals), step)):
+        for first in range(0, len(rivals), step):
             some = rivals[first : first + step]
             moments = Moments(*(each[:, np.append(some, arm)] for each in self.moments))
             sums = pair_sums(moments, comparisons.pairs_with(len(some), np.arange(len(some))))
@@ -155,7 +154,7 @@ class Periods:
             for each in snapshot.cells_of(self.measure).tallies.columns[:2]
         )
         fewest = evidence.fewest_to_count_early(sum(pulls), sum(reported))
-        for period in paced(snapshot.periods):
+        for period in snapshot.periods:
             made = rewarded = 0.0
             for place in period:
                 made, rewarded = made + pulls[place], rewarded + reported[place]
@@ -216,7 +215,7 @@ class Periods:
     def _add_up(self, moments: Floats) -> Floats:
         sums = np.zeros((SUMS, self._pairs.shape[1]))
         step = max(1, _VALUES_AT_ONCE // self._pairs.shape[1])
-        for start in paced(range(0, moments.shape[1], step)):
+        for start in range(0, moments.shape[1], step):
             sums += pair_sums(Moments(*moments[:, start : start + step]), self._pairs).sum(axis=1)
         return sums
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from banditd_service.domain.audit import Estimate
 from banditd_service.domain.history import Snapshot, Tallies
-from banditd_service.pacing import paced
 from banditd_service.stats import model
 from banditd_service.stats.arrays import Floats, Ints, sum_by
 from banditd_service.stats.audit import evidence
@@ -81,7 +80,7 @@ def running_costs(
     active, applied = evidence.active_arms(snapshot, stretch=0), 0
     first, past_pulls, past = 0, np.zeros(len(truth)), Cost()
     counts = (_pulls_up_to(places, each) for each in (snapshot, costed))
-    for place, pulls, own in paced(zip(places, *counts, strict=False)):
+    for place, pulls, own in zip(places, *counts, strict=False):
         for change in experiment.arm_changes[applied : stretches[place]]:
             active[change.arm] = change.active
         arms, applied = np.flatnonzero(active), stretches[place]

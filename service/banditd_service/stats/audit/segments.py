@@ -9,7 +9,6 @@ from banditd_service.domain.audit import SegmentArmAudit, SegmentAudit
 from banditd_service.domain.history import Snapshot, ripe_ms, slot_ms
 from banditd_service.domain.memory import EVERYONE, segment_row
 from banditd_service.domain.segments import Segment
-from banditd_service.pacing import paced
 from banditd_service.stats.arrays import Mask
 from banditd_service.stats.audit import evidence
 from banditd_service.stats.audit.comparisons import (
@@ -31,7 +30,7 @@ def breakdown(
     experiment, active = snapshot.experiment, evidence.active_arms(snapshot)
     error = pair_error(confidence, len(experiment.arms)) / max(len(snapshot.segments), 1)
     t = int(snapshot.totals.pulls.sum()) + 1
-    for segment in paced(snapshot.segments):
+    for segment in snapshot.segments:
         rows = np.array([[EVERYONE, segment_row(segment.attribute, segment.number)]])
         view = model.view_in(t, active, snapshot.now_ms, rows)
         is_known = active & (view.n[0] > 0)

@@ -10,9 +10,9 @@ from operator import attrgetter
 
 from aiohttp import web
 
+from banditd_service import heavy
 from banditd_service.app.service import Service
 from banditd_service.domain import errors
-from banditd_service.pacing import Worker
 from banditd_service.web.dashboard.assets import Assets
 from banditd_service.web.dashboard.listing import Listing, Row, oldest_ms
 from banditd_service.web.dashboard.paging import Page, find_page
@@ -50,7 +50,6 @@ class Dashboard:
         self._reader = Reader(service)
         self._assets = Assets()
         self._templates = environment(self._assets)
-        self._worker = Worker()
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -96,7 +95,7 @@ class Dashboard:
     async def _render(
         self, template: str, status: int = HTTPStatus.OK, **values: object
     ) -> web.Response:
-        html = await self._worker.run(lambda: self._templates.get_template(template).render(values))
+        html = await heavy.run(lambda: self._templates.get_template(template).render(values))
         return web.Response(
             text=html, status=status, content_type="text/html", headers=_PAGE_HEADERS
         )

@@ -1,14 +1,15 @@
 """All that the dashboard asks of the service, at a cost that does not grow with its viewers."""
 
+import asyncio
 import logging
 from collections.abc import Callable
 from functools import partial
 
+from banditd_service import heavy
 from banditd_service.app.audits import Audits
 from banditd_service.app.service import Service
 from banditd_service.domain.audit import AuditOptions
 from banditd_service.domain.errors import BanditError, ExperimentNotFound, StoreUnavailable
-from banditd_service.pacing import Worker, give_way
 from banditd_service.store.changes import read_changes
 from banditd_service.web.dashboard.cache import BriefCache
 from banditd_service.web.dashboard.listing import Listing, Row, summarize
@@ -25,7 +26,6 @@ class Reader:
     def __init__(self, service: Service) -> None:
         self._catalog = service.catalog
         self._audits = Audits(service.catalog)
-        self._worker = Worker()
         self._management = service.management
         self._names = BriefCache(lambda _: service.management.names(), seconds=1)
         self._survey = Survey(self._read_row)
@@ -33,7 +33,7 @@ class Reader:
 
     async def listing(self, page_of: Callable[[Listing], Page[Row]]) -> Listing:
         """The rows that `page_of` picks are the first to be brought up to date."""
-        await give_way()
+        await asyncio.sleep(0)
         self._survey.follow(await self._names.get(""))
         await self._survey.refresh(row.name for row in page_of(self._survey.listing()).items)
         return self._survey.listing()
@@ -61,4 +61,4 @@ class Reader:
         history = await self._catalog.use(
             name, partial(read_changes, count=_CHANGES_SHOWN, after=None)
         )
-        return await self._worker.run(details, snapshot, audit, history)
+        return await heavy.run(details, snapshot, audit, history)
