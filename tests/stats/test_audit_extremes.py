@@ -1,4 +1,5 @@
 import math
+import pickle
 import re
 from dataclasses import replace
 
@@ -85,6 +86,17 @@ def test_ten_thousand_steady_arms_get_a_winner_and_no_false_warning():
         assert warning.kind is WarningKind.HARMFUL_ARM
         assert rates[state.experiment.arm_index[warning.arm]] < rates[0]
     assert write(pb.AuditRegretResponse, result).ByteSize() < 2 * 1024 * 1024
+
+
+@pytest.mark.parametrize("policy", POLICIES.values(), ids=str)
+def test_an_audit_is_the_same_in_another_process(policy):
+    def sent(value):
+        return pickle.loads(pickle.dumps(value))
+
+    state = snapshot(experiment(2, policy=policy), [Hour([1000, 1000], [10, 90])])
+    options = AuditOptions(true_means={"a0": 0.01, "a1": 0.09}, include_timeline=True)
+    assert sent(state.experiment) == state.experiment
+    assert sent(audit(sent(state), sent(options))) == audit(state, options)
 
 
 def test_messages_tell_unset_from_zero():

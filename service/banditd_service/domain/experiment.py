@@ -1,4 +1,7 @@
-"""An experiment, with the one declaration of each of its settings. Times are in milliseconds."""
+"""An experiment, with the one declaration of each of its settings. Times are in milliseconds.
+
+These classes have no slots, with which 10,000 arms would take three times as long to pickle.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,14 +23,14 @@ HEADLINE_SETTINGS = {
 }
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True)
 class Policy:
     """What the service knows of a policy. Each declares itself, in stats/policies/."""
 
     name: str  # as stored; also that of its two files and, in capitals, of its value in the proto
     label: str  # for people
     # The settings of the kind Parameter that it takes, each with its default.
-    parameters: Mapping[str, Callable[[Rewards], float]] = field(default_factory=dict)
+    parameters: Mapping[str, Callable[[Rewards], float]] = field(default_factory=dict, hash=False)
     needs_range: bool = True
     needs_spread: bool = False  # of the rewards, in its view
     is_random: bool = False
@@ -68,7 +71,7 @@ _CLIP = kinds.Flag(), "Count a report outside the range as the nearest end."
 _IGNORE_MISSING = kinds.Flag(), "A decision with no report is no evidence."
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Metric:
     name: str = setting(kinds.Text(checks.check_metric_name), "Unique in the experiment.")
     min: float = setting(kinds.Number(), "The least value.", default=0.0)
@@ -93,13 +96,13 @@ class Metric:
     )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Prior:
     pulls: float = setting(kinds.Number(1), "How many decisions the belief is worth.")
     mean: float = setting(kinds.Number(), "Their mean reward.")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Arm:
     name: str = setting(kinds.Text(checks.check_arm_name), "Unique in the experiment.")
     payload: str = setting(
@@ -121,7 +124,7 @@ class Arm:
         return len(self.name.encode()) + len(self.payload.encode())
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class AutoConclude:
     confidence: float = setting(
         kinds.Confidence(), "How sure an automatic conclusion must be.", default=DEFAULT_CONFIDENCE
@@ -140,7 +143,7 @@ class AutoConclude:
     )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class ArmChange:
     """The arm at this index became active, or stopped being so."""
 

@@ -52,7 +52,7 @@ _CELLS_TO_AIM_FOR = 200_000
 _MOST_UNSETTLED_CELLS = 320_000
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Bucket:
     """Consecutive decisions, all made in [start_ms, end_ms) and in one stretch.
 
@@ -68,7 +68,7 @@ class Bucket:
         return self.end_ms + window_ms <= now_ms
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Tallies:
     """Arrays of one shape. `reward_sum` adds up the reported rewards, unscaled."""
 
@@ -81,7 +81,7 @@ class Tallies:
         return self.pulls, self.observations, self.reward_sum
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Cells:
     """Sparse tallies of one measure, with a row for each bucket, arm, group and `uniform`."""
 
@@ -93,7 +93,7 @@ class Cells:
     group: NDArray[np.int64]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Extras:
     """Totals beyond the reward's tallies. The last axis runs over arms."""
 

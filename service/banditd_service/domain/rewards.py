@@ -9,7 +9,7 @@ from banditd_service.domain.errors import InvalidField
 from banditd_service.domain.limits import MAX_MAGNITUDE
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Bounded:
     """Rewards from `low` to `high`, which scale onto [0, 1]."""
 
@@ -31,7 +31,7 @@ class Bounded:
         return self.high - self.low
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class SubGaussian:
     """Rewards of any size with σ-sub-Gaussian noise, which scale into units of σ."""
 
@@ -52,7 +52,7 @@ class SubGaussian:
 Rewards = Bounded | SubGaussian
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Measure:
     """How a decision's reports become its one value: for the reward, or for a metric."""
 

@@ -15,7 +15,7 @@ RESERVED = {OTHER_NAME: OTHER, "": _MISSING}
 NUMBERS = MAX_VALUES + 2
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Segment:
     """The decisions whose context had one value of one attribute."""
 

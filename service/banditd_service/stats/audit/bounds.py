@@ -70,7 +70,7 @@ class Theory:
 
 
 def _obstacle(experiment: Experiment, history: Snapshot | None) -> str:
-    if experiment.policy is not ucb1.POLICY or experiment.alpha is None:
+    if experiment.policy != ucb1.POLICY or experiment.alpha is None:
         return "the policy is not UCB1"
     least, alpha = _LEAST_ALPHA[type(experiment.rewards)], experiment.alpha
     had_uniform = history and history.cells.uniform.any()

@@ -231,7 +231,7 @@ def _costs(audit: Audit, contest: Contest) -> Found:
             regret=amount(audit.regret.lower), bound=amount(bound)
         )
     rates = contest.means.estimate[contest.active]
-    is_ucb1 = experiment.policy is ucb1.POLICY and experiment.uniform_share < 1
+    is_ucb1 = experiment.policy == ucb1.POLICY and experiment.uniform_share < 1
     if is_ucb1 and isinstance(experiment.rewards, Bounded) and len(rates) > 1:
         seen = evidence.all_decisions(evidence.of_arms(contest.snapshot))
         if rates.max() < _LOW_RATE and sum(seen.pulls - seen.pending) >= _MIN_OUTCOMES_FOR_ADVICE:

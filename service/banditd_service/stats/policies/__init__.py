@@ -35,9 +35,9 @@ class Rule(Protocol):
 
 
 _MODULES = (import_module(f"{__name__}.{module.name}") for module in iter_modules(__path__))
-_RULES = {rule.POLICY: rule for rule in cast("list[Rule]", list(_MODULES))}
+_RULES = {rule.POLICY.name: rule for rule in cast("list[Rule]", list(_MODULES))}
 
-POLICIES = {policy.name: policy for policy in _RULES}
+POLICIES = {name: rule.POLICY for name, rule in _RULES.items()}
 DEFAULT_POLICY = POLICIES["ucb1"]
 
 MOST_TIES, _MARGIN = 16, 1e-12
@@ -75,7 +75,7 @@ def rankings(policy: Policy, view: View, parameters: dict[str, float]) -> list[F
 
 
 def _score(policy: Policy, view: View, **arguments: Any) -> Floats:
-    scores = np.where(view.n > 0, _RULES[policy].score(view, **arguments), np.inf)
+    scores = np.where(view.n > 0, _RULES[policy.name].score(view, **arguments), np.inf)
     return scores if view.eligible.all() else np.where(view.eligible, scores, -np.inf)
 
 
@@ -125,7 +125,7 @@ def bars(policy: Policy, view: View, parameters: dict[str, float], arms: Ints) -
         mean=np.concatenate([means, mean], axis=-1),
         eligible=np.concatenate([eligible, np.full(n.shape, False)], axis=-1),
     )
-    scores = _RULES[policy].score(beside, **parameters)[..., ns.shape[-1] :]
+    scores = _RULES[policy.name].score(beside, **parameters)[..., ns.shape[-1] :]
     return Bar(n, mean, scores + _MARGIN)
 
 
@@ -133,4 +133,4 @@ def indexes(policy: Policy, view: View, parameters: dict[str, float], rewards: R
     """Each arm's index for an audit. Not finite where there is none to show."""
     if policy.is_random:
         return np.full_like(view.mean, np.inf)
-    return _RULES[policy].index(score(policy, view, parameters), rewards)
+    return _RULES[policy.name].index(score(policy, view, parameters), rewards)

@@ -7,12 +7,12 @@ from banditd_service.domain.rewards import Bounded, Rewards
 from banditd_service.stats.arrays import Floats
 from banditd_service.stats.model import View
 
-POLICY = Policy(
-    "ucb1",
-    "UCB1",
-    parameters={"alpha": lambda rewards: 2.0 if isinstance(rewards, Bounded) else 6.0},
-    needs_range=False,
-)
+
+def default_alpha(rewards: Rewards) -> float:
+    return 2.0 if isinstance(rewards, Bounded) else 6.0
+
+
+POLICY = Policy("ucb1", "UCB1", parameters={"alpha": default_alpha}, needs_range=False)
 
 
 def score(view: View, alpha: float) -> Floats:
