@@ -33,8 +33,8 @@ async def read_ends(stored: StoredExperiment) -> tuple[Event, Event]:
     if "\n" not in end:  # no steering and no memory: the definition says all
         first = {}
     with stored.reading("checkpoints"):
-        totals = await heavy.run(_counts, stored, Totals, end, values, first)
-        checkpoint = await heavy.run(_counts, stored, Checkpoint, start, values, first)
+        totals = _counts(stored, Totals, end, values, first)
+        checkpoint = _counts(stored, Checkpoint, start, values, first)
     return checkpoint, totals._replace(time_ms=now_ms)
 
 
