@@ -29,8 +29,9 @@ lint: .venv/installed-dev
 generate: .venv/installed-dev
 	scripts/generate
 
+# ALL=1 adds the slow and the rarer measures.
 bench: .venv/installed-dev
-	$(BIN)/python -m tests.load.bench
+	$(BIN)/python -m tests.load.bench $(if $(ALL),--all)
 
 chaos: .venv/installed-dev
 	$(BIN)/python -m tests.faults.chaos

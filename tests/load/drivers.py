@@ -89,8 +89,9 @@ def _rates(context):
     return {str(arm): 0.1 + 0.04 * (9 - arm if is_phone else arm) for arm in range(10)}
 
 
-def select_then_reward(api, name, batches, contexts=({},), size=100, in_flight=4):
-    """Pairs a second, with request ids. Rewards need real ids, which rules out h2load."""
+def select_then_reward(api, name, batches, contexts=({},), with_request_ids=True):
+    """Pairs a second. Rewards need real ids, which rules out h2load."""
+    size, in_flight = 100, 4
     send, selects = api.stubs["Batch"], selections(name, size, contexts)
     template = pb.BatchRequest(rewards=[{"experiment": name}] * size)
 
@@ -101,7 +102,8 @@ def select_then_reward(api, name, batches, contexts=({},), size=100, in_flight=4
         )
         rewards, rates = list(telling.rewards), [_rates(each.context) for each in asking.selects]
         for _ in range(batches // in_flight):
-            asking.request_id, telling.request_id = uuid.uuid4().hex, uuid.uuid4().hex
+            if with_request_ids:
+                asking.request_id, telling.request_id = uuid.uuid4().hex, uuid.uuid4().hex
             for reward, result, own in zip(rewards, send(asking).selects, rates, strict=True):
                 decision = result.response
                 reward.decision_id = decision.decision_id

@@ -1,165 +1,359 @@
 """What the benchmark's rates are of, and the ratios between them that have a target."""
 
+import random
+import time
 from collections.abc import Callable
+from functools import cache
 from itertools import product
 from typing import NamedTuple
 
+import redis
+
 from banditd.v1 import banditd_pb2 as pb
+from tests.load.stand import Stand
 
-# Where a measure is taken.
-OURS, RELEASE, WORKERS, ALWAYS = "ours", "theirs", "workers", "always"
-
-# All 72 of these are in each batch.
-CONTEXTS = [
-    {"device": device, "country": f"c{country:02}", "visitor": visitor}
-    for device, country, visitor in product(
-        ("phone", "tablet", "desktop"), range(12), ("new", "back")
-    )
-]
-THOMPSON, BAYES_UCB = {"policy": pb.POLICY_THOMPSON}, {"policy": pb.POLICY_BAYES_UCB}
-SEGMENTS = {"segment_by": list(CONTEXTS[0])}
+# The kinds of stand, as their arguments.
+STANDS = {
+    "ours": {},
+    "release": {"release": True},
+    "workers": {"flags": ("--workers", 2)},
+    "always": {"fsync": "always"},
+}
 
 
 class Measure(NamedTuple):
     label: str
-    rate: Callable  # takes a Stand, and gives decisions a second
-    stand: str = OURS
+    turn: Callable  # takes a Stand, and gives a Turn
+    table: str = "Speed"
+    stand: str = "ours"
+
+
+class Group(NamedTuple):
+    """Measures that take turns. It has servers of its own, free of the others' upkeep."""
+
+    measures: list[Measure]
+    most_turns: int = 12
+    warms_up: bool = True
+    prepare: Callable | None = None  # takes each Stand, before any group has run
 
 
 class Target(NamedTuple):
     label: str
     of: Measure
     against: Measure
-    least: float
+    bound: float
+    figure: str = "rate"  # or "redis" for Redis's CPU, or "shard" for one over that
 
 
 def released(measure):
-    return measure._replace(stand=RELEASE)
+    return measure._replace(stand="release")
+
+
+# Pages
+
+
+class Site:
+    """Six experiments of three arms, and the visitors that they have had."""
+
+    def __init__(self, stand, _owner):
+        self.names, self._chance = [stand.fresh(3) for _ in range(6)], random.Random(1)
+        self._stand, self._units, self._buyers = stand, _units(2000), set()
+        for name in self.names:
+            stand.enrol(name, self._units)
+
+    def visit(self):
+        """A unit, and whether it buys."""
+        if self._chance.random() < 4 / 5:
+            unit = self._chance.choice(self._units)
+        else:
+            self._units.append(unit := f"visitor-{len(self._units)}")
+            self._stand.pulls += len(self.names)
+        buys = self._chance.random() < 1 / 20
+        if buys and unit not in self._buyers:  # a second purchase is a duplicate
+            self._buyers.add(unit)
+            self._stand.rewards += len(self.names)
+        return unit, buys
+
+
+def _units(count):
+    return [f"visitor-{number}" for number in range(count)]
+
+
+def pages(label, count, function, *arguments):
+    def turn(stand):
+        site = stand.once(Site, label)
+        visits = [site.visit() for _ in range(count)]
+        return stand.client(count, function, site.names, visits, stand.timeout, *arguments)
+
+    return Measure(f"pages, {label}", turn, "Pages")
+
+
+PAGES = [
+    pages("`Client`", 800, "pages_by_threads"),
+    pages("`AsyncClient`", 800, "pages_by_tasks"),
+    pages("HTTP", 1200, "pages_by_http"),
+]
+PAGES_APART = pages("`Client`, with a `select` for each experiment", 400, "pages_by_threads", False)
+
+# Returning units. A decision can be cancelled by request id for a minute, and so costs more then.
+
+_UNITS, _OVER_A_MINUTE = _units(10_000), 65
+
+
+def _enrolled(stand):
+    stand.enrol(name := stand.fresh(), _UNITS)
+    return name, time.monotonic()
+
+
+def _enrolled_long_ago(stand):
+    name, when = stand.once(_enrolled)
+    time.sleep(max(0, when + _OVER_A_MINUTE - time.monotonic()))
+    return name, when
+
+
+def returning(when, enrolled):
+    def measure(how, function, count):
+        return Measure(
+            f"returning units, {when}, {how}",
+            lambda s: s.client(count, function, enrolled(s)[0], _UNITS[:count]),
+            "Returning units",
+        )
+
+    return [
+        measure("one at a time", "returning_alone", 300),
+        measure("in batches", "returning_in_batches", len(_UNITS)),
+    ]
+
+
+RECENT = returning("in their first minute", _enrolled)
+EARLIER = returning("after a minute", _enrolled_long_ago)
+
+# Single calls and batches
+
+
+def through_client(label, function, calls, pulls=None):
+    def turn(stand):
+        stand.pulls += pulls or calls
+        return stand.client(calls, function, stand.fresh(), calls)
+
+    return Measure(label, turn)
+
+
+def _aged(stand):
+    stand.batches(name := stand.fresh(), 100_000)
+    return name
+
+
+def _thousand(stand):
+    return [stand.fresh() for _ in range(1000)]
+
+
+EMPTY = Measure("the empty handler", lambda s: s.empty(3000), "Baselines")
+TEXTBOOK = Measure("the textbook service", lambda s: s.textbook(800), "Baselines")
+TEXTBOOK_LONE = Measure(
+    "the textbook service, one at a time", lambda s: s.textbook(500, 1), "Baselines"
+)
+TEXTBOOK_PAIRS = Measure(
+    "the textbook service, with rewards", lambda s: s.textbook(600, with_rewards=True), "Baselines"
+)
+
+LONE = Measure("unary, one at a time", lambda s: s.unary(s.fresh(), 500, 1))
+UNARY = Measure("unary", lambda s: s.unary(s.fresh(), 3000))
+JSON = Measure("JSON over HTTP", lambda s: s.json("SelectArm", {"experiment": s.fresh()}, 6000))
+AGED = Measure("unary, after 10 million decisions", lambda s: s.unary(s.once(_aged), 3000))
+SPREAD = Measure("unary, on 16 connections", lambda s: s.unary(s.fresh(), 4000, connections=16))
+TWO_WORKERS = Measure("unary, on 16 connections, `--workers 2`", SPREAD.turn, stand="workers")
+MANY = Measure("unary, over 1,000 experiments", lambda s: s.unary_across(s.once(_thousand), 3000))
+
+CLIENT_LONE = through_client("`Client`, one call at a time", "lone_calls", 400)
+CACHED = through_client("`Client`, a unit in the `sticky_cache`", "cache_hits", 50_000, pulls=1)
+THREADS = through_client("32 threads on one `Client`", "many_threads", 3200)
+TASKS = through_client("1,000 tasks on one `AsyncClient`", "many_tasks", 25_000)
+
+BATCHES = Measure("batches", lambda s: s.batches(s.fresh(), 600))
+AGED_BATCHES = Measure(
+    "batches, after 10 million decisions", lambda s: s.batches(s.once(_aged), 600)
+)
+SMALL = Measure(
+    "batches of 10, 32 in flight", lambda s: s.batches(s.fresh(), 1200, 10, in_flight=32)
+)
+PAIRS = Measure("batches, with rewards", lambda s: s.pairs(s.fresh(), 120))
+DURABLE = [
+    Measure(f"{each.label}, with `appendfsync always`", each.turn, stand="always")
+    for each in (LONE, UNARY, BATCHES)
+]
+
+# Models
+
+_CONTEXTS = [
+    {"device": device, "country": f"c{country:02}", "visitor": visitor}
+    for device, country, visitor in product(
+        ("phone", "tablet", "desktop"), range(12), ("new", "back")
+    )
+]
 
 
 def trained(label, calls=300, **fields):
-    def rate(stand):
-        name, contexts = stand.fresh(**fields), CONTEXTS if "segment_by" in fields else [{}]
-        stand.pairs(name, 40, contexts)  # means of 0 would let a policy take its shortcuts
+    def turn(stand):
+        name, contexts = stand.fresh(**fields), _CONTEXTS if "segment_by" in fields else [{}]
+        stand.pairs(name, 40, contexts=contexts)  # means of 0 would let a policy take shortcuts
         return stand.batches(name, calls, contexts=contexts)
 
-    return Measure(f"batches, {label}", rate)
+    return Measure(f"batches, {label}", turn, "Models")
 
 
-def among(arms, label, calls, size=100, **fields):
+IMED = trained("IMED", policy=pb.POLICY_IMED)
+THOMPSON = trained("Thompson", policy=pb.POLICY_THOMPSON)
+MODELS = [
+    trained("KL-UCB", policy=pb.POLICY_KL_UCB),
+    IMED,
+    THOMPSON,
+    trained("Bayes-UCB", policy=pb.POLICY_BAYES_UCB),
+    trained("UCB1 with a half-life", half_life={"seconds": 3600}),
+]
+SEGMENTED = [
+    trained(f"{label} with three attributes", 120, policy=policy, segment_by=list(_CONTEXTS[0]))
+    for label, policy in (("UCB1", pb.POLICY_UCB1), ("Bayes-UCB", pb.POLICY_BAYES_UCB))
+]
+
+# Arms
+
+
+def _all_tried(stand, arms, policy):
+    """An experiment that is past its untried arms, which cost less."""
+    stand.select(name := stand.fresh(arms, policy=policy, default_reward=0.3), arms)
+    return name
+
+
+def among(arms, label, calls, size=100):
+    policy = pb.Policy.Value(f"POLICY_{label.upper()}")
     return Measure(
         f"batches, {label} among {arms:,} arms",
-        lambda s: s.batches(s.with_arms(arms, **fields), calls, size),
-    )
-
-
-def outstanding_among(arms, calls):
-    return Measure(
-        f"batches with rewards outstanding, {arms:,} arms",
-        lambda s: s.batches(s.partly_rewarded(arms), calls),
+        lambda s: s.batches(s.once(_all_tried, arms, policy), calls, size),
+        "Arms",
     )
 
 
 def alone_among(arms, calls):
     return Measure(
         f"unary, one at a time, among {arms:,} arms",
-        lambda s: s.unary(s.with_arms(arms), calls, 1).median_rate,
+        lambda s: s.unary(s.once(_all_tried, arms, pb.POLICY_UCB1), calls, 1),
+        "Arms",
     )
 
 
-def textbook_pairs(stand):
-    return 1 / sum(1 / stand.textbook(each, 600, 64).rate for each in ("SelectArm", "ReportReward"))
+def outstanding_among(arms, calls):
+    """After 2,000 decisions or 5 an arm, of which a tenth have rewards. Those are of any size, so
+    that few arms have the same counts."""
+
+    def turn(stand):
+        name, chance = stand.fresh(arms), random.Random(1)
+        for _ in range(max(2, arms // 200)):
+            stand.reward(name, [(each, chance.random()) for each in stand.select(name, 1000)[::10]])
+        return stand.batches(name, calls)
+
+    return Measure(f"batches with rewards outstanding, {arms:,} arms", turn, "Arms")
 
 
-EMPTY = Measure("the empty handler", lambda s: s.empty(3000, 64).rate)
-UNARY = Measure("unary", lambda s: s.unary(s.fresh(), 3000, 64).rate)
-JSON = Measure("JSON over HTTP", lambda s: s.json(s.fresh(), 6000, 64))
-AGED = Measure("unary, after 10 million decisions", lambda s: s.unary(s.aged, 3000, 64).rate)
-SPREAD = Measure("unary, on 16 connections", lambda s: s.unary(s.fresh(), 4000, 64, 16).rate)
-TWO_WORKERS = Measure("unary, on 16 connections, `--workers 2`", SPREAD.rate, WORKERS)
-RELAYED = Measure("unary, through the relay", lambda s: s.unary_across([s.fresh()], 3000))
-MANY = Measure(
-    "unary, through the relay, over 1,000 experiments", lambda s: s.unary_across(s.thousand, 3000)
-)
-TEXTBOOK = Measure("the textbook service", lambda s: s.textbook("SelectArm", 1000, 64).rate)
-TEXTBOOK_PAIRS = Measure("the textbook service, with rewards", textbook_pairs)
-TEXTBOOK_LONE = Measure(
-    "the textbook service, one at a time", lambda s: s.textbook("SelectArm", 500, 1).median_rate
-)
-LONE = Measure("unary, one at a time", lambda s: s.unary(s.fresh(), 500, 1).median_rate)
-
-CLIENT_LONE = Measure("`Client`, one call at a time", lambda s: s.client_alone(s.fresh(), 500))
-CACHED = Measure(
-    "`Client`, a unit in the `sticky_cache`", lambda s: s.cache_hits(s.fresh(), 20_000)
-)
-THREADS = Measure("32 threads on one `Client`", lambda s: s.threads(s.fresh(), 32, 60))
-TASKS = Measure("1,000 tasks on one `AsyncClient`", lambda s: s.tasks(s.fresh(), 25))
-
-BATCHES = Measure("batches", lambda s: s.batches(s.fresh(), 600))
-AGED_BATCHES = Measure("batches, after 10 million decisions", lambda s: s.batches(s.aged, 600))
-UNITS = Measure("batches of returning units", lambda s: s.returning_units(s.fresh(), 300))
-SMALL = Measure(
-    "batches of 10, 32 in flight", lambda s: s.batches(s.fresh(), 1200, 10, in_flight=32)
-)
-PAIRS = Measure("batches, with rewards", lambda s: s.pairs(s.fresh(), 120))
-POLICIES = [
-    trained("KL-UCB", policy=pb.POLICY_KL_UCB),
-    trained("IMED", policy=pb.POLICY_IMED),
-    trained("Thompson", **THOMPSON),
-]
-MODELS = [
-    trained("Bayes-UCB", **BAYES_UCB),
-    trained("UCB1 with a half-life", half_life={"seconds": 3600}),
-    trained("UCB1 with three attributes", 120, **SEGMENTS),
-    trained("Bayes-UCB with three attributes", 120, **BAYES_UCB, **SEGMENTS),
-]
 THOUSAND_ARMS = among(1000, "UCB1", 40)
 OUTSTANDING = [outstanding_among(10, 300), outstanding_among(1000, 60)]
-
-# In the order in which they are taken, so those that are compared closely stand side by side.
-_MOST = [
-    *(EMPTY, UNARY, JSON, AGED, SPREAD, TWO_WORKERS),
-    *(TEXTBOOK, TEXTBOOK_PAIRS, TEXTBOOK_LONE, LONE),
+ARMS = [
     *(alone_among(1000, 100), alone_among(10_000, 10)),
-    *(CLIENT_LONE, CACHED, THREADS, TASKS),
-    *(SMALL, PAIRS, UNITS, AGED_BATCHES, BATCHES, *POLICIES, *MODELS, *OUTSTANDING),
-    *(among(100, "UCB1", 120), THOUSAND_ARMS, among(10_000, "UCB1", 12)),
-    among(100, "Thompson", 20, **THOMPSON),
-    among(1000, "Thompson", 4, 50, **THOMPSON),
-    among(10_000, "Thompson", 4, 4, **THOMPSON),
-    *(
-        Measure(f"{each.label}, with `appendfsync always`", each.rate, ALWAYS)
-        for each in (LONE, UNARY, BATCHES)
-    ),
+    *(among(100, "UCB1", 120), THOUSAND_ARMS, among(10_000, "UCB1", 12), *OUTSTANDING),
+    *(among(100, "Thompson", 20), among(1000, "Thompson", 4, 50), among(10_000, "Thompson", 4, 4)),
 ]
-# Each has servers of its own, since the upkeep of a thousand experiments would disturb the rest.
-GROUPS = [_MOST, [RELAYED, MANY]]
+
+# The log
+
+_LOGGED = 300_000
+
+
+def _own_log(stand):
+    stand.pairs(name := stand.fresh(), _LOGGED // 100)
+    return name
+
+
+@cache
+def _written_by_the_release(scratch):
+    """An experiment's name, and a dump of each key of the Redis that holds it."""
+    with Stand(scratch, release=True) as stand, redis.from_url(stand.redis.url) as source:
+        name = _own_log(stand)
+        return name, {key: dump for key in source.scan_iter() if (dump := source.dump(key))}
+
+
+def _released_log(stand):
+    """Both versions can read only what the release wrote. The stand must be new."""
+    name, dumps = _written_by_the_release(stand.scratch)
+    for key, dump in dumps.items():
+        stand.redis.client.restore(key, 0, dump, replace=True)
+    stand.names, stand.pulls, stand.rewards = [name], _LOGGED, _LOGGED
+    return name
+
+
+def reading(command, log=_released_log, note=""):
+    return Measure(
+        f"`{command}`{note}",
+        lambda s: s.command(command, s.once(log), _LOGGED),
+        "Export and verify",
+    )
+
+
+EXPORT, VERIFY = reading("export"), reading("verify")
+OWN_LOG = [reading(each, _own_log, ", of a log that it wrote") for each in ("export", "verify")]
+
+
+def groups(everything):
+    """Measures are taken in this order, so those that are compared closely stand side by side."""
+    calls = [TEXTBOOK_LONE, LONE, TEXTBOOK, EMPTY, UNARY, JSON]
+    clients = [CLIENT_LONE, CACHED, THREADS, TASKS]
+    if everything:
+        calls += [AGED, SPREAD, TWO_WORKERS, *clients, TEXTBOOK_PAIRS, PAIRS, SMALL, AGED_BATCHES]
+        calls += [BATCHES, *MODELS, *SEGMENTED, *ARMS, *DURABLE]
+    else:
+        calls += [*clients, BATCHES]
+    usual = [
+        Group([*PAGES, PAGES_APART]),
+        Group(RECENT),
+        Group(EARLIER, prepare=lambda stand: stand.once(_enrolled)),
+        Group(calls),
+        Group([EXPORT, VERIFY], most_turns=2, warms_up=False),
+    ]
+    more = [Group([MANY]), Group(OWN_LOG, most_turns=2, warms_up=False)]
+    return usual + more if everything else usual
 
 
 def ratio(of, against, least):
     return Target(f"{of.label} ÷ {against.label}", of, against, least)
 
 
-def beside_the_release(measure, least=0.95):
+def beside_the_release(measure, bound=0.95, figure="rate"):
     """By default "no slower", less an allowance for noise."""
-    return Target(f"{measure.label} ÷ the release's", measure, released(measure), least)
+    what = {"rate": "", "redis": ": Redis's CPU", "shard": ", for each second of Redis's CPU"}
+    label = f"{measure.label}{what[figure]} ÷ the release's"
+    return Target(label, measure, released(measure), bound, figure)
 
 
 TARGETS = [
-    ratio(UNARY, EMPTY, 0.85),
-    ratio(TWO_WORKERS, SPREAD, 1.3),
-    ratio(JSON, UNARY, 1.5),
-    ratio(MANY, RELAYED, 0.65),
-    ratio(CACHED, CLIENT_LONE, 50),
-    ratio(AGED, UNARY, 0.8),
-    ratio(AGED_BATCHES, BATCHES, 0.8),
-    *(ratio(each, BATCHES, 0.4) for each in (*POLICIES, *MODELS)),
-    ratio(UNARY, TEXTBOOK, 2.5),
+    *(beside_the_release(each, 1.3) for each in PAGES),
+    *(beside_the_release(each, 2, "shard") for each in PAGES),
+    *(beside_the_release(each, 0.5, "redis") for each in (*RECENT, *EARLIER)),
     ratio(LONE, TEXTBOOK_LONE, 1),
+    ratio(UNARY, EMPTY, 0.9),
+    beside_the_release(BATCHES),
+    beside_the_release(EXPORT, 3),
+    beside_the_release(VERIFY, 2),
+    ratio(JSON, UNARY, 1.5),
+    ratio(CACHED, CLIENT_LONE, 50),
+    ratio(UNARY, TEXTBOOK, 2.5),
     ratio(BATCHES, TEXTBOOK, 60),
     ratio(TASKS, TEXTBOOK, 15),
     ratio(PAIRS, TEXTBOOK_PAIRS, 40),
+    ratio(AGED, UNARY, 0.8),
+    ratio(AGED_BATCHES, BATCHES, 0.8),
+    *(ratio(each, BATCHES, 0.4) for each in MODELS),
     *(beside_the_release(each, 0.85) for each in OUTSTANDING),
-    *map(beside_the_release, (BATCHES, THOUSAND_ARMS, THREADS, CLIENT_LONE)),
-    *map(beside_the_release, (UNARY, LONE, MANY, TASKS, SMALL, PAIRS, UNITS, *POLICIES)),
+    *map(beside_the_release, (LONE, UNARY, MANY, CLIENT_LONE, THREADS, SMALL)),
+    *map(beside_the_release, (IMED, THOMPSON, THOUSAND_ARMS)),
 ]
+# These have the release's figures beside them too, though no target.
+ALSO_RELEASED = [PAGES_APART, *OWN_LOG]

@@ -1,63 +1,101 @@
-"""What Redis holds for a decision, a unit and each feature."""
+"""What the service holds, and what Redis holds for a decision, a unit and each feature."""
 
 import time
 
+import grpc
+
 from banditd.v1 import banditd_pb2 as pb
 from tests.load.stand import Stand
-from tests.load.tables import print_header, print_row, show
+from tests.load.tables import Result, print_table, show
+
+_MOST_MEGABYTES, _MOST_BYTES = 200, 80
+_PAIR = "a decision and its 0/1 reward, in batches with request ids"
 
 
-def memory(scratch):
-    with Stand(scratch / "memory") as stand:
-        return footprint(stand)
+def memory(scratch, options):
+    cases = {
+        "the service's memory, at most, over 10 million decisions": _while_ageing,
+        "the service's memory after 2,000 refused requests of 4 MB, eight at a time": _refusing,
+    }
+    results = []
+    for label in filter(options.wants, cases if options.all else ()):
+        with Stand(scratch) as stand:
+            results.append(Result(label, *cases[label](stand)))
+    rows = [each[:2] for each in results]
+    if options.all and options.wants(label := f"Redis's memory for {_PAIR}"):
+        with Stand(scratch) as stand:
+            sizes = _footprint(stand) | _extra_bytes(stand)
+        rows += [(what, f"{show(size)} bytes") for what, size in sizes.items()]
+        pair = sizes[_PAIR]
+        results.append(
+            Result(label, f"{show(pair)} bytes", f"≤ {_MOST_BYTES}", pair <= _MOST_BYTES)
+        )
+    if rows:
+        print_table("Memory", ["what", "size"], rows)
+    return results
 
 
-def redis_bytes(stand, action):
-    def used():
-        time.sleep(0.3)  # for Redis to finish rehashing and to free its buffers
-        return stand.redis.client.info("memory")["used_memory"]
+def _while_ageing(stand):
+    name, sizes = stand.fresh(), []
+    for _ in range(10):
+        stand.batches(name, 10_000)
+        stand.api.audit(name)  # as a dashboard would, so that any process for that is counted
+        sizes.append(stand.megabytes())
+    is_met = max(sizes) < _MOST_MEGABYTES and sizes[-1] < 1.05 * sizes[2]
+    figure = f"{show(max(sizes))} MB; {sizes[-1] / sizes[2] - 1:+.1%} in the last 7 million"
+    return figure, f"< {_MOST_MEGABYTES} MB; < +5%", is_met
 
-    before = used()
-    action()
-    return used() - before
+
+def _refusing(stand):
+    request = pb.BatchRequest(selects=[{"experiment": "any", "unit": "u" * 390}] * 10_001)
+    assert 4e6 <= request.ByteSize() <= 4.1e6
+    for _ in range(250):
+        calls = [stand.api.stubs["Batch"].future(request, timeout=60) for _ in range(8)]
+        assert {call.code() for call in calls} == {grpc.StatusCode.INVALID_ARGUMENT}
+    size = stand.megabytes()
+    return f"{show(size)} MB", f"< {_MOST_MEGABYTES} MB", size < _MOST_MEGABYTES
 
 
-def footprint(stand):
-    """Prints what Redis holds, and says whether that meets its target."""
-    api, (paired, lone, plain, sticky) = stand.api, (stand.fresh() for _ in range(4))
+def _footprint(stand):
+    def added(count, action):
+        """Redis's bytes for each of the items that `action` adds to a new experiment."""
 
-    def select_for_units(name, with_units):
-        for start in range(0, 100_000, 1000):
-            units = (str(start + i) if with_units else "" for i in range(1000))
-            api.call("Batch", selects=[{"experiment": name, "unit": unit} for unit in units])
+        def used():
+            time.sleep(0.3)  # for Redis to finish rehashing and to free its buffers
+            return stand.redis.client.info("memory")["used_memory"]
 
-    def one_at_a_time(request_ids):
+        name, before = stand.fresh(), used()
+        action(name)
+        return (used() - before) / count
+
+    def one_at_a_time(name, with_request_ids=False):
         for index in range(5000):
-            api.report(lone, api.select(lone, request_id=str(index) * request_ids), index % 2)
+            decision = stand.api.select(name, request_id=str(index) if with_request_ids else "")
+            stand.api.report(name, decision, index % 2)
+        stand.pulls += 5000
+        stand.rewards += 5000
 
-    pair = redis_bytes(stand, lambda: stand.pairs(paired, 2000)) / 200_000
-    remembered = stand.redis.client.memory_usage(f"banditd:{{{paired}}}:requests", 0) / 200_000
-    single = redis_bytes(stand, lambda: one_at_a_time(False)) / 5000
-    request_id = redis_bytes(stand, lambda: one_at_a_time(True)) / 5000 - single
-    unit = redis_bytes(stand, lambda: select_for_units(sticky, True))
-    unit = (unit - redis_bytes(stand, lambda: select_for_units(plain, False))) / 100_000
-    print_header("in Redis", "bytes")
-    print_row(
-        "a decision and its 0/1 reward, in batches with request ids (target ≤ 80)", show(pair)
-    )
-    print_row("of which remembered answers, which go after about a minute", show(remembered))
-    print_row("a decision and its reward, one call at a time", show(single))
-    print_row("a unary call's request id, for about a minute", show(request_id))
-    print_row("a unit", show(unit))
-    for label, more in extra_bytes(stand).items():
-        print_row(label, show(more))
-    return pair <= 80
+    # Request ids come last, so that none is forgotten while something else is measured.
+    plain = added(100_000, lambda name: stand.enrol(name, [""] * 100_000))
+    unit = added(100_000, lambda name: stand.enrol(name, list(map(str, range(100_000)))))
+    single = added(5000, one_at_a_time)
+    bare_pair = added(200_000, lambda name: stand.pairs(name, 2000, with_request_ids=False))
+    pair = added(200_000, lambda name: stand.pairs(name, 2000))
+    remembered = added(5000, lambda name: one_at_a_time(name, with_request_ids=True))
+    return {
+        _PAIR: pair,
+        "of which remembered answers, which go after about a minute": pair - bare_pair,
+        "a decision and its reward, one call at a time": single,
+        "a unary call's request id, for about a minute": remembered - single,
+        "a unit": unit - plain,
+    }
 
 
-def extra_bytes(stand):
+def _extra_bytes(stand):
     """What each feature adds, for each decision that uses it."""
     api, count = stand.api, 20_000
-    name = stand.fresh(reward_max=499, aggregation=pb.AGGREGATION_SUM, metrics=[{"name": "m"}])
+    summing = {"reward_max": 499, "aggregation": pb.AGGREGATION_SUM, "metrics": [{"name": "m"}]}
+    name = api.create("features", map(str, range(10)), **summing).name
 
     def added(part, action, name=name):
         def used():
@@ -82,7 +120,7 @@ def extra_bytes(stand):
 
     def logged_pair(**fields):
         own, contexts = stand.fresh(**fields), [dict.fromkeys("abc", "value")]
-        return added("log", lambda: stand.pairs(own, count // 100, contexts), own)
+        return added("log", lambda: stand.pairs(own, count // 100, contexts=contexts), own)
 
     summed, measured, unseen = select(), select(), select()
     return {

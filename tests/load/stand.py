@@ -1,192 +1,237 @@
-"""banditd and the baselines on one Redis, and each measurement on them, with its check."""
+"""One version of banditd on a Redis of its own, with the traffic that it can be sent."""
 
-import random
+import json
+import os
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+import tempfile
+import time
+from contextlib import ExitStack
 from functools import cached_property
-from itertools import count
+from typing import NamedTuple
 
 import grpc
 import psutil
 
 from banditd.v1 import banditd_pb2 as pb
 from tests.load import drivers
-from tests.support.api import Api
+from tests.support.api import Api, responses
 from tests.support.redis_server import RedisServer
-from tests.support.release import ROOT, code_from
-from tests.support.server import Server, environment
+from tests.support.release import ROOT, check_out_release, code_from
+from tests.support.server import BANDITD, Server, environment
 from tests.support.waiting import free_port, wait_for
 
 
+class Turn(NamedTuple):
+    """Items a second, and the microseconds of CPU that each item took."""
+
+    rate: float
+    service: float
+    redis: float
+    client: float
+
+
+def _family(process):
+    parent = psutil.Process(process.pid)
+    return [parent, *parent.children(recursive=True)]
+
+
+def _cpu_seconds(*processes):
+    """With their children, both those that run and those that have ended."""
+    return sum(sum(each.cpu_times()[:4]) for process in processes for each in _family(process))
+
+
 class Stand(ExitStack):
-    def __init__(self, folder, fsync="everysec", tree=ROOT, flags=()):
-        """`tree` has the code of the service and of the client, and `flags` are the service's."""
+    """On leaving, it checks that its experiments hold exactly `pulls` and `rewards` in all."""
+
+    def __init__(self, scratch, release=False, fsync="everysec", flags=(), timeout=0.25):
+        """`flags` are the service's, and `timeout` is the deadline of a page's calls."""
         super().__init__()
-        self._code, self._flags = code_from(tree), flags
-        self._redis_options = (folder, {"appendonly": "yes", "appendfsync": fsync})
-        self._numbers = count()
-        self._with_arms = {}
-        self.megabytes_while_ageing = []
-        self.cpu = None  # the service's and Redis's microseconds a decision, in the last run
+        self.scratch, self.timeout = scratch, timeout
+        self._code = code_from(check_out_release(scratch / "release") if release else ROOT)
+        self._fsync, self._flags = fsync, flags
+        self._baselines, self._kept = [], {}
+        self.names, self.pulls, self.rewards = [], 0, 0
 
     def __enter__(self):
         with ExitStack() as stack:
-            folder, options = self._redis_options
-            self.redis = stack.enter_context(RedisServer(folder, **options))
-            self.server = stack.enter_context(
-                Server(self.redis.url, *self._flags, env=self._code, fresh=True)
+            folder = stack.enter_context(tempfile.TemporaryDirectory(dir=self.scratch))
+            redis = RedisServer(folder, appendonly="yes", appendfsync=self._fsync)
+            self.redis = stack.enter_context(redis)
+            server = Server(redis.url, *self._flags, env=self._code, fresh=True)
+            self.server, self.api = stack.enter_context(server), server.api
+            self._clients = stack.enter_context(
+                subprocess.Popen(
+                    [sys.executable, "-m", "tests.load.clients"],
+                    cwd=ROOT,
+                    env=environment(self._code),
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    text=True,
+                )
             )
             self.push(stack.pop_all())
-        self.api = self.server.api
-        self.processes = [psutil.Process(each.process.pid) for each in (self.server, self.redis)]
+        self.push(self._check_totals)
         return self
+
+    def _check_totals(self, error, *_):
+        if not error:
+            stored, sent = self.totals(self.names), (self.pulls, self.rewards)
+            assert stored == sent, f"pulls and rewards: {stored} are stored, but {sent} were sent"
+
+    def totals(self, names):
+        arms = [arm for name in names for arm in self.api.audit(name, timeout=300).arms]
+        return sum(arm.pulls for arm in arms), sum(arm.observations for arm in arms)
+
+    def megabytes(self):
+        """What the service and its child processes hold."""
+        return sum(each.memory_info().rss for each in _family(self.server.process)) / 1e6
+
+    def once(self, make, *arguments):
+        """`make(self, *arguments)`, kept for the later turns."""
+        if (make, arguments) not in self._kept:
+            self._kept[make, arguments] = make(self, *arguments)
+        return self._kept[make, arguments]
+
+    def fresh(self, arms=10, **fields):
+        name = f"bench-{len(self.names):05}"
+        self.names.append(name)
+        return self.api.create(name, map(str, range(arms)), **fields).name
+
+    def timed(self, items, run):
+        """`run` handles this many items, and gives their rate."""
+
+        def seconds():
+            redis = self.redis.client.info("cpu")
+            return (
+                _cpu_seconds(self.server.process, *self._baselines),
+                redis["used_cpu_sys"] + redis["used_cpu_user"],
+                _cpu_seconds(self._clients) + sum(os.times()[:4]),
+            )
+
+        before, rate, after = seconds(), run(), seconds()
+        return Turn(rate, *((b - a) / items * 1e6 for a, b in zip(before, after, strict=True)))
+
+    # Traffic that sets an experiment up
+
+    def select(self, name, count, **fields):
+        self.pulls += count
+        return self.api.select_many(name, count, **fields)
+
+    def enrol(self, name, units):
+        self.pulls += len(units)
+        for start in range(0, len(units), 1000):
+            selects = [{"experiment": name, "unit": unit} for unit in units[start : start + 1000]]
+            responses(self.api.call("Batch", selects=selects).selects)
+
+    def reward(self, name, pairs):
+        self.rewards += len(self.api.report_many(name, pairs))
+
+    # Traffic that is timed
+
+    def unary(self, name, calls, in_flight=64, connections=1, address=None):
+        self.pulls += calls
+        return self._unary(address or self.server.address, name, calls, in_flight, connections)
+
+    def _unary(self, address, name, calls, in_flight, connections=1):
+        request = pb.SelectArmRequest(experiment=name)
+
+        def run():
+            done = drivers.h2load(address, "SelectArm", request, calls, in_flight, connections)
+            assert done.answer_bytes > 5 * calls, "some calls brought no message"
+            return done.median_rate if in_flight == 1 else done.rate
+
+        return self.timed(calls, run)
+
+    def unary_across(self, names, calls):
+        with drivers.renaming_relay(self.server.address, names) as relay:
+            return self.unary(names[0], calls, address=relay)
+
+    def json(self, method, request, calls):
+        self.pulls += calls * len(request.get("selects", [request]))
+        address = self.server.http_address
+        return self.timed(
+            calls, lambda: drivers.h2load_json(address, method, request, calls, 64).rate
+        )
+
+    def batches(self, name, calls, size=100, contexts=({},), in_flight=4):
+        self.pulls += calls * size
+        load = self.server.address, "Batch", drivers.selections(name, size, contexts)
+        return self.timed(calls * size, lambda: drivers.h2load(*load, calls, in_flight).rate * size)
+
+    def pairs(self, name, batches, **options):
+        """Batches of selections, each followed by a batch of their rewards."""
+        self.pulls += batches * 100
+        self.rewards += batches * 100
+        return self.timed(
+            batches * 100, lambda: drivers.select_then_reward(self.api, name, batches, **options)
+        )
+
+    def client(self, items, function, *arguments):
+        """Runs a function of clients.py, with this stand's version of the client."""
+        address = self.server.http_address if function.endswith("http") else self.server.address
+        line = json.dumps([function, address, *arguments])
+
+        def run():
+            print(line, file=self._clients.stdin, flush=True)
+            rate = self._clients.stdout.readline()
+            assert rate, f"{function} failed, as shown above"
+            return float(rate)
+
+        return self.timed(items, run)
+
+    def start_command(self, *arguments, stdout):
+        line = [*BANDITD, *arguments, "--server", self.server.address]
+        return subprocess.Popen(line, env=environment(self._code), stdout=stdout)
+
+    def command(self, command, name, decisions):
+        """`export` or `verify`, from the start of its process to the end."""
+
+        def run():
+            started = time.perf_counter()
+            assert self.start_command(command, name, stdout=output).wait() == 0
+            return decisions / (time.perf_counter() - started)
+
+        with tempfile.TemporaryFile(dir=self.scratch) as output:
+            turn = self.timed(decisions, run)
+            output.seek(0)
+            assert command != "export" or sum(1 for _ in output) == decisions
+        return turn
+
+    # The baselines
+
+    def _start_baseline(self, kind):
+        address = f"127.0.0.1:{free_port()}"
+        command = [sys.executable, "-m", "tests.load.baselines", kind, address, self.redis.url]
+        self._baselines.append(self.enter_context(subprocess.Popen(command, cwd=ROOT)))
+        self.callback(self._baselines[-1].kill)
+        with Api(address) as api:
+            wait_for(lambda: api.select("any"), kind, ignoring=[grpc.RpcError])
+        return address
 
     @cached_property
     def _empty(self):
-        return self.enter_context(self._baseline("empty"))
+        return self._start_baseline("empty")
 
     @cached_property
     def _textbook(self):
-        return self.enter_context(self._baseline("textbook"))
+        return self._start_baseline("textbook")
 
-    @contextmanager
-    def _baseline(self, kind):
-        address = f"127.0.0.1:{free_port()}"
-        command = [sys.executable, "-m", "tests.load.baselines", kind, address, self.redis.url]
-        with subprocess.Popen(command) as process, Api(address) as api:
-            try:
-                wait_for(lambda: api.select("any"), kind, ignoring=[grpc.RpcError])
-                yield address
-            finally:
-                process.kill()
+    def empty(self, calls):
+        return self._unary(self._empty, "bench-00000", calls, 64)
 
-    def fresh(self, arms=10, **fields):
-        name = f"bench-{next(self._numbers):05}"
-        return self.api.create(name, map(str, range(arms)), **fields).name
+    def textbook(self, calls, in_flight=64, with_rewards=False):
+        def stored(prefix):
+            counts = self.redis.client.hgetall("textbook:counts")
+            return sum(int(n) for field, n in counts.items() if field.startswith(prefix))
 
-    def with_arms(self, arms, policy=pb.POLICY_UCB1):
-        """An experiment that is past its untried arms, which cost less."""
-        if (arms, policy) not in self._with_arms:
-            self._with_arms[arms, policy] = self.fresh(arms, policy=policy, default_reward=0.3)
-            self.api.select_many(self._with_arms[arms, policy], arms)
-        return self._with_arms[arms, policy]
-
-    def partly_rewarded(self, arms):
-        """A new experiment with 2,000 decisions or 5 an arm, of which a tenth have rewards. They
-        are of any size, so that few arms have the same counts."""
-        name, chance = self.fresh(arms), random.Random(1)
-        for _ in range(max(2, arms // 200)):
-            given = self.api.select_many(name, 1000)
-            self.api.report_many(name, [(each, chance.random()) for each in given[::10]])
-        return name
-
-    @cached_property
-    def thousand(self):
-        return [self.fresh() for _ in range(1000)]
-
-    @cached_property
-    def aged(self):
-        """An experiment with 10 million decisions."""
-        name = self.fresh()
-        for _ in range(10):
-            self.batches(name, 10_000)
-            self.megabytes_while_ageing.append(self.processes[0].memory_info().rss / 1e6)
-        return name
-
-    @contextmanager
-    def _adding(self, names, pulls, rewards=0, decisions=None):
-        """The block must add exactly these to the experiments. Not all decisions need be pulls."""
-
-        def totals():
-            counts = self.redis.client.mget(f"banditd:{{{name}}}:counts" for name in names)
-            numbers = "".join(counts).split(",")
-            return sum(map(int, numbers[1::4])), sum(map(int, numbers[2::4]))
-
-        def seconds():
-            families = ([process, *process.children()] for process in self.processes)
-            return [sum(sum(each.cpu_times()[:2]) for each in family) for family in families]
-
-        before, started = totals(), seconds()
-        yield
-        spent = zip(started, seconds(), strict=True)
-        self.cpu = [(end - start) / (decisions or pulls) * 1e6 for start, end in spent]
-        assert totals() == (before[0] + pulls, before[1] + rewards)
-
-    def empty(self, calls, in_flight):
-        request = pb.SelectArmRequest(experiment="bench-00000")
-        run = drivers.h2load(self._empty, "SelectArm", request, calls, in_flight)
-        assert run.answer_bytes == calls * (5 + pb.SelectArmResponse(arm="0").ByteSize())
-        return run
-
-    def textbook(self, method, calls, in_flight):
-        selects = method == "SelectArm"
-        request = pb.SelectArmRequest() if selects else pb.ReportRewardRequest(reward=1)
-        request.experiment = "bench-00000"
-
-        def total():
-            counts = self.redis.client.hgetall("textbook:counts").items()
-            return sum(int(n) for field, n in counts if field[0] == ("n" if selects else "o"))
-
-        address, before = self._textbook, total()  # starting it makes a selection
-        run = drivers.h2load(address, method, request, calls, in_flight)
-        assert total() == before + calls
-        return run
-
-    def unary(self, name, calls, in_flight, connections=1):
-        address, request = self.server.address, pb.SelectArmRequest(experiment=name)
-        with self._adding([name], calls):
-            return drivers.h2load(address, "SelectArm", request, calls, in_flight, connections)
-
-    def json(self, name, calls, in_flight):
-        address, request = self.server.http_address, {"experiment": name}
-        with self._adding([name], calls):
-            return drivers.h2load_json(address, "SelectArm", request, calls, in_flight).rate
-
-    def unary_across(self, names, calls):
-        request = pb.SelectArmRequest(experiment=names[0])
-        with (
-            self._adding(names, calls),
-            drivers.renaming_relay(self.server.address, names) as relay,
-        ):
-            return drivers.h2load(relay, "SelectArm", request, calls, 64).rate
-
-    def batches(self, name, calls, size=100, contexts=({},), in_flight=4):
-        request = drivers.selections(name, size, contexts)
-        with self._adding([name], calls * size):
-            run = drivers.h2load(self.server.address, "Batch", request, calls, in_flight)
-        return run.rate * size
-
-    def pairs(self, name, batches, contexts=({},)):
-        with self._adding([name], batches * 100, batches * 100):
-            return drivers.select_then_reward(self.api, name, batches, contexts)
-
-    def returning_units(self, name, calls):
-        request = pb.BatchRequest(
-            selects=[{"experiment": name, "unit": f"u{n}"} for n in range(100)]
-        )
-        with self._adding([name], 100, decisions=calls * 100):
-            run = drivers.h2load(self.server.address, "Batch", request, calls, 4)
-        assert run.answer_bytes > calls * self.api.stubs["Batch"](request).ByteSize() * 0.9
-        return run.rate * 100
-
-    def tasks(self, name, each):
-        with self._adding([name], 1000 * each):
-            return self._through_client("many_tasks", name, 1000, each)
-
-    def threads(self, name, threads, each):
-        with self._adding([name], threads * each):
-            return self._through_client("many_threads", name, threads, each)
-
-    def client_alone(self, name, calls):
-        with self._adding([name], calls):
-            return self._through_client("lone_calls", name, calls)
-
-    def cache_hits(self, name, calls):
-        return self._through_client("returning_unit", name, calls)
-
-    def _through_client(self, driver, *arguments):
-        """In a process of its own, with this stand's version of the client."""
-        call = f"clients.{driver}{(self.server.address, *arguments)!r}"
-        command = [sys.executable, "-c", f"from tests.load import clients; print({call})"]
-        return float(subprocess.check_output(command, cwd=ROOT, env=environment(self._code)))
+        address, pulls, rewards = self._textbook, stored("n"), stored("o")
+        turn = self._unary(address, "bench-00000", calls, in_flight)
+        assert stored("n") == pulls + calls
+        if not with_rewards:
+            return turn
+        load = address, "ReportReward", pb.ReportRewardRequest(experiment="bench-00000", reward=1)
+        more = self.timed(calls, lambda: drivers.h2load(*load, calls, in_flight).rate)
+        assert stored("o") == rewards + calls
+        costs = (a + b for a, b in zip(turn[1:], more[1:], strict=True))
+        return Turn(1 / (1 / turn.rate + 1 / more.rate), *costs)

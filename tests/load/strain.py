@@ -1,86 +1,159 @@
-"""A replica under strain: beside other work, beyond its capacity, and refusing large requests."""
+"""A replica under strain: beyond its capacity, beside other work, and in a long audit."""
 
+import random
 import subprocess
+import time
+from functools import partial
 from statistics import mean, median, quantiles
 
-import grpc
-import psutil
-
 from banditd.v1 import banditd_pb2 as pb
-from tests.load.open_loop import offer
+from tests.load.open_loop import offer, offer_http
 from tests.load.stand import Stand
-from tests.load.tables import RUNS, print_header, print_target, show
-from tests.support.server import BANDITD, Server, environment
+from tests.load.tables import Result, print_table, show
+from tests.support.calendar import Calendar
 
+_OVERLOAD_SECONDS = 4
 _STEADY_RATE = 500
-_OVERLOADS, _OVERLOAD_SECONDS = 3, 5  # in each run
-_CAPACITY_CALLS = 6000
-_SHORT_QUEUE = "--max-waiting-calls 100"  # as the manual advises for a slow machine
-_LEAST_GOODPUT = {1.5: 0.85, 3: 0.6}
+_SHORT_QUEUE = "--max-waiting-calls", "100"  # as the manual advises for a slow machine
 
 
-def selections(stand, rate, until):
-    request = pb.SelectArmRequest(experiment=stand.fresh())
-    return offer(stand.server.address, "SelectArm", request, rate, until)
+def _grpc_calls(stand):
+    """This and the next two give a function that measures the capacity, one that offers a rate,
+    and the experiments in each of which a call makes a pull."""
+    name = stand.fresh()
+    load = stand.server.address, "SelectArm", pb.SelectArmRequest(experiment=name)
+    return (
+        lambda: stand.unary(stand.fresh(), 6000).rate,
+        lambda rate: offer(*load, rate, lambda seconds: seconds > _OVERLOAD_SECONDS),
+        [name],
+    )
 
 
-def beside(stand, command, name):
-    line = [*BANDITD, command, name, "--server", stand.server.address]
-    with subprocess.Popen(line, env=environment(), stdout=subprocess.DEVNULL) as process:
-        run = selections(stand, _STEADY_RATE, lambda _: process.poll() is not None)
+def _http_calls(stand):
+    return _over_http(stand, "SelectArm", lambda names: {"experiment": names[0]}, 1, 12_000)
+
+
+def _http_batches(stand):
+    def request(names):
+        return {"selects": [{"experiment": name} for name in names]}
+
+    return _over_http(stand, "Batch", request, 6, 3000)
+
+
+def _over_http(stand, method, request, experiments, calls):
+    measured, overloaded = ([stand.fresh() for _ in range(experiments)] for _ in range(2))
+    load = stand.server.http_address, method, request(overloaded)
+    return (
+        lambda: stand.json(method, request(measured), calls).rate,
+        lambda rate: offer_http(*load, rate, _OVERLOAD_SECONDS),
+        overloaded,
+    )
+
+
+def _overload(stand, traffic, times, turns):
+    """Goodput in each turn as a share of capacity, and the rest of a row of the table."""
+    capacity, offer_at, names = traffic(stand)
+    capacity()  # warms the service up
+    rates, runs = [capacity()], []
+    for _ in range(turns):  # the machine's speed drifts, so capacity is measured on both sides
+        runs.append(offer_at(times * rates[-1]))
+        rates.append(capacity())
+    shares = [run.goodput / mean(rates[turn : turn + 2]) for turn, run in enumerate(runs)]
+    pulls, answers = stand.totals(names)[0], sum(len(run.latencies) for run in runs) * len(names)
+    assert answers <= pulls <= sum(run.sent for run in runs) * len(names)
+    stand.pulls += pulls
+    return shares, [
+        show(mean(rates)),
+        show(mean(run.calls / run.seconds for run in runs)),
+        show(mean(run.sent / run.seconds for run in runs)),
+        f"{mean(shares):.0%}",
+        f"{1 - answers / max(pulls, 1):.1%}",
+    ]
+
+
+def overloads(scratch, options):
+    cases = [  # what is sent, how, at how many times the capacity, the least goodput, and to what
+        ("HTTP, batches of six", _http_batches, 3, 0.6, {}),
+        ("HTTP, single calls", _http_calls, 3, 0.6, {}),
+    ]
+    if options.all:
+        short = {"flags": _SHORT_QUEUE}
+        cases += [
+            ("HTTP, batches of six, the release", _http_batches, 3, None, {"release": True}),
+            ("HTTP, single calls, the release", _http_calls, 3, None, {"release": True}),
+            ("gRPC", _grpc_calls, 1.5, 0.85, {}),
+            ("gRPC", _grpc_calls, 3, 0.6, {}),
+            (f"gRPC, `{' '.join(_SHORT_QUEUE)}`", _grpc_calls, 1.5, 0.85, short),
+            (f"gRPC, `{' '.join(_SHORT_QUEUE)}`", _grpc_calls, 3, 0.6, short),
+        ]
+    rows, results = [], []
+    for name, traffic, times, least, kind in cases:
+        if not options.wants(label := f"goodput at {times} times the capacity: {name}"):
+            continue
+        with Stand(scratch, **kind) as stand:
+            turns = min(options.turns, 6 if options.all else 2)
+            shares, cells = _overload(stand, traffic, times, turns)
+        rows.append([f"{name}, at {times} times", *cells])
+        if least:
+            figure = f"{mean(shares):.0%} ({min(shares):.0%} to {max(shares):.0%})"
+            results.append(Result(label, figure, f"≥ {least:.0%}", mean(shares) >= least))
+    if rows:
+        header = ["load", "capacity", "due a second", "sent a second", "goodput", "unseen pulls"]
+        print_table("Under strain", header, rows)
+    return results
+
+
+def _beside(command, stand):
+    stand.pairs(old := stand.fresh(), 5000)  # half a million decisions, and their rewards
+    load = stand.server.address, "SelectArm", pb.SelectArmRequest(experiment=stand.fresh())
+    with stand.start_command(command, old, stdout=subprocess.DEVNULL) as process:
+        run = offer(*load, _STEADY_RATE, lambda _: process.poll() is not None)
     assert process.returncode == 0
+    stand.names.pop()  # a late call may or may not have been a pull
     share, slowest = len(run.latencies) / run.calls, quantiles(run.latencies, n=100)[-1]
-    return print_target(
-        f"selections within 250 ms, at {_STEADY_RATE} a second, beside `{command}` of a million"
-        " events",
-        f"{share:.2%} of {run.calls:,}; 99% within {show(slowest * 1000)} ms",
-        "≥ 99.9%",
-        share >= 0.999,
-    )
+    figure = f"{share:.2%} of {run.calls:,}; 99% within {show(slowest * 1000)} ms"
+    return figure, "≥ 99.9%", share >= 0.999
 
 
-def overloaded(stand, times, least, condition=""):
-    """The machine's speed drifts, so capacity is measured on both sides of each overload."""
-    rates = [stand.unary(stand.fresh(), _CAPACITY_CALLS, 64).rate]
-
-    def share():
-        run = selections(stand, times * rates[-1], lambda seconds: seconds > _OVERLOAD_SECONDS)
-        rates.append(stand.unary(stand.fresh(), _CAPACITY_CALLS, 64).rate)
-        return run.goodput / mean(rates[-2:])
-
-    shares = [mean(share() for _ in range(_OVERLOADS)) for _ in range(RUNS)]
-    return print_target(
-        f"goodput at {times} times the capacity, with 250 ms deadlines{condition}",
-        f"{median(shares):.0%} ({min(shares):.0%} to {max(shares):.0%})"
-        f" of {show(median(rates))} a second",
-        f"≥ {least:.0%}",
-        median(shares) >= least,
-    )
-
-
-def refusing(stand):
-    request = pb.BatchRequest(selects=[{"experiment": "any", "unit": "u" * 390}] * 10_001)
-    assert 4e6 <= request.ByteSize() <= 4.1e6
-    with Server(stand.redis.url, "--key-prefix", "refusing", fresh=True) as server:
-        for _ in range(250):
-            calls = [server.api.stubs["Batch"].future(request, timeout=60) for _ in range(8)]
-            assert {call.code() for call in calls} == {grpc.StatusCode.INVALID_ARGUMENT}
-        megabytes = psutil.Process(server.process.pid).memory_info().rss / 1e6
-    return print_target(
-        "resident memory after 2,000 refused requests of 4 MB, eight at a time",
-        f"{show(megabytes)} MB",
-        "< 200 MB",
-        megabytes < 200,
-    )
+def _long_audit(stand):
+    """All the hourly periods of a 90-day reward window are still open."""
+    hours, visitors, name = 90 * 24, 80, "ninety-days"
+    api, calendar, chance = stand.api, Calendar(stand.server, stand.redis.client), random.Random(1)
+    metrics = [
+        {"name": "refunds", "lower_is_better": True, "guardrail": True},
+        {"name": "latency", "max": 1000, "lower_is_better": True, "ignore_missing": True},
+    ]
+    window = {"seconds": hours * 3600}
+    calendar.create(name, map(str, range(10)), reward_window=window, metrics=metrics)
+    for _ in range(hours):
+        calendar.wait(1 + 1 / 2048)  # just over an hour, so that each step starts a new period
+        given = api.select_many(name, visitors)
+        buyers = [each for each in given if chance.random() < 0.1 + 0.002 * int(each.arm)]
+        api.report_many(name, [(each, 1) for each in buyers])
+        api.report_many(name, [(each, 1) for each in buyers[::5]], metric="refunds")
+        api.report_many(name, [(each, chance.uniform(50, 400)) for each in given], metric="latency")
+    times = []
+    for _ in range(9):
+        api.select(name)  # so that no audit can be a copy of the one before
+        started = time.perf_counter()
+        rounds = api.audit(name).rounds
+        times.append(time.perf_counter() - started)
+        assert rounds == hours * visitors + len(times)
+    figure = f"{show(median(times))} s ({show(min(times))} to {show(max(times))})"
+    return figure, "< 0.5 s", median(times) < 0.5
 
 
-def under_strain(scratch):
-    """Prints a table, and says whether every target in it was met."""
-    print_header("measure", "banditd", "target")
-    with Stand(scratch / "strain") as stand:
-        stand.pairs(old := stand.fresh(), 5000)  # half a million decisions, and their rewards
-        met = [beside(stand, "export", old), beside(stand, "verify", old), refusing(stand)]
-        met += [overloaded(stand, *row) for row in _LEAST_GOODPUT.items()]
-    with Stand(scratch / "short", flags=_SHORT_QUEUE.split()) as stand:
-        met += [overloaded(stand, *row, f" and `{_SHORT_QUEUE}`") for row in _LEAST_GOODPUT.items()]
-    return all(met)
+def other_work(scratch, options):
+    in_time = f"selections within 250 ms, at {_STEADY_RATE} a second"
+    cases = {
+        f"{in_time}, beside `export` of a million events": partial(_beside, "export"),
+        f"{in_time}, beside `verify` of a million events": partial(_beside, "verify"),
+        "an audit of 90 days of hourly traffic, ten arms, two metrics": _long_audit,
+    }
+    results = []
+    for label in filter(options.wants, cases if options.all else ()):
+        with Stand(scratch) as stand:
+            results.append(Result(label, *cases[label](stand)))
+    if results:
+        print_table("Other work", ["measure", "result"], [each[:2] for each in results])
+    return results

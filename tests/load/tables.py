@@ -1,22 +1,22 @@
-"""The benchmark's tables, as Markdown."""
+"""The benchmark's output, as Markdown."""
 
-RUNS = 3
+from typing import NamedTuple
+
+
+class Result(NamedTuple):
+    """A figure beside its target."""
+
+    label: str
+    figure: str
+    target: str
+    is_met: bool
 
 
 def show(value):
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def print_row(*cells):
-    print("|", " | ".join(cells), "|", flush=True)
-
-
-def print_header(*cells):
-    print()
-    print_row(*cells)
-    print_row(*["---"] * len(cells))
-
-
-def print_target(label, figure, target, met):
-    print_row(label, figure, target if met else f"{target}, MISSED")
-    return met
+def print_table(title, header, rows):
+    print(f"\n## {title}\n")
+    for cells in (header, ["---"] * len(header), *rows):
+        print("|", " | ".join(cells), "|", flush=True)
