@@ -1,11 +1,13 @@
 """`apply`, `show --toml` and `history`."""
 
 import json
+from contextlib import suppress
 from functools import partial
 
 import pytest
 
 from banditd import Client, Unavailable
+from banditd_service.cli.commands.experiments import apply
 from banditd_service.domain.errors import ConcurrentChange
 from tests.support.server import Server, banditd
 
@@ -165,6 +167,10 @@ def test_a_path_with_no_file_is_an_error(command, tmp_path):
     assert "cannot be read" in command("apply", tmp_path / "absent").stderr
 
 
+def cut_off():
+    raise Unavailable("cut off")
+
+
 def before_call(monkeypatch, number, act):
     """Has something happen just before one of the changes that a run makes."""
     made = []
@@ -184,9 +190,6 @@ def before_call(monkeypatch, number, act):
 
 @pytest.mark.parametrize("number", [1, 2, 3, 4])
 def test_a_run_that_is_cut_off_is_finished_by_the_next(api, run, save, name, monkeypatch, number):
-    def cut_off():
-        raise Unavailable("cut off")
-
     run("apply", save(FIRST))
     before_call(monkeypatch, number, cut_off)
     with pytest.raises(Unavailable):
@@ -205,6 +208,39 @@ def test_a_run_stops_when_another_gets_in_between(command, run, save, monkeypatc
     with pytest.raises(ConcurrentChange, match="someone else changed"):
         run("apply", save(SECOND))
     assert command("apply", "--check", theirs).returncode == 0
+
+
+@pytest.mark.parametrize("number", [1, 2, 3, 4])
+@pytest.mark.parametrize("their_calls", [1, 4])
+def test_two_runs_at_once_with_the_same_file_both_succeed(
+    api, server, run, save, name, monkeypatch, number, their_calls
+):
+    def other_run():
+        """It gets only as far as `their_calls` before the first goes on."""
+        with monkeypatch.context() as patch, Client(server.address) as client:
+            before_call(patch, their_calls + 1, cut_off)
+            with suppress(Unavailable):
+                apply(client, [file])
+
+    run("apply", save(FIRST))
+    before_call(monkeypatch, number, other_run)
+    run("apply", file := save(SECOND))
+    assert run("apply", "--check", file, "--json")[0]["action"] == "none"
+    assert len(api.call("ListChanges", name=name).changes) == 5
+
+
+def test_a_run_stops_at_a_change_by_hand_that_hides_behind_its_own_next_call(
+    api, run, save, name, monkeypatch
+):
+    def meddle():
+        api.call("AddArm", name=name, arm={"name": "c"})
+        api.update(name, uniform_share=1)
+
+    run("apply", save('arms = ["a", "b"]'))
+    before_call(monkeypatch, 1, meddle)
+    with pytest.raises(ConcurrentChange, match="someone else changed"):
+        run("apply", save('arms = ["a", "b", "c"]\nuniform_share = 0.5'))
+    assert api.get(name).uniform_share == 1
 
 
 def test_a_run_notices_a_change_to_what_it_had_left_alone(

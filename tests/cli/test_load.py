@@ -8,7 +8,7 @@ import pytest
 
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service.cli.commands.load.callers import StreamCaller, grpc_methods
-from banditd_service.cli.options.remote import Remote
+from banditd_service.cli.remote import Remote
 from tests.support.certificates import write_certificates
 from tests.support.server import BANDITD, Server, banditd, environment
 from tests.support.waiting import free_port, wait_for

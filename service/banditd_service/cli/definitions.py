@@ -1,34 +1,277 @@
-"""The client's experiments as the service holds them, so that a command can apply its rules.
+"""Experiments as files: what `apply` does with one, and how `show --toml` writes one.
 
-They go through the messages that a call would carry, and so mean just what they would to it.
+A plan is the calls that take an experiment from what it is to what its file says. They are first
+tried here, by the service's own rules. Each then carries the etag that the last one left, so none
+overwrites a change by anyone else. They are worked out from the experiment as it is, so the next
+run does what one that was cut off did not.
 """
 
-from collections.abc import Mapping
-from dataclasses import replace
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
+
+import tomli_w
 
 import banditd
 from banditd._messages import encode
 from banditd._messages.decode import decode
 from banditd.v1 import banditd_pb2 as pb
-from banditd_service.domain.experiment import Experiment, State
+from banditd_service.cli.files.experiment import find_experiment_files, read_experiment_file
+from banditd_service.cli.output import MOST_ROWS, print_json, print_rest, printable, say
+from banditd_service.cli.output.experiments import EDIT_WARNING
+from banditd_service.domain import errors, kinds, lifecycle
+from banditd_service.domain.changes import FieldChange, describe, differences
+from banditd_service.domain.definition import as_stated, complete, with_defaults_of
+from banditd_service.domain.errors import InvalidField, quote
+from banditd_service.domain.experiment import Arm, Experiment, State
 from banditd_service.domain.settings import settings_of
 from banditd_service.rpc.messages.requests import read_experiment
 from banditd_service.rpc.messages.writing import write
+from banditd_service.stats.wording import describe_guardrail
+
+_SINGLE = [each for each in settings_of(Experiment) if type(each.kind) is not kinds.GroupList]
+_LOST_RACE = errors.ConcurrentChange.reason, errors.ExperimentExists.reason
 
 
-def from_arguments(arguments: Mapping[str, Any]) -> Experiment:
-    """What the client's `create` would make of these."""
+@dataclass(frozen=True)
+class _Plan:
+    wanted: Experiment  # as its file has it
+    before: Experiment | None
+    after: Experiment
+    fields: Sequence[FieldChange]
+    calls: Sequence[Callable[..., banditd.Experiment]]  # each still lacks its `etag`
+    edits_payloads: bool = False
+    harmful: Sequence[Arm] = ()  # in the file, but retired by the service, which no file undoes
+
+    @property
+    def action(self) -> str:
+        return "create" if self.before is None else "update" if self.fields else "none"
+
+
+def apply_files(client: banditd.Client, paths: list[Path], is_check: bool, as_json: bool) -> bool:
+    """Says whether any experiment differed from its file."""
+    plans, done = _plan_all(client, find_experiment_files(paths)), []
+    try:
+        for plan in plans:
+            if plan.fields and not is_check:
+                _carry_out(client, plan)
+            done.append({"name": plan.after.name, "action": plan.action, "fields": plan.fields})
+            if not as_json:
+                _print_plan(plan, is_check)
+    finally:
+        if as_json:
+            print_json(done)
+    if not is_check:
+        for plan in plans:
+            _confirm(client, plan)
+    return any(plan.fields for plan in plans)
+
+
+def _plan_all(client: banditd.Client, files: Sequence[Path]) -> list[_Plan]:
+    """Exits if any file has a mistake, and names them all."""
+    plans, problems = [], []
+    file_of: dict[str, Path] = {}
+    for file in files:
+        culprit = ""  # the reader's errors name the file themselves
+        try:
+            arguments, culprit = read_experiment_file(file), f"{file}: "
+            wanted = _from_arguments(arguments)
+            if (first := file_of.setdefault(wanted.name, file)) != file:
+                raise InvalidField(f"{first} defines {quote(wanted.name)} too; keep one")
+            plans.append(_plan(client, wanted))
+        except (errors.BanditError, banditd.InvalidArgument) as error:
+            problems.append(printable(f"error: {culprit}{error}"))
+    if problems:
+        sys.exit("\n".join(problems))
+    return plans
+
+
+def _plan(client: banditd.Client, stated: Experiment) -> _Plan:
+    """Arms are added first and retired last, so that a new arm can replace the control."""
+    name, live = stated.name, _live(client, stated.name)
+    if live is None:
+        create = [lambda etag: client.create(**_to_arguments(stated))]
+        return _Plan(stated, None, stated, list(differences(None, stated)), create)
+    wanted = with_defaults_of(live, stated)
+    _check_fixed(live, wanted)
+    arguments = _to_arguments(wanted)
+    active = {arm.name: arm for arm in wanted.arms if not arm.retired}
+    after, serving = live, {arm.name for arm in live.arms if not arm.retired}
+    harmful = {arm.name: arm for arm in live.arms if arm.retired_for and arm.name in active}
+    calls = []
+
+    for arm in arguments["arms"]:
+        if arm.name in active and arm.name not in serving and arm.name not in harmful:
+            after, _ = lifecycle.add_arm(after, active[arm.name])
+            calls.append(partial(client.add_arm, name, arm))
+    complete(after)  # the service checks each step, and payloads have yet to shrink
+
+    settings = {
+        each.attribute: getattr(wanted, each.attribute)
+        for each in _SINGLE
+        if getattr(wanted, each.attribute) != getattr(live, each.attribute)
+    }
+    if set(wanted.metrics) != set(live.metrics):
+        settings["metrics"] = wanted.metrics
+    updated = [attribute.removesuffix("_ms") for attribute in settings]
+    edited = [arm for arm in wanted.arms if (_find(after, arm.name) or arm).payload != arm.payload]
+    update = lifecycle.Update([*updated, "arms"], settings | {"arms": edited})
+    after, _ = lifecycle.update(after, update)
+    if updated or edited:
+        # To `update`, None means "leave it" and False "off". Alpha goes with its policy.
+        changed: dict[str, Any] = {
+            key: False if arguments[key] is None and key != "alpha" else arguments[key]
+            for key in updated
+        }
+        payloads = {arm.name: arm.payload for arm in edited} or None
+        calls.append(partial(client.update, name, payloads=payloads, **changed))
+
+    for gone in (arm.name for arm in live.arms if arm.name in serving and arm.name not in active):
+        if gone == live.winner:
+            raise InvalidField(f"{quote(gone)} is the winner, which cannot be retired; put it back")
+        after, _ = lifecycle.retire_arm(after, gone)
+        calls.append(partial(client.retire_arm, name, gone))
+
+    after = complete(after)
+    fields = list(differences(live, after))
+    return _Plan(stated, live, after, fields, calls, bool(edited), list(harmful.values()))
+
+
+def _check_fixed(live: Experiment, wanted: Experiment) -> None:
+    """Names all that the file differs in, and that no call can change."""
+    fixed = {
+        each.attribute: getattr(wanted, each.attribute) for each in _SINGLE if not each.may_change
+    }
+    arms = tuple(replace(arm, prior=(_find(wanted, arm.name) or arm).prior) for arm in live.arms)
+    problems = [
+        f"{each.name} cannot change from {each.before or 'unset'} to {each.after or 'unset'}"
+        for each in differences(live, replace(live, arms=arms, **fixed))
+    ]
+    kept = {metric.name for metric in wanted.metrics}
+    problems += [f"metrics[{m.name}] cannot be removed" for m in live.metrics if m.name not in kept]
+    if problems:
+        raise InvalidField(
+            f"{', and '.join(problems[:5])}; undo that, or give the experiment a new name"
+        )
+
+
+def _find(experiment: Experiment, name: str) -> Arm | None:
+    return experiment.arms[experiment.arm_index[name]] if name in experiment.arm_index else None
+
+
+def _carry_out(client: banditd.Client, plan: _Plan) -> None:
+    calls, etag = list(plan.calls), plan.before and plan.before.etag
+    while calls:
+        try:
+            etag = calls[0](etag=etag).etag
+            del calls[0]
+        except banditd.Conflict as conflict:
+            if conflict.reason not in _LOST_RACE:
+                raise
+            rest = _rest_of(client, plan, len(calls))
+            calls, etag = list(rest.calls), rest.before and rest.before.etag
+
+
+def _rest_of(client: banditd.Client, plan: _Plan, calls_left: int) -> _Plan:
+    """After someone else's change. A run with the same file makes this plan's own calls, and so
+    leaves fewer of them and no new difference. Any other change stops this run."""
+    with suppress(errors.BanditError):
+        rest = _plan(client, plan.wanted)
+        if len(rest.calls) < calls_left and set(rest.fields) <= set(plan.fields):
+            return rest
+    raise _overtaken(plan)
+
+
+def _confirm(client: banditd.Client, plan: _Plan) -> None:
+    """For the end of a run. Another may have changed what this one had done, or had left alone."""
+    live, meant = _live(client, plan.after.name), plan.after
+    if not live or any(differences(live, replace(meant, state=live.state, winner=live.winner))):
+        raise _overtaken(plan)
+
+
+def _overtaken(plan: _Plan) -> errors.ConcurrentChange:
+    return errors.ConcurrentChange(
+        f"someone else changed {quote(plan.after.name)} during this run; "
+        f"see `banditd history {plan.after.name}`, and apply again if your files still hold"
+    )
+
+
+def _live(client: banditd.Client, name: str) -> Experiment | None:
+    try:
+        return _from_client(client.get(name))
+    except banditd.NotFound:
+        return None
+
+
+def _print_plan(plan: _Plan, is_check: bool) -> None:
+    done = {"create": "created", "update": "updated", "none": "unchanged"}[plan.action]
+    would = "would be " if is_check and plan.fields else ""
+    state = "" if plan.after.state is State.RUNNING else f", and stays {plan.after.state}"
+    say(f"{plan.after.name}: {would}{done}{state}", "bold" if plan.fields else "")
+    of_arms = [field for field in plan.fields if field.name.startswith("arms[")]
+    others = [field for field in plan.fields if not field.name.startswith("arms[")]
+    for field in (*others, *of_arms[:MOST_ROWS]):
+        say(f"  {describe(field)}")
+    print_rest(len(of_arms) - MOST_ROWS, "more arm change")
+    known = plan.before.metrics if plan.before else ()
+    for metric in plan.after.metrics:
+        if metric.guardrail and metric not in known:
+            say(f"  {metric.name} is {describe_guardrail(metric)}")
+    for arm in plan.harmful:
+        advice = "take it out of the file, or bring it back with `banditd add-arm`"
+        say(f"  {arm.name} stays retired, since it harmed {arm.retired_for}; {advice}", "yellow")
+    if plan.edits_payloads:
+        say(f"  {EDIT_WARNING}", "yellow")
+
+
+def as_toml_file(live: banditd.Experiment) -> str:
+    """Without the settings that are at their defaults, or characters that steer a terminal."""
+    experiment = _from_client(live)
+    table = _table(as_stated(experiment))
+    if experiment.auto_conclude and not experiment.uniform_share:
+        del table["auto_conclude"]["basis"]  # there is only one that it can be
+    text = tomli_w.dumps(table)
+    return "".join(
+        char if char.isprintable() or char == "\n" else f"\\U{ord(char):08x}" for char in text
+    )
+
+
+def _table(group: Any) -> dict[str, Any]:
+    return {
+        each.name: _value(each.kind, value)
+        for each in settings_of(group.__class__)
+        if (value := getattr(group, each.attribute)) != each.default
+    }
+
+
+def _value(kind: kinds.Kind, value: Any) -> object:
+    match kind:
+        case kinds.Group():
+            return _table(value)
+        case kinds.GroupList():
+            return list(map(_table, value))
+        case kinds.Duration() | kinds.Choice() | kinds.PolicyChoice():
+            return kind.describe(value)
+    return value
+
+
+def _from_arguments(arguments: Mapping[str, Any]) -> Experiment:
+    """What the service would make of the client's `create` with these. They go through the message
+    that the call would carry, and so mean just the same."""
     settings = dict(arguments)
     return read_experiment(encode.experiment(settings.pop("name"), settings))
 
 
-def to_arguments(experiment: Experiment) -> dict[str, Any]:
+def _to_arguments(experiment: Experiment) -> dict[str, Any]:
     return _settings(decode(banditd.Experiment, write(pb.Experiment, experiment)))
 
 
-def from_service(live: banditd.Experiment) -> Experiment:
-    defined = from_arguments(_settings(live))
+def _from_client(live: banditd.Experiment) -> Experiment:
+    defined = _from_arguments(_settings(live))
     both = zip(defined.arms, live.arms, strict=True)
     arms = tuple(replace(arm, retired_for=its.retired_for) for arm, its in both)
     kept = {name: getattr(live, name) for name in ("winner", "etag", "defaults_version")}

@@ -1,36 +1,93 @@
-"""The `banditd` command. Heavy imports wait inside the commands that need them."""
+"""The `banditd` command: its subcommands, their help, and the wording of their failures."""
 
+import re
 import sys
-from importlib import import_module
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from importlib.metadata import version
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 import banditd
-from banditd_service.cli.help import CommandWithHelp, GroupWithHelp, spelling
-from banditd_service.cli.options.remote import remote_command
-from banditd_service.cli.options.settings import is_fixed
+from banditd_service.cli.commands import experiments
+from banditd_service.cli.commands.decisions import cancel, reward, select
+from banditd_service.cli.commands.demo import demo
+from banditd_service.cli.commands.export import export
+from banditd_service.cli.commands.load import load
+from banditd_service.cli.commands.serve import serve
+from banditd_service.cli.commands.simulate import simulate
+from banditd_service.cli.commands.verify import verify
+from banditd_service.cli.options import is_fixed
 from banditd_service.cli.output import printable
-from banditd_service.cli.refusals import as_typed
+from banditd_service.cli.remote import remote_command
 from banditd_service.domain.errors import BanditError, CannotStart
 
-# In the order of the help. Each is the function of that name, in the module of that name.
-_LOCAL = ("demo", "serve", "simulate")
-_REMOTE = (
-    *("create", "apply", "list", "show", "history", "select", "reward", "cancel", "audit"),
-    *("update", "add-arm", "retire-arm", "pause", "resume", "conclude", "delete"),
-    *("export", "verify", "load"),
+# In the order of the help.
+_LOCAL: tuple[Any, ...] = (demo, serve, simulate)
+_REMOTE: tuple[Any, ...] = (
+    *(experiments.create, experiments.apply, experiments.list_, experiments.show),
+    *(experiments.history, select, reward, cancel, experiments.audit, experiments.update),
+    *(experiments.add_arm, experiments.retire_arm, experiments.pause, experiments.resume),
+    *(experiments.conclude, experiments.delete, export, verify, load),
 )
+_VALUE_NAMES = {"int": "N", "float": "NUMBER", "str": "TEXT", "list[str]": "TEXT", "path": "PATH"}
 _HINTS = {
     "UNREACHABLE": (
         ". Is that the gRPC port of a running `banditd serve`, and do both agree on TLS?"
     ),
     "TOKEN_INVALID": ". This command takes it from BANDITD_TOKEN.",
 }
+# A message has users' text in quotes. Outside them, a word is a field only where one is expected,
+# since `name`, `clip` and `control` are plain English too.
+_QUOTED = r"""(?<!\w)(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+_FIELD_OR_QUOTED = re.compile(
+    rf"""
+      (?: ^ | (?<=\() )                                      # "arms[0].prior.mean is 5"
+      (?P<subject> [a-z_]+ (?: \.[a-z_]+ | \[ (?: \d* | {_QUOTED} ) \] )* )
+      (?= \ (?: is | was | has | lacks | names | must | holds | cannot ) \  )
+    | \b (?P<lead>
+          (?: (?<!is\ ) set | with | but ) \                 # "set reopen to run it again"
+        | (?: and | or | beside | give | than | key\ of ) \  # "greater than reward_min"
+          (?= [a-z]+ _ )
+      )
+      (?P<field> [a-z_]+ ) (?= [ ,;] | $ )
+    | {_QUOTED}
+    """,
+    re.VERBOSE,
+)
+_INDEX = re.compile(r"\[.*\]")
+# The parts of these have flags of their own.
+_GROUP = re.compile(r"^(arms?|auto_conclude)\.")
+# Where a command's parameter is not named for the field.
+_PARAMETERS = {
+    "arms.name": "arms",
+    "arm.name": "arm",
+    "experiment": "name",
+    "reward": "value",
+    "target": "server",
+    "true_means": "true_mean",
+    "segment_by": "segment_column",
+}
 
 
-class _Command(CommandWithHelp):
+class _Group(TyperGroup):
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        commands: Iterable[Any] = self.commands.values()
+        rows = [(each.rich_help_panel, each.name, each.help.split("\n")[0]) for each in commands]
+        _write_help(formatter, [*rows, *(_help_row(each, ctx) for each in self.get_params(ctx))])
+
+
+class _Command(TyperCommand):
+    """It writes its own help, since typer's names Python's types, as in `--json <bool>`."""
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return ["[OPTIONS]", *(_usage(each) for each in self.params if _is_argument(each))]
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        _write_help(formatter, (_help_row(each, ctx) for each in self.get_params(ctx)))
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         try:
             return super().parse_args(ctx, args)
@@ -45,13 +102,77 @@ class _Command(CommandWithHelp):
             return super().invoke(ctx)
         except (banditd.InvalidArgument, banditd.Conflict, banditd.NotFound) as refusal:
             if not ctx.params.get("file"):  # whose keys are the API's fields
-                spellings = {str(each.name): spelling(each) for each in self.params}
-                refusal.args = (as_typed(str(refusal), spellings),)
+                spellings = {str(each.name): _spelling(each) for each in self.params}
+                refusal.args = (_as_typed(str(refusal), spellings),)
             raise
 
 
+def _as_typed(message: str, spellings: Mapping[str, str]) -> str:
+    """A refusal, with each field of the API named as the user would type it. `spellings` has a
+    command's flags and arguments, by the names of its parameters."""
+
+    def spell(field: str) -> str:
+        path = _INDEX.sub("", field)
+        name = _PARAMETERS.get(path, "")
+        first, *parts = [name] if name in spellings else _GROUP.sub("", path).split(".")
+        key = found[0] if (found := re.search(_QUOTED, field)) else ""
+        return " ".join([spellings[first], *parts, key]).rstrip() if first in spellings else field
+
+    def replace(found: re.Match[str]) -> str:
+        if found["subject"]:
+            return spell(found["subject"])
+        if found["field"] and (flag := spell(found["field"])).startswith("--"):
+            return found["lead"] + flag
+        return found[0]
+
+    return _FIELD_OR_QUOTED.sub(replace, message)
+
+
+def _is_argument(parameter: Any) -> bool:
+    return bool(parameter.param_type_name == "argument")
+
+
+def _spelling(parameter: Any) -> str:
+    """An argument as the usage line has it, or a flag."""
+    return str(parameter.display_name_raw.upper() if _is_argument(parameter) else parameter.opts[0])
+
+
+def _usage(argument: Any) -> str:
+    name = _spelling(argument) + "..." * (argument.nargs != 1)
+    return name if argument.required else f"[{name}]"
+
+
+def _write_help(formatter: Any, rows: Iterable[tuple[str, str, str]]) -> None:
+    sections = defaultdict(list)
+    for section, term, meaning in rows:
+        sections[section].append((term, meaning))
+    for section, own in sections.items():
+        with formatter.section(section):
+            formatter.write_dl(own)
+
+
+def _help_row(parameter: Any, ctx: Any) -> tuple[str, str, str]:
+    if _is_argument(parameter):
+        return "Arguments", _spelling(parameter), parameter.help
+    term = ", ".join([*parameter.opts, *parameter.secondary_opts])
+    if not parameter.is_flag:
+        kind = parameter.display_type(ctx).strip("<>").removesuffix(" range")
+        term += f" {parameter.metavar or _VALUE_NAMES.get(kind, kind)}"
+    return parameter.rich_help_panel or "Options", term, " ".join(_sentences(parameter))
+
+
+def _sentences(option: Any) -> Iterable[str]:
+    yield option.help
+    if option.min is not None and option.max is not None:
+        yield f"From {option.min:,} to {option.max:,}."
+    if not option.is_flag and option.default not in (None, ""):
+        yield f"Default: {str(option.default).removesuffix('.0')}."
+    if option.envvar:
+        yield f"[${option.envvar}]"
+
+
 app = typer.Typer(
-    cls=GroupWithHelp,
+    cls=_Group,
     rich_markup_mode=None,
     no_args_is_help=True,
     add_completion=False,
@@ -59,15 +180,13 @@ app = typer.Typer(
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
 )
 
-for name in (*_LOCAL, *_REMOTE):
-    function = name.replace("-", "_")
-    command = getattr(import_module(f"banditd_service.cli.commands.{function}"), function)
+for command in (*_LOCAL, *_REMOTE):
     app.command(
-        name,
+        command.__name__.rstrip("_").replace("_", "-"),
         cls=_Command,
-        rich_help_panel="On this machine" if name in _LOCAL else "With a server",
-        context_settings={"ignore_unknown_options": name == "reward"},  # a reward may be -1
-    )(command if name in _LOCAL else remote_command(command))
+        rich_help_panel="On this machine" if command in _LOCAL else "With a server",
+        context_settings={"ignore_unknown_options": command is reward},  # a reward may be -1
+    )(command if command in _LOCAL else remote_command(command))
 
 
 def _print_version(asked: bool) -> None:

@@ -19,7 +19,7 @@ from banditd_service.cli.files.columns import (
     SegmentColumns,
     name_columns,
 )
-from banditd_service.cli.options.values import PolicyName
+from banditd_service.cli.options import PolicyName
 from banditd_service.cli.output import (
     AsJson,
     console,

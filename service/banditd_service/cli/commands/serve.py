@@ -11,7 +11,7 @@ import typer
 
 from banditd_service.app.config import Config, Endpoint, Tls
 from banditd_service.cli import loop
-from banditd_service.cli.options.values import duration
+from banditd_service.cli.options import duration
 from banditd_service.cli.output.service_log import LogFormat, configure_logs
 from banditd_service.domain.errors import CannotStart, quote
 

@@ -1,1 +1,222 @@
-"""Options that several commands share, and values as people type them."""
+"""Arguments and flags that several commands share, and their values as people type them.
+
+Each of an experiment's settings gets a flag from its declaration. A group of settings has a switch,
+and a flag for each part. A list of groups has one flag, repeated, as in NAME,PART=VALUE,SWITCH.
+"""
+
+import csv
+import inspect
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import MISSING, replace
+from datetime import timedelta
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+import banditd
+from banditd._messages import durations
+from banditd_service.domain import kinds
+from banditd_service.domain.errors import InvalidField, quote
+from banditd_service.domain.experiment import Experiment, Prior
+from banditd_service.domain.settings import Setting, settings_of
+
+Name = Annotated[str, typer.Argument(help="The experiment.")]
+ArmName = Annotated[str, typer.Argument(help="The arm.")]
+Payloads = Annotated[
+    list[str] | None, typer.Option(metavar="ARM=TEXT", help="An arm's payload. Repeatable.")
+]
+
+# From the client, since the service's own list would load numpy for every command.
+POLICY_NAMES = [policy.value for policy in banditd.Policy if policy is not banditd.Policy.UNKNOWN]
+POLICY_HELP = f"One of {', '.join(POLICY_NAMES)}."
+PolicyName = Annotated[str, typer.Option(metavar="NAME", help=POLICY_HELP)]
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+# The name and the arms are a command's own arguments.
+AT_CREATION = [each for each in settings_of(Experiment) if each.name not in ("name", "arms")]
+CHANGEABLE = [each for each in AT_CREATION if each.may_change]
+
+
+def duration(field: str, text: str) -> timedelta:
+    if (parsed := durations.parse(text)) is None:
+        raise InvalidField(f"{field} is {quote(text)}; use {durations.ADVICE}")
+    return parsed
+
+
+def decisions(text: str | int) -> int:
+    """A parser for typer. It takes 10000, 10,000 and 1e4."""
+    if durations.parse(text := str(text).strip()):
+        raise typer.BadParameter(
+            f"a simulation has no clock; give the number of decisions that you make in {text}"
+        )
+    with suppress(ValueError):
+        if (number := float(re.sub(r",(?=\d{3}(,|$))", "", text))).is_integer():
+            return int(number)
+    raise typer.BadParameter(f"{quote(text)} is no number of decisions; give one such as 5000")
+
+
+def listed(flag: str, texts: Iterable[str] | None) -> list[str]:
+    """The names in a flag that is repeated or has commas. As in CSV, double quotes keep a comma."""
+    try:
+        rows = [next(csv.reader([text], skipinitialspace=True)) or [""] for text in texts or ()]
+    except csv.Error:
+        raise InvalidField(f"{flag} has a line break; put commas between the names") from None
+    return [name.strip() for row in rows for name in row]
+
+
+def client_type(group: type) -> Any:
+    """The client's dataclass for a group of settings, which has the same name."""
+    return getattr(banditd, group.__name__)
+
+
+def pairs(
+    field: str, texts: Iterable[str], arms: Iterable[str], sign: str = "=", form: str = "VALUE"
+) -> dict[str, str]:
+    """Splits each ARM=VALUE. Either side may hold the sign, so the arms' names say where."""
+    longest_first = sorted(arms, key=len, reverse=True)
+    values = {}
+    for text in texts:
+        arm = next((arm for arm in longest_first if text.startswith(arm + sign)), None)
+        if arm is None:
+            raise InvalidField(
+                f"{field} is {quote(text)}; use ARM{sign}{form}, with one of the arms"
+            )
+        values[arm] = text[len(arm) + 1 :]
+    return values
+
+
+def is_fixed(flag: str) -> bool:
+    """Whether it is the flag of a setting that only `create` takes."""
+    fixed = (_flag(each) for each in AT_CREATION if not each.may_change)
+    return flag.replace("--no-", "--", 1) in fixed
+
+
+def with_flags(settings: Iterable[Setting], *, show_defaults: bool) -> Callable[[Command], Command]:
+    """Gives a command these settings' flags. They reach its `**flags`, as None if not given."""
+
+    def decorate(command: Command) -> Command:
+        *own, last, _ = inspect.signature(command).parameters.values()
+        flags = [
+            last.replace(name=part.name, default=None, annotation=_option(part, show_defaults))
+            for each in settings
+            for part in (each, *_parts(each))
+        ]
+        command.__signature__ = inspect.Signature([*own, *flags, last])  # type: ignore[attr-defined]
+        return command
+
+    return decorate
+
+
+def read_flags(
+    settings: Iterable[Setting], flags: Mapping[str, Any], current: object = None
+) -> dict[str, Any]:
+    """The client's arguments for the flags given. A group keeps the parts that they leave out."""
+    arguments = {}
+    for each in settings:
+        value = flags[each.name]
+        if isinstance(each.kind, kinds.Duration) and value is not None:
+            is_off = _may_be_off(each) and value.strip().lower() == "off"
+            value = False if is_off else duration(_flag(each), value)
+        elif isinstance(each.kind, kinds.Names):
+            value = listed(_flag(each), value) or None
+        elif isinstance(each.kind, kinds.GroupList):
+            known = {group.name: group for group in getattr(current, each.name, ())}
+            value = [_group(each, each.kind.of, text, known) for text in value] if value else None
+        elif isinstance(each.kind, kinds.Group):
+            parts = read_flags(_parts(each), flags)
+            if parts and value is False:
+                part = next(_flag(one) for one in _parts(each) if one.name in parts)
+                raise InvalidField(f"--no-{_flag(each)[2:]} is given beside {part}; drop one")
+            if parts or value:
+                group = getattr(current, each.name, None) or client_type(each.kind.of)()
+                value = replace(group, **parts)
+        if value is not None:
+            arguments[each.name] = value
+    return arguments
+
+
+def _group(each: Setting, of: type, text: str, known: Mapping[str, Any]) -> Any:
+    name, *parts = (part.strip() for part in text.split(","))
+    return replace(known.get(name) or client_type(of)(name), **_values(_flag(each), of, parts))
+
+
+def read_prior(text: str) -> banditd.Prior:
+    values = _values("--prior", Prior, [part.strip() for part in text.split(",")])
+    if len(values) < len(settings_of(Prior)):
+        raise InvalidField(f"--prior is {quote(text)}; give both, as in pulls=200,mean=0.05")
+    return banditd.Prior(**values)
+
+
+def read_priors(texts: Iterable[str], arms: Iterable[str]) -> dict[str, banditd.Prior]:
+    given = pairs("--prior", texts, arms, ",", "pulls=N,mean=N")
+    return {arm: read_prior(text) for arm, text in given.items()}
+
+
+def _values(flag: str, of: type, parts: Iterable[str]) -> dict[str, Any]:
+    declared = {part.name: part.kind for part in settings_of(of) if part.name != "name"}
+    values = {}
+    for part in parts:
+        key, equals, value = (word.strip() for word in part.partition("="))
+        if (key := key.replace("-", "_")) not in declared:
+            raise InvalidField(
+                f"{flag} has {quote(part)}; use {', '.join(declared)}, "
+                "or repeat the flag for another name"
+            )
+        try:
+            values[key] = _part(declared[key], value if equals else "true")
+        except (KeyError, ValueError):
+            wanted = key if isinstance(declared[key], kinds.Flag) else f"{key}=NUMBER"
+            raise InvalidField(f"{flag} has {quote(part)}; write {wanted}") from None
+    return values
+
+
+def _part(kind: kinds.Kind, text: str) -> Any:
+    if isinstance(kind, kinds.Flag):
+        return {"true": True, "false": False}[text.lower()]
+    return float(text) if isinstance(kind, kinds.Number) else text
+
+
+def _parts(each: Setting) -> tuple[Setting, ...]:
+    return settings_of(each.kind.of) if isinstance(each.kind, kinds.Group) else ()
+
+
+def _may_be_off(each: Setting) -> bool:
+    return each.default is None and each.may_change
+
+
+def _flag(each: Setting) -> str:
+    return "--" + each.name.replace("_", "-")
+
+
+def _option(each: Setting, show_default: bool) -> Any:
+    kind, help_ = each.kind, each.help
+    if show_default and each.default and each.default is not MISSING:
+        help_ += f" Default: {kind.describe(each.default)}."
+    match kind:
+        case kinds.Flag() | kinds.Group():
+            if parts := _parts(each):
+                help_ += f" Implied by {', '.join(map(_flag, parts))}."
+            switch = f"{_flag(each)}/--no-{_flag(each)[2:]}"
+            return Annotated[bool | None, typer.Option(switch, help=help_)]
+        case kinds.GroupList():
+            option = typer.Option(help=help_ + " Repeatable.", metavar="NAME,…")
+            return Annotated[list[str] | None, option]
+        case kinds.Names():
+            option = typer.Option(help=help_ + " Repeat it, or use commas.", metavar="NAME")
+            return Annotated[list[str] | None, option]
+        case kinds.Number():
+            return Annotated[float | None, typer.Option(help=help_, metavar="NUMBER")]
+        case kinds.Duration():
+            help_ += " Or off." if _may_be_off(each) and not show_default else ""
+            return Annotated[str | None, typer.Option(help=help_, metavar="DURATION")]
+        case kinds.Choice(members):
+            return Annotated[str | None, typer.Option(help=help_, metavar="|".join(members))]
+        case kinds.PolicyChoice():
+            help_ = POLICY_HELP + " Default: ucb1." * show_default
+            return Annotated[str | None, typer.Option(help=help_, metavar="NAME")]
+        case kinds.Text(metavar=metavar):
+            return Annotated[str | None, typer.Option(help=help_, metavar=metavar)]
+    raise TypeError(f"{each.name} has a kind that no flag can give")

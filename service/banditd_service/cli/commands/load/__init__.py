@@ -12,9 +12,9 @@ from banditd_service.cli import loop
 from banditd_service.cli.commands.load.callers import CALLERS, Mode, grpc_methods
 from banditd_service.cli.commands.load.generator import Acknowledged, Generator, Workload
 from banditd_service.cli.commands.load.result import print_result, result_of
-from banditd_service.cli.options.remote import Remote
-from banditd_service.cli.options.values import PolicyName, duration, listed
+from banditd_service.cli.options import PolicyName, duration, listed
 from banditd_service.cli.output import AsJson, print_json
+from banditd_service.cli.remote import Remote
 from banditd_service.domain import checks, limits
 from banditd_service.domain.errors import InvalidField
 

@@ -13,7 +13,7 @@ import grpc
 from banditd._core import proxy_options
 from banditd.v1 import banditd_pb2 as pb
 from banditd.v1.banditd_pb2_grpc import BanditServiceStub
-from banditd_service.cli.options.remote import Remote
+from banditd_service.cli.remote import Remote
 
 _Stream: TypeAlias = "grpc.aio.StreamStreamCall[pb.StreamRequest, pb.StreamResponse]"
 TIMEOUT_SECONDS = 10

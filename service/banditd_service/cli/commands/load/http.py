@@ -15,7 +15,7 @@ from yarl import URL
 
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service.cli.commands.load.callers import TIMEOUT_SECONDS, Methods, failure
-from banditd_service.cli.options.remote import Remote
+from banditd_service.cli.remote import Remote
 from banditd_service.domain.errors import InvalidField, quote
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["BanditService"].full_name

@@ -1,0 +1,129 @@
+"""The commands that do what an application does: `select`, `reward` and `cancel`."""
+
+import re
+from contextlib import suppress
+from typing import Annotated, Any
+
+import typer
+
+from banditd import AccessDenied, Client
+from banditd_service.cli.options import Name
+from banditd_service.cli.output import AsJson, denoised, figure, print_facts, print_json, say
+from banditd_service.domain.errors import InvalidField, quote
+
+
+def _id(help_: str) -> Any:
+    return typer.Option(metavar="ID", help=help_)
+
+
+def select(
+    client: Client,
+    name: Name,
+    unit: Annotated[str | None, _id("The user, who then keeps this arm.")] = None,
+    force_arm: Annotated[
+        str | None, typer.Option(metavar="ARM", help="Preview this arm; it counts for nothing.")
+    ] = None,
+    request_id: Annotated[str | None, _id("A repeat within a minute gets the same answer.")] = None,
+    exclude_arms: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ARM", help="Not these arms. Repeat it, or use commas."),
+    ] = None,
+    context: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ATTRIBUTE=VALUE", help="What is known of the user, for segments. Repeatable."
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Ask for an arm."""
+    exclude_arms = exclude_arms and _split_unless_arms(client, name, exclude_arms)
+    decision = client.select(
+        name,
+        unit=unit,
+        force_arm=force_arm,
+        request_id=request_id,
+        exclude_arms=exclude_arms,
+        context=dict(map(_attribute, context or ())),
+    )
+    facts: dict[str, object] = {
+        "arm": decision.arm,
+        "payload": decision.payload,
+        "decision_id": decision.id,
+        "round": decision.round,
+        "reason": decision.reason,
+        "propensity": decision.propensity,
+    }
+    if as_json:
+        return print_json(facts)
+    return print_facts(facts | {"propensity": decision.propensity and figure(decision.propensity)})
+
+
+def _attribute(text: str) -> tuple[str, str]:
+    attribute, equals, value = text.partition("=")
+    if not equals or re.search(r", ?[\w.-]+=", value):
+        raise InvalidField(
+            f"--context is {quote(text)}; write ATTRIBUTE=VALUE, and repeat the flag for another"
+        )
+    return attribute, value
+
+
+def _split_unless_arms(client: Client, name: str, texts: list[str]) -> list[str]:
+    """An arm's name may hold a comma. A token that may not read the names takes each text whole."""
+    if any("," in text for text in texts):
+        with suppress(AccessDenied):
+            arms = {arm.name for arm in client.get(name).arms}
+            parts = ([text] if text in arms else text.split(",") for text in texts)
+            return [part if part in arms else part.strip() for each in parts for part in each]
+    return texts
+
+
+def reward(
+    client: Client,
+    name: Name,
+    value: Annotated[float, typer.Argument(help="The reward.")],
+    decision_id: Annotated[str | None, _id("The decision that earned it.")] = None,
+    unit: Annotated[str | None, _id("Or the unit whose decision did.")] = None,
+    metric: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Report this metric instead of the reward.")
+    ] = None,
+    event_id: Annotated[
+        str | None, _id("Such as an order number; each counts once in a sum.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Report a reward, or a metric."""
+    if decision_id is not None and unit is None:
+        receipt = client.report(
+            decision_id, value, experiment=name, metric=metric, event_id=event_id
+        )
+    elif unit is not None and decision_id is None:
+        receipt = client.report_unit(name, unit, value, metric=metric, event_id=event_id)
+    else:
+        raise InvalidField("a reward goes to one decision; pass either --decision-id or --unit")
+    if as_json:
+        return print_json(receipt)
+    mean = figure(denoised(receipt.mean, value))
+    arm = {"arm": receipt.arm, "observations": receipt.observations, "mean": mean}
+    nobody = {"because": "the unit has no decision"}
+    return print_facts({"outcome": receipt.outcome, **(arm if receipt.arm else nobody)})
+
+
+def cancel(
+    client: Client,
+    name: Name,
+    decision_id: Annotated[str | None, _id("The decision, as `select` gave it.")] = None,
+    unit: Annotated[str | None, _id("Or the unit that has it.")] = None,
+    request_id: Annotated[
+        str | None, _id("Or the selection that made it, within a minute.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Take back a decision that nobody saw, or that went to a bot."""
+    if [decision_id, unit, request_id].count(None) != 2:
+        raise InvalidField("name one decision; pass one of --decision-id, --unit and --request-id")
+    is_cancelled = client.cancel(decision_id, experiment=name, unit=unit, request_id=request_id)
+    if as_json:
+        return print_json({"cancelled": is_cancelled})
+    nothing = "Nothing is cancelled: no such pull is known, it has a report, or its window closed."
+    return say("The decision is cancelled." if is_cancelled else nothing)

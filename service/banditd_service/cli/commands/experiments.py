@@ -1,0 +1,288 @@
+"""The commands that define experiments, read them and steer them."""
+
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from banditd import Arm, AuditWarning, BanditError, Client, Experiment, State, WarningKind
+from banditd_service.cli.files.experiment import read_experiment_file
+from banditd_service.cli.options import (
+    AT_CREATION,
+    CHANGEABLE,
+    ArmName,
+    Name,
+    Payloads,
+    pairs,
+    read_flags,
+    read_prior,
+    read_priors,
+    with_flags,
+)
+from banditd_service.cli.output import AsJson, note, print_json, print_table, printable, say
+from banditd_service.cli.output.audits import describe_warning, print_audit
+from banditd_service.cli.output.experiments import (
+    EDIT_WARNING,
+    print_change,
+    print_experiment,
+    state_of,
+)
+from banditd_service.domain.changes import describe
+from banditd_service.domain.errors import InvalidField, quote
+
+
+@with_flags(AT_CREATION, show_defaults=True)
+def create(
+    client: Client,
+    name: Annotated[str | None, typer.Argument(help="The experiment.")] = None,
+    arms: Annotated[list[str] | None, typer.Argument(help="Two or more arms.")] = None,
+    file: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Take the whole definition from this TOML file."),
+    ] = None,
+    payload: Payloads = None,
+    prior: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ARM,pulls=N,mean=N", help="What is believed of an arm beforehand. Repeatable."
+        ),
+    ] = None,
+    as_json: AsJson = False,
+    **flags: Any,
+) -> None:
+    """Create an experiment. Repeating the same definition is harmless.
+
+    A DURATION has one unit, as in 30s, 90m, 2h or 7d.
+    """
+    payloads = pairs("--payload", payload or (), arms or ())
+    priors = read_priors(prior or (), arms or ())
+    settings: dict[str, Any] = {} if name is None else {"name": name}
+    if arms:
+        settings["arms"] = [Arm(arm, payloads.get(arm, ""), prior=priors.get(arm)) for arm in arms]
+    settings |= read_flags(AT_CREATION, flags)
+    if file and settings:
+        raise InvalidField("--file is given beside a name, arms or settings; put them in the file")
+    if not file and len(arms or ()) < 2:
+        raise InvalidField("give two or more arms, as in `banditd create NAME ARM ARM`, or --file")
+    experiment = client.create(**(read_experiment_file(file) if file else settings))
+    (print_json if as_json else print_experiment)(experiment)
+
+
+def apply(
+    client: Client,
+    paths: Annotated[list[Path], typer.Argument(help="TOML files, or folders of them.")],
+    check: Annotated[
+        bool, typer.Option("--check", help="Change nothing, and exit with 1 if anything differs.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Create each experiment in these files, or bring it into line with its file."""
+    from banditd_service.cli.definitions import apply_files
+
+    if apply_files(client, paths, is_check=check, as_json=as_json) and check:
+        raise typer.Exit(1)
+
+
+def list_(client: Client, as_json: AsJson = False) -> None:
+    """List the experiments."""
+    experiments = client.list()
+    if as_json:
+        return print_json(experiments)
+    if not experiments:
+        return say("There are no experiments yet. Make one with `banditd create`.")
+    rows = [
+        (each.name, state_of(each), each.policy, f"{each.create_time:%Y-%m-%d %H:%M}")
+        if each.state is not State.UNKNOWN
+        else (each.name, state_of(each))
+        for each in experiments
+    ]
+    print_table(("experiment", "state", "policy", "created (UTC)"), rows, text_columns=4)
+    for each in experiments:
+        if each.state is State.UNKNOWN:
+            try:
+                client.get(each.name)
+            except BanditError as why_not:
+                say(f"Warning: {why_not}", "yellow")
+    return None
+
+
+def show(
+    client: Client,
+    name: Name,
+    as_toml: Annotated[bool, typer.Option("--toml", help="Print a file for `apply`.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show an experiment's settings and arms."""
+    if as_toml and as_json:
+        raise InvalidField("--toml is given beside --json; drop one")
+    experiment = client.get(name)
+    if as_toml:
+        from banditd_service.cli.definitions import as_toml_file
+
+        sys.stdout.buffer.write(as_toml_file(experiment).encode())
+    else:
+        (print_json if as_json else print_experiment)(experiment)
+
+
+def history(client: Client, name: Name, as_json: AsJson = False) -> None:
+    """List who changed an experiment, when and how."""
+    changes = client.changes(name)
+    if as_json:
+        return print_json(changes)
+    if not changes:
+        say(f"{name} has had no change since banditd began to record them.")
+    for change in changes:
+        kind = change.kind.replace("_", " ")
+        say(f"{change.time:%Y-%m-%d %H:%M:%S} UTC  {kind} by {change.actor}", "bold")
+        for field in change.fields:
+            say(f"  {describe(field)}")
+    return None
+
+
+def audit(
+    client: Client,
+    name: Name,
+    confidence: Annotated[
+        float | None, typer.Option(help="How sure the intervals are. Default: 0.95.")
+    ] = None,
+    tolerance: Annotated[
+        float | None, typer.Option(help="By how much a winner may trail the best. Default: 0.")
+    ] = None,
+    true_mean: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ARM=MEAN",
+            help="If the means are known, for the true regret. Give one for each arm.",
+        ),
+    ] = None,
+    timeline: Annotated[bool, typer.Option("--timeline", help="Add regret over time.")] = False,
+    include_pending: Annotated[
+        bool,
+        typer.Option("--include-pending", help="An early look, with the last day's decisions."),
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Say which arm won, by how much, and what learning has cost.
+
+    Without --confidence and --tolerance, it uses the rule by which the experiment concludes itself.
+    """
+    result = client.audit(
+        name,
+        confidence=confidence,
+        tolerance=tolerance,
+        true_means=_true_means(client, name, true_mean) if true_mean else None,
+        include_timeline=timeline,
+        include_pending=include_pending,
+    )
+    if as_json:
+        return print_json(result)
+    experiment = client.get(name) if result.arms[0].metrics else None
+    return print_audit(result, experiment, is_early_look=include_pending)
+
+
+def _true_means(client: Client, name: str, texts: list[str]) -> dict[str, float]:
+    means = {}
+    for arm, text in pairs("--true-mean", texts, (a.name for a in client.get(name).arms)).items():
+        try:
+            means[arm] = float(text)
+        except ValueError:
+            raise InvalidField(f"--true-mean has {quote(text)}; use a number") from None
+    return means
+
+
+def conclude(client: Client, name: Name, winner: ArmName, as_json: AsJson = False) -> None:
+    """Give everyone the winner. It warns of whatever would hold that winner back."""
+    experiment = client.conclude(name, winner)
+    print_change(experiment, as_json, f"{name} is concluded: everyone gets {winner}.")
+    with suppress(BanditError):  # it is concluded, whether or not it can be audited
+        warnings = [each for each in client.audit(name).warnings if _bears_on(each, experiment)]
+        for warning in warnings:
+            note(describe_warning(warning), "yellow")
+        if warnings:
+            note(f"To undo the conclusion, run `banditd resume {name} --reopen`.", "yellow")
+
+
+def _bears_on(warning: AuditWarning, concluded: Experiment) -> bool:
+    """A guardrail's warning is about one arm, or else about any but the control."""
+    if warning.kind is not WarningKind.GUARDRAIL:
+        return warning.holds_winner_back
+    if warning.arm:
+        return warning.arm == concluded.winner
+    return concluded.winner != concluded.control
+
+
+@with_flags(CHANGEABLE, show_defaults=False)
+def update(
+    client: Client,
+    name: Name,
+    payload: Payloads = None,
+    etag: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ETAG", help="Fail if the experiment has changed since `show` gave this."
+        ),
+    ] = None,
+    as_json: AsJson = False,
+    **flags: Any,
+) -> None:
+    """Change the settings that are given, while the experiment runs."""
+    current = client.get(name)
+    payloads = pairs("--payload", payload, (arm.name for arm in current.arms)) if payload else None
+    settings = read_flags(CHANGEABLE, flags, current)
+    experiment = client.update(name, payloads=payloads, etag=etag, **settings)
+    (print_json if as_json else print_experiment)(experiment)
+    if payloads and any(payloads.get(arm.name, arm.payload) != arm.payload for arm in current.arms):
+        note(EDIT_WARNING, "yellow")
+
+
+def add_arm(
+    client: Client,
+    name: Name,
+    arm: ArmName,
+    payload: Annotated[str, typer.Option(help="Returned with the arm.")] = "",
+    prior: Annotated[
+        str | None,
+        typer.Option(metavar="pulls=N,mean=N", help="What is believed of it beforehand."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Add an arm, or bring a retired one back."""
+    added = Arm(arm, payload, prior=None if prior is None else read_prior(prior))
+    print_change(client.add_arm(name, added), as_json, f"{arm} is active in {name}.")
+
+
+def retire_arm(client: Client, name: Name, arm: ArmName, as_json: AsJson = False) -> None:
+    """Stop serving an arm. Its history stays."""
+    print_change(client.retire_arm(name, arm), as_json, f"{arm} is retired from {name}.")
+
+
+def pause(client: Client, name: Name, as_json: AsJson = False) -> None:
+    """Give everyone the control: the kill switch."""
+    experiment = client.pause(name)
+    print_change(experiment, as_json, f"{name} is paused: everyone gets {experiment.control}.")
+
+
+def resume(
+    client: Client,
+    name: Name,
+    reopen: Annotated[bool, typer.Option("--reopen", help="Undo a conclusion.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Undo a pause."""
+    experiment = client.resume(name, reopen=reopen)
+    print_change(experiment, as_json, f"{name} is {state_of(experiment)}.")
+
+
+def delete(
+    client: Client,
+    name: Name,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask, even on a terminal.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Remove an experiment and all that it has learnt."""
+    if sys.stdin.isatty() and not yes:
+        typer.confirm(f"Delete {printable(name)} for good?", abort=True, err=True)
+    client.delete(name)
+    return print_json({"deleted": name}) if as_json else say(f"{name} is deleted.")
