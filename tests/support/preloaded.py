@@ -9,7 +9,7 @@ os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # as the entry point does
 for module in (
     "banditd_service.cli.main",
     "banditd_service.cli.hosting",
-    "banditd_service.cli.commands.verify.replaying",
+    "banditd_service.cli.definitions",
     "fakeredis.aioredis",
     "uvloop",
 ):
