@@ -20,7 +20,9 @@ M = TypeVar("M", bound=Message)
 class Method(NamedTuple):
     name: str
     request_type: type[Message]
+    response_type: type[Message]
     # Takes a request, or a stream of them, and gives an awaitable response, or a stream of them.
+    # A response is a message, or its bytes.
     handler: Callable[[Any], Any]
     descriptor: MethodDescriptor
 
@@ -35,7 +37,12 @@ def methods(service: Service) -> Iterator[tuple[str, list[Method]]]:
 
 def _method(descriptor: MethodDescriptor, handlers: object) -> Method:
     handler = getattr(handlers, re.sub(r"\B([A-Z])", r"_\1", descriptor.name).lower())
-    return Method(descriptor.name, GetMessageClass(descriptor.input_type), handler, descriptor)
+    types = GetMessageClass(descriptor.input_type), GetMessageClass(descriptor.output_type)
+    return Method(descriptor.name, *types, handler, descriptor)
+
+
+def serialize(response: Message | bytes) -> bytes:
+    return response if isinstance(response, bytes) else response.SerializeToString()
 
 
 def parse(request_type: type[M], data: bytes) -> M:

@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 from banditd_service.app.gate import Gate
 from banditd_service.domain.errors import BanditError
 from banditd_service.rpc.messages.errors import write_status
-from banditd_service.rpc.methods import Method, parse
+from banditd_service.rpc.methods import Method, parse, serialize
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -37,7 +37,7 @@ class Binding:
     """Wraps the handler itself, because a grpc.aio interceptor would add a third to its cost."""
 
     def __init__(self, method: Method, gate: Gate) -> None:
-        self._name, self._request_type, self._handler, self._descriptor = method
+        self._name, self._request_type, _, self._handler, self._descriptor = method
         self._gate = gate
 
     def handler(self) -> Any:
@@ -53,7 +53,7 @@ class Binding:
         except BanditError as error:
             await refuse(context, error)
             return b""
-        return response.SerializeToString()
+        return serialize(response)
 
     async def _stream(self, _: object, context: Context) -> None:
         caller = GrpcCaller(context)
@@ -70,7 +70,7 @@ class Binding:
             responses = self._serve(await self._gate.intake.read_request(caller))
         try:
             async for response in responses:
-                await context.write(response.SerializeToString())
+                await context.write(serialize(response))
         except grpc.aio.BaseError:  # the caller has gone
             raise asyncio.CancelledError from None
 

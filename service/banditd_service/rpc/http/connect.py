@@ -13,7 +13,7 @@ from banditd_service.domain.errors import BanditError, Unsupported, quote
 from banditd_service.rpc.http.entrance import Entrance, media_type
 from banditd_service.rpc.http.json_bodies import JSON, read_message, write_message
 from banditd_service.rpc.messages.errors import error_info, status_message
-from banditd_service.rpc.methods import Method, methods, parse
+from banditd_service.rpc.methods import Method, methods, parse, serialize
 
 _PROTO = "application/proto"
 _STATUSES = {
@@ -50,10 +50,12 @@ async def _answer(method: Method, request: web.Request, body: bytes) -> web.Resp
     kind = media_type(request)
     if kind == JSON:
         response = await method.handler(await read_message(method.request_type, body))
-        return web.Response(body=await write_message(response), content_type=JSON)
+        return web.Response(
+            body=await write_message(method.response_type, response), content_type=JSON
+        )
     if kind == _PROTO:
         response = await method.handler(parse(method.request_type, body))
-        return web.Response(body=response.SerializeToString(), content_type=_PROTO)
+        return web.Response(body=serialize(response), content_type=_PROTO)
     raise _UnknownContentType(f"content-type is {quote(kind)}; use {JSON} or {_PROTO}")
 
 

@@ -1,28 +1,40 @@
-"""JSON to and from messages, in slices where it is long: protobuf converts it in plain Python."""
+"""JSON to and from messages.
+
+protobuf converts JSON in plain Python, which would take a quarter of a selection's time and most of
+a batch's. So what is usual is converted here, with the same results, and the rest is left to it.
+"""
 
 import json
 import re
-from collections.abc import Callable, Iterator
-from functools import cache, partial
-from typing import Any, TypeVar
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
 
+from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.json_format import MessageToDict, ParseDict
 from google.protobuf.message import Message
 
+from banditd.v1 import banditd_pb2 as pb
 from banditd_service import heavy
 from banditd_service.domain import limits
 from banditd_service.domain.errors import InvalidField, RequestTooLarge, quote
-from banditd_service.rpc.http import flat_json
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
 
 JSON = "application/json"
 
-_SHORT_BYTES = 16_000  # which are converted within a few milliseconds
+# Each is converted within about 10 ms, by protobuf and here. Anything longer is heavy work.
+_SHORT_BYTES, _SHORT_BATCH_BYTES = 16_000, 256_000
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
+_TRAFFIC_RESPONSES = {
+    pb.SelectArmResponse,
+    pb.ReportRewardResponse,
+    pb.CancelDecisionResponse,
+    pb.BatchResponse,
+}
 
-_convert = partial(MessageToDict, always_print_fields_with_no_presence=True)
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
@@ -30,52 +42,59 @@ async def read_json(data: bytes, convert: Callable[[dict[str, Any]], T]) -> T:
     """What `convert` makes of the object in a body."""
     if len(data) <= _SHORT_BYTES:
         return convert(_load(data))
-    return await heavy.run(lambda: convert(_load(data)))
+    return await heavy.run(_convert_body, data, convert)
 
 
-async def read_message(request_type: type[M], data: bytes) -> M:
-    def convert(values: dict[str, Any]) -> M:
-        is_flat = request_type in flat_json.REQUESTS and len(data) <= _SHORT_BYTES
-        if is_flat and (request := flat_json.read(request_type, values)) is not None:
+def _convert_body(data: bytes, convert: Callable[[dict[str, Any]], T]) -> T:
+    return convert(_load(data))
+
+
+async def read_message(kind: type[M], data: bytes) -> M:
+    is_short = len(data) <= _SHORT_BYTES
+    if is_short or (kind is pb.BatchRequest and len(data) <= _SHORT_BATCH_BYTES):
+        request = _read(kind, data, only_if_usual=not is_short)
+        if request is not None:
             return request
-        try:
-            _check_types(values, request_type.DESCRIPTOR)
-            return ParseDict(values, request_type())
-        except Exception as error:  # it has a ParseError, but lets others through
-            problem = " ".join(str(error).split())
-            raise InvalidField(f"the request is no {request_type.__name__}: {problem}") from None
-
-    return await read_json(data, convert)
+    return kind.FromString(await heavy.run(_to_binary, kind.__name__, data))
 
 
-async def write_message(message: Message) -> bytes:
-    """It may take the message apart."""
-    if type(message) in flat_json.RESPONSES:
-        return _encode(flat_json.write(message)).encode()
-    if message.ByteSize() <= _SHORT_BYTES:
-        return _dump(message)
-    return await heavy.run(_dump, message)
+async def write_message(kind: type[Message], message: Message | bytes) -> bytes:
+    """Fields at their defaults are written too, so that a plain `fetch` need not know them."""
+    if kind in _TRAFFIC_RESPONSES:
+        return _encode(_plain_values(message)).encode()
+    data = message if isinstance(message, bytes) else message.SerializeToString()
+    if len(data) <= _SHORT_BYTES:
+        return _from_binary(kind.__name__, data)
+    return await heavy.run(_from_binary, kind.__name__, data)
 
 
-class _Object(dict[str, Any]):
-    """Whoever makes or walks many of these gives way between them."""
-
-    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
-        super().__init__(pairs)
-        if len(self) < len(pairs):
-            raise ValueError("an object has the same key twice")
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(super().__iter__())
+def _to_binary(type_name: str, data: bytes) -> bytes:
+    request: Message | None = _read(getattr(pb, type_name), data)
+    assert request is not None
+    return request.SerializeToString()
 
 
-_decode = json.JSONDecoder(object_pairs_hook=_Object).decode
+def _from_binary(type_name: str, data: bytes) -> bytes:
+    message = getattr(pb, type_name).FromString(data)
+    return _encode(MessageToDict(message, always_print_fields_with_no_presence=True)).encode()
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(values := dict(pairs)) < len(pairs):
+        raise ValueError("an object has the same key twice")
+    return values
+
+
+_decode = json.JSONDecoder(object_pairs_hook=_without_repeats).decode
 
 
 def _load(data: bytes) -> dict[str, Any]:
-    _check_count(data)
+    most = limits.MAX_JSON_VALUES
+    # Counted before parsing, which cannot be stopped. A value and its key are two strings at most.
+    if len(data) > most and _marks(data) > most and _marks(_STRING.sub(b"", data, 2 * most)) > most:
+        raise RequestTooLarge(f"the request has over {most:,} JSON values; send less at once")
     try:
-        loaded = _decode(text := data.decode("utf-8-sig") or "{}")
+        loaded = _decode(text := data.decode().removeprefix("\ufeff") or "{}")
     except (ValueError, RecursionError) as error:
         raise InvalidField(f"the request is not valid JSON: {error}") from None
     if not isinstance(loaded, dict):
@@ -83,62 +102,108 @@ def _load(data: bytes) -> dict[str, Any]:
     return loaded
 
 
-def _check_count(data: bytes) -> None:
-    """Before parsing, which cannot be stopped. Outside strings, a mark precedes each value."""
-    most = limits.MAX_JSON_VALUES
-    # A value and its key are two strings at most.
-    if _marks(data) > most and _marks(_STRING.sub(b"", data, count=2 * most)) > most:
-        raise RequestTooLarge(f"the request has over {most:,} JSON values; send less at once")
-
-
 def _marks(data: bytes) -> int:
+    """Outside strings, one of these precedes each value."""
     return sum(map(data.count, b",[{"))
 
 
-def _check_types(values: dict[str, Any], descriptor: Any) -> None:
-    """protobuf would read `[]` as a message, 2.9 as an enum and, for now, true as a number."""
-    fields, seen = _json_types(descriptor), set()
-    for key in values:
-        if key not in fields or (given := values[key]) is None:
+def _read(kind: type[M], data: bytes, *, only_if_usual: bool = False) -> M | None:
+    values = _load(data)
+    try:
+        if (fields := _usual_fields(values, kind.DESCRIPTOR)) is not None:
+            with suppress(TypeError, ValueError, OverflowError):  # ParseDict names the field
+                return kind(**fields)
+        return None if only_if_usual else ParseDict(values, kind())
+    except Exception as error:  # protobuf has a ParseError, but lets others through
+        problem = " ".join(str(error).split())
+        raise InvalidField(f"the request is no {kind.__name__}: {problem}") from None
+
+
+class _Field(NamedTuple):
+    name: str
+    oneof: str  # its own name, if it is in none
+    is_list: bool
+    nested: Any  # the descriptor, if it is one of the API's own messages
+    usual: tuple[type, ...]  # the types of value that a message's constructor takes as they are
+    allowed: tuple[type, ...] | None  # only where protobuf is too lax
+    wanted: str
+
+
+def _usual_fields(values: dict[str, Any], descriptor: Any) -> dict[str, Any] | None:
+    """The arguments of the message's constructor, or None if protobuf must read or explain it.
+
+    It refuses what protobuf would misread: `[]` as a message, 2.9 as an enum, true as a number.
+    """
+    known, fields, oneofs, is_usual = _fields_of(descriptor), {}, set(), True
+    for key, given in values.items():
+        if (field := known.get(key)) is None or given is None:
+            is_usual = False
             continue
-        field, types, wanted = fields[key]
-        if field in seen:
-            raise ValueError(f"{field.name} is given twice")
-        seen.add(field)
-        for value in given if field.is_repeated and type(given) is list else (given,):
-            if type(value) not in types:
+        name, oneof, is_list, nested, usual, allowed, wanted = field
+        if name in fields:
+            raise ValueError(f"{name} is given twice")
+        fields[name] = given
+        if oneof in oneofs or (type(given) is list) is not is_list:
+            is_usual = False
+        oneofs.add(oneof)
+        each = given if is_list and type(given) is list else (given,)
+        for value in each:
+            if allowed and type(value) not in allowed:
                 raise ValueError(f"{key} is {quote(json.dumps(value))}; use {wanted}")
-            if type(value) is _Object:
-                _check_types(value, field.message_type)
+            is_usual &= type(value) in usual
+        if nested:
+            messages = [_usual_fields(value, nested) for value in each]
+            fields[name] = messages if is_list else messages[0]
+            is_usual &= None not in messages
+    return fields if is_usual else None
 
 
 @cache
-def _json_types(descriptor: Any) -> dict[str, tuple[Any, tuple[type, ...], str]]:
-    """By both of a field's names. Only for the fields that protobuf is lax with."""
-    found: dict[str, tuple[Any, tuple[type, ...], str]] = {}
+def _fields_of(descriptor: Any) -> dict[str, _Field]:
+    """By both of a field's names."""
+    found: dict[str, _Field] = {}
     for field in descriptor.fields:
-        kind, names = field.message_type, (field.name, field.json_name)
-        if kind and kind.file is descriptor.file and not kind.GetOptions().map_entry:
-            found |= dict.fromkeys(names, (field, (_Object,), "an object"))
+        kind, nested = field.message_type, None
+        is_map = bool(kind and kind.GetOptions().map_entry)
+        rule: tuple[tuple[type, ...], tuple[type, ...] | None, str] = (), None, ""
+        if is_map and kind.fields_by_name["value"].type == field.TYPE_STRING:
+            rule = (dict,), None, ""
+        elif kind and kind.file is descriptor.file and not is_map:
+            rule, nested = ((dict,), (dict,), "an object"), kind
         elif field.enum_type:
-            found |= dict.fromkeys(names, (field, (str, int), "the name of one of its values"))
+            rule = (), (str, int), "the name of one of its values"
         elif field.type == field.TYPE_DOUBLE:
-            found |= dict.fromkeys(names, (field, (float, int, str), "a number"))
+            rule = (float, int), (float, int, str), "a number"
+        elif field.type == field.TYPE_STRING:
+            rule = (str,), None, ""
+        oneof, is_list = (field.containing_oneof or field).name, field.is_repeated and not is_map
+        names = field.name, field.json_name
+        found |= dict.fromkeys(names, _Field(field.name, oneof, is_list, nested, *rule))
     return found
 
 
-def _dump(message: Message) -> bytes:
-    return _encode(_as_json(message)).encode()
+def _plain_values(response: Any) -> dict[str, Any]:
+    return {
+        key: convert(getattr(response, name))
+        for name, key, is_optional, convert in _writers(response.DESCRIPTOR)
+        if not is_optional or response.HasField(name)
+    }
 
 
-def _as_json(message: Message) -> Any:
-    """Fields at their defaults are written too, so that a plain `fetch` need not know them."""
-    if message.ByteSize() <= _SHORT_BYTES:
-        return _convert(message)
-    parts = {}
-    for field, value in message.ListFields():
-        if (kind := field.message_type) and not kind.GetOptions().map_entry:
-            many = field.is_repeated
-            parts[field.json_name] = [*map(_as_json, value)] if many else _as_json(value)
-            message.ClearField(field.name)
-    return _convert(message) | parts
+@cache
+def _writers(descriptor: Any) -> list[tuple[str, str, bool, Callable[[Any], Any]]]:
+    scalars: dict[int, Callable[[Any], Any]] = {
+        FieldDescriptor.TYPE_DOUBLE: float,
+        FieldDescriptor.TYPE_BOOL: bool,
+        FieldDescriptor.TYPE_INT32: int,
+    }
+
+    def converter(field: Any) -> Callable[[Any], Any]:
+        if field.is_repeated:
+            return lambda messages: list(map(_plain_values, messages))
+        if field.enum_type:
+            return {value.number: value.name for value in field.enum_type.values}.__getitem__
+        return _plain_values if field.message_type else scalars.get(field.type, str)
+
+    fields = descriptor.fields
+    return [(each.name, each.json_name, each.has_presence, converter(each)) for each in fields]
