@@ -9,8 +9,9 @@ from contextlib import suppress
 
 from banditd_service.domain.errors import BanditError, CannotStart
 from banditd_service.store.lua import script
+from banditd_service.store.redis.connection import Address
 from banditd_service.store.redis.topology import Slots
-from banditd_service.store.redis.url import Address, Layout
+from banditd_service.store.redis.url import Layout
 from banditd_service.store.scripts import Scripts, redis_failures
 
 # Redis's and Valkey's words for a command that is gone, or that an ACL forbids.

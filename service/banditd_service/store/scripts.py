@@ -15,8 +15,8 @@ from banditd_service.store.damage import damaged, log_once_a_minute, too_new
 from banditd_service.store.keys import KeySpace
 from banditd_service.store.lua import script
 from banditd_service.store.redis.clock import Clock
+from banditd_service.store.redis.connection import Address, describe
 from banditd_service.store.redis.router import Keys, Router, Script
-from banditd_service.store.redis.url import Address, describe
 
 _LOADING_POLL_SECONDS = 0.1
 _FULL = "Redis is full; raise its maxmemory, or delete an experiment"

@@ -1,65 +1,234 @@
 """One connection to one Redis server, shared by all callers.
 
-Commands that arrive while others are in flight go out together as the next pipeline. That saves
-system calls and fsyncs, and lets one WAIT cover many writes.
+redis-py's connections would add a tenth to a lone call's time, and send a command again when its
+reply is lost, which a script must not be. So this speaks through hiredis alone.
 """
 
 import asyncio
+import math
+import ssl
 import time
 from collections import deque
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import hiredis
-from redis.asyncio.connection import AbstractConnection
+from redis import exceptions
 from redis.exceptions import ConnectionError as RedisConnectionError
 from redis.exceptions import MasterDownError, ReadOnlyError, RedisError, ResponseError
 
+Address = tuple[str, int]  # a Unix socket has its path, and port 0
 Command = tuple[str | bytes | int, ...]
-_Request = tuple[tuple[Command, ...], bytes | None]  # commands, and a barrier
+# Gets a reply or a RedisError for each command, or one error if the link has failed.
+OnReplies = Callable[[list[Any] | RedisError], None]
 
 _TIMEOUT_SECONDS = 3.0
 _WAIT_MS = 1000
 _LONGEST_PIPELINE = 64
 _REDIAL_SECONDS = 0.25  # at most this often
+_ERRORS: dict[str, type[RedisError]] = {
+    "ERR": ResponseError,
+    "NOSCRIPT": exceptions.NoScriptError,
+    "MOVED": exceptions.MovedError,
+    "ASK": exceptions.AskError,
+    "TRYAGAIN": exceptions.TryAgainError,
+    "OOM": exceptions.OutOfMemoryError,
+    "READONLY": ReadOnlyError,
+    "MASTERDOWN": MasterDownError,
+    "NOPERM": exceptions.NoPermissionError,
+    "LOADING": exceptions.BusyLoadingError,
+    **dict.fromkeys(("NOAUTH", "WRONGPASS"), exceptions.AuthenticationError),
+}
+
+
+def describe(address: Address) -> str:
+    host, port = address
+    return f"{host}:{port}" if port else host
+
+
+class Link(Protocol):
+    """An open way to a server, which carries one pipeline at a time."""
+
+    def is_closing(self) -> bool: ...
+
+    def exchange(self, commands: Sequence[Command], on_replies: OnReplies) -> None: ...
+
+    def close(self) -> None:
+        """Any pipeline in flight gets no call of its `on_replies`."""
+
+
+Dial = Callable[[], Awaitable[Link]]
+
+
+@dataclass(frozen=True, slots=True)
+class Dialler:
+    """How to reach and log in to the servers of one deployment."""
+
+    username: str = ""
+    password: str = field(default="", repr=False)
+    db: int = 0
+    tls: Callable[[], ssl.SSLContext] | None = None  # read for each link, as certificates change
+    certified_name: str = ""  # if not the host that is dialled
+
+    def __call__(self, address: Address) -> Dial:
+        return partial(self._dial, *address)
+
+    async def _dial(self, host: str, port: int) -> Link:
+        loop, link = asyncio.get_running_loop(), _Socket()
+        try:
+            if not port:
+                await loop.create_unix_connection(lambda: link, host)
+            elif self.tls:
+                context, name = await asyncio.to_thread(self.tls), self.certified_name or host
+                await loop.create_connection(
+                    lambda: link, host, port, ssl=context, server_hostname=name
+                )
+            else:
+                await loop.create_connection(lambda: link, host, port)
+        except (OSError, ValueError) as error:
+            cause = str(error) or "it hung up"
+            raise RedisConnectionError(f"cannot reach {describe((host, port))}: {cause}") from None
+        try:
+            await self._log_in(link)
+        except BaseException:
+            link.close()
+            raise
+        return link
+
+    async def _log_in(self, link: Link) -> None:
+        commands: list[Command] = [("SELECT", self.db)] if self.db else []
+        if self.username or self.password:
+            commands.insert(0, ("AUTH", *filter(None, [self.username]), self.password))
+        if commands:
+            done = asyncio.Future[list[Any]]()
+            link.exchange(commands, partial(_settle, done))
+            for reply in await done:
+                if isinstance(reply, RedisError):
+                    raise RedisConnectionError(str(reply))
+
+
+class _Socket(asyncio.Protocol):
+    _transport: asyncio.Transport
+
+    def __init__(self) -> None:
+        # Without "replace", one key's rubbish would fail every call in its pipeline.
+        self._reader = hiredis.Reader(replyError=_read_error, encoding="utf-8", errors="replace")
+        self._replies: list[Any] = []
+        self._expected = 0
+        self._on_replies: OnReplies | None = None
+
+    def is_closing(self) -> bool:
+        return self._transport.is_closing()
+
+    def exchange(self, commands: Sequence[Command], on_replies: OnReplies) -> None:
+        if self.is_closing():
+            return on_replies(RedisConnectionError("Connection closed by server"))
+        self._replies, self._expected, self._on_replies = [], len(commands), on_replies
+        packed = b"".join(map(hiredis.pack_command, commands))  # type: ignore[arg-type]
+        return self._transport.write(packed)
+
+    def close(self) -> None:
+        self._on_replies = None
+        self._transport.abort()
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport = transport
+
+    def data_received(self, data: bytes) -> None:
+        self._reader.feed(data)
+        try:
+            while (reply := self._reader.gets()) is not False:
+                self._replies.append(reply)
+        except hiredis.ProtocolError as error:
+            self._transport.abort()
+            return self._finish(RedisConnectionError(f"it does not speak as Redis does: {error}"))
+        if len(self._replies) > self._expected:  # such as the reason for which it will hang up
+            self._transport.abort()
+        if len(self._replies) >= self._expected:
+            self._finish(self._replies)
+        return None
+
+    def connection_lost(self, error: Exception | None) -> None:
+        last = self._replies[-1] if self._replies else None
+        cause = last if isinstance(last, RedisError) else error or "Connection closed by server"
+        self._finish(RedisConnectionError(str(cause)))
+
+    def _finish(self, outcome: list[Any] | RedisError) -> None:
+        on_replies, self._on_replies = self._on_replies, None
+        self._replies, self._expected = [], 0
+        if on_replies:
+            on_replies(outcome)
+
+
+def _read_error(text: str) -> RedisError:
+    code, _, rest = text.partition(" ")
+    return _ERRORS[code](rest) if code in _ERRORS else ResponseError(text)
+
+
+class MemoryLink:
+    """To fakeredis, which runs each command in this thread."""
+
+    def __init__(self) -> None:
+        from fakeredis import FakeRedisConnection, FakeServer
+
+        options: dict[str, Any] = {"decode_responses": True, "protocol": 2, "driver_info": None}
+        self._connection = FakeRedisConnection(server=FakeServer(version=(7, 0)), **options)
+
+    def is_closing(self) -> bool:
+        return False
+
+    def exchange(self, commands: Sequence[Command], on_replies: OnReplies) -> None:
+        asyncio.get_running_loop().call_soon(on_replies, list(map(self._run, commands)))
+
+    def close(self) -> None:
+        """There is nothing to hang up."""
+
+    def _run(self, command: Command) -> Any:
+        self._connection.send_command(*command)  # type: ignore[no-untyped-call]
+        try:
+            return self._connection.read_response()
+        except ResponseError as error:
+            return error
 
 
 class Unconfirmed(RedisError):
     """A command ran, but too few replicas said in time that they have its writes."""
 
 
-class SharedConnection:
-    def __init__(self, connection: AbstractConnection, wait_replicas: int = 0) -> None:
-        self._connection = connection
-        self._wait_replicas = wait_replicas
-        self._queue: deque[tuple[_Request, asyncio.Future[Any]]] = deque()
-        self._busy = False
-        self._pump: asyncio.Task[None] | None = None
-        self._must_redial = False
-        self._next_redial = 0.0
+class _Request(NamedTuple):
+    commands: tuple[Command, ...]
+    barrier: bytes | None
+    reply: asyncio.Future[Any]
 
-    async def send(self, *commands: Command, barrier: bytes | None = None) -> Any:
+
+class SharedConnection:
+    """Commands that come while a pipeline is in flight go out together as the next one. That saves
+    system calls and fsyncs, and lets one WAIT cover many writes."""
+
+    def __init__(self, dial: Dial, wait_replicas: int = 0) -> None:
+        self._dial = dial
+        self._wait_replicas = wait_replicas
+        self._loop = asyncio.get_running_loop()
+        self._link: Link | None = None
+        self._dialling: asyncio.Task[None] | None = None
+        self._waiting: deque[_Request] = deque()
+        self._sent: list[_Request] = []
+        self._timeout: asyncio.TimerHandle | None = None  # while dialling, or awaiting replies
+        self._must_redial, self._redialled = False, -math.inf
+
+    def send(self, *commands: Command, barrier: bytes | None = None) -> Awaitable[Any]:
         """Sends commands back to back, once, and gives the reply to the last.
 
         With `barrier`, a key on this server that may be written for an instant, the reply waits
         for the replicas. WAIT covers only this connection's writes, but a retry that writes
         nothing must not confirm what an earlier try wrote; hence a write of our own before it.
         """
-        if self._busy or not self._connection.is_connected:
-            queued = asyncio.get_running_loop().create_future()
-            self._queue.append(((commands, barrier), queued))
-            self._start_pump()
-            reply = await queued
-        else:
-            # Cancelling closes the connection, so a caller may use it directly only when alone.
-            self._busy = True
-            try:
-                (reply,) = await self._round_trip([(commands, barrier)])
-            finally:
-                self._busy = False
-                self._start_pump()
-        if isinstance(reply, Exception):
-            raise reply
-        return reply
+        self._waiting.append(request := _Request(commands, barrier, self._loop.create_future()))
+        if not self._timeout:
+            self._send_waiting()
+        return request.reply
 
     async def info(self) -> dict[str, str]:
         lines = (await self.send(("INFO",))).splitlines()
@@ -67,86 +236,80 @@ class SharedConnection:
 
     def redial(self) -> None:
         """The next pipeline goes to wherever the address leads by then. Nothing is sent again."""
-        if (now := time.monotonic()) >= self._next_redial:
-            self._must_redial, self._next_redial = True, now + _REDIAL_SECONDS
+        if (now := time.monotonic()) >= self._redialled + _REDIAL_SECONDS:
+            self._must_redial, self._redialled = True, now
 
     async def close(self) -> None:
-        if self._pump:
-            self._pump.cancel()
-        await self._connection.disconnect(nowait=True)
+        self._fail(RedisConnectionError("the connection was closed"))
 
-    def _start_pump(self) -> None:
-        if self._queue and not self._busy:
-            self._busy = True
-            self._pump = asyncio.create_task(self._drain())
-
-    async def _drain(self) -> None:
-        while queue := self._queue:
-            taken = [queue.popleft() for _ in range(min(len(queue), _LONGEST_PIPELINE))]
-            if waiting := [(request, future) for request, future in taken if not future.done()]:
-                replies = await self._round_trip([request for request, _ in waiting])
-                for (_, future), reply in zip(waiting, replies, strict=True):
-                    _answer(future, reply)
-        self._busy = False
-
-    async def _round_trip(self, requests: list[_Request]) -> list[Any]:
-        """A reply for each request. A failure is an exception in a reply's place."""
-        try:
-            async with asyncio.timeout(_TIMEOUT_SECONDS):
-                return await self._pipeline(requests)
-        except Exception as error:
-            await self._connection.disconnect(nowait=True)
-            reason = str(error) or f"no reply within {_TIMEOUT_SECONDS:g} s"
-        while self._queue:  # they would only wait as long again
-            _answer(self._queue.popleft()[1], RedisConnectionError(reason))
-        return [RedisConnectionError(reason) for _ in requests]
-
-    async def _pipeline(self, requests: list[_Request]) -> list[Any]:
-        connection, commands, barrier = self._connection, list[Command](), None
-        for its_commands, its_barrier in requests:
-            commands += its_commands
-            barrier = its_barrier or barrier
-        if barrier:
+    def _send_waiting(self) -> None:
+        if self._link and (self._must_redial or self._link.is_closing()):
+            self._link.close()
+            self._link = None
+        self._must_redial, self._sent, commands = False, [], list[Command]()
+        while self._link and self._waiting and len(self._sent) < _LONGEST_PIPELINE:
+            if not (request := self._waiting.popleft()).reply.done():  # or its caller has gone
+                self._sent.append(request)
+                commands += request.commands
+        if not (self._sent or self._waiting):
+            return
+        self._timeout = self._loop.call_later(_TIMEOUT_SECONDS, self._time_out)
+        if not self._link:
+            self._dialling = asyncio.create_task(self._connect())
+            return
+        if self._wait_replicas and (barrier := max(each.barrier or b"" for each in self._sent)):
             commands += [("SET", barrier, "", "PX", 1), ("WAIT", self._wait_replicas, _WAIT_MS)]
-        if self._must_redial or (connection.is_connected and await self._was_hung_up_on()):
-            self._must_redial = False
-            await connection.disconnect(nowait=True)
-        # redis-py's own packing checks each argument in Python, at five times the cost.
-        packed = b"".join(map(hiredis.pack_command, commands))  # type: ignore[arg-type]
-        await connection.send_packed_command(packed, check_health=False)
+        self._link.exchange(commands, self._hand_out)
 
-        replies = [await self._read(len(its_commands)) for its_commands, _ in requests]
-        if barrier and (problem := self._shortfall(await self._read(2))):
-            for index, (_, its_barrier) in enumerate(requests):
-                if its_barrier and not isinstance(replies[index], Exception):
-                    replies[index] = Unconfirmed(problem)
-        return replies
-
-    def _shortfall(self, confirmed: int | ResponseError) -> str:
-        if isinstance(confirmed, ResponseError):
-            return f"WAIT was refused: {confirmed}"
-        if confirmed < self._wait_replicas:
-            return f"fewer than {self._wait_replicas} replicas confirmed the write"
-        return ""
-
-    async def _was_hung_up_on(self) -> bool:
-        """While we were idle, that is: then nothing has been put at risk yet."""
+    async def _connect(self) -> None:
         try:
-            return await self._connection.can_read()
-        except RedisConnectionError:
-            return True
+            self._link = await self._dial()
+        except RedisError as error:
+            self._fail(error)
+        else:
+            self._hand_out([])
 
-    async def _read(self, count: int) -> Any:
-        for _ in range(count):
-            try:
-                reply = await self._connection.read_response()
-            except ResponseError as error:
-                reply = error
-                if isinstance(error, ReadOnlyError | MasterDownError):
-                    self.redial()  # a demoted primary keeps its clients
-        return reply
+    def _hand_out(self, replies: list[Any] | RedisError) -> None:
+        if isinstance(replies, RedisError):
+            return self._fail(replies)
+        place = -1
+        for request in self._sent:
+            reply = replies[place := place + len(request.commands)]
+            if isinstance(reply, ReadOnlyError | MasterDownError):
+                self.redial()  # a demoted primary keeps its clients
+            elif request.barrier and not isinstance(reply, RedisError):
+                reply = self._shortfall(replies[-1]) or reply
+            _settle(request.reply, reply)
+        self._stop_timeout()
+        return self._send_waiting()
+
+    def _shortfall(self, confirmed: int | RedisError) -> Unconfirmed | None:
+        if isinstance(confirmed, RedisError):
+            return Unconfirmed(f"WAIT was refused: {confirmed}")
+        if confirmed < self._wait_replicas:
+            return Unconfirmed(f"fewer than {self._wait_replicas} replicas confirmed the write")
+        return None
+
+    def _time_out(self) -> None:
+        self._fail(RedisConnectionError(f"no reply within {_TIMEOUT_SECONDS:g} s"))
+
+    def _fail(self, error: RedisError) -> None:
+        """Those that wait fail too, since they would only wait as long again."""
+        self._stop_timeout()
+        if self._dialling:
+            self._dialling.cancel()
+        if self._link:
+            self._link.close()
+        for request in (*self._sent, *self._waiting):
+            _settle(request.reply, RedisConnectionError(str(error)))
+        self._link, self._sent, self._waiting = None, [], deque()
+
+    def _stop_timeout(self) -> None:
+        if self._timeout:
+            self._timeout.cancel()
+        self._timeout = None
 
 
-def _answer(future: asyncio.Future[Any], reply: Any) -> None:
+def _settle(future: asyncio.Future[Any], outcome: Any) -> None:
     if not future.done():
-        future.set_result(reply)
+        (future.set_exception if isinstance(outcome, RedisError) else future.set_result)(outcome)

@@ -7,8 +7,8 @@ from typing import Generic, TypeVar
 from redis.exceptions import ConnectionError as RedisConnectionError
 from redis.exceptions import RedisError
 
-from banditd_service.store.redis.connection import SharedConnection
-from banditd_service.store.redis.url import Address, Connector
+from banditd_service.store.redis.connection import Address, SharedConnection
+from banditd_service.store.redis.url import Connector
 
 View = TypeVar("View")
 

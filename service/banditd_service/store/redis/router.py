@@ -10,9 +10,9 @@ from typing import Any
 from redis.crc import key_slot
 from redis.exceptions import AskError, MovedError, NoScriptError, RedisError, TryAgainError
 
-from banditd_service.store.redis.connection import Command, SharedConnection
+from banditd_service.store.redis.connection import Address, Command, SharedConnection
 from banditd_service.store.redis.topology import Slots, topology_of
-from banditd_service.store.redis.url import Address, RedisUrl
+from banditd_service.store.redis.url import RedisUrl
 
 _REFRESH_SECONDS = 0.5
 _MOST_TRIES = 40

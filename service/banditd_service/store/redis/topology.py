@@ -16,9 +16,9 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS
 from redis.exceptions import ConnectionError as RedisConnectionError
 from redis.exceptions import RedisError, ResponseError
 
-from banditd_service.store.redis.connection import SharedConnection
+from banditd_service.store.redis.connection import Address, SharedConnection, describe
 from banditd_service.store.redis.guides import Guides
-from banditd_service.store.redis.url import Address, Connector, Layout, RedisUrl, describe
+from banditd_service.store.redis.url import Connector, Layout, RedisUrl
 
 Slots = tuple[range, ...]
 InUse = Callable[[Address], SharedConnection]  # the connection that calls go by

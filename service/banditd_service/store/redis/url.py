@@ -5,23 +5,20 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
-from typing import Any
 from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
-from redis.asyncio.connection import (
-    AbstractConnection,
-    Connection,
-    SSLConnection,
-    UnixDomainSocketConnection,
-)
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
-
 from banditd_service.domain.errors import CannotStart
+from banditd_service.store.redis.connection import (
+    Address,
+    Dial,
+    Dialler,
+    Link,
+    MemoryLink,
+    describe,
+)
 
 MEMORY_URL = "memory://"
-Address = tuple[str, int]
-Connector = Callable[[Address], AbstractConnection]
+Connector = Callable[[Address], Dial]
 
 _TLS_OPTIONS = (
     *("ssl_ca_certs", "ssl_certfile", "ssl_keyfile"),
@@ -56,25 +53,6 @@ class RedisUrl:
     master_name: str = ""
 
 
-class _TlsConnection(SSLConnection):
-    """redis-py checks a certificate only against the address dialled, which may be a bare IP."""
-
-    def __init__(
-        self, *, ssl_server_hostname: str = "", ssl_exclude_verify_flags: str = "", **options: Any
-    ) -> None:
-        excluded = [ssl.VerifyFlags[ssl_exclude_verify_flags]] if ssl_exclude_verify_flags else None
-        super().__init__(ssl_exclude_verify_flags=excluded, **options)
-        self._certified_name = ssl_server_hostname or self.host
-
-    def _connection_arguments(self) -> Mapping[str, Any]:
-        return {**super()._connection_arguments(), "server_hostname": self._certified_name}
-
-
-def describe(address: Address) -> str:
-    host, port = address
-    return f"{host}:{port}" if port else host
-
-
 def parse_url(url: str) -> RedisUrl:
     try:
         parts = urlsplit(url)
@@ -86,11 +64,12 @@ def parse_url(url: str) -> RedisUrl:
 
 
 def _memory() -> RedisUrl:
-    from fakeredis import FakeServer
-    from fakeredis.aioredis import FakeAsyncRedisConnection
+    link = MemoryLink()
 
-    connection = partial(FakeAsyncRedisConnection, server=FakeServer(version=(7, 0)))
-    return RedisUrl(Layout.MEMORY, (("memory", 0),), MEMORY_URL, lambda _: connection(**_common()))
+    async def dial() -> Link:
+        return link
+
+    return RedisUrl(Layout.MEMORY, (("memory", 0),), MEMORY_URL, lambda _: dial)
 
 
 def _unix(parts: SplitResult) -> RedisUrl:
@@ -98,8 +77,7 @@ def _unix(parts: SplitResult) -> RedisUrl:
     if not path or parts.hostname:
         raise ValueError
     db = int(_options(parts, ("db",)).get("db", 0))
-    connection = partial(UnixDomainSocketConnection, path=path, db=db, **_login(parts))
-    return RedisUrl(Layout.SINGLE, ((path, 0),), path, lambda _: connection(**_common()))
+    return RedisUrl(Layout.SINGLE, ((path, 0),), path, Dialler(*_login(parts), db))
 
 
 def _tcp(parts: SplitResult) -> RedisUrl:
@@ -118,22 +96,29 @@ def _tcp(parts: SplitResult) -> RedisUrl:
         raise ValueError
     if options.get("ssl_exclude_verify_flags") not in (None, "VERIFY_X509_STRICT"):
         raise CannotStart("the Redis URL's ssl_exclude_verify_flags takes only VERIFY_X509_STRICT")
-
-    def connector(**login: Any) -> Connector:
-        kind = _TlsConnection if tls else Connection
-        login |= {name: options[name] for name in _TLS_OPTIONS if name in options}
-        return lambda address: kind(host=address[0], port=address[1], **login, **_common())
-
+    context = partial(_tls_context, options) if tls else None
+    dialler = partial(Dialler, tls=context, certified_name=options.get("ssl_server_hostname", ""))
     return RedisUrl(
         layout,
         seeds,
         label=",".join(map(describe, seeds)),
-        connect=connector(db=db, **_login(parts)),
-        connect_sentinel=connector(
-            username=options.get("sentinel_username"), password=options.get("sentinel_password")
+        connect=dialler(*_login(parts), db),
+        connect_sentinel=dialler(
+            options.get("sentinel_username", ""), options.get("sentinel_password", "")
         ),
         master_name=master_name,
     )
+
+
+def _tls_context(options: Mapping[str, str]) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    if "ssl_ca_certs" in options:
+        context.load_verify_locations(options["ssl_ca_certs"])
+    if "ssl_certfile" in options or "ssl_keyfile" in options:
+        context.load_cert_chain(options.get("ssl_certfile", ""), options.get("ssl_keyfile"), "")
+    if "ssl_exclude_verify_flags" in options:
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return context
 
 
 def _address(host: str, default_port: int) -> Address:
@@ -153,18 +138,5 @@ def _options(parts: SplitResult, known: tuple[str, ...]) -> dict[str, str]:
     return options
 
 
-def _login(parts: SplitResult) -> dict[str, Any]:
-    login = {"username": parts.username, "password": parts.password}
-    return {name: unquote(value) for name, value in login.items() if value}
-
-
-def _common() -> dict[str, Any]:
-    """A script whose reply is lost may have run, so nothing is re-sent. Timeouts are ours."""
-    return {
-        "retry": Retry(NoBackoff(), 0),
-        "socket_timeout": None,
-        "protocol": 2,
-        "driver_info": None,  # no CLIENT SETINFO, which an ACL for Redis 7.0 has no way to allow
-        "decode_responses": True,
-        "encoding_errors": "replace",  # or bytes of rubbish would fail every call in the pipeline
-    }
+def _login(parts: SplitResult) -> tuple[str, str]:
+    return unquote(parts.username or ""), unquote(parts.password or "")
