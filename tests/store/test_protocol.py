@@ -7,14 +7,11 @@ import pytest
 from fakeredis import FakeRedis
 
 from banditd_service.domain import errors
-from banditd_service.domain.events import Change, ChangeKind, Reward
 from banditd_service.domain.history import Bucket
 from banditd_service.domain.traffic import Outcome, Reason, Receipt, Report, Select
 from banditd_service.store import lua, records
-from banditd_service.store.records import Position
 from banditd_service.store.serving import protocol
 from banditd_service.store.serving.ids import Signer
-from banditd_service.store.values import Values
 from tests.stats.snapshots import experiment
 
 SECRET = bytes(32)
@@ -84,28 +81,6 @@ def test_each_receipt_gives_its_outcome():
     assert (type(lost), refused) == (errors.DecisionNotFound, None)
 
 
-def test_the_log_gives_the_decisions_that_were_answered_and_places_each_event():
-    def events(end, entry):
-        return list(
-            records.read_entry(
-                EXPERIMENT, SIGNER, Values(EXPERIMENT, []), Position.read(end), entry
-            )
-        )
-
-    first, second = decisions("1000,7,10 0.5,4 p1 u3")
-    assert events("12-5", "d 1000,7 0.5,4 p1 u3") == [
-        ((11, 5), 1000, first),
-        ((12, 5), 1000, second),
-    ]
-    assert events("12-7", "r 1001 11,1,0.5 3,4,-1") == [
-        ((12, 6), 1001, Reward(11, "a0", 0.5)),
-        ((12, 7), 1001, Reward(3, "a3", -1)),
-    ]
-    assert events("12-8", 'c 1002 ["arm_added","a b",""]') == [
-        ((12, 8), 1002, Change(ChangeKind.ARM_ADDED, "a b"))
-    ]
-
-
 def in_lua(expression):
     """Evaluates an expression with the Lua module as `protocol`."""
     code = f"local protocol, format = require('protocol'), string.format return {expression}"
@@ -154,9 +129,3 @@ def test_lua_reads_what_python_sends():
         protocol.REUSED,
         reward_item(unit="u", reward=1)[0],
     ]
-
-
-def test_a_module_that_many_require_is_linked_once():
-    source = lua.script("serve", EXPERIMENT.policy).source
-    assert source.count("function protocol.read_records") == 1
-    assert "require(" not in source

@@ -28,9 +28,13 @@ class Signer:
         def keyed(purpose: bytes) -> blake2b:
             return blake2b(key=secret, digest_size=_MAC_BYTES, person=purpose)
 
+        self._secret = secret
         self._ids, self._texts = keyed(b"decision"), keyed(b"text")
         # Tells this experiment from earlier ones of the same name, and reveals nothing.
         self.incarnation = keyed(b"incarnation").hexdigest()[:8]
+
+    def __reduce__(self) -> tuple[type["Signer"], tuple[bytes]]:
+        return Signer, (self._secret,)  # a hash in progress cannot be pickled
 
     def issue(self, decisions: Iterable[IdFields], *, with_values: bool = False) -> list[str]:
         """An id for each. Encoding them all at once halves the cost."""
