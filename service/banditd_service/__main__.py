@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import sys
 
 
@@ -11,6 +12,8 @@ def prepare_interpreter() -> None:
 
 
 def main() -> None:
+    if os.getpid() == 1:  # as in a container, where a signal that has no handler is dropped
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     prepare_interpreter()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:

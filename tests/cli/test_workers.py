@@ -14,7 +14,7 @@ import pytest
 from redis import Redis
 
 from banditd_service.app.config import Endpoint
-from banditd_service.cli.workers.ports import held
+from banditd_service.cli.workers import hold_port
 from banditd_service.domain.errors import CannotStart
 from tests.support.api import Api, refused
 from tests.support.http import fetch, scrape
@@ -31,7 +31,7 @@ def workers_of(server):
     found = []
     for child in psutil.Process(server.process.pid).children():
         with suppress(psutil.Error):
-            found += [child] * ("banditd_service.cli.workers" in child.cmdline())
+            found += [child] * ("--multiprocessing-fork" in child.cmdline())
     return found
 
 
@@ -177,6 +177,35 @@ def test_a_stuck_worker_does_not_hold_up_the_metrics_of_the_others(pair):
     assert f'{{code="OK",method="SelectArm"}} {before[SELECTS]}\n' in page
 
 
+def test_a_worker_that_hangs_is_replaced_and_no_count_falls(pair, name):
+    with one_api_for_each_worker(pair) as apis:
+        for api in apis.values():
+            api.create(name)
+            api.select(name)
+    before, (hung, survivor) = scrape(pair), apis
+    hung.suspend()
+    wait_for(lambda: f"(process {hung.pid}) hung" in pair.log, "the kill")
+    with one_api_for_each_worker(pair) as apis:
+        assert survivor in apis
+        assert has_ended(hung)
+    assert scrape(pair)[SELECTS] == before[SELECTS]
+
+
+def test_it_stops_though_a_worker_is_frozen():
+    with private_server("--drain-seconds", 0) as server:
+        workers_of(server)[0].suspend()
+        server.process.terminate()
+        assert server.process.wait(90) == 0
+
+
+def test_workers_import_nothing_from_the_current_folder(tmp_path, shared_redis, monkeypatch):
+    (tmp_path / "multiprocessing.py").write_text("raise RuntimeError")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("tests.support.server.BANDITD", [Path(sys.executable).with_name("banditd")])
+    with Server(shared_redis.url, "--workers", 2) as server:
+        assert len(workers_of(server)) == 2
+
+
 @pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.parametrize("flag", ["--listen", "--http"])
 def test_another_server_cannot_share_its_ports(pair, shared_redis, flag, workers):
@@ -188,9 +217,9 @@ def test_another_server_cannot_share_its_ports(pair, shared_redis, flag, workers
 
 def test_a_port_is_in_use_even_while_no_worker_listens():
     with (
-        held(Endpoint("127.0.0.1", 0), "--listen") as taken,
+        hold_port(Endpoint("127.0.0.1", 0), "--listen") as taken,
         pytest.raises(CannotStart, match="in use"),
-        held(taken, "--listen"),
+        hold_port(taken, "--listen"),
     ):
         pass
 

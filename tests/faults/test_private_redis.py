@@ -4,6 +4,8 @@ import json
 import os
 import re
 import shutil
+import signal
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -16,7 +18,7 @@ from tests.faults.rig import wait_for_health
 from tests.support.http import fetch
 from tests.support.ledger import Ledger
 from tests.support.redis_server import latest_aof, limit_files, need
-from tests.support.server import Server, refusal
+from tests.support.server import Server, banditd, refusal
 from tests.support.waiting import wait_for
 
 
@@ -72,6 +74,83 @@ def test_the_private_redis_ends_with_a_killed_service_and_loses_nothing(tmp_path
         assert has_ended(child)
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["stopped", "killed"])
+def test_a_frozen_redis_ends_with_the_service_and_loses_nothing(data, scratch, number):
+    with Server(None, "--data-dir", data, "--drain-seconds", 0, env={"TMPDIR": scratch}) as server:
+        decide(server, 3)
+        (frozen := redis_of(server)).suspend()
+        server.process.send_signal(number)
+        assert server.process.wait(60) == (0 if number is signal.SIGTERM else -number)
+        wait_for(lambda: has_ended(frozen) and not any(scratch.iterdir()), "Redis to end")
+        server.start()
+        assert rounds_of(server) == 3
+        server.stop()
+
+
+def redis_that(does, data):
+    """An environment in which redis-server is a script, and there is no other server."""
+    (folder := data.with_name("bin")).mkdir()
+    (folder / "rm").symlink_to(need("rm"))
+    (folder / "redis-server").write_text(f"#!/bin/sh\n{does}\n")
+    (folder / "redis-server").chmod(0o755)
+    return {"PATH": folder}
+
+
+def test_a_redis_that_hangs_as_it_stops_is_killed(data, scratch):
+    env = redis_that(f"trap '' TERM; {need('redis-server')} \"$@\"; exit", data)
+    with Server(None, "--data-dir", data, env=env | {"TMPDIR": scratch}) as server:
+        family = psutil.Process(server.process.pid).children(recursive=True)
+        assert server.stop() == 0
+    wait_for(lambda: all(map(has_ended, family)), "all to end")
+    assert list(scratch.iterdir()) == []
+
+
+def test_sigterm_ends_it_as_process_1_while_redis_loads(data):
+    """Where the machine gives no PID namespace, it runs as any other process."""
+    under = ["unshare", "--map-root-user", "--pid", "--kill-child"]
+    can = shutil.which("unshare") and not subprocess.run([*under, "true"], check=False).returncode
+    with Server(None, "--data-dir", data) as server:
+        decide(server, 300)
+        server.stop()
+    slowly = "--key-load-delay 1000000 --loading-process-events-interval-bytes 1024"
+    env = redis_that(f'exec {need("redis-server")} "$@" {slowly}', data)
+    server = Server(None, "--data-dir", data, env=env, under=[need("unshare"), *under[1:]] * can)
+    server.launch()
+    try:
+        wait_for(lambda: "DB loaded from base" in (data / "redis.log").read_text(), "the load")
+        launched = psutil.Process(server.process.pid)
+        (launched.children()[0] if can else launched).terminate()
+        assert server.process.wait(60) == (128 + signal.SIGTERM if can else -signal.SIGTERM)
+        assert server.log == ""
+    finally:
+        server.kill()
+
+
+def test_a_redis_that_cannot_start_is_quoted(data):
+    env = redis_that("echo; echo '7:M 02 Jan 2027 10:00:00.000 # Out of luck' >&2; exit 3", data)
+    for command in (["serve", "--data-dir", data], ["demo"]):
+        (line,) = banditd(*command, env=env, check=False).stderr.splitlines()
+        assert line.endswith("redis-server ended with status 3 after saying: Out of luck")
+
+
+def test_the_files_are_private_in_a_folder_that_is_not(data):
+    def open_to_others():
+        return [path for path in data.rglob("*") if path.stat().st_mode & 0o077]
+
+    data.mkdir()
+    data.chmod(0o755)
+    with Server(None, "--data-dir", data) as server:
+        decide(server, 3)
+        server.stop()
+        assert open_to_others() == []
+        for path in data.rglob("*"):  # as an earlier release left them
+            path.chmod(0o755 if path.is_dir() else 0o644)
+        server.start()
+        assert rounds_of(server) == 3
+        server.stop()
+    assert open_to_others() == []
+
+
 def test_a_full_disk_fails_health_is_named_once_and_loses_nothing(data):
     with Server(None, "--data-dir", data) as server:
         with Ledger([server], "shop") as ledger:
@@ -86,7 +165,7 @@ def test_a_full_disk_fails_health_is_named_once_and_loses_nothing(data):
                 return (data / "redis.log").read_text().count("DB loaded from append") >= 2
 
             wait_for(has_started_twice_more)
-            assert server.log.count("the disk is full") == 1
+            assert server.log.count("AOF write error") == server.log.count("is down") == 1
             limit_files(server.process.pid)
             wait_for_health(server, 200)
             ledger.wait_for_traffic()

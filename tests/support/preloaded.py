@@ -10,6 +10,7 @@ for module in (
     "banditd_service.cli.main",
     "banditd_service.cli.hosting",
     "banditd_service.cli.definitions",
+    "banditd_service.stats.policies",
     "fakeredis.aioredis",
     "uvloop",
 ):

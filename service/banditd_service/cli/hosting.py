@@ -1,7 +1,8 @@
-"""Running the service in this process: as a replica, or to throw away after a demo."""
+"""Running the service in this process, as a replica or for a demo: its start, log and stop."""
 
 import asyncio
 import gc
+import json
 import logging
 import os
 import signal
@@ -10,6 +11,7 @@ import tempfile
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +22,7 @@ from banditd_service.app.access import Access
 from banditd_service.app.config import Config, Endpoint
 from banditd_service.app.metrics import Metrics
 from banditd_service.app.service import Service, open_service
+from banditd_service.cli.output import printable
 from banditd_service.domain.errors import CannotStart
 from banditd_service.rpc.grpc.server import grpc_server
 from banditd_service.rpc.http.connect import connect_routes, unknown_method_route
@@ -86,11 +89,8 @@ async def throwaway_service(seed: int) -> AsyncIterator[tuple[Hosted, str]]:
 
 
 async def run_replica(config: Config) -> None:
-    """Serves until a signal, and then drains."""
     async with host(config, prepare(config)) as hosted:
-        signals = watch_signals()
-        tune_interpreter()
-        await drain(hosted.service, config, await until_signal(hosted.config, signals))
+        await serve_until_signal(hosted)
 
 
 def prepare(config: Config) -> Access:
@@ -107,29 +107,68 @@ def prepare(config: Config) -> Access:
     return access
 
 
-async def until_signal(config: Config, signals: asyncio.Queue[signal.Signals]) -> signal.Signals:
-    """Logs the start and the end of service."""
-    workers = f" with {config.workers} workers" if config.workers > 1 else ""
-    dashboard = f", dashboard on {_dashboard(config)}" if config.http else ""
-    log.info("serving gRPC on %s%s%s", config.listen, workers, dashboard)
-    received = await signals.get()
-    log.info("stopping on %s", received.name)
-    return received
-
-
-async def drain(service: Service, config: Config, received: signal.Signals) -> None:
-    service.health.stop()
+async def serve_until_signal(hosted: Hosted) -> None:
+    """And then for as long as a load balancer needs to notice."""
+    sys.setswitchinterval(0.001)  # how long the event loop waits for a thread that is computing
+    gc.freeze()  # collections skip all that the imports left
+    received = await until_signal(hosted.config)
+    hosted.service.health.stop()
     if received is signal.SIGTERM:  # Ctrl-C has a person behind it, not a load balancer
-        await asyncio.sleep(config.drain_seconds)
+        await asyncio.sleep(hosted.config.drain_seconds)
 
 
-def watch_signals() -> asyncio.Queue[signal.Signals]:
+async def until_signal(config: Config) -> signal.Signals:
+    """Logs the start and the end of service, unless a parent does."""
     signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-    return signals
+    level = logging.DEBUG if config.is_worker else logging.INFO
+    workers = f" with {config.workers} workers" if config.workers > 1 else ""
+    dashboard = f", dashboard on {_dashboard(config)}" if config.http else ""
+    log.log(level, "serving gRPC on %s%s%s", config.listen, workers, dashboard)
+    received = await signals.get()
+    log.log(level, "stopping on %s", received.name)
+    return received
 
 
-def tune_interpreter() -> None:
-    sys.setswitchinterval(0.001)  # how long the event loop waits for a thread that is computing
-    gc.freeze()  # collections skip all that the imports left
+class _Formatter(logging.Formatter):
+    def __init__(self, log_format: str, worker: int | None) -> None:
+        super().__init__()
+        self._worker = worker
+        self._log_format = log_format
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        level, message = record.levelname.lower(), record.getMessage()
+        if self._worker:
+            message = f"worker {self._worker}: {message}"
+        trace = self.formatException(record.exc_info) if record.exc_info else ""
+        if self._log_format == "json":
+            entry = {"time": time, "level": level, "message": message}
+            return json.dumps(entry | ({"traceback": trace} if trace else {}))
+        return f"{time} {level}: {printable(message)}\n{trace}".rstrip()
+
+
+def configure_logs(log_format: str, worker: int | None = None) -> None:
+    """On standard error, as text or JSON, one record a line."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter(log_format, worker))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    logging.getLogger("banditd_service").setLevel(logging.INFO)
+    # It would quote malformed requests, authorization headers included.
+    logging.getLogger("aiohttp.server").addFilter(_without_request_text)
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_without_late_answers)
+    logging.captureWarnings(True)
+
+
+def _without_request_text(record: logging.LogRecord) -> bool:
+    return not _error_type(record).__module__.startswith("aiohttp.http_exceptions")
+
+
+def _without_late_answers(record: logging.LogRecord) -> bool:
+    """gRPC takes it for a fault when a caller leaves just as its answer is sent."""
+    return _error_type(record).__name__ != "ExecuteBatchError"
+
+
+def _error_type(record: logging.LogRecord) -> type:
+    return type(record.exc_info[1] if record.exc_info else None)

@@ -1,1 +1,33 @@
-"""The commands, a file or folder each. What is slow to import waits inside the function."""
+"""The commands, by subject. What is slow to import waits inside the function that needs it."""
+
+import asyncio
+import signal
+from collections.abc import Coroutine
+from importlib.util import find_spec
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def run_async(main: Coroutine[Any, Any, T]) -> T:
+    """On the fastest event loop that this platform has."""
+    if find_spec("uvloop") is None:
+        return asyncio.run(main)
+    import uvloop
+
+    return uvloop.run(main)
+
+
+def run_interruptibly(main: Coroutine[Any, Any, T]) -> T:
+    """SIGTERM and SIGHUP unwind the command as Ctrl-C does, so that it cleans up."""
+
+    async def watched() -> T:
+        task = asyncio.create_task(main)
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        try:
+            return await task
+        except asyncio.CancelledError:
+            raise SystemExit(130) from None
+
+    return run_async(watched())

@@ -11,7 +11,7 @@ import typer
 from rich.progress import Progress
 
 from banditd import AsyncClient, Audit, NotFound
-from banditd_service.cli import loop
+from banditd_service.cli.commands import run_interruptibly
 from banditd_service.cli.files.columns import (
     ArmColumn,
     PullsColumn,
@@ -92,7 +92,7 @@ def demo(
         visitors = Visitors(source, first.arms, first.contexts, seed)
     for assumed in source.notes:
         note(assumed)
-    loop.run(loop.interruptible(_run(visitors, policy, seed, keep, as_json)))
+    run_interruptibly(_run(visitors, policy, seed, keep, as_json))
 
 
 async def _run(visitors: "Visitors", policy: str, seed: int, keep: bool, as_json: bool) -> None:

@@ -5,14 +5,13 @@ import re
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 from banditd_service.app.config import Config, Endpoint, Tls
-from banditd_service.cli import loop
+from banditd_service.cli.commands import run_async
 from banditd_service.cli.options import duration
-from banditd_service.cli.output.service_log import LogFormat, configure_logs
 from banditd_service.domain.errors import CannotStart, quote
 
 
@@ -83,7 +82,7 @@ def serve(
         list[str] | None,
         _flag("cors-origin", "Let this site's pages call over HTTP. Repeatable.", metavar="ORIGIN"),
     ] = None,
-    log_format: Annotated[LogFormat, _flag("log-format", "How to log.")] = LogFormat.TEXT,
+    log_format: Annotated[Literal["text", "json"], _flag("log-format", "How to log.")] = "text",
     seed: Annotated[
         int | None, _flag("seed", "Make random choices repeatable. For tests only.")
     ] = None,
@@ -93,8 +92,8 @@ def serve(
     Tokens come from BANDITD_ADMIN_TOKEN, BANDITD_CLIENT_TOKEN and BANDITD_VIEWER_TOKEN, or from
     the files that the same variables name with _FILE at the end.
     """
-    from banditd_service.cli.hosting import run_replica
-    from banditd_service.cli.workers.parent import run_parent
+    from banditd_service.cli.hosting import configure_logs, run_replica
+    from banditd_service.cli.workers import run_parent
 
     configure_logs(log_format)
     data_home = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share").expanduser()
@@ -116,7 +115,7 @@ def serve(
         seed=seed,
         workers=workers,
     )
-    loop.run(run_replica(config) if workers == 1 else run_parent(config, log_format))
+    run_async(run_replica(config) if workers == 1 else run_parent(config, log_format))
 
 
 def _endpoint(flag: str, text: str) -> Endpoint:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from banditd._core import parse_targets
-from banditd_service.cli import loop
+from banditd_service.cli.commands import run_interruptibly
 from banditd_service.cli.commands.load.callers import CALLERS, Mode, grpc_methods
 from banditd_service.cli.commands.load.generator import Acknowledged, Generator, Workload
 from banditd_service.cli.commands.load.result import print_result, result_of
@@ -109,9 +109,7 @@ def load(
             segment_by=workload.attributes,
         )
         try:
-            acknowledged = loop.run(
-                loop.interruptible(_generate(remote, http, workload, mode, concurrency))
-            )
+            acknowledged = run_interruptibly(_generate(remote, http, workload, mode, concurrency))
             result = result_of(
                 acknowledged, client.audit(workload.experiment, true_means=workload.means)
             )

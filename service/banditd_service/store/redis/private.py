@@ -1,0 +1,345 @@
+"""A Redis of the service's own, for when no URL is given: its process, and its files."""
+
+import asyncio
+import fcntl
+import json
+import logging
+import os
+import re
+import shutil
+import signal
+import subprocess
+import tempfile
+import threading
+import time
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import IO
+from urllib.parse import quote
+
+from redis.exceptions import RedisError
+
+from banditd_service.domain.errors import CannotStart
+from banditd_service.store.redis.connection import SharedConnection
+from banditd_service.store.redis.url import parse_url
+
+log = logging.getLogger(__name__)
+
+_LOCK_WAIT_SECONDS = 3.0
+_POLL_SECONDS = 0.02
+_CHECK_SECONDS = 0.5
+_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 4.0  # before a restart
+_RECOVERED_SECONDS = 10.0  # a run this long ends a spell of trouble
+_LONGEST_TMPDIR_BYTES = 75  # a socket's path may have 103 on macOS, and we add 28
+_STOPPING_SECONDS = 5.0  # then Redis is killed, which loses nothing that it has acknowledged
+_LINES_KEPT, _LINES_SHOWN = 50, 3  # of its output
+_HEADER_BYTES = 64  # of a snapshot, which name the version that wrote it
+
+# Runs Redis until standard input closes, and ends when Redis does. Its first argument is the
+# socket's folder, which is not to outlive Redis. With XFSZ ignored, a limit on the size of files
+# fails a write as a full disk does, and Redis can take back the part that it wrote. A Redis that
+# is suspended acts on no signal until it is continued.
+_GUARDIAN = """
+trap '' PIPE XFSZ
+umask 077
+folder=$1; shift
+exec 3<&0
+"$@" </dev/null & redis=$!
+(read -r _ <&3; kill $redis; kill -CONT $redis) & reader=$!
+wait $redis; status=$?
+kill $reader 2>/dev/null
+rm -rf "$folder"
+exit $status
+"""
+
+
+def find_redis() -> str | None:
+    return next(iter(_programs()), None)
+
+
+def _programs() -> list[str]:
+    return list(filter(None, map(shutil.which, ("redis-server", "valkey-server"))))
+
+
+@asynccontextmanager
+async def private_redis(data_dir: Path) -> AsyncIterator["PrivateRedis"]:
+    """Yields a running Redis that keeps its data in `data_dir`."""
+    try:
+        data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        files = _DataFiles(data_dir.resolve())
+        files.make_private()
+        lock = files.lock.open("w")
+    except OSError as error:
+        raise CannotStart(
+            f"cannot use {data_dir} for data ({error.strerror}); pass another --data-dir"
+        ) from None
+    with lock:
+        await _acquire(lock, data_dir)
+        child = PrivateRedis(files, lock)
+        try:
+            if fault := await child.start():
+                raise CannotStart(f"the private Redis did not start: {fault}")
+            yield child
+        finally:
+            await child.close()
+
+
+async def _acquire(lock: IO[str], data_dir: Path) -> None:
+    """Redis inherits the lock, so this also waits out the Redis of a service that was killed."""
+    for _ in range(int(_LOCK_WAIT_SECONDS / _POLL_SECONDS)):
+        with suppress(BlockingIOError):
+            return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        await asyncio.sleep(_POLL_SECONDS)
+    raise CannotStart(f"another banditd is using {data_dir}; stop it, or pass another --data-dir")
+
+
+def _new_socket_path() -> Path:
+    """In a folder of its own, since the data folder's path may be too long for a socket."""
+    try:
+        fits = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TMPDIR_BYTES
+        return Path(tempfile.mkdtemp(prefix="banditd-", dir=None if fits else "/tmp"), "redis.sock")
+    except OSError as error:
+        raise CannotStart(
+            f"cannot make a temporary folder ({error}); "
+            f"set TMPDIR to a folder whose path has at most {_LONGEST_TMPDIR_BYTES} bytes"
+        ) from None
+
+
+class _RedisProcess:
+    """One run of Redis, which ends with the service however that ends. Its output passes through
+    the service, as a full disk would keep the cause out of a file."""
+
+    def __init__(self, program: str, socket: Path, log_file: Path, lock: IO[str]) -> None:
+        self.name = Path(program).name
+        options = {
+            "port": 0,
+            "unixsocket": socket,
+            "dir": log_file.parent,
+            "save": "",
+            "appendonly": "yes",
+            "appendfsync": "always",
+        }
+        command = ["/bin/sh", "-c", _GUARDIAN, "sh", str(socket.parent), program]
+        command += [part for name, value in options.items() for part in (f"--{name}", str(value))]
+        self._guardian = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            pass_fds=[lock.fileno()],
+            start_new_session=True,  # so that Ctrl-C leaves it up while the service drains
+        )
+        self._lines: deque[bytes] = deque(maxlen=_LINES_KEPT)
+        self._copier = threading.Thread(
+            target=self._copy, args=(self._guardian.stdout, log_file), daemon=True
+        )
+        self._copier.start()
+
+    @property
+    def is_running(self) -> bool:
+        return self._guardian.poll() is None
+
+    @property
+    def lines(self) -> list[str]:
+        """The last of its output, without the "PID:ROLE DAY MONTH YEAR TIME LEVEL" of log lines."""
+        lines = (line.decode(errors="replace").strip() for line in self._lines.copy())
+        return [line.split(maxsplit=6)[-1] if line[0].isdigit() else line for line in lines if line]
+
+    def stop(self) -> int:
+        """Blocks until Redis has ended, even if its guardian was killed. Gives the exit status."""
+        assert self._guardian.stdin
+        self._guardian.stdin.close()
+        self._copier.join(_STOPPING_SECONDS)
+        if self._copier.is_alive():
+            with suppress(ProcessLookupError):
+                os.killpg(self._guardian.pid, signal.SIGKILL)
+            self._copier.join()
+        return self._guardian.wait()
+
+    def _copy(self, output: IO[bytes], log_file: Path) -> None:
+        with output:
+            for line in output:
+                self._lines.append(line)
+                with suppress(OSError), log_file.open("ab") as file:
+                    file.write(line)
+
+
+class _DataFiles:
+    """Redis takes a file that has lost its end for one whose last write was interrupted, and loads
+    what is left. So the sizes that the files are known to have reached are kept beside them."""
+
+    def __init__(self, data_dir: Path) -> None:
+        self.lock, self.log = data_dir / "lock", data_dir / "redis.log"
+        self._folder = data_dir / "appendonlydir"
+        self.record = self._folder / "banditd-sizes.json"
+
+    def make_private(self) -> None:
+        """They hold secrets. The data folder may have other uses, so its own mode is left alone."""
+        self._folder.mkdir(exist_ok=True)
+        self.lock.touch()
+        self.log.touch()
+        for path in (self._folder, self.lock, self.log, *self._folder.iterdir()):
+            # A rewrite has just removed it, or only its owner may change it, as on some volumes.
+            with suppress(OSError):
+                path.chmod(path.stat().st_mode & ~0o077)
+
+    def sizes(self) -> dict[str, int]:
+        sizes = {}
+        for path in self._folder.glob("appendonly.aof.*.*"):
+            with suppress(OSError):  # a rewrite has just removed it
+                sizes[path.name] = path.stat().st_size
+        return sizes
+
+    def remember(self, sizes: dict[str, int]) -> None:
+        """If the disk is full the old record stays, and is still true."""
+        known = self._known()
+        reached = {name: max(size, known.get(name, 0)) for name, size in sizes.items()}
+        if reached != known:
+            with suppress(OSError):
+                draft = self.record.with_suffix(".new")
+                draft.touch(0o600)
+                draft.write_text(json.dumps(reached))
+                draft.replace(self.record)
+
+    def loss(self) -> str:
+        """What has gone from the files, if anything has."""
+        known = self._known()
+        if known and (missing := self._missing()):
+            return f"{missing} is gone"
+        for name, size in self.sizes().items():
+            if size < known.get(name, 0):
+                return f"{self._folder / name} has been cut short of its {known[name]:,} bytes"
+        return ""
+
+    def origin(self) -> list[str]:
+        """A clause that names the version that wrote them, if they say."""
+        for path in self._folder.glob("appendonly.aof.*.base.rdb"):
+            with suppress(OSError), path.open("rb") as file:
+                header = file.read(_HEADER_BYTES).decode("latin-1")
+                if found := re.search(r"(?s)(redis|valkey)-ver.([\d.]+)", header):
+                    writer = f"{found[1].title()} {found[2]}"
+                    return [f"its files are from {writer}, and need that version or a later one"]
+        return []
+
+    def _missing(self) -> Path | None:
+        manifest = self._folder / "appendonly.aof.manifest"
+        try:
+            listed = manifest.read_bytes()
+            in_use = re.findall(rb"file (\S+) seq \d+ type [bi]", listed)
+            paths = (self._folder / os.fsdecode(name) for name in in_use)
+            missing = next((path for path in paths if not path.exists()), None)
+            return missing if manifest.read_bytes() == listed else None  # or a rewrite took it
+        except OSError:
+            return manifest
+
+    def _known(self) -> dict[str, int]:
+        try:
+            return {name: int(size) for name, size in json.loads(self.record.read_text()).items()}
+        except (OSError, ValueError, TypeError, AttributeError):
+            return {}
+
+
+class PrivateRedis:
+    def __init__(self, files: _DataFiles, lock: IO[str]) -> None:
+        self._socket = _new_socket_path()
+        self.url = f"unix://{quote(str(self._socket))}"
+        url = parse_url(self.url)
+        self._connection = SharedConnection(url.connect(url.seeds[0]))
+        self._files = files
+        self._lock = lock
+        self._process: _RedisProcess | None = None
+
+    async def start(self) -> str:
+        """Returns once Redis has loaded its data, or else with the reason why it has not."""
+        if loss := await asyncio.to_thread(self._files.loss):
+            return f"{loss}; restore a backup, or delete {self._files.record} to keep what is left"
+        faults = []
+        for program in _programs():  # one may read files that the other cannot
+            try:
+                process = self._process = self._launch(program)
+            except OSError as error:
+                return str(error)
+            if await self._has_loaded(process):
+                if any("aof-load-truncated" in line for line in process.lines):
+                    log.warning("the private Redis's file was cut off in a write, which is dropped")
+                return ""
+            faults.append(await self._stop(process))
+        if not faults:
+            return "neither redis-server nor valkey-server is on PATH"
+        return "; ".join([*faults, *self._files.origin()])
+
+    async def restart_when_ended(self) -> None:
+        """Logs each cause once, however many restarts fail for it."""
+        logged: set[str] = set()
+        pause, fault = _SHORTEST_PAUSE_SECONDS, ""
+        while True:
+            if not fault and self._process:
+                started = time.monotonic()
+                fault = await self._watch(self._process)
+                if time.monotonic() > started + _RECOVERED_SECONDS:
+                    logged, pause = set(), _SHORTEST_PAUSE_SECONDS
+            # The last line of output names the cause; those before it vary, with times and sizes.
+            if (cause := fault.rpartition(" | ")[2]) not in logged:
+                log.error("the private Redis is down and is being restarted: %s", fault)
+                logged.add(cause)
+            await asyncio.sleep(pause)
+            fault, pause = await self.start(), min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    async def close(self) -> None:
+        if self._process:
+            await self._remember_sizes()
+            await asyncio.to_thread(self._process.stop)
+        await self._connection.close()
+        shutil.rmtree(self._socket.parent, ignore_errors=True)  # if no guardian has
+
+    def _launch(self, program: str) -> _RedisProcess:
+        folder = self._socket.parent
+        folder.mkdir(mode=0o700, exist_ok=True)
+        if folder.lstat().st_uid != os.getuid():
+            raise OSError(f"another user has taken {folder}; restart banditd")
+        self._socket.unlink(missing_ok=True)
+        return _RedisProcess(program, self._socket, self._files.log, self._lock)
+
+    async def _has_loaded(self, process: _RedisProcess) -> bool:
+        while process.is_running and not self._socket.exists():
+            await asyncio.sleep(_POLL_SECONDS)
+        while process.is_running and self._socket.exists():
+            if await self._takes("PING"):
+                return True
+            await asyncio.sleep(_POLL_SECONDS)
+        return False
+
+    async def _watch(self, process: _RedisProcess) -> str:
+        """Returns once Redis is down, with the reason."""
+        mended = ""
+        while process.is_running and self._socket.exists():
+            loss = await asyncio.to_thread(self._files.loss)
+            if loss and loss != mended and await self._takes("BGREWRITEAOF"):
+                log.error("%s; the private Redis is writing its data out again", mended := loss)
+            await self._remember_sizes()
+            await asyncio.sleep(_CHECK_SECONDS)
+        return await self._stop(process)
+
+    async def _remember_sizes(self) -> None:
+        """Once Redis has answered, the write that it was making is whole and on the disk."""
+        sizes = await asyncio.to_thread(self._files.sizes)
+        if await self._takes("PING"):
+            await asyncio.to_thread(self._files.remember, sizes)
+
+    async def _stop(self, process: _RedisProcess) -> str:
+        """Gives the reason why it was of no more use."""
+        lost_socket = process.is_running and not self._socket.exists()
+        status = await asyncio.to_thread(process.stop)
+        if lost_socket and status == 0:
+            return f"its socket, {self._socket}, was removed"
+        tail = " | ".join(process.lines[-_LINES_SHOWN:]) or "nothing"
+        return f"{process.name} ended with status {status} after saying: {tail}"
+
+    async def _takes(self, command: str) -> bool:
+        try:
+            await self._connection.send((command,))
+        except RedisError:
+            return False
+        return True
