@@ -9,7 +9,7 @@ from banditd_service.domain.audit import AuditOptions, WinnerBasis
 from banditd_service.domain.errors import InvalidField
 from banditd_service.domain.experiment import Arm, ArmChange
 from banditd_service.domain.history import Tallies
-from banditd_service.stats.audit.findings import audit
+from banditd_service.stats.audit import audit
 from banditd_service.stats.policies import POLICIES
 from tests.stats.snapshots import HOUR_MS, Hour, experiment, snapshot
 

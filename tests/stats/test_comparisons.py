@@ -10,7 +10,7 @@ from scipy.optimize import brentq
 from banditd_service.domain.audit import AuditOptions, WarningKind
 from banditd_service.domain.experiment import Arm, AutoConclude, WinnerBasis
 from banditd_service.domain.history import Bucket, bucket_budget, plan_merges
-from banditd_service.stats.audit.findings import audit
+from banditd_service.stats.audit import audit
 from banditd_service.stats.audit.periods import Periods, fold
 from tests.stats.snapshots import HOUR_MS, Hour, experiment, snapshot
 

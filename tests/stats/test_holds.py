@@ -9,7 +9,7 @@ from banditd_service.domain.audit import AuditOptions, Harm, WarningKind
 from banditd_service.domain.events import Change, ChangeKind
 from banditd_service.domain.experiment import Arm, ArmChange, Metric
 from banditd_service.domain.history import TimedChange
-from banditd_service.stats.audit.findings import audit
+from banditd_service.stats.audit import audit
 from tests.stats.snapshots import HOUR_MS, Hour, cells_beside, experiment, snapshot
 
 TWO_WEEKS = 14 * 24

@@ -12,9 +12,9 @@ from itertools import product
 import pytest
 
 from banditd_service.domain.audit import AuditOptions
-from banditd_service.stats.audit.findings import audit
+from banditd_service.stats.audit import audit
 from banditd_service.stats.policies import POLICIES
-from banditd_service.stats.simulation.outcomes import Revenue
+from banditd_service.stats.simulation.scenario import Revenue
 from tests.stats import stock
 from tests.stats.snapshots import HOUR_MS
 from tests.stats.traffic import Site, Traffic

@@ -5,10 +5,10 @@ import pytest
 from scipy import integrate, stats
 
 from banditd_service.domain.history import Tallies
-from banditd_service.domain.rewards import Bounded, SubGaussian
+from banditd_service.domain.rewards import Bounded, Measure, SubGaussian
 from banditd_service.stats import policies
-from banditd_service.stats.divergence import kl_upper
-from banditd_service.stats.model import View, plain
+from banditd_service.stats.arrays import kl_upper
+from banditd_service.stats.model import View, ledger_view
 from banditd_service.stats.policies import POLICIES
 
 DETERMINISTIC = [policy for policy in POLICIES.values() if not policy.is_random]
@@ -99,8 +99,8 @@ def test_thompson_chooses_an_arm_as_often_as_it_is_likely_best():
 
 def test_a_pending_pull_is_worth_the_default():
     ledger = Tallies(np.array([4, 0]), np.array([1, 0]), np.array([8.0, 0.0]))
-    assert plain.scaled_means(Bounded(-2, 8, 0), ledger).tolist() == [0.4, 0.2]
-    assert plain.scaled_means(SubGaussian(2, -8), ledger).tolist() == [-2, -4]
+    for rewards, means in (Bounded(-2, 8, 0), [0.4, 0.2]), (SubGaussian(2, -8), [-2, -4]):
+        assert ledger_view(Measure(rewards), ledger, 5, np.full(2, True)).mean.tolist() == means
 
 
 def exact_kl_upper(mean, radius):

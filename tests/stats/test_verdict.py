@@ -9,7 +9,7 @@ from banditd_service.domain.audit import AuditOptions, Estimate
 from banditd_service.domain.events import Change, ChangeKind
 from banditd_service.domain.experiment import Arm, ArmChange, AutoConclude, Metric, State
 from banditd_service.domain.history import TimedChange
-from banditd_service.stats.audit.findings import audit
+from banditd_service.stats.audit import audit
 from banditd_service.stats.wording import format_for, lift_format
 from tests.stats.snapshots import HOUR_MS, Hour, cells_beside, experiment, snapshot
 

@@ -3,8 +3,8 @@ import pytest
 
 from banditd_service.domain.audit import AuditOptions, WarningKind
 from banditd_service.domain.history import UnitReports
-from banditd_service.stats.audit.findings import audit
-from banditd_service.stats.audit.signs import MAX_ARMS_WARNED
+from banditd_service.stats.audit import audit
+from banditd_service.stats.audit.warnings import MAX_ARMS_WARNED
 from banditd_service.stats.policies import POLICIES
 from tests.stats.snapshots import HOUR_MS, Hour, experiment, snapshot
 

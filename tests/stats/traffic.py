@@ -19,9 +19,8 @@ from banditd_service.domain.history import (
 )
 from banditd_service.stats import policies
 from banditd_service.stats.audit.periods import Periods
-from banditd_service.stats.model import View
-from banditd_service.stats.model.spread import Moments
-from banditd_service.stats.simulation.outcomes import Coins, Outcomes
+from banditd_service.stats.model import Spread, View
+from banditd_service.stats.simulation.scenario import Coins, Outcomes
 from tests.stats.snapshots import HOUR_MS, experiment, no_extras
 
 
@@ -71,7 +70,7 @@ class Traffic:
             totals = arrived.sum(axis=1) / max(step * site.block, 1)
             variance = totals[:, 2] / high**2 - (totals[:, 1] / high) ** 2
             means = arrived[..., 1] / np.maximum(pulls, 1) / high
-            dispersion = Moments.of(pulls, means).dispersion(arrived[..., 2].sum(axis=1) / high**2)
+            dispersion = Spread.of(pulls, means).dispersion(arrived[..., 2].sum(axis=1) / high**2)
             view = View(pulls, means, step * site.block + 1, active, variance, dispersion)
             uniform = (rng.random(runs) < site.uniform_share).astype(int)
             outstanding = site.block > 1 or site.delay_hours > 0

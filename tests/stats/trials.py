@@ -13,8 +13,8 @@ from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.history import Bucket, Cells, Snapshot, Tallies
 from banditd_service.domain.limits import DAY_MS
 from banditd_service.stats import policies
-from banditd_service.stats.audit.findings import audit
-from banditd_service.stats.audit.winner import NOBODY
+from banditd_service.stats.audit import audit
+from banditd_service.stats.audit.comparisons import NOBODY
 from banditd_service.stats.model import View
 from tests.stats.snapshots import HOUR_MS, no_extras
 

@@ -10,10 +10,9 @@ from hypothesis import strategies as st
 
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service.domain.history import Tallies
-from banditd_service.domain.rewards import Bounded
+from banditd_service.domain.rewards import Bounded, Measure
 from banditd_service.stats import policies
-from banditd_service.stats.model import plain
-from banditd_service.stats.model.spread import Moments
+from banditd_service.stats.model import Spread, ledger_view
 from banditd_service.stats.policies import POLICIES
 
 _numbers = count()
@@ -49,8 +48,8 @@ def views(arms, choices):
     chosen = np.eye(len(arms), dtype=np.int64)[choices]
     pulls = reported + np.cumsum(chosen, axis=-2) - chosen
     ledger = Tallies(pulls, reported, sums)
-    view = plain.view(Bounded(), ledger, pulls.sum(-1) + 1, np.ones(len(arms), bool))
-    return replace(view, dispersion=Moments.of(pulls, view.mean).dispersion(squares_of(arms)))
+    view = ledger_view(Measure(Bounded()), ledger, pulls.sum(-1) + 1, np.ones(len(arms), bool))
+    return replace(view, dispersion=Spread.of(pulls, view.mean).dispersion(squares_of(arms)))
 
 
 def squares_of(arms):

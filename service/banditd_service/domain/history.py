@@ -20,7 +20,6 @@ from banditd_service.domain.events import Change
 from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.limits import DAY_MS, HOUR_MS, SECOND_MS
 from banditd_service.domain.memory import Memory
-from banditd_service.domain.segments import Segment
 
 # A new bucket spans this share of the traffic's age, so a timeline reads well at any age. In a
 # burst it closes sooner, at this share of the decisions so far, or at PERIOD_DECISIONS if more.
@@ -103,6 +102,20 @@ class Extras:
     sums: NDArray[np.float64]
 
 
+@dataclass(frozen=True)
+class Segment:
+    """The decisions whose context had one value of one attribute."""
+
+    attribute: int  # index into Experiment.segment_by
+    number: int
+    value: str
+    pulls: NDArray[np.int64]  # by arm
+    # Its uniform decisions without exclusions are also counted in slots of time.
+    slot_ends_ms: NDArray[np.int64]
+    # By slot and arm: the pulls, the observations, and the reported rewards' sum and squares.
+    uniform: NDArray[np.float64]
+
+
 class TimedChange(NamedTuple):
     time_ms: int
     change: Change
@@ -169,6 +182,21 @@ class Outline:
             ):
                 starts.append(place)
         return [range(*ends) for ends in pairwise([*starts, len(self.buckets)]) if self.buckets]
+
+    @cached_property
+    def period_of(self) -> NDArray[np.int64]:
+        """For each bucket, the index of its period."""
+        return np.repeat(np.arange(len(self.periods)), list(map(len, self.periods)))
+
+    @cached_property
+    def first_rounds(self) -> NDArray[np.int64]:
+        """For each bucket."""
+        return np.array([bucket.first_round for bucket in self.buckets], dtype=np.int64)
+
+    @cached_property
+    def stretches(self) -> NDArray[np.int64]:
+        """For each bucket."""
+        return np.array([bucket.stretch for bucket in self.buckets], dtype=np.int64)
 
     @cached_property
     def foldable_before(self) -> int:
@@ -259,8 +287,8 @@ class Snapshot(Outline):
         change of the uniform share, since uniform decisions are a fair sample only at one share.
         """
         after = self.reshared_at if self.personalises else 0
-        is_recent = np.array([bucket.first_round > after for bucket in self.buckets], dtype=bool)
-        is_costed: NDArray[np.bool_] = (self.cells.group == 0) & is_recent[self.cells.bucket]
+        is_recent = self.first_rounds[self.cells.bucket] > after
+        is_costed: NDArray[np.bool_] = (self.cells.group == 0) & is_recent
         return is_costed
 
     def cells_of(self, measure: int) -> Cells:
@@ -309,8 +337,7 @@ def plan_merges(outline: Outline) -> Iterator[tuple[Bucket, Bucket]]:
     A long window may need more unsettled buckets than the budget. The settled ones keep half of it.
     """
     budget, widest = bucket_budget(outline.experiment), widest_unsettled_ms(outline.experiment)
-    stretches = len({bucket.stretch for bucket in outline.buckets})
-    if (excess := len(outline.buckets) - budget - (stretches - 1)) <= 0:
+    if (excess := len(outline.buckets) - budget - (len(set(outline.stretches)) - 1)) <= 0:
         return
     closed = list(outline.buckets[:-1])  # the last may still be taking decisions
     settled = sum(map(outline.is_settled, closed))

@@ -8,7 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditd_service.domain.experiment import Experiment
-from banditd_service.domain.segments import NUMBERS
+from banditd_service.domain.limits import MAX_VALUES
+
+# An attribute's values are numbered from 1 in the order of their first decisions. Two more numbers
+# are reserved: for all values after the first MAX_VALUES, and for a context that lacks it.
+OTHER, _MISSING = 0, MAX_VALUES + 1
+OTHER_NAME = "(other)"
+RESERVED = {OTHER_NAME: OTHER, "": _MISSING}
+NUMBERS = MAX_VALUES + 2
 
 PRIOR = 3  # in Memory.arms
 EVERYONE = 0  # in Memory.segments, the row of all decisions

@@ -56,7 +56,7 @@ def signed(show: Format) -> Format:
     return lambda value: "+" * (value > 0) + show(value)
 
 
-def margin(figure: _Estimate, *, is_relative: bool) -> str:
+def magnitude(figure: _Estimate, *, is_relative: bool) -> str:
     """The size of a lift or a difference whose interval is on one side of zero."""
     values = (figure.lower, figure.estimate, figure.upper)
     show = lift_format(figure) if is_relative else format_for(values)

@@ -1,6 +1,7 @@
-"""Direct comparisons of two arms, from sums that add up over periods. docs/audit.md has the rule.
+"""Each pair of arms' interval, and the one rule that names a winner. docs/audit.md states both.
 
-Rewards are unscaled here. All is vectorised over leading axes, for periods and for simulations.
+Pairs are compared by sums that add up over periods. Rewards are unscaled here. All is vectorised
+over leading axes, for periods and for simulations.
 """
 
 import math
@@ -10,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from banditd_service.domain.rewards import Rewards
 from banditd_service.stats.arrays import Floats, Ints, Mask
-from banditd_service.stats.audit.intervals import Intervals
+from banditd_service.stats.audit.intervals import Evidence, Intervals, arm_intervals, error_rate
 
 MOST_ARMS_FOR_ALL_PAIRS = 32
 
@@ -20,16 +22,18 @@ MOST_ARMS_FOR_ALL_PAIRS = 32
 SUMS = 11
 _W, _P, _X, _A, _V, _WW, _WWD, _WWDD = 0, 1, [2, 3], [4, 5], [6, 7], 8, 9, 10
 
-# The boundary is the nearer of two. Each has the weight that it suits, and its share of the error.
-# The first is for conversions, and the second for precise rewards such as scores.
+# An interval is the narrower of two. Each has the weight W near which it is tightest, and its share
+# of the chance of error. The first suits conversions, and the second precise rewards like scores.
 _SCALES = (300, 0.85), (5, 0.1)
-OWN_ERROR = 0.05  # the share that is left, for the arms' own intervals
+_OWN_ERROR = 0.05  # the share that is left, for the arms' own intervals
 
-_LEAST_WEIGHT = 10
+_LEAST_WEIGHT = 10  # of W, for an interval
 _GROWTH = np.geomspace(1, 1e5, 1000)  # of the weight, as a forecast tries it
 _SCATTER_BY_CHANCE = 1.5  # times the variance that the rewards explain
-_LEAST_FREEDOM = 0.1
-_ROUNDING = 1e-12  # of a sum of squares
+_LEAST_FREEDOM = 0.1  # caps Bessel's correction where one period has nearly all the weight
+_ROUNDING = 1e-12  # a scatter under this share of the sum of squares is only rounding
+
+NOBODY = -1  # in place of a winner or a leader
 
 
 class Moments(NamedTuple):
@@ -47,6 +51,10 @@ class Moments(NamedTuple):
     def scatter(self) -> Floats:
         """The sum of squared deviations from the mean."""
         return np.maximum(self.squares - self.total * self.mean, 0)
+
+    def plus(self, n: Floats, reward: float) -> "Moments":
+        """With n more of this reward."""
+        return Moments(self.n + n, self.total + n * reward, self.squares + n * reward**2)
 
 
 def pairs_to_compare(active: Mask, control: int) -> Ints:
@@ -141,7 +149,7 @@ class Comparisons:
 
     @cached_property
     def means(self) -> Floats:
-        """The arm's above the rival's, over the periods in which both were given."""
+        """A row for the arm and one for the rival, over the periods in which both were given."""
         means: Floats = self.sums[_X] / self.weight
         return means
 
@@ -225,6 +233,7 @@ class Comparisons:
 
     @cached_property
     def weight(self) -> Floats:
+        """W, raised where it is too small for an interval, so that it can be divided by."""
         weight: Floats = np.maximum(self.sums[_W], _LEAST_WEIGHT)
         return weight
 
@@ -252,3 +261,65 @@ class Comparisons:
         ]
         boundary: Floats = np.sqrt(np.min(squares, axis=0))
         return boundary
+
+
+def own_intervals(seen: Evidence, confidence: float, rewards: Rewards) -> Intervals:
+    """As the rule takes them: in reward units, and the whole line for an arm with no outcome."""
+    error = _OWN_ERROR * error_rate(confidence, seen.pulls.shape[-1])
+    ends, is_seen = arm_intervals(seen, error, rewards)[0], seen.pulls > seen.pending
+    lower, upper = rewards.offset + rewards.scale * np.array(ends)
+    return Intervals(np.where(is_seen, lower, -np.inf), np.where(is_seen, upper, np.inf))
+
+
+@dataclass(frozen=True)
+class Standings:
+    """Each pair's one interval, which is shown and which decides."""
+
+    direct: Comparisons
+    overall: Comparisons | None = None  # the same with all periods as one, on the adaptive basis
+    own: Intervals | None = None  # each arm's, where they may be set side by side
+
+    @cached_property
+    def intervals(self) -> Intervals:
+        direct, (lower, upper) = self.direct, self.direct.intervals
+        # A policy that gives an arm in long runs changes arms after bad luck. Periods that have
+        # both arms are then unlucky ones, which shrinks a difference, though hardly a lift. So the
+        # end that is further from zero also allows for what all periods as one show.
+        if self.overall:
+            ends, sign = self.overall.intervals, np.sign(direct.difference) * self.overall.is_known
+            lower = np.where(sign < 0, np.minimum(lower, ends.lower), lower)
+            upper = np.where(sign > 0, np.maximum(upper, ends.upper), upper)
+        if not self.own:
+            return Intervals(lower, upper)
+        own, its = (np.array(self.own)[..., arms] for arms in (direct.arm, direct.rival))
+        return Intervals(lower, upper).within(Intervals(*own - its[::-1]))
+
+    def lifts(self) -> Floats:
+        """Rows of estimates, lower and upper ends. They are NaN where there is no lift."""
+        estimate, *ends = self.direct.lifts()
+        if self.own:
+            own = np.array(self.own)
+            with np.errstate(all="ignore"):  # a lift exists only where the rival is above zero
+                lifts = own[:, None, self.direct.arm] / np.maximum(own[:, self.direct.rival], 0) - 1
+            implied = Intervals(np.fmin.reduce(lifts, (0, 1)), np.fmax.reduce(lifts, (0, 1)))
+            ends = [*Intervals(*ends).within(implied)]
+        return np.array([np.clip(estimate, *ends), *ends])
+
+    def winner(self, active: Mask, tolerance: float) -> Ints:
+        """The arm that no active rival can beat by the tolerance; of several, the safest."""
+        direct = self.direct
+        worst = direct.least(self.intervals.lower, active)
+        # In a large field the arms are paired only with the control, and meet by their own ends.
+        met = np.bincount(direct.arm[active[direct.rival]], minlength=len(active))
+        if (is_unpaired := active & (met < active.sum() - 1)).any():
+            worst = np.where(is_unpaired, np.minimum(worst, self._lead(is_unpaired)), worst)
+        worst = np.where(active & (active.sum() > 1), worst, -np.inf)
+        return np.where(worst.max(axis=-1) > -tolerance, worst.argmax(axis=-1), NOBODY)
+
+    def _lead(self, among: Mask) -> Floats | float:
+        """Each arm's own lower end, less the highest upper end of the others."""
+        if not self.own:
+            return -np.inf
+        upper = np.where(among, self.own.upper, -np.inf)
+        second, first = np.split(np.sort(upper)[..., -2:], 2, axis=-1)
+        return self.own.lower - np.where(upper == first, second, first)

@@ -1,53 +1,65 @@
-"""How a snapshot's arms stand: against the control, who leads, and how much more it would take."""
+"""How a snapshot's arms stand against the control and on the guardrails, and who leads."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from banditd_service.domain.audit import Estimate, Standard
+from banditd_service.domain.audit import Estimate, Harm, Standard
+from banditd_service.domain.experiment import Metric
 from banditd_service.domain.history import Snapshot
 from banditd_service.domain.limits import DAY_MS, EARLY_DAYS_MS
 from banditd_service.domain.rewards import Rewards
-from banditd_service.stats.arrays import Floats, Mask
+from banditd_service.stats.arrays import Floats, Mask, sum_by
 from banditd_service.stats.audit import evidence
-from banditd_service.stats.audit.comparisons import MOST_ARMS_FOR_ALL_PAIRS, pair_weight
-from banditd_service.stats.audit.drift import rates_drift
+from banditd_service.stats.audit.comparisons import (
+    MOST_ARMS_FOR_ALL_PAIRS,
+    NOBODY,
+    Comparisons,
+    Standings,
+    own_intervals,
+    pair_weight,
+)
 from banditd_service.stats.audit.intervals import Intervals
 from banditd_service.stats.audit.periods import Pending, Periods
 from banditd_service.stats.audit.regret import means_of
-from banditd_service.stats.audit.winner import NOBODY, Standings, own_intervals
+from banditd_service.stats.audit.stability import rates_drift
 
 # Beyond either, a forecast says only that the estimates are about equal.
 _LONGEST_FORECAST_MS, _MOST_TIMES_THE_ROUNDS = 180 * DAY_MS, 1000
 _STARVED = 0.05  # of the recent traffic, for all arms but the favourite
 _ENOUGH_TO_TELL = 1000  # recent decisions
 
+_SUSPICIOUS = 1.645  # standard errors, which an arm at the margin exceeds at one look in twenty
 
-class Margin(NamedTuple):
+
+class Contrast(NamedTuple):
+    """An arm against the control."""
+
     difference: Estimate | None = None
     lift: Estimate | None = None
 
 
-def margins_of(
+def contrasts_of(
     standings: Standings, shown: Mask, estimates: Floats, rewards: Rewards
-) -> dict[int, Margin]:
-    """By arm, the margins in the pairs that are shown, cut to what the range allows."""
+) -> dict[int, Contrast]:
+    """By arm, the contrasts in the pairs that are shown, cut to what the range allows."""
     (low, high), ends = rewards.support, standings.intervals
-    differences = (
-        np.clip([np.clip(estimates, *ends), *ends], low - high, high - low).T[shown].tolist()
-    )
+    figures = np.clip([np.clip(estimates, *ends), *ends], low - high, high - low)
     lifts = np.maximum(standings.lifts(), -1 if low >= 0 else -np.inf).T[shown].tolist()
-    rows = zip(standings.direct.arm[shown].tolist(), differences, lifts, strict=True)
+    rows = zip(standings.direct.arm[shown].tolist(), figures.T[shown].tolist(), lifts, strict=True)
     return {
-        arm: Margin(Estimate(*own), None if math.isnan(lift[1]) else Estimate(*lift))
+        arm: Contrast(Estimate(*own), None if math.isnan(lift[1]) else Estimate(*lift))
         for arm, own, lift in rows
     }
 
 
 class Contest:
+    """All that the warnings, the verdict and the figures need to know of the comparisons."""
+
     def __init__(self, snapshot: Snapshot, standard: Standard) -> None:
         self.snapshot, self.standard = snapshot, standard
         self.active, self.first_hour = evidence.active_arms(snapshot), evidence.first_hour(snapshot)
@@ -79,8 +91,8 @@ class Contest:
         fair, is_edited = evidence.of_arms(self.snapshot), self.active[[*self.snapshot.edits]].any()
         return not (is_edited or fair.has_exclusions or evidence.is_boundless(fair))
 
-    def margins(self, measure: int, *, is_early_look: bool = False) -> dict[int, Margin]:
-        """Each arm's over the control, once there is evidence."""
+    def contrasts(self, measure: int, *, is_early_look: bool = False) -> dict[int, Contrast]:
+        """By arm, for those that there is evidence on."""
         experiment, tolerance = self.snapshot.experiment, self.standard.tolerance
         standings = self.standings[measure]
         if is_early_look:
@@ -91,7 +103,7 @@ class Contest:
         shown &= direct.rival == experiment.control_index
         apart = self.means.estimate[direct.arm] - self.means.estimate[direct.rival]
         estimates = np.where(direct.is_known, direct.difference, experiment.rewards.scale * apart)
-        return margins_of(standings, shown, estimates, experiment.measures[measure].rewards)
+        return contrasts_of(standings, shown, estimates, experiment.measures[measure].rewards)
 
     @cached_property
     def proven(self) -> int:
@@ -115,7 +127,7 @@ class Contest:
 
     @cached_property
     def rivals(self) -> Mask:
-        """Which comparisons, of any measure, are of the leader against an active arm."""
+        """Which pairs are the leader and an active arm. Every measure has the same pairs."""
         direct = self.standings[0].direct
         rivals: Mask = (direct.arm == self.leader) & self.active[direct.rival]
         return rivals
@@ -144,6 +156,7 @@ class Contest:
         direct, tolerance = periods.compared.only(self.rivals), self.standard.tolerance
         is_beaten = self.standings[0].intervals.lower[self.rivals] > -tolerance
         missing = np.where(is_beaten, 0, direct.weight_missing(tolerance))
+        # `growth` is the weight W that one more decision adds to each of the leader's pairs.
         if periods.is_randomized:
             growth = np.array(experiment.uniform_share / self.active.sum() / 2)
         else:
@@ -151,9 +164,8 @@ class Contest:
             growth /= recent.sum()
         rounds = int(snapshot.totals.pulls.sum())
         if experiment.ignore_missing:
-            growth *= min(
-                snapshot.totals.observations.sum() / max(rounds - periods.uncounted, 1), 1
-            )
+            reported = snapshot.totals.observations.sum()
+            growth *= min(reported / max(rounds - periods.uncounted, 1), 1)
         with np.errstate(all="ignore"):
             needed = np.where(missing == 0, 0, missing / growth).max() - periods.uncounted
         is_near = needed <= _MOST_TIMES_THE_ROUNDS * rounds
@@ -169,3 +181,58 @@ class Contest:
                 made = snapshot.last_round + 1 - bucket.first_round
                 return decisions * (snapshot.now_ms - bucket.start_ms) / made
         return None
+
+    def guardrails(self) -> Iterator[tuple[int, Metric]]:
+        """Each with the number of its measure."""
+        metrics = enumerate(self.snapshot.experiment.metrics, 1)
+        return ((number, metric) for number, metric in metrics if metric.guardrail)
+
+    def harms(self) -> Iterator[Harm]:
+        """The active arms that are clearly worse on a guardrail, by metric and then by arm."""
+        experiment = self.snapshot.experiment
+        for number, metric in self.guardrails():
+            compared = self.periods[number].compared
+            is_harm = _is_worse(compared, metric, metric.margin)
+            is_harm &= self.active[compared.arm] & (compared.rival == experiment.control_index)
+            if not is_harm.any():
+                continue
+            # Selling more brings more refunds, unless the metric is a mean over the buyers.
+            is_explained = np.zeros_like(is_harm)
+            if metric.lower_is_better and not (metric.per_reward or metric.ignore_missing):
+                own, other = self.early_looks[0].compared.means
+                # A starved control brings no more evidence to wait for, so one look must decide.
+                errors = _SUSPICIOUS if self.starves else None
+                with np.errstate(all="ignore"):
+                    lift = np.where(own > other, (own - other) / np.abs(other), 0)
+                    is_explained = ~_is_worse(compared, metric, lift, errors)
+            found = zip(compared.arm[is_harm], is_explained[is_harm], strict=True)
+            for arm, by_sales in sorted(found):
+                is_pardoned = metric.name in experiment.arms[arm].pardoned
+                yield Harm(experiment.arms[arm].name, metric.name, bool(by_sales), is_pardoned)
+
+    def looks_harmful(self, number: int, metric: Metric) -> bool:
+        """Whether the leader looks worse than the margin on the reports so far. It is no proof."""
+        seen, control = self.early_looks[number].compared, self.snapshot.experiment.control_index
+        seen = seen.only((seen.arm == self.leader) & (seen.rival == control))
+        return bool(_is_worse(seen, metric, metric.margin, _SUSPICIOUS).any())
+
+    def is_awaited(self, number: int) -> bool:
+        """Whether most decisions may still get a report of this measure."""
+        snapshot, cells = self.snapshot, self.snapshot.cells_of(number)
+        is_done = evidence.nearly_complete(snapshot, number, snapshot.settled)
+        decisions = sum_by(cells.bucket, cells.tallies.pulls, len(is_done))
+        return bool(decisions[~is_done].sum() >= decisions[is_done].sum())
+
+
+def _is_worse(
+    compared: Comparisons, metric: Metric, share: Floats | float, errors: float | None = None
+) -> Mask:
+    """Whether an arm is worse than its rival by over this share of the rival's mean.
+
+    That goes by the interval or, for a single look, by so many standard errors.
+    """
+    side = 1 if metric.lower_is_better else -1
+    is_worse = side * compared.excess(side * share) > (errors or compared.boundary)
+    if compared.if_unreported:
+        return is_worse & _is_worse(compared.if_unreported, metric, share, errors)
+    return is_worse

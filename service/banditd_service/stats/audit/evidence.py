@@ -15,7 +15,7 @@ from banditd_service.stats.audit.intervals import Evidence
 
 # Decisions count before they are ripe once this share of them has a reward. Otherwise prompt
 # rewards would wait for a day.
-NEARLY_COMPLETE = 0.99
+_NEARLY_COMPLETE = 0.99
 # Where only conversions are reported, a few decisions may all have a reward by luck, and counting
 # those early would count only luck. So they wait, unless nearly all recent decisions have one.
 _FEW_DECISIONS, _USUALLY_REPORTED = 100, 0.9
@@ -33,14 +33,33 @@ def active_arms(snapshot: Snapshot, stretch: int | None = None) -> Mask:
 
 
 def is_boundless(snapshot: Snapshot) -> bool:
-    """With sigma, a default in place of a reward is not sub-Gaussian noise around the mean."""
+    """Whether the arms have no intervals of their own.
+
+    With sigma, a default in place of a reward is not sub-Gaussian noise around the mean.
+    """
     has_defaults = snapshot.experiment.sigma and not snapshot.experiment.ignore_missing
     return bool(has_defaults and unrewarded(snapshot, snapshot.ripe).any())
 
 
-def fewest_to_count_early(decisions: float, reported: float) -> int:
-    """The fewest that may count before they are ripe, given how many have a reward."""
-    return 1 if reported >= _USUALLY_REPORTED * decisions else _FEW_DECISIONS
+def may_count_early(made: Numbers, reported: Numbers, overall: tuple[float, float]) -> Mask:
+    """Whether runs of decisions have nearly all their reports. `overall` is the same two counts."""
+    fewest = 1 if overall[1] >= _USUALLY_REPORTED * overall[0] else _FEW_DECISIONS
+    return (made >= fewest) & (reported >= _NEARLY_COMPLETE * made)
+
+
+def nearly_complete(snapshot: Snapshot, number: int, is_done: Mask) -> Mask:
+    """For each bucket, whether it is done, or its period has nearly all reports up to there."""
+    cells, is_done = snapshot.cells_of(number), is_done.copy()
+    if may_grow(snapshot, number):
+        return is_done
+    columns = cells.tallies.pulls, cells.tallies.observations
+    counts = np.array([sum_by(cells.bucket, each, len(is_done)) * ~is_done for each in columns])
+    first = np.array([each.start for each in snapshot.periods], np.int64)[snapshot.period_of]
+    running = counts.cumsum(axis=1)
+    made, reported = running - (running - counts)[:, first]  # since the period began
+    for last in np.flatnonzero(may_count_early(made, reported, counts.sum(axis=1))):
+        is_done[first[last] : last + 1] = True
+    return is_done
 
 
 def may_grow(snapshot: Snapshot, number: int = 0) -> bool:
@@ -110,8 +129,7 @@ def on_basis(snapshot: Snapshot) -> Snapshot:
     if snapshot.experiment.basis is WinnerBasis.ADAPTIVE:
         return snapshot
     since = max((place + 1 for place, change in enumerate(changes) if change.active), default=0)
-    recent = np.array([bucket.stretch >= since for bucket in snapshot.buckets], dtype=bool)
-    return with_only(snapshot, cells.uniform & recent[cells.bucket])
+    return with_only(snapshot, cells.uniform & (snapshot.stretches[cells.bucket] >= since))
 
 
 def with_only(snapshot: Snapshot, is_kept: Mask) -> Snapshot:
@@ -135,6 +153,7 @@ def unrewarded(snapshot: Snapshot, buckets: Mask) -> Ints:
 
 
 def all_decisions(snapshot: Snapshot) -> Evidence:
+    """What each arm's own interval is made from."""
     cells, measure = final_cells(snapshot), snapshot.experiment.measures[0]
     is_rewritten = may_grow(snapshot) or measure.ignore_missing
     every = by_arm(snapshot, cells) if is_rewritten else snapshot.totals

@@ -10,8 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from banditd_service.domain.rewards import Bounded, Rewards
-from banditd_service.stats.arrays import Floats, Mask
-from banditd_service.stats.divergence import kl_lower, kl_upper
+from banditd_service.stats.arrays import Floats, Mask, kl_lower, kl_upper
 
 _NORMAL_PRIOR_PULLS = 100
 

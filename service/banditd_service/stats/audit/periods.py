@@ -1,7 +1,7 @@
 """A snapshot's cells as periods, and the comparisons that those give each pair of arms.
 
 Decisions are compared only within a *stratum*: those of one period that have the same exclusions.
-In folded buckets that have merged, a group may hold two sets, but no winner rests on those.
+Once folded buckets have merged, a group may mix two sets of exclusions; no winner rests on those.
 
 Folded sums are kept in four sets: over all decisions or the uniform ones, in short or in long
 periods. A long period is a bucket of over an hour, as a huge experiment has, or one of format 1.
@@ -30,7 +30,7 @@ from banditd_service.stats.arrays import Floats, Ints, Mask, Numbers, sum_by
 from banditd_service.stats.audit import comparisons, evidence
 from banditd_service.stats.audit.comparisons import SUMS, Comparisons, Moments, pair_sums
 
-_UNIFORM, _LONG = 1, 2  # added up, the number of a set
+_UNIFORM, _LONG = 1, 2  # the bits of a set's number
 
 _RECENT_SHARE = 0.1
 _VALUES_AT_ONCE = 10_000  # strata × pairs
@@ -52,7 +52,7 @@ def fold(snapshot: Snapshot) -> Floats:
 
 @dataclass(frozen=True)
 class Periods:
-    """Of the decisions on the experiment's basis."""
+    """One measure of the decisions on the experiment's basis."""
 
     snapshot: Snapshot
     standard: Standard = Standard()  # noqa: RUF009 (a tuple)
@@ -63,7 +63,7 @@ class Periods:
 
     @cached_property
     def compared(self) -> Comparisons:
-        """If rates move, a long period gives only its uniform decisions."""
+        """Every pair over all periods. If rates move, a long one gives only uniform decisions."""
         short = _UNIFORM * self.is_randomized
         long = _LONG + _UNIFORM * (self.is_randomized or self.drifts)
         compared = self._both_ways(self._set(short, np.inf) + self._set(long, np.inf))
@@ -139,35 +139,17 @@ class Periods:
         snapshot = self.snapshot
         rounds, stretch = snapshot.last_round, len(snapshot.experiment.arm_changes)
         since = rounds - max(period_decisions(self._arms), _RECENT_SHARE * rounds)
-        stretches = np.array([snapshot.buckets[each.start].stretch for each in snapshot.periods])
-        is_recent = (np.append(self._first_rounds, np.inf)[1:] > since + 1) & (stretches == stretch)
+        ends = np.append(snapshot.first_rounds[self._first_buckets], np.inf)[1:]
+        is_recent = (ends > since + 1) & (snapshot.stretches[self._first_buckets] == stretch)
         pulls: Floats = self._table(snapshot.cells.tallies.pulls)[is_recent[self._strata[0]]]
         return pulls
 
-    def nearly_complete(self, is_done: Mask) -> Mask:
-        """For each bucket, whether it is done, or its period nearly has all reports up to there."""
-        snapshot, cells, is_done = self.snapshot, self._cells, is_done.copy()
-        if evidence.may_grow(snapshot, self.measure):
-            return is_done
-        pulls, reported = (
-            (sum_by(cells.bucket, each, len(is_done)) * ~is_done).tolist()
-            for each in snapshot.cells_of(self.measure).tallies.columns[:2]
-        )
-        fewest = evidence.fewest_to_count_early(sum(pulls), sum(reported))
-        for period in snapshot.periods:
-            made = rewarded = 0.0
-            for place in period:
-                made, rewarded = made + pulls[place], rewarded + reported[place]
-                if made >= fewest and rewarded >= evidence.NEARLY_COMPLETE * made:
-                    is_done[period.start : place + 1] = True
-        return is_done
-
     @cached_property
     def counted(self) -> Mask:
-        """For each bucket."""
+        """For each bucket, whether its decisions are compared."""
         if self.pending is Pending.ALL_AT_DEFAULT:
             return np.ones_like(self.snapshot.ripe)
-        return self.nearly_complete(self.snapshot.ripe)
+        return evidence.nearly_complete(self.snapshot, self.measure, self.snapshot.ripe)
 
     @cached_property
     def _cells(self) -> Cells:
@@ -181,16 +163,16 @@ class Periods:
 
         They are in the order of their periods, and each period's first has no exclusions.
         """
-        periods, cells = self.snapshot.periods, self._cells
-        period_of = np.repeat(np.arange(len(periods)), list(map(len, periods)))
+        snapshot, cells = self.snapshot, self._cells
         groups = int(cells.group.max(initial=0)) + 1
-        of_cell = period_of[cells.bucket] * groups + cells.group
-        strata = np.union1d(np.arange(len(periods)) * groups, of_cell)
+        of_cell = snapshot.period_of[cells.bucket] * groups + cells.group
+        strata = np.union1d(np.arange(len(snapshot.periods)) * groups, of_cell)
         return strata // groups, strata % groups, strata.searchsorted(of_cell)
 
     def _set(self, number: int, before: float) -> Floats:
         """One set's sums, folded or not, for the periods before a round."""
-        first, only_uniform = self._first_rounds, bool(number & _UNIFORM)
+        first = self.snapshot.first_rounds[self._first_buckets]
+        only_uniform = bool(number & _UNIFORM)
         is_unfolded = (first >= self.snapshot.folded_before) | bool(self.other)
         wanted = is_unfolded & (first < before) & (self.is_long == bool(number & _LONG))
         sums = np.zeros((SUMS, self._pairs.shape[1])) if self.other else self._folded(number)
@@ -226,18 +208,13 @@ class Periods:
 
     def _moments(self, only_uniform: bool) -> Moments:
         cells, (pulls, observations, sums) = self._cells, self._cells.tallies.columns
-        first_rounds = np.array([bucket.first_round for bucket in self.snapshot.buckets])
-        rows = self._counts & (first_rounds[cells.bucket] > self._edits[cells.arm])
+        rows = self._counts & (self.snapshot.first_rounds[cells.bucket] > self._edits[cells.arm])
         rows &= (cells.group != UNMATCHED) & (cells.uniform | (not only_uniform))
-        defaults = np.maximum(pulls - observations, 0) * ~self._is_left_out * self._has_default
-        default = (
-            0 if self.other else self.snapshot.experiment.measures[self.measure].rewards.default
-        )
-        return Moments(
-            self._table(rows * (observations + defaults)),
-            self._table(rows * (sums + defaults * default)),
-            self._table(rows * (cells.squares + defaults * default**2)),
-        )
+        missing = np.maximum(pulls - observations, 0) * ~self._is_left_out * self._has_default
+        rewards = self.snapshot.experiment.measures[self.measure].rewards
+        reported = Moments(observations, sums, cells.squares)
+        by_cell = reported.plus(missing, 0 if self.other else rewards.default)
+        return Moments(*(self._table(rows * each) for each in by_cell))
 
     def _table(self, by_cell: Numbers) -> Floats:
         """Adds up the cells' values by stratum and arm."""
@@ -246,11 +223,12 @@ class Periods:
 
     @property
     def _counts(self) -> Mask:
+        """For each cell, whether its period counts."""
         return self.counted[self._cells.bucket]
 
     @property
     def _is_left_out(self) -> Mask:
-        """For each cell, whether its pending decisions are."""
+        """For each cell, whether its decisions that have no report are left out."""
         return ~self.snapshot.ripe[self._cells.bucket] & (self.pending is Pending.LEFT_OUT)
 
     @property
@@ -267,19 +245,16 @@ class Periods:
 
     @cached_property
     def _pairs(self) -> Ints:
-        active, control = (
-            evidence.active_arms(self.snapshot),
-            self.snapshot.experiment.control_index,
-        )
-        return comparisons.pairs_to_compare(active, control)
+        active = evidence.active_arms(self.snapshot)
+        return comparisons.pairs_to_compare(active, self.snapshot.experiment.control_index)
 
     @cached_property
-    def _first_rounds(self) -> Ints:
-        snapshot = self.snapshot
-        return np.array([snapshot.buckets[period.start].first_round for period in snapshot.periods])
+    def _first_buckets(self) -> list[int]:
+        return [period.start for period in self.snapshot.periods]
 
     @cached_property
     def _edits(self) -> Ints:
+        """For each arm, the round after which it has had its present payload."""
         edits = np.zeros(self._arms, dtype=np.int64)
         edits[list(self.snapshot.edits)] = list(self.snapshot.edits.values())
         return edits

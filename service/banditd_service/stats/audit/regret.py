@@ -1,4 +1,7 @@
-"""What learning has cost: regret and gain in scaled rewards, from the arms' own intervals."""
+"""What learning has cost, by the arms' own intervals, and what theory promises that it will cost.
+
+docs/audit.md has the formulas and their terms.
+"""
 
 import math
 from collections.abc import Callable, Collection, Iterator
@@ -6,14 +9,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from banditd_service.domain.audit import Estimate
+from banditd_service.domain.audit import Bounds, Estimate
+from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.history import Snapshot, Tallies
+from banditd_service.domain.rewards import Bounded, SubGaussian
 from banditd_service.stats import model
-from banditd_service.stats.arrays import Floats, Ints, sum_by
+from banditd_service.stats.arrays import Floats, Ints, finite, kl, sum_by
 from banditd_service.stats.audit import evidence
 from banditd_service.stats.audit.intervals import Evidence, arm_intervals, error_rate
-from banditd_service.stats.model.plain import scaled
+from banditd_service.stats.model import scaled
+from banditd_service.stats.policies import ucb1
 from banditd_service.stats.wording import count
+
+_C = 1 + math.pi**2 / 3  # the constant in UCB1's bounds
+_LEAST_ALPHA = {Bounded: 1.5, SubGaussian: 6.0}
 
 
 class Means(NamedTuple):
@@ -28,7 +37,7 @@ class Means(NamedTuple):
 
 
 def means_of(snapshot: Snapshot, confidence: float) -> tuple[Means, bool]:
-    """And whether the two intervals that make some arm's own do not meet."""
+    """Also gives whether some arm's ripe interval and bracket fail to overlap: a sign of drift."""
     fair = evidence.of_arms(snapshot)
     measure, arms = fair.experiment.measures[0], len(fair.experiment.arms)
     as_seen = scaled(measure.rewards, model.means(measure, fair.totals))
@@ -74,16 +83,15 @@ def running_costs(
     costed, experiment = evidence.with_only(snapshot, snapshot.is_costed), snapshot.experiment
     means = means if costed is snapshot else means_of(costed, confidence)[0]
     cost_of = _personalised(costed, confidence) if costed.personalises else _cost
-    stretches = np.array([bucket.stretch for bucket in snapshot.buckets], dtype=np.int64)
-    lasts = set(np.flatnonzero(np.diff(stretches, append=-1)).tolist())
+    lasts = set(np.flatnonzero(np.diff(snapshot.stretches, append=-1)).tolist())  # of each stretch
     places = sorted({*stops, *lasts})
     active, applied = evidence.active_arms(snapshot, stretch=0), 0
     first, past_pulls, past = 0, np.zeros(len(truth)), Cost()
     counts = (_pulls_up_to(places, each) for each in (snapshot, costed))
     for place, pulls, own in zip(places, *counts, strict=False):
-        for change in experiment.arm_changes[applied : stretches[place]]:
+        for change in experiment.arm_changes[applied : snapshot.stretches[place]]:
             active[change.arm] = change.active
-        arms, applied = np.flatnonzero(active), stretches[place]
+        arms, applied = np.flatnonzero(active), snapshot.stretches[place]
         made, seen, span = (own - past_pulls)[arms], means.of(arms), slice(first, place + 1)
         even_split = _regret(np.full_like(made, made.mean()), seen)
         exact = cost_of(span, made, Means(truth, truth, truth).of(arms))[0]
@@ -96,7 +104,7 @@ def running_costs(
 
 
 def _pulls_up_to(places: list[int], snapshot: Snapshot) -> Iterator[Floats]:
-    """Each arm's. The last are the exact totals, since cells may be ahead of those."""
+    """Each arm's pulls up to each of these buckets. The last are the exact totals, not cells."""
     cells, pulls = snapshot.cells, np.zeros(len(snapshot.experiment.arms))
     order = np.argsort(cells.bucket, kind="stable")
     for rows in np.split(order, cells.bucket[order].searchsorted(places, "right"))[:-2]:
@@ -177,3 +185,91 @@ def _dot(left: Floats, right: Floats) -> float:
 def _ordered(estimate: float, lower: float, upper: float) -> Estimate:
     """Rounding must not leave an estimate outside its interval."""
     return Estimate(estimate, min(lower, estimate), max(upper, estimate))
+
+
+class Theory:
+    """The bounds for the experiment's settings, on arms with these scaled means."""
+
+    def __init__(self, experiment: Experiment, means: Floats, history: Snapshot | None = None):
+        self._scale, self._is_bounded = experiment.rewards.scale, experiment.sigma is None
+        self._obstacle = _obstacle(experiment, history)
+        self._alpha = None if self._obstacle else experiment.alpha
+        self._best, self._rivals = float(means.max()), len(means) - 1
+        worse = means[means < self._best]
+        self._gaps, has_rate = self._best - worse, self._is_bounded and not experiment.segment_by
+        self._rate = _lai_robbins_rate(worse, self._best) if has_rate else math.inf
+
+    def at(self, rounds: int) -> Bounds:
+        """In reward units. A bound that overflows is left out."""
+        if rounds == 0:
+            return Bounds()
+        lai_robbins = finite(self._scale * math.log(rounds) * self._rate)
+        if self._alpha is None:
+            return Bounds(lai_robbins=lai_robbins)
+        exploration, gaps = 4 * self._alpha * math.log(rounds), self._gaps
+        widest = 1 if self._is_bounded else gaps.max(initial=0)
+        with np.errstate(over="ignore"):
+            dependent = self._scale * (exploration / gaps + _C * gaps).sum()
+        independent = math.sqrt(rounds * self._rivals * (exploration + _C * widest**2))
+        return Bounds(finite(dependent), finite(self._scale * independent), lai_robbins)
+
+    def pull_bounds(self, rounds: int, means: Floats) -> Floats:
+        """The most pulls expected of arms with these means. Not finite where none holds."""
+        if self._alpha is None or rounds == 0:
+            return np.full_like(means, np.inf)
+        with np.errstate(all="ignore"):
+            gaps: Floats = np.maximum(self._best - means, 0)
+            return 4 * self._alpha * math.log(rounds) / gaps**2 + _C
+
+    def note(self, rounds: int, *, true_gaps: bool) -> str:
+        """What the bounds rest on, or why one is missing."""
+        if rounds == 0:
+            return "There are no bounds before the first decision."
+        bounds, gaps = self.at(rounds), "the true gaps" if true_gaps else "estimated gaps"
+        worst = rounds * self._gaps.max(initial=0) * self._scale
+        note = f"UCB1's bounds are on expected regret, assume prompt rewards and use {gaps}."
+        if self._obstacle:
+            note = f"UCB1's bounds are left out: {self._obstacle}."
+        elif bounds.problem_dependent is None or bounds.problem_dependent > worst:
+            note += " So far the problem-dependent one exceeds what the worst arm would lose."
+        if bounds.lai_robbins is None:
+            return f"{note} Lai–Robbins is left out: it needs a range, clear gaps and no segments."
+        return (
+            f"{note} Lai–Robbins is the asymptotic rate for Bernoulli rewards with {gaps}, "
+            "not a floor: good policies run below it."
+        )
+
+
+def _obstacle(experiment: Experiment, history: Snapshot | None) -> str:
+    """Why UCB1's bounds do not hold, if they do not."""
+    if experiment.policy != ucb1.POLICY or experiment.alpha is None:
+        return "the policy is not UCB1"
+    least, alpha = _LEAST_ALPHA[type(experiment.rewards)], experiment.alpha
+    had_uniform = history and history.cells.uniform.any()
+    arms_changed = history and len(set(history.stretches)) > 1
+    was_steered, had_exclusions = history and history.steered_at, history and history.has_exclusions
+    fixed = "they are for a fixed set of arms, and"
+    obstacles = {
+        f"they need an alpha of at least {least:g}, and it is {alpha:.15g}": alpha < least,
+        "they are for one bandit for everybody, and segment_by is set": experiment.segment_by,
+        "they need every decision's full weight, and half_life is set": experiment.half_life_ms,
+        "they are for a start from nothing, and an arm has a prior": experiment.has_priors,
+        "they are for one policy throughout, and it was changed after decisions": was_steered,
+        "they do not hold with a uniform share": experiment.uniform_share or had_uniform,
+        f"{fixed} arms were added or retired between decisions": arms_changed,
+        f"{fixed} some selections excluded arms": had_exclusions,
+        "they need every decision to count, and ignore_missing is set": experiment.ignore_missing,
+    }
+    return next((words for words, applies in obstacles.items() if applies), "")
+
+
+def _lai_robbins_rate(worse: Floats, best: float) -> float:
+    """Σ Δ_i / kl(μ_i, μ*)."""
+    if best >= 1 or len(worse) == 0:  # one failure tells any arm from one that never fails
+        return 0.0
+    gaps = best - worse
+    with np.errstate(all="ignore"):
+        # For the smallest gaps kl is lost to rounding, and its quadratic term is as good as exact.
+        close = gaps < 1e-5 * best * (1 - best)
+        terms = np.where(close, 2 * best * (1 - best) / gaps, gaps / kl(worse, best))
+        return float(np.abs(terms).sum())

@@ -22,7 +22,7 @@ from banditd_service.stats.audit.contest import Contest
 from banditd_service.stats.audit.regret import since_when
 from banditd_service.stats.wording import count, named, percent
 
-_LONG = 10  # times the decisions so far
+_LONG = 10  # a forecast of over this many times the decisions so far calls for advice
 _ENOUGH_TO_TELL = 1000  # decisions
 _ENOUGH_TO_MISS = 100  # decisions, or reports
 _OFTEN_CLIPPED, _FEW_CLIPPED = 0.1, 20
@@ -48,14 +48,15 @@ class _Verdict:
             start = "Select arms and report their rewards to start learning."
             return [self._state() or start, "No decision has been counted yet."]
         if len(self._active) == 1:
-            harmed = [arm for arm in self._experiment.arms if arm.retired_for]
+            harms = (
+                f"{named(arm.name)} harmed the guardrail {named(arm.retired_for)}."
+                for arm in self._experiment.arms
+                if arm.retired_for
+            )
             return [
                 self._state() or "Add an arm, or conclude the experiment.",
                 f"{named(self._active[0].name)} is the only active arm.",
-                *[
-                    f"{named(a.name)} harmed the guardrail {named(a.retired_for)}."
-                    for a in harmed[:1]
-                ],
+                next(harms, ""),
             ]
         return [
             self._state() or self._next_step(),
@@ -116,7 +117,7 @@ class _Verdict:
         )
 
     def _against_concluding(self) -> str:
-        """With segments, since a conclusion gives everybody one arm."""
+        """With segments, why not to conclude: a conclusion gives everybody the same arm."""
         audit, snapshot = self._audit, self._snapshot
         if not snapshot.personalises:
             return self._exception() and (
@@ -138,12 +139,10 @@ class _Verdict:
         )
 
     def _sampled_scores(self) -> str:
-        """Few decisions have a report, and those are high and varied, as conversions are not."""
+        """A hint if few decisions have a report, and those are high and varied like scores."""
         snapshot, rewards = self._snapshot, self._experiment.rewards
-        ripe, (pulls, *reported) = (
-            snapshot.ripe[snapshot.cells.bucket],
-            snapshot.cells.tallies.columns,
-        )
+        ripe = snapshot.ripe[snapshot.cells.bucket]
+        pulls, *reported = snapshot.cells.tallies.columns
         seen = Moments(*(each[ripe].sum() for each in (*reported, snapshot.cells.squares)))
         if (
             not (self._experiment.ignore_missing or self._experiment.measures[0].is_sum)
@@ -198,6 +197,7 @@ class _Verdict:
 
     @property
     def _is_waiting(self) -> bool:
+        """Whether most decisions are too young to count."""
         return 2 * self._contest.periods[0].uncounted > self._audit.rounds
 
     def _standing(self) -> str:
@@ -248,10 +248,10 @@ class _Verdict:
         """Names the largest segment in which the winner is clearly not the best."""
         control, winner = self._experiment.control, self._audit.winner
         for segment in sorted(self._audit.segments, key=lambda each: -each.pulls):
-            margins = {arm.name: arm.difference for arm in segment.arms if arm.difference}
-            margins[control] = Estimate()
-            best = max(margins, key=lambda name: margins[name].lower)
-            if winner in margins and margins[winner].upper < margins[best].lower:
+            contrasts = {arm.name: arm.difference for arm in segment.arms if arm.difference}
+            contrasts[control] = Estimate()
+            best = max(contrasts, key=lambda name: contrasts[name].lower)
+            if winner in contrasts and contrasts[winner].upper < contrasts[best].lower:
                 rival = "the control" if best == control else named(best)
                 return f"But {_where(segment)}, it trails {rival}."
         return ""
@@ -294,11 +294,11 @@ def _versus(arm: ArmAudit) -> str:
         low, size, high = map(wording.signed(show), values)
         return f"is at {size} ({low} to {high}){unit} against the control"
     verb = "beats" if figure.lower > 0 else "trails"
-    return f"{verb} the control by {wording.margin(figure, is_relative=bool(arm.lift))}{unit}"
+    return f"{verb} the control by {wording.magnitude(figure, is_relative=bool(arm.lift))}{unit}"
 
 
 def _amounts(figure: Estimate, what: str) -> str:
-    return wording.margin(figure, is_relative=False).replace(" ", f" {what} ", 1)
+    return wording.magnitude(figure, is_relative=False).replace(" ", f" {what} ", 1)
 
 
 def _where(segment: SegmentAudit) -> str:

@@ -31,7 +31,7 @@ class Rule(Protocol):
         """
 
     def index(self, scores: Floats, rewards: Rewards) -> Floats:
-        """The scores as an audit shows them. A random policy has none."""
+        """The scores as an audit shows them. Leave it out if they are scaled rewards, or random."""
 
 
 _MODULES = (import_module(f"{__name__}.{module.name}") for module in iter_modules(__path__))
@@ -40,7 +40,8 @@ _RULES = {rule.POLICY.name: rule for rule in cast("list[Rule]", list(_MODULES))}
 POLICIES = {name: rule.POLICY for name, rule in _RULES.items()}
 DEFAULT_POLICY = POLICIES["ucb1"]
 
-MOST_TIES, _MARGIN = 16, 1e-12
+MOST_TIES = 16
+_ROUNDING = 1e-12  # an arm must clear a bar by more than this
 
 
 class Bar(NamedTuple):
@@ -56,9 +57,8 @@ def score(
 ) -> Floats:
     """Higher is better: +inf for an untried arm, and −inf for one that is not eligible."""
     if policy.tosses_coin and rng:
-        return _score(
-            policy, view, **parameters, heads=rng.random((*view.mean.shape[:-1], 1)) < 0.5
-        )
+        heads = rng.random((*view.mean.shape[:-1], 1)) < 0.5
+        return _score(policy, view, **parameters, heads=heads)
     return _score(policy, view, **parameters, **({"rng": rng} if policy.is_random else {}))
 
 
@@ -126,11 +126,14 @@ def bars(policy: Policy, view: View, parameters: dict[str, float], arms: Ints) -
         eligible=np.concatenate([eligible, np.full(n.shape, False)], axis=-1),
     )
     scores = _RULES[policy.name].score(beside, **parameters)[..., ns.shape[-1] :]
-    return Bar(n, mean, scores + _MARGIN)
+    return Bar(n, mean, scores + _ROUNDING)
 
 
 def indexes(policy: Policy, view: View, parameters: dict[str, float], rewards: Rewards) -> Floats:
     """Each arm's index for an audit. Not finite where there is none to show."""
     if policy.is_random:
         return np.full_like(view.mean, np.inf)
-    return _RULES[policy.name].index(score(policy, view, parameters), rewards)
+    rule, scores = _RULES[policy.name], score(policy, view, parameters)
+    if hasattr(rule, "index"):
+        return rule.index(scores, rewards)
+    return rewards.offset + rewards.scale * scores

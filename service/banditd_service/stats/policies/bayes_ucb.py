@@ -7,7 +7,6 @@ project's, with no proven bound. docs/concepts.md has the formula.
 import numpy as np
 
 from banditd_service.domain.experiment import Policy
-from banditd_service.domain.rewards import Rewards
 from banditd_service.stats.arrays import Floats
 from banditd_service.stats.model import View
 
@@ -30,7 +29,3 @@ def score(view: View) -> Floats:
     room = (1 - mean) * _EXPLORATION * np.log(1 + all_n / dispersion / weight) / weight
     bound: Floats = mean + np.sqrt(mean * room) + room / 3
     return bound
-
-
-def index(scores: Floats, rewards: Rewards) -> Floats:
-    return rewards.offset + rewards.scale * scores

@@ -1,9 +1,7 @@
 """KL-UCB: the largest q with n kl(mean, q) ≤ ln t. Garivier and Cappé (2011), with c = 0."""
 
 from banditd_service.domain.experiment import Policy
-from banditd_service.domain.rewards import Rewards
-from banditd_service.stats.arrays import Floats
-from banditd_service.stats.divergence import kl_upper
+from banditd_service.stats.arrays import Floats, kl_upper
 from banditd_service.stats.model import View
 
 POLICY = Policy("kl_ucb", "KL-UCB")
@@ -11,7 +9,3 @@ POLICY = Policy("kl_ucb", "KL-UCB")
 
 def score(view: View) -> Floats:
     return kl_upper(view.mean, view.log_t / view.nonzero_n)
-
-
-def index(scores: Floats, rewards: Rewards) -> Floats:
-    return rewards.offset + rewards.scale * scores

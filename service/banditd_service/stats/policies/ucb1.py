@@ -17,7 +17,3 @@ POLICY = Policy("ucb1", "UCB1", parameters={"alpha": default_alpha}, needs_range
 
 def score(view: View, alpha: float) -> Floats:
     return view.mean + np.sqrt(alpha * view.log_t / view.nonzero_n)
-
-
-def index(scores: Floats, rewards: Rewards) -> Floats:
-    return rewards.offset + rewards.scale * scores

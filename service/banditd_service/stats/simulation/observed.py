@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from banditd_service.domain.limits import MAX_VALUES
-from banditd_service.domain.segments import OTHER, RESERVED
+from banditd_service.domain.memory import OTHER, RESERVED
 from banditd_service.stats.arrays import Floats, Ints
 from banditd_service.stats.simulation.scenario import Contexts, Scenario
 

@@ -1,20 +1,60 @@
-"""Many runs of a simulated bandit, with as many arms each, played side by side."""
+"""Many runs of a simulated bandit, with as many arms each, played and judged side by side."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
 import numpy as np
 
-from banditd_service.domain.experiment import Experiment
-from banditd_service.domain.history import Tallies
+from banditd_service.domain.audit import Standard
+from banditd_service.domain.experiment import Experiment, WinnerBasis
+from banditd_service.domain.history import SHARE_OF_AGE, Tallies, period_decisions
 from banditd_service.stats import policies
 from banditd_service.stats.arrays import Floats, Ints, Mask
+from banditd_service.stats.audit import comparisons
+from banditd_service.stats.audit.comparisons import (
+    Comparisons,
+    Moments,
+    Standings,
+    own_intervals,
+    pair_sums,
+)
 from banditd_service.stats.audit.evidence import scaled_total
 from banditd_service.stats.audit.intervals import Evidence
-from banditd_service.stats.model import Occasion, load_model
+from banditd_service.stats.model import Model, Occasion
 from banditd_service.stats.simulation.scenario import Scenario
-from banditd_service.stats.simulation.situations import Situations
 
 ROUND_MS = 1000  # so a half-life of N decisions is `half_life_ms=N * ROUND_MS`
+
+
+class _Situations:
+    """The situations of all a batch's scenarios, in one numbering. Each run has one scenario."""
+
+    def __init__(self, scenarios: Sequence[Scenario]) -> None:
+        distinct = {scenario: number for number, scenario in enumerate(dict.fromkeys(scenarios))}
+        self.levels = np.concatenate([scenario.levels for scenario in distinct])
+        self.gaps = np.concatenate([scenario.gaps for scenario in distinct])
+        self._scenario = np.array([distinct[scenario] for scenario in scenarios])
+        sizes = np.array([len(scenario.levels) for scenario in distinct])
+        self._first = (sizes.cumsum() - sizes)[self._scenario]
+        self._changes = scenarios[0].changes
+        self._values: Ints | None = None
+        if contexts := [scenario.contexts for scenario in distinct if scenario.contexts]:
+            self._values = np.concatenate([each.values for each in contexts])
+            # The contexts of scenario s divide the stretch from s to s + 1 by their shares.
+            self._starts: Floats = np.concatenate(
+                [s + (each.shares.cumsum() - each.shares) for s, each in enumerate(contexts)]
+            )
+
+    def draw(self, round_: int, runs: int, rng: np.random.Generator) -> Ints:
+        """Which situation each of the first so many runs meets in this round."""
+        if self._values is not None:
+            points: Floats = self._scenario[:runs] + rng.random(runs)
+            return self._starts.searchsorted(points, "right") - 1
+        first: Ints = self._first[:runs]
+        return first + bisect_left(self._changes, round_) if self._changes else first
+
+    def values(self, situations: Ints) -> Ints | None:
+        return None if self._values is None else self._values[situations]
 
 
 class _Ledger:
@@ -22,13 +62,16 @@ class _Ledger:
 
     def __init__(self, runs: int, arms: int) -> None:
         self._table = np.zeros((4, arms, runs))
-        self.pulls, self.observations, self.reward_sum, self.squares = self._table.reshape(4, -1)
+        self.pulls, self._observations, self._sums, self._squares = self._table.reshape(4, -1)
 
-    def of(self, runs: slice | Ints) -> Tallies:
-        return Tallies(*self._table[:3, :, runs].transpose(0, 2, 1))
+    def add_rewards(self, cells: Ints, rewards: Floats) -> None:
+        self._observations[cells] += 1
+        self._sums[cells] += rewards
+        self._squares[cells] += rewards * rewards
 
-    def moments(self, runs: Ints) -> Floats:
-        return self._table[1:, :, runs].transpose(0, 2, 1)
+    def of(self, runs: slice | Ints) -> Floats:
+        """The pulls, and then the `Moments` of the rewards that have arrived, by run and arm."""
+        return self._table[:, :, runs].transpose(0, 2, 1)
 
 
 class Runs:
@@ -42,15 +85,19 @@ class Runs:
         rng: np.random.Generator,
     ) -> None:
         self._experiment, self.delay, self._rng = experiment, delay, rng
-        self._outcomes, self._situations = scenarios[0].outcomes, Situations(scenarios)
+        self._outcomes, self._situations = scenarios[0].outcomes, _Situations(scenarios)
         self._runs, self._arms = shape = len(scenarios), scenarios[0].arms
-        self._all, self._uniform = _Ledger(*shape), _Ledger(*shape)
-        self._model = load_model(experiment, self._all.of(slice(None)))
+        self._all = _Ledger(*shape)
+        # The decisions that may name a winner: all of them, or the uniform ones.
+        self.is_randomized = experiment.basis is WinnerBasis.RANDOMIZED
+        self.on_basis = _Ledger(*shape) if self.is_randomized else self._all
+        self._model = Model(experiment, Tallies(*self._all.of(slice(None))[:3]))
         self.active: Mask = np.full(self._arms, True)
         self.rounds = 0
         self.earned = np.zeros(self._runs)  # with the rewards that are still on their way
         self.pseudo_regret = np.zeros(self._runs)
-        # The last delay + 1 decisions of each run, in a ring.
+        # Of each run's last delay + 1 decisions, in a ring: the arm, the situation, the reward, and
+        # whether it was drawn uniformly.
         self._given = np.zeros((delay + 1, self._runs), dtype=np.int64)
         self._met = np.zeros((delay + 1, self._runs), dtype=np.int64)
         self._rewards = np.zeros((delay + 1, self._runs))
@@ -65,19 +112,6 @@ class Runs:
             self._decide(live)
             if self.rounds > self.delay:
                 self._deliver(live)
-
-    def evidence(self, runs: Ints, *, randomized: bool) -> Evidence:
-        """As if the reward window closed just after each reward arrived."""
-        ledger = (self._uniform if randomized else self._all).of(runs)
-        total = scaled_total(
-            self._experiment.rewards, ledger.reward_sum, ledger.observations, np.zeros(1)
-        )
-        pending = ledger.pulls - ledger.observations
-        return Evidence(ledger.pulls, pending, total, ledger.observations, total)
-
-    def moments(self, runs: Ints, *, randomized: bool) -> Floats:
-        """The number, sum and sum of squares of the rewards that have arrived, by run and arm."""
-        return (self._uniform if randomized else self._all).moments(runs)
 
     def _decide(self, live: Ints) -> None:
         experiment, rng, runs = self._experiment, self._rng, len(live)
@@ -95,8 +129,8 @@ class Runs:
         self._given[slot, :runs] = arm
         cell = arm * self._runs + live
         self._all.pulls[cell] += 1
-        if experiment.uniform_share:
-            self._uniform.pulls[cell] += drawn
+        if self.is_randomized:
+            self.on_basis.pulls[cell] += drawn
         self._model.on_pull(arm, occasion)
 
         reward = self._outcomes.draw(self._situations.levels[met, arm], rng)
@@ -108,14 +142,54 @@ class Runs:
         slot, runs = (self.rounds - self.delay) % (self.delay + 1), len(live)
         arm, reward = self._given[slot, :runs], self._rewards[slot, :runs]
         cell = arm * self._runs + live
-        self._all.observations[cell] += 1
-        self._all.reward_sum[cell] += reward
-        self._all.squares[cell] += reward * reward
-        if self._experiment.uniform_share:
+        self._all.add_rewards(cell, reward)
+        if self.is_randomized:
             drawn = self._drawn[slot, :runs]
-            self._uniform.observations[cell] += drawn
-            self._uniform.reward_sum[cell] += reward * drawn
-            self._uniform.squares[cell] += reward * reward * drawn
+            self.on_basis.add_rewards(cell[drawn], reward[drawn])
         values = self._situations.values(self._met[slot, :runs])
         occasion = Occasion((self.rounds - self.delay) * ROUND_MS, values)
         self._model.on_reward(arm, reward, occasion, self.rounds * ROUND_MS)
+
+
+class Judge:
+    """The audit's rule for a winner.
+
+    It is read only while rates are steady, so no warning holds a winner back, and periods end by
+    their number of decisions alone, as they do under heavy traffic.
+    """
+
+    def __init__(self, experiment: Experiment, standard: Standard, runs: Runs) -> None:
+        self._rewards, self._standard, self._runs = experiment.rewards, standard, runs
+        self._pairs = comparisons.pairs_to_compare(runs.active, control=0)
+        count = len(runs.earned)
+        self._folded = np.zeros((comparisons.SUMS, count, self._pairs.shape[1]))
+        self._at_period_start = np.zeros((3, count, len(runs.active)))
+        self.period_end = runs.delay + period_decisions(len(runs.active))  # a round
+
+    def end_period(self, undecided: Ints) -> None:
+        moments = self._runs.on_basis.of(undecided)[1:]
+        self._folded[:, undecided] = self._sums(undecided, moments)
+        self._at_period_start[:, undecided] = moments
+        fewest = period_decisions(len(self._runs.active))
+        self.period_end += max(fewest, int(SHARE_OF_AGE * self.period_end))
+
+    def winners(self, undecided: Ints) -> Ints:
+        (confidence, tolerance), active = self._standard, self._runs.active
+        error = comparisons.pair_error(confidence, len(active))
+        ledger, is_randomized = self._runs.on_basis.of(undecided), self._runs.is_randomized
+        pulls, moments = ledger[0], Moments(*ledger[1:])
+        direct, overall = (
+            Comparisons.both_ways(self._pairs, sums, error, is_randomized=is_randomized)
+            for sums in (self._sums(undecided, ledger[1:]), pair_sums(moments, self._pairs))
+        )
+        # As if the reward window closed just after each reward arrived.
+        total = scaled_total(self._rewards, moments.total, moments.n, np.zeros(1))
+        seen = Evidence(pulls, pulls - moments.n, total, moments.n, total)
+        own = own_intervals(seen, confidence, self._rewards)
+        return Standings(direct, None if is_randomized else overall, own).winner(active, tolerance)
+
+    def _sums(self, runs: Ints, moments: Floats) -> Floats:
+        """The sums of the ended periods, and of the rewards that the current one has so far."""
+        period = Moments(*(moments - self._at_period_start[:, runs]))
+        sums: Floats = self._folded[:, runs] + pair_sums(period, self._pairs)
+        return sums

@@ -110,7 +110,7 @@ def simulate(
     from banditd_service.cli.commands.simulate import sources
     from banditd_service.cli.commands.simulate.rewards import RewardFlags
     from banditd_service.cli.commands.simulate.summary import SimulationSummary
-    from banditd_service.stats.simulation import study
+    from banditd_service.stats import simulation
     from banditd_service.stats.simulation.runs import ROUND_MS
 
     if horizon is not None:
@@ -136,7 +136,7 @@ def simulate(
     tests = len(source.scenarios)
     runs = max(2, _DEFAULT_RUNS // tests) if runs is None else runs
     checks.check_number("--runs", runs, 1, _MAX_RUNS // tests)
-    plan = study.Plan(source.scenarios, runs, delay, seed, Standard(confidence, tolerance))
+    study = simulation.Study(source.scenarios, runs, delay, seed, Standard(confidence, tolerance))
     settings = {"uniform_share": uniform_share, "half_life_ms": half_life and half_life * ROUND_MS}
     experiments = _experiments(listed("--policy", policy), alpha, source.settings | settings)
     if plot is not None and plot.suffix.lower() not in (".html", ".htm"):
@@ -148,16 +148,18 @@ def simulate(
     stderr = console(stderr=True)
     for assumed in source.notes:
         note(assumed)
-    if horizon is None and (longest := plan.looks[-1]) >= _LONG_HORIZON:
+    if horizon is None and (longest := study.looks[-1]) >= _LONG_HORIZON:
         note(f"A run has the file's {longest:,} decisions. For a quicker one, give --horizon.")
     with Progress(console=stderr, transient=True, disable=not stderr.is_terminal) as progress:
-        task = progress.add_task("", total=plan.rounds * runs * len(experiments))
+        task = progress.add_task("", total=study.rounds * runs * len(experiments))
         for experiment in experiments:
             progress.update(task, description=str(experiment.policy))
-            performance = study.simulate(experiment, plan, lambda n: progress.advance(task, n))
+            performance = simulation.simulate(
+                experiment, study, lambda n: progress.advance(task, n)
+            )
             results.append((experiment, performance))
 
-    summary = SimulationSummary(printable(source.title), plan, results)
+    summary = SimulationSummary(printable(source.title), study, results)
     if as_json:
         print(summary.as_json())
     else:

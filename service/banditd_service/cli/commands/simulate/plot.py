@@ -21,10 +21,10 @@ def write_plot(summary: SimulationSummary, path: Path) -> None:
 
 
 def _figure(summary: SimulationSummary) -> go.Figure:
-    plan, looks = summary.plan, summary.plan.looks
+    study, looks = summary.study, summary.study.looks
     figure = go.Figure()
     references: dict[str, list[float | None]] = {
-        "even split": [plan.even_split_regret(rounds) for rounds in looks]
+        "even split": [study.even_split_regret(rounds) for rounds in looks]
     }
     for experiment, result in summary.results:
         figure.add_scatter(
@@ -44,10 +44,10 @@ def _figure(summary: SimulationSummary) -> go.Figure:
     figure.update_layout(
         template="plotly_white",
         title=html.escape(summary.title, quote=False),  # plotly reads tags in its text
-        xaxis_title="decisions" if len(plan.scenarios) == 1 else "decisions in each test",
+        xaxis_title="decisions" if len(study.scenarios) == 1 else "decisions in each test",
         yaxis_title="mean pseudo-regret",
         # The bounds are often a hundred times the regret. Equal arms have none to take a log of.
-        yaxis_type="log" if plan.even_split_regret() > 0 else "linear",
+        yaxis_type="log" if study.even_split_regret() > 0 else "linear",
         yaxis_minorloglabels="complete",  # 20, where plotly would write 2
         hovermode="x unified",
     )

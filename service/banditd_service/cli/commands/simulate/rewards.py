@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from banditd_service.domain import checks, limits
 from banditd_service.domain.errors import InvalidField
-from banditd_service.stats.simulation.outcomes import Coins, Outcomes, Revenue, Scores
+from banditd_service.stats.simulation.scenario import Coins, Outcomes, Revenue, Scores
 
 
 class RewardFlags(NamedTuple):

@@ -15,8 +15,7 @@ from banditd_service.domain import limits
 from banditd_service.domain.errors import InvalidField, quote
 from banditd_service.stats.arrays import Floats
 from banditd_service.stats.simulation import observed
-from banditd_service.stats.simulation.outcomes import Coins, Resampled
-from banditd_service.stats.simulation.scenario import Scenario
+from banditd_service.stats.simulation.scenario import Coins, Resampled, Scenario
 
 _MAX_CHANGES = 1000
 # Chance is worth a note from this share of the gain from personalising, and of the mean reward.

@@ -12,26 +12,26 @@ from rich.text import Text
 from banditd_service.cli.output import denoised
 from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.rewards import Bounded
+from banditd_service.stats.simulation import LOOKS, Measured, Performance, Study
 from banditd_service.stats.simulation.runs import ROUND_MS
-from banditd_service.stats.simulation.study import LOOKS, Measured, Performance, Plan
 from banditd_service.stats.wording import amount, count, percent
 
 
 @dataclass(frozen=True, slots=True)
 class SimulationSummary:
     source: str  # the file and test, as the user named them; empty for --means
-    plan: Plan
+    study: Study
     results: Sequence[tuple[Experiment, Performance]]
 
     @property
     def title(self) -> str:
-        plan, settings = self.plan, self._settings
-        first, *others = plan.scenarios
-        subject = count(len(plan.scenarios), "test") if others else count(first.arms, "arm")
+        study, settings = self.study, self._settings
+        first, *others = study.scenarios
+        subject = count(len(study.scenarios), "test") if others else count(first.arms, "arm")
         parts = [
             subject,
             str(first.outcomes),
-            f"{count(plan.runs, 'run')} of {count(plan.rounds, 'decision')}",
+            f"{count(study.runs, 'run')} of {count(study.rounds, 'decision')}",
         ]
         if first.changes:
             parts.append(f"{count(len(first.changes), 'change')} of means")
@@ -39,27 +39,27 @@ class SimulationSummary:
             parts.append(f"segmented by {' and '.join(settings.segment_by)}")
         if self._half_life:
             parts.append(f"half-life {count(self._half_life, 'decision')}")
-        if plan.delay:
-            parts.append(f"rewards {count(plan.delay, 'decision')} late")
+        if study.delay:
+            parts.append(f"rewards {count(study.delay, 'decision')} late")
         if settings.uniform_share:
             parts.append(f"uniform share {settings.uniform_share:g}")
         return (f"{self.source}: " if self.source else "") + ", ".join(parts)
 
     def as_json(self) -> str:
-        plan = self.plan
+        study = self.study
         document = {
-            "tests": len(plan.scenarios),
-            "rounds": plan.rounds,
-            "runs": plan.runs,
-            "seed": plan.seed,
-            "sigma": getattr(plan.scenarios[0].outcomes, "sigma", None),
-            "delay": plan.delay,
+            "tests": len(study.scenarios),
+            "rounds": study.rounds,
+            "runs": study.runs,
+            "seed": study.seed,
+            "sigma": getattr(study.scenarios[0].outcomes, "sigma", None),
+            "delay": study.delay,
             "uniform_share": self._settings.uniform_share,
             "half_life": self._half_life,
             "segment_by": self._settings.segment_by,
-            "confidence": plan.standard.confidence,
-            "tolerance": plan.standard.tolerance,
-            "even_split_regret": plan.even_split_regret(),
+            "confidence": study.standard.confidence,
+            "tolerance": study.standard.tolerance,
+            "even_split_regret": study.even_split_regret(),
             "policies": [
                 {
                     "policy": str(experiment.policy),
@@ -100,7 +100,7 @@ class SimulationSummary:
 
     def _relative(self, gain: float) -> float | None:
         """As a share of what an even split earns, where that has a true zero."""
-        base = self.plan.even_split_reward
+        base = self.study.even_split_reward
         return gain / base if isinstance(self._settings.rewards, Bounded) and base > 0 else None
 
     def _figures(self, result: Performance) -> dict[str, str]:
@@ -120,11 +120,11 @@ class SimulationSummary:
         }
 
     def _notes(self) -> list[str]:
-        plan, (confidence, tolerance) = self.plan, self.plan.standard
-        best = self._gain(plan.even_split_regret())
-        single = sum(s.best_single_arm_reward - s.even_split_reward for s in plan.scenarios)
+        study, (confidence, tolerance) = self.study, self.study.standard
+        best = self._gain(study.even_split_regret())
+        single = sum(s.best_single_arm_reward - s.even_split_reward for s in study.scenarios)
         gains, scope = f"Always giving the best arm would gain {best}.", ""
-        if plan.scenarios[0].changes:
+        if study.scenarios[0].changes:
             gains = f"The best arm of the moment would gain {best}"
             scope = ", until the first change"
         elif self._settings.segment_by:
@@ -153,7 +153,7 @@ class SimulationSummary:
         return f"{mean} ± {amount(float(f'{self._denoised(error):.2g}'))}"
 
     def _denoised(self, reward: float) -> float:
-        return denoised(reward, self.plan.even_split_reward, self.plan.even_split_regret())
+        return denoised(reward, self.study.even_split_reward, self.study.even_split_regret())
 
 
 def _bound(value: float | None) -> str:
