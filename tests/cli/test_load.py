@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from banditd.v1 import banditd_pb2 as pb
-from banditd_service.cli.commands.load.callers import StreamCaller, grpc_methods
+from banditd_service.cli.callers import Caller, over_grpc
 from banditd_service.cli.remote import Remote
 from tests.support.certificates import write_certificates
 from tests.support.server import BANDITD, Server, banditd, environment
@@ -87,6 +87,7 @@ def test_http_takes_the_token_and_the_certificates(tmp_path):
         ("--http {unused}", "where a call failed"),
         ("--http {grpc}", "where a call failed"),
         ("--http http://{http}", "use HOST:PORT"),
+        ("--http 127.0.0.1:99999", "give the address"),
         ("--http ,", "use HOST:PORT"),
         ("--http {http} --mode stream", "--http has no streams"),
         ("--attributes 1 --arms 101", "with --attributes give at most 100"),
@@ -137,12 +138,12 @@ def test_a_restart_shows_as_errors_while_the_totals_still_agree(target, flags):
 async def test_a_write_to_a_stream_whose_service_has_just_died_is_unavailable():
     for _ in range(4):  # it races gRPC's own notice of the loss
         with Server() as server:
-            async with grpc_methods(Remote(), server.address) as methods:
-                caller = StreamCaller(methods)
-                await caller.send(pb.BatchRequest())
+            async with over_grpc(Remote(), server.address) as transport:
+                caller = Caller(transport)
+                await caller.stream(pb.BatchRequest())
                 server.kill()
                 with pytest.raises(grpc.RpcError) as failure:
-                    await caller.send(pb.BatchRequest())
+                    await caller.stream(pb.BatchRequest())
         assert failure.value.code() is grpc.StatusCode.UNAVAILABLE
 
 
