@@ -13,10 +13,7 @@ from banditd_service.domain.experiment import Arm, ArmChange, Experiment
 from banditd_service.domain.history import Bucket, Cells, Snapshot, Tallies, TimedChange
 from banditd_service.domain.limits import HOUR_MS
 from banditd_service.stats.policies import ucb1
-from banditd_service.web.dashboard.charts.arms import short_names
-from banditd_service.web.dashboard.charts.lift import lift_plot
-from banditd_service.web.dashboard.charts.regret import regret_chart
-from banditd_service.web.dashboard.charts.share import share_chart
+from banditd_service.web.dashboard.charts import lift_plot, regret_chart, share_chart, short_names
 
 
 def chart_of(traffic, now, changes=(), leader="", arm_changes=()):

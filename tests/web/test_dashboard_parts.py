@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from banditd_service.web.dashboard.cache import BriefCache
+from banditd_service.web.dashboard.pages import BriefCache
 
 
 async def test_viewers_share_one_computation_even_if_its_starter_leaves():
@@ -41,9 +41,9 @@ async def test_a_failure_is_not_kept():
 
 def test_plotly_is_found_without_being_imported():
     code = (
-        "import sys; from banditd_service.web.dashboard.assets import Assets;"
-        "print(Assets().url('plotly.min.js'), 'plotly' in sys.modules)"
+        "import sys; from banditd_service.web.dashboard.rendering import version_of;"
+        "print(version_of('plotly.min.js'), 'plotly' in sys.modules)"
     )
-    url, imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert url.startswith("static/plotly.min.js?v=")
+    version, imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert version
     assert imported == "False"

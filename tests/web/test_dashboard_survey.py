@@ -6,8 +6,7 @@ import selectors
 import pytest
 
 from banditd_service.domain.errors import StoreUnavailable
-from banditd_service.web.dashboard.listing import Row
-from banditd_service.web.dashboard.survey import Survey
+from banditd_service.web.dashboard.listing import Row, Survey
 
 NAMES = [f"{number:04}" for number in range(2000)]
 SECONDS_PER_READ = 0.01
@@ -59,7 +58,7 @@ class Bench:
             await asyncio.gather(*map(view, pages))
 
         self.run(view_all())
-        return self.survey.listing()
+        return self.survey.listing().overview
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,14 +14,22 @@ from banditd_service.domain import checks, errors, limits
 from banditd_service.domain.changes import Authorship, RecordedChange, describe
 from banditd_service.domain.definition import complete, with_defaults_of
 from banditd_service.domain.errors import BanditError, InvalidField, quote
-from banditd_service.domain.events import ChangeKind
 from banditd_service.domain.experiment import Experiment
+from banditd_service.domain.history import Snapshot
 from banditd_service.domain.lifecycle import Edit
 from banditd_service.domain.settings import first_difference
 from banditd_service.stats.model.spread import noise_of
 from banditd_service.store.catalog import Catalog, StoredExperiment
-from banditd_service.store.changes import read_changes
-from banditd_service.store.definitions import Activity, Created, Definitions
+from banditd_service.store.definitions import (
+    Activity,
+    Created,
+    Definitions,
+    Write,
+    is_large,
+    prepare_change,
+    prepare_create,
+    read_changes,
+)
 from banditd_service.store.history import read_snapshot
 from banditd_service.store.registry import Registry
 
@@ -44,19 +53,20 @@ class Management:
         self._writes: set[asyncio.Task[Any]] = set()
 
     async def create(self, asked: Experiment, actor: str) -> Experiment:
-        name, authorship = asked.name, await heavy.run(Authorship.of, actor, None, asked)
+        name, is_heavy = asked.name, is_large(asked)
+        write = await heavy.run_if(is_heavy, prepare_create, asked, actor)
         # Registered first, so that a crash cannot leave an experiment unlisted.
         await self._registry.add(name, upkeep_in_ms=_CREATION_GRACE_MS, durable=True)
-        write = self._definitions.create(asked, authorship)
-        origin, experiment, _ = await self._logged(write, name, ChangeKind.CREATED, authorship)
+
+        async def store() -> Created:
+            created = await self._definitions.create(asked, write)
+            if created.etag == write.etag:
+                _log(name, write.kind, write.authorship)
+            return created
+
+        created = await self._finish(store())
         await self._registry.add(name)  # again, in case the grace ran out
-        asked = with_defaults_of(origin, asked)
-        if difference := await heavy.run(first_difference, origin, asked):
-            raise errors.ExperimentExists(
-                f"experiment {quote(name)} was created with another definition ({difference}); "
-                "make changes by update or `banditd apply`, or use another name"
-            )
-        return experiment
+        return await heavy.run_if(is_heavy or created.is_large, _as_asked, created, asked)
 
     async def get(self, name: str) -> Experiment:
         async def current(stored: StoredExperiment) -> Experiment:
@@ -80,7 +90,6 @@ class Management:
             names[-1] if names else "", limits.MAX_PAGE_SIZE
         ):
             names += page
-            await asyncio.sleep(0)
         return names
 
     async def activities(self, names: Sequence[str]) -> dict[str, Activity | BanditError]:
@@ -108,59 +117,88 @@ class Management:
         except (errors.StateDamaged, errors.FormatTooNew):
             return name
 
-    async def change(self, name: str, edit: Edit, actor: str, etag: str = "") -> Experiment:
+    async def change(
+        self, name: str, edit: Edit, actor: str, etag: str = "", *, is_long: bool = False
+    ) -> Experiment:
         """Applies an edit to the current definition, whatever other edits race with it; or, with
-        an etag, only to that version."""
+        an etag, only to that version. An edit that lists many arms `is_long`."""
 
         async def apply(stored: StoredExperiment) -> Experiment:
+            old = stored.experiment
             await stored.confirm()  # so that no refusal rests on an old definition
-            if etag and etag != stored.experiment.etag:
+            if etag and etag != old.etag:
                 raise errors.ConcurrentChange(
                     f"etag is {quote(etag)}, but the experiment has changed since; read it again"
                 )
-            changed, change = await heavy.run(edit, stored.experiment)
-            changed = await heavy.run(complete, changed)
-            if changed == stored.experiment:
+            edited = await heavy.run_if(is_long or is_large(old), _edited, old, edit, actor)
+            if edited and edited[0].needs_spread and not old.needs_spread:
+                edited = await heavy.run(_edited, old, edit, actor, await read_snapshot(stored))
+            if edited is None:
                 await stored.confirm(durable=True)
-                return changed
-            noise = None
-            if changed.needs_spread and not stored.experiment.needs_spread:
-                noise = await heavy.run(noise_of, await read_snapshot(stored))
-            authorship = await heavy.run(Authorship.of, actor, stored.experiment, changed)
-            write = self._definitions.change(stored, changed, change, authorship, noise)
-            return await self._logged(write, name, change.kind, authorship)
+                return old
+            return await self._finish(store(old, *edited))
+
+        async def store(old: Experiment, changed: Experiment, write: Write) -> Experiment:
+            await self._definitions.change(old, changed, write)
+            _log(name, write.kind, write.authorship)
+            return replace(changed, etag=write.etag)
 
         experiment = await self._catalog.use(name, apply)
         await self._hasten_upkeep(name)
         return experiment
 
     async def delete(self, name: str, actor: str) -> None:
+        async def remove() -> None:
+            await self._definitions.delete(name)
+            _log(name, "deleted", Authorship(actor, ()))
+
         checks.check_name("name", name)
-        await self._logged(self._definitions.delete(name), name, "deleted", Authorship(actor, ()))
+        await self._finish(remove())
         await self._hasten_upkeep(name)  # which takes it off the list
 
-    async def _logged(
-        self, write: Coroutine[Any, Any, T], name: str, kind: str, authorship: Authorship
-    ) -> T:
+    async def _finish(self, write: Coroutine[Any, Any, T]) -> T:
         """A write that has begun is finished and logged, even if its caller has gone."""
 
-        def finish(task: asyncio.Task[T]) -> None:
+        def forget(task: asyncio.Task[T]) -> None:
             self._writes.remove(task)
-            if task.cancelled() or task.exception():
-                return
-            if not isinstance(result := task.result(), Created) or result.is_new:
-                fields = "".join(f"; {describe(field)}" for field in authorship.fields)
-                done = kind.replace("_", " ")
-                log.info("experiment %s: %s by %r%s", name, done, authorship.actor, fields)
+            if not task.cancelled():
+                task.exception()  # or asyncio would log it, if nobody is left to be told
 
         self._writes.add(task := asyncio.create_task(write))
-        task.add_done_callback(finish)
+        task.add_done_callback(forget)
         await asyncio.wait([task])
         return task.result()
 
     async def _hasten_upkeep(self, name: str) -> None:
         with suppress(BanditError):  # the change itself is stored, and upkeep comes in time
             await self._registry.add(name)
+
+
+def _as_asked(created: Created, asked: Experiment) -> Experiment:
+    """The experiment that has the name, if it was created as this one would have been."""
+    origin, current = created.decode()
+    if difference := first_difference(origin, with_defaults_of(origin, asked)):
+        raise errors.ExperimentExists(
+            f"experiment {quote(asked.name)} was created with another definition ({difference}); "
+            "make changes by update or `banditd apply`, or use another name"
+        )
+    return current
+
+
+def _edited(
+    old: Experiment, edit: Edit, actor: str, parse: Callable[[], Snapshot] | None = None
+) -> tuple[Experiment, Write] | None:
+    """None if the edit changes nothing. A model that now needs the rewards' noise needs `parse`."""
+    changed, change = edit(old)
+    if (changed := complete(changed)) == old:
+        return None
+    noise = noise_of(parse()) if parse else None
+    return changed, prepare_change(old, changed, change, actor, noise)
+
+
+def _log(name: str, kind: str, authorship: Authorship) -> None:
+    fields = "".join(f"; {describe(field)}" for field in authorship.fields)
+    log.info("experiment %s: %s by %r%s", name, kind.replace("_", " "), authorship.actor, fields)
 
 
 def _page_size(asked: int, most: int) -> int:
@@ -177,6 +215,5 @@ def _check_token(token: str, form: re.Pattern[str]) -> None:
 async def _read_each(read: Callable[[str], Awaitable[T]], names: Sequence[str]) -> list[T]:
     found: list[T] = []
     for start in range(0, len(names), _SUMMARIES_AT_ONCE):
-        await asyncio.sleep(0)
         found += await asyncio.gather(*map(read, names[start : start + _SUMMARIES_AT_ONCE]))
     return found

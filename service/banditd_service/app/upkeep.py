@@ -6,18 +6,31 @@ every step is atomic, and a change names the version of the experiment that it w
 
 import asyncio
 import logging
+import math
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from banditd_service import heavy
 from banditd_service.app.audits import Audits
 from banditd_service.app.management import Management
-from banditd_service.app.steward import Steward, is_watched
-from banditd_service.domain.errors import BanditError, ExperimentNotFound
-from banditd_service.domain.history import bucket_budget, plan_merges, widest_unsettled_ms
+from banditd_service.domain import history, lifecycle
+from banditd_service.domain.audit import Audit
+from banditd_service.domain.changes import BY_AUTO_CONCLUDE, BY_GUARDRAIL
+from banditd_service.domain.errors import BanditError, ConcurrentChange, ExperimentNotFound
+from banditd_service.domain.events import AUTOMATIC
+from banditd_service.domain.experiment import Experiment, State
+from banditd_service.domain.history import Bucket, Outline, Snapshot
+from banditd_service.domain.limits import EARLY_DAYS_MS
+from banditd_service.stats.arrays import Floats
 from banditd_service.stats.audit import periods
-from banditd_service.store import history, upkeep
+from banditd_service.store import upkeep
 from banditd_service.store.catalog import Catalog, StoredExperiment
+from banditd_service.store.history import read_outline, read_snapshot
 from banditd_service.store.registry import Lease, Registry
 
 log = logging.getLogger(__name__)
@@ -29,20 +42,38 @@ _STEPS_PER_TURN = 20
 _SOONEST_MS = 500
 _LATEST_MS = 30_000
 _JUDGING_MS = 3000  # with a lost lease and a poll, still under 10 s
+# An audit costs time for each bucket. So under traffic the next one waits in proportion, unless
+# the events have grown by a share that could change its answer by much.
+_REST_MS_PER_BUCKET, _GROWTH = 10, 1.01
+
+
+class _Judgement(NamedTuple):
+    """What an audit calls for, and for how long there is no need of another."""
+
+    edits: list[tuple[lifecycle.Edit, str]]  # each with its actor
+    etag: str
+    events: int
+    rests_until_ms: int
+    holds_until_ms: float  # without a new event
+
+    def stands(self, events: int, now_ms: int) -> bool:
+        is_resting = now_ms < self.rests_until_ms and events < _GROWTH * self.events
+        return now_ms < self.holds_until_ms and (events == self.events or is_resting)
 
 
 class Upkeep:
     def __init__(self, registry: Registry, catalog: Catalog, management: Management) -> None:
         self._registry = registry
         self._catalog = catalog
-        self._steward = Steward(Audits(catalog), management)
+        self._management = management
+        self._audits = Audits(catalog)
+        self._judged: WeakKeyDictionary[StoredExperiment, _Judgement] = WeakKeyDictionary()
         # How many buckets compacting last left, and when time alone may let it do more.
         self._compacted: WeakKeyDictionary[StoredExperiment, tuple[int, int]] = WeakKeyDictionary()
         self._folding = asyncio.Lock()  # a snapshot may be large
 
     async def run(self) -> None:
         while True:
-            await asyncio.sleep(0)
             leases = []
             with suppress(BanditError):  # the health check reports an outage
                 leases = await self._registry.claim(_LEASE_MS, _LEASES_AT_ONCE)
@@ -70,30 +101,91 @@ class Upkeep:
             tidied = await upkeep.tidy(stored)
             if not tidied.more_to_do:
                 break
-            await asyncio.sleep(0)
         left, again_ms = self._compacted.get(stored, (0, 0))
         is_due = tidied.buckets > left or tidied.now_ms >= again_ms
-        if is_due and tidied.buckets > bucket_budget(experiment):
-            again_ms = tidied.now_ms + widest_unsettled_ms(experiment)
+        if is_due and tidied.buckets > history.bucket_budget(experiment):
+            again_ms = tidied.now_ms + history.widest_unsettled_ms(experiment)
             self._compacted[stored] = await self._compact(stored), again_ms
 
         delay_ms = min(upkeep.step_interval_ms(experiment), _LATEST_MS)
-        if is_watched(experiment):
-            await self._steward.judge(stored, tidied.events, tidied.now_ms)
+        if _is_watched(experiment):
+            await self._act_on_audit(stored, tidied.events, tidied.now_ms)
             delay_ms = min(delay_ms, _JUDGING_MS)
         return 0 if tidied.more_to_do else max(delay_ms, _SOONEST_MS)
 
     async def _compact(self, stored: StoredExperiment) -> int:
         """Returns how many buckets are left."""
-        outline = await history.read_outline(stored)
-        if outline.foldable_before > outline.folded_before:
+        may_fold, merges, left = await heavy.run(_plan, await read_outline(stored))
+        if may_fold:
             async with self._folding:
-                snapshot = await history.read_snapshot(stored)
-                rows = await heavy.run(periods.fold, snapshot)
-                await upkeep.fold(stored, snapshot, rows)
-            outline = await history.read_outline(stored)
-        merges = await heavy.run(list, plan_merges(outline))
+                await upkeep.fold(stored, *await heavy.run(_fold, await read_snapshot(stored)))
+            _, merges, left = await heavy.run(_plan, await read_outline(stored))
         for earlier, later in merges:
-            await asyncio.sleep(0)
             await upkeep.merge(stored, earlier, later)
-        return len(outline.buckets) - len(merges)
+        return left
+
+    async def _act_on_audit(self, stored: StoredExperiment, events: int, now_ms: int) -> None:
+        if (judgement := self._judged.get(stored)) and judgement.stands(events, now_ms):
+            return
+        name = stored.experiment.name
+        judgement = await self._audits.audit(name, _judge)
+        etag = judgement.etag
+        # It acts only on the version that was audited: not after a pause, nor a second time.
+        with suppress(ConcurrentChange):
+            for edit, actor in judgement.edits:
+                etag = (await self._management.change(name, edit, actor, etag)).etag
+        self._judged[stored] = judgement
+
+
+def _plan(parse: Callable[[], Outline]) -> tuple[bool, list[tuple[Bucket, Bucket]], int]:
+    """Whether there are periods to fold, the buckets to merge, and how many that leaves."""
+    outline = parse()
+    may_fold = outline.foldable_before > outline.folded_before
+    merges = list(history.plan_merges(outline))
+    return may_fold, merges, len(outline.buckets) - len(merges)
+
+
+def _fold(parse: Callable[[], Snapshot]) -> tuple[int, int, Floats]:
+    snapshot = parse()
+    return snapshot.folded_before, snapshot.foldable_before, periods.fold(snapshot)
+
+
+def _is_watched(experiment: Experiment) -> bool:
+    has_rule = experiment.auto_conclude or any(metric.guardrail for metric in experiment.metrics)
+    return bool(has_rule) and experiment.state is State.RUNNING
+
+
+def _judge(snapshot: Snapshot, audit: Audit) -> _Judgement:
+    """Harmful arms are retired. Once none is left to retire, a winner concludes the experiment."""
+    experiment = snapshot.experiment
+    edits: list[tuple[lifecycle.Edit, str]] = [
+        (partial(lifecycle.retire_arm, name=harm.arm, guardrail=harm.metric), BY_GUARDRAIL)
+        for harm in audit.harms
+        if harm.calls_for_retiring
+    ]
+    if audit.winner and not edits and snapshot.now_ms >= _earliest_ms(experiment):
+        conclude = partial(lifecycle.conclude, winner=audit.winner, note=AUTOMATIC)
+        edits.append((conclude, BY_AUTO_CONCLUDE))
+    return _Judgement(
+        edits=edits if _is_watched(experiment) else [],
+        etag=experiment.etag,
+        events=snapshot.events,
+        rests_until_ms=snapshot.now_ms + _REST_MS_PER_BUCKET * len(snapshot.buckets),
+        holds_until_ms=_next_turn_ms(snapshot),
+    )
+
+
+def _earliest_ms(experiment: Experiment) -> float:
+    rule = experiment.auto_conclude
+    return experiment.create_time_ms + rule.min_duration_ms if rule else math.inf
+
+
+def _next_turn_ms(snapshot: Snapshot) -> float:
+    """The next time at which time alone can change what an audit calls for."""
+    experiment = snapshot.experiment
+    starts, ends = np.reshape([(b.start_ms, b.end_ms) for b in snapshot.buckets], (-1, 2)).T
+    waits = history.FIRST_HOUR_MS, history.ripe_ms(experiment), experiment.reward_window_ms
+    times = np.hstack(
+        [_earliest_ms(experiment), starts + EARLY_DAYS_MS, *(ends + w for w in waits)]
+    )
+    return float(min(times[times > snapshot.now_ms], default=math.inf))

@@ -12,10 +12,17 @@ from banditd_service.app.gate import actor
 from banditd_service.app.management import Listed
 from banditd_service.app.service import Service
 from banditd_service.domain import lifecycle
+from banditd_service.domain.audit import Audit
+from banditd_service.domain.changes import RecordedChange
 from banditd_service.domain.experiment import Experiment
+from banditd_service.domain.history import Snapshot
 from banditd_service.rpc import export
 from banditd_service.rpc.messages import requests
 from banditd_service.rpc.messages.writing import write
+from banditd_service.store.definitions import FEW_ARMS, is_large
+
+# So many are written in about a millisecond.
+_FEW_LISTED, _FEW_FIELDS = 25, 300
 
 
 class ExperimentService:
@@ -24,7 +31,8 @@ class ExperimentService:
         self._management = service.management
 
     async def create_experiment(self, request: pb.CreateExperimentRequest) -> Message:
-        asked = await heavy.run(requests.read_experiment, request.experiment)
+        is_long = len(request.experiment.arms) > FEW_ARMS
+        asked = await heavy.run_if(is_long, requests.read_experiment, request.experiment)
         return await self._respond(request, await self._management.create(asked, actor.get()))
 
     async def get_experiment(self, request: pb.GetExperimentRequest) -> Message:
@@ -32,11 +40,17 @@ class ExperimentService:
 
     async def list_experiments(self, request: pb.ListExperimentsRequest) -> Message:
         page, token = await self._management.page(request.page_size, request.page_token)
-        return await heavy.run(_listing, page, token)
+        return await heavy.run_if(len(page) > _FEW_LISTED, _listing, page, token)
 
     async def update_experiment(self, request: pb.UpdateExperimentRequest) -> Message:
-        edit = partial(lifecycle.update, new=await heavy.run(requests.read_update, request))
-        return await self._change(request, edit, named_by=request.experiment)
+        asked = request.experiment
+        is_long = max(len(asked.arms), len(request.update_mask.paths)) > FEW_ARMS
+        update = await heavy.run_if(is_long, requests.read_update, request)
+        edit = partial(lifecycle.update, new=update)
+        changed = await self._management.change(
+            asked.name, edit, actor.get(), asked.etag, is_long=is_long
+        )
+        return await self._respond(request, changed)
 
     async def add_arm(self, request: pb.AddArmRequest) -> Message:
         arm = requests.read_arm(request.arm)
@@ -62,30 +76,39 @@ class ExperimentService:
         changes, token = await self._management.changes(
             request.name, request.page_size, request.page_token
         )
-        written = await heavy.run(lambda: [write(pb.Change, each) for each in changes])
-        return pb.ListChangesResponse(changes=written, next_page_token=token)
+        is_long = sum(len(change.fields) for change in changes) > _FEW_FIELDS
+        return await heavy.run_if(is_long, _history, changes, token)
 
     def export_log(self, request: pb.ExportLogRequest) -> AsyncIterator[Message]:
         return export.export_log(self._service, request)
 
     async def audit_regret(self, request: pb.AuditRegretRequest) -> Message:
-        options = await heavy.run(requests.read_audit_options, request)
-        _, audit = await self._service.audits.audit(request.name, options)
-        return await heavy.run(write, pb.AuditRegretResponse, audit)
+        is_long = len(request.true_means) > FEW_ARMS
+        options = await heavy.run_if(is_long, requests.read_audit_options, request)
+        return await self._service.audits.audit(request.name, _audit, options)
 
-    async def _change(self, request: Any, edit: lifecycle.Edit, named_by: Any = None) -> Message:
-        """The request, or else `named_by`, has the experiment's name and may have its etag."""
-        target = request if named_by is None else named_by
-        name, etag = target.name, getattr(target, "etag", "")
-        return await self._respond(
-            request, await self._management.change(name, edit, actor.get(), etag)
-        )
+    async def _change(self, request: Any, edit: lifecycle.Edit) -> Message:
+        etag = getattr(request, "etag", "")
+        changed = await self._management.change(request.name, edit, actor.get(), etag)
+        return await self._respond(request, changed)
 
     async def _respond(self, request: Message, experiment: Experiment) -> Message:
         """The response type that goes with the request, holding just the experiment."""
-        name = type(request).__name__.replace("Request", "Response")
-        response_type: Callable[..., Message] = getattr(pb, name)
-        return response_type(experiment=await heavy.run(write, pb.Experiment, experiment))
+        response_type = getattr(pb, type(request).__name__.replace("Request", "Response"))
+        return await heavy.run_if(is_large(experiment), _holding, response_type, experiment)
+
+
+def _holding(response_type: Callable[..., Message], experiment: Experiment) -> Message:
+    return response_type(experiment=write(pb.Experiment, experiment))
+
+
+def _history(changes: list[RecordedChange], token: str) -> Message:
+    written = [write(pb.Change, each) for each in changes]
+    return pb.ListChangesResponse(changes=written, next_page_token=token)
+
+
+def _audit(_: Snapshot, audit: Audit) -> Message:
+    return write(pb.AuditRegretResponse, audit)
 
 
 def _listing(page: list[Listed], token: str) -> Message:

@@ -1,19 +1,22 @@
-"""Creating, reading, changing and deleting stored experiments."""
+"""Creating, reading, changing and deleting stored experiments.
 
-import asyncio
+The history of their changes lies in fields of `meta`:
+
+    recorded      how many changes have been recorded
+    recorded:N    TIME [KIND,ACTOR,[[FIELD,BEFORE,AFTER],…]], for each of the latest, from 1
+"""
+
 import json
 import secrets
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any, NamedTuple
 
-from banditd_service import heavy
-from banditd_service.domain.changes import Authorship
+from banditd_service.domain.changes import Authorship, FieldChange, RecordedChange
 from banditd_service.domain.events import Change, ChangeKind
 from banditd_service.domain.experiment import Experiment, State
 from banditd_service.domain.limits import MAX_CHANGES_KEPT
 from banditd_service.stats.verification import handover
-from banditd_service.store import changes, codec
+from banditd_service.store import codec
 from banditd_service.store.catalog import StoredExperiment
 from banditd_service.store.damage import reading
 from banditd_service.store.lua import script
@@ -23,15 +26,38 @@ from banditd_service.store.serving.ids import Signer
 
 _BYTES_PER_ARM_OBJECT = 300
 _BYTES_PER_EXPERIMENT = 4000
-_LONG_ARMS = 10_000  # characters, which take about a millisecond to decode
+# Up to these, checking, encoding or comparing a definition takes about a millisecond.
+FEW_ARMS, _SHORT_CHARACTERS = 100, 50_000
+
+
+class Write(NamedTuple):
+    """A create or a change, prepared for its script. With many arms that is heavy work."""
+
+    kind: ChangeKind
+    authorship: Authorship
+    etag: str  # the new one
+    args: list[str | int]
 
 
 class Created(NamedTuple):
     """The experiment that holds the name after a create, whether or not that create made it."""
 
-    origin: Experiment  # as it was created
-    current: Experiment
-    is_new: bool
+    name: str
+    origin: str
+    etag: str
+    time_ms: str
+    settings: str
+    arms: str
+
+    @property
+    def is_large(self) -> bool:
+        return len(self.origin or "") + len(self.arms or "") > 2 * _SHORT_CHARACTERS
+
+    def decode(self) -> tuple[Experiment, Experiment]:
+        """As it was created, and as it is now."""
+        settings, _, arms = str(self.origin).partition("\n")
+        now = codec.decode(self.name, self.etag, self.time_ms, self.settings, self.arms)
+        return codec.decode_origin(self.name, settings, arms), now
 
 
 class Activity(NamedTuple):
@@ -39,37 +65,27 @@ class Activity(NamedTuple):
     latest_ms: int  # of its decisions, reports and changes
 
 
+class ChangePage(NamedTuple):
+    changes: list[RecordedChange]
+    numbers: range  # of these changes
+    kept: range  # the numbers of all changes that are still kept
+
+
 class Definitions:
     def __init__(self, scripts: Scripts) -> None:
         self._scripts = scripts
         self._keys = scripts.key_space
-        self._opener = ThreadPoolExecutor(1)  # which does not rest: selections wait for it
 
-    async def create(self, experiment: Experiment, authorship: Authorship) -> Created:
+    async def create(self, experiment: Experiment, write: Write) -> Created:
         """Stores it unless the name is taken."""
-        name, encoded = experiment.name, await heavy.run(codec.encode, experiment)
-        args = (
-            *(etag := _new_etag(), secrets.token_hex(32)),
-            *(encoded.settings, encoded.arms, f"{encoded.settings}\n{encoded.arms}"),
-            codec.encode_change(Change(ChangeKind.CREATED)),
-            "".join("0" if arm.retired else "1" for arm in experiment.arms),
-            experiment.half_life_ms or 0,
-            changes.encode(ChangeKind.CREATED, authorship),
-        )
         keys = self._keys.used_by(experiment)
-        origin, *now = await self._scripts.run(script("create"), keys, args, durable=True)
-        settings, _, arms = str(origin).partition("\n")
-        first = await heavy.run(codec.decode_origin, name, settings, arms)
-        return Created(first, await heavy.run(codec.decode, name, *now), now[0] == etag)
+        reply = await self._scripts.run(script("create"), keys, write.args, durable=True)
+        return Created(experiment.name, *reply)
 
     async def load(self, name: str) -> StoredExperiment:
-        fields = await self._read(name, "arms", "secret")
-        if len(fields[-2] or "") < _LONG_ARMS:
-            return self._open(name, *fields)
-        return await asyncio.wrap_future(self._opener.submit(self._open, name, *fields))
-
-    def _open(self, name: str, *stored: str) -> StoredExperiment:
-        *fields, secret = stored
+        """Decoding is no job for `heavy`: selections wait for it, and the result would take half as
+        long to unpickle."""
+        *fields, secret = await self._read(name, "arms", "secret")
         experiment = codec.decode(name, *fields)
         with reading(name, "meta"):
             signer, settings = Signer(bytes.fromhex(secret)), protocol.settings(experiment)
@@ -89,40 +105,10 @@ class Definitions:
         *fields, clock = await self._read(name, "clock")
         return Activity(codec.decode(name, *fields).state, int(float(clock)))
 
-    async def change(
-        self,
-        stored: StoredExperiment,
-        changed: Experiment,
-        change: Change,
-        authorship: Authorship,
-        noise: float | None,
-    ) -> Experiment:
-        """`noise` is that of the rewards so far. Give it if the change makes the model need it."""
-        old, changed = stored.experiment, replace(changed, etag=_new_etag())
-        encoded = await heavy.run(codec.encode, changed)
-        turn = await heavy.run(_turn, old, changed, noise)
-        if "steering" in turn:
-            logged = handover.steering_of(changed) | {"noise": noise}
-            change = replace(change, model=handover.write(logged))
-        both = enumerate(zip(old.arms, changed.arms, strict=False), 1)
-        edited_arms = [arm for arm, (was, now) in both if was.payload != now.payload]
-        new_metrics = range(len(old.metrics) + 1, len(changed.metrics) + 1)
-        is_reshared = bool(old.segment_by) and changed.uniform_share != old.uniform_share
-        args: list[str | int] = [
-            *(old.etag, len(stored.keys.names), len(old.arms)),
-            *(changed.etag, encoded.settings, encoded.arms),
-            codec.encode_change(change),
-            " ".join(map(str, edited_arms)),
-            " ".join(map(str, new_metrics)),
-            json.dumps(turn) if turn else "",
-            int(is_reshared),
-            *(changes.encode(change.kind, authorship), MAX_CHANGES_KEPT),
-        ]
-        for added in changed.arm_changes[len(old.arm_changes) :]:
-            args += added.arm + 1, int(added.active)
+    async def change(self, old: Experiment, changed: Experiment, write: Write) -> None:
+        args = (old.etag, len(self._keys.used_by(old).names), *write.args)
         keys = self._keys.used_by(old, changed)
         await self._scripts.run(script("change"), keys, args, durable=True)
-        return changed
 
     async def delete(self, name: str) -> None:
         await self._scripts.run(script("delete"), self._keys.possible(name), durable=True)
@@ -131,6 +117,53 @@ class Definitions:
         """The fields of the meta key that every definition needs, and then these."""
         args = ("", "meta", "etag", "created", "settings", *more)
         return await self._scripts.run(script("read"), self._keys.common(name), args)
+
+
+def is_large(experiment: Experiment) -> bool:
+    """Whether going through its arms is heavy work."""
+    arms = experiment.arms
+    return len(arms) > FEW_ARMS or sum(len(arm.payload) for arm in arms) > _SHORT_CHARACTERS
+
+
+def prepare_create(experiment: Experiment, actor: str) -> Write:
+    kind, authorship = ChangeKind.CREATED, Authorship.of(actor, None, experiment)
+    etag, (settings, arms) = _new_etag(), codec.encode(experiment)
+    args: list[str | int] = [
+        *(etag, secrets.token_hex(32)),
+        *(settings, arms, f"{settings}\n{arms}"),
+        codec.encode_change(Change(kind)),
+        "".join("0" if arm.retired else "1" for arm in experiment.arms),
+        experiment.half_life_ms or 0,
+        _for_history(kind, authorship),
+    ]
+    return Write(kind, authorship, etag, args)
+
+
+def prepare_change(
+    old: Experiment, changed: Experiment, change: Change, actor: str, noise: float | None
+) -> Write:
+    """`noise` is that of the rewards so far. Give it if the change makes the model need it."""
+    etag, authorship = _new_etag(), Authorship.of(actor, old, changed)
+    turn = _turn(old, changed, noise)
+    if "steering" in turn:
+        logged = handover.steering_of(changed) | {"noise": noise}
+        change = replace(change, model=handover.write(logged))
+    both = enumerate(zip(old.arms, changed.arms, strict=False), 1)
+    edited_arms = [arm for arm, (was, now) in both if was.payload != now.payload]
+    new_metrics = range(len(old.metrics) + 1, len(changed.metrics) + 1)
+    is_reshared = bool(old.segment_by) and changed.uniform_share != old.uniform_share
+    args: list[str | int] = [
+        *(len(old.arms), etag, *codec.encode(changed)),
+        codec.encode_change(change),
+        " ".join(map(str, edited_arms)),
+        " ".join(map(str, new_metrics)),
+        json.dumps(turn) if turn else "",
+        int(is_reshared),
+        *(_for_history(change.kind, authorship), MAX_CHANGES_KEPT),
+    ]
+    for added in changed.arm_changes[len(old.arm_changes) :]:
+        args += added.arm + 1, int(added.active)
+    return Write(change.kind, authorship, etag, args)
 
 
 def _turn(old: Experiment, new: Experiment, noise: float | None) -> dict[str, object]:
@@ -151,3 +184,30 @@ def _turn(old: Experiment, new: Experiment, noise: float | None) -> dict[str, ob
 def _new_etag() -> str:
     """Random: a counter could repeat, for another definition, after a failover lost a change."""
     return secrets.token_hex(8)
+
+
+def _for_history(kind: ChangeKind, authorship: Authorship) -> str:
+    return codec.dump([kind, *astuple(authorship)])
+
+
+async def read_changes(stored: StoredExperiment, count: int, after: int | None) -> ChangePage:
+    """Up to `count` changes, oldest first: those after a number or, without one, the latest."""
+    (recorded,) = await stored.run(script("read"), ("meta", "recorded"))
+    with stored.reading("meta"):
+        kept = range(1, int(recorded or 0) + 1)[-MAX_CHANGES_KEPT:]
+    numbers = (
+        kept[-count:] if after is None else range(max(after + 1, kept.start), kept.stop)[:count]
+    )
+    if not numbers:
+        return ChangePage([], numbers, kept)
+    # The etag is still the same, so none of these has been dropped since.
+    texts = await stored.run(script("read"), ("meta", *(f"recorded:{n}" for n in numbers)))
+    with stored.reading("meta"):
+        return ChangePage(list(map(_from_history, texts)), numbers, kept)
+
+
+def _from_history(text: str) -> RecordedChange:
+    time_ms, _, rest = text.partition(" ")
+    kind, actor, fields = json.loads(rest)
+    changed = tuple(FieldChange(*map(str, each)) for each in fields)
+    return RecordedChange(int(time_ms), codec.known(ChangeKind, kind), str(actor), changed)

@@ -1,81 +1,73 @@
-"""Reading an experiment's totals and its buckets of time."""
+"""Reading an experiment's totals and its buckets of time.
 
-from dataclasses import replace
+Parsing them is heavy work. So a reader gives a function that does it, which holds Redis's replies
+and is cheap to pickle.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from banditd_service import heavy
 from banditd_service.domain.errors import ConcurrentChange
+from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.history import Cells, Outline, Snapshot, Tallies, UnitReports
 from banditd_service.stats.arrays import Mask
-from banditd_service.store import memory, records
+from banditd_service.store import records
 from banditd_service.store.catalog import StoredExperiment
-from banditd_service.store.damage import damaged
+from banditd_service.store.damage import damaged, reading
 from banditd_service.store.lua import script
+from banditd_service.store.model import StoredModel, read_model
 from banditd_service.store.records import KINDS, LATE_PART, TAKEN_BACK, Table
-from banditd_service.store.segments import read_fields, read_segments
-from banditd_service.store.values import segment_name
 
 _CELLS_PER_PAGE = 2000
 _MOST_TRIES = 20
 
 
-async def read_outline(stored: StoredExperiment) -> Outline:
-    reply = await stored.run(script("read"), ("outline",))
-    return Outline(**await heavy.run(_outline, stored, reply))
+async def read_outline(stored: StoredExperiment) -> Callable[[], Outline]:
+    return partial(_outline, stored.experiment, await stored.run(script("read"), ("outline",)))
 
 
-async def read_snapshot(stored: StoredExperiment) -> Snapshot:
+async def read_snapshot(stored: StoredExperiment) -> Callable[[], Snapshot]:
     """Reads in pages, so that no script call is long however many arms there are."""
+    experiment, lua = stored.experiment, script("read")
+    sizes = _CELLS_PER_PAGE, len(experiment.arms)
+    fields = ["known_units", "unknown_units", "changes", "folded", "steered_at"]
+    for number in range(len(experiment.measures)):
+        fields += f"late:{number}" if number else "late", f"replaced:{number}"
     for _ in range(_MOST_TRIES):
-        if snapshot := await _read_unless_merged(stored):
-            return await _with_model(stored, snapshot) if stored.experiment.has_memory else snapshot
+        cursor, page, merges, head = await stored.run(lua, ("history", 0, *sizes, *fields))
+        pages, merges_now = [page], merges
+        while cursor != "0" and merges_now == merges:
+            cursor, page, merges_now, _ = await stored.run(lua, ("history", cursor, *sizes))
+            pages.append(page)
+        if merges_now == merges:
+            model = await read_model(stored) if experiment.has_memory else None
+            return partial(_snapshot, experiment, head, pages, model)
     raise ConcurrentChange("the experiment's history kept being compacted while read; ask again")
 
 
-async def _with_model(stored: StoredExperiment, snapshot: Snapshot) -> Snapshot:
-    experiment = stored.experiment
-    segments, crowded = await read_segments(stored) if experiment.segment_by else ((), ())
-    names = memory.fields_of(experiment, (segment_name(s.attribute, s.number) for s in segments))
-    rows = dict(zip(names, await read_fields(stored, "model", names), strict=True))
-    with stored.reading("model"):
-        read = await heavy.run(memory.read_memory, experiment, rows, snapshot.now_ms)
-    return replace(snapshot, memory=read, segments=segments, crowded=crowded)
-
-
-async def _read_unless_merged(stored: StoredExperiment) -> Snapshot | None:
-    lua, sizes = script("read"), (_CELLS_PER_PAGE, len(stored.experiment.arms))
-    fields = ["known_units", "unknown_units", "changes", "folded", "steered_at"]
-    for number in range(len(stored.experiment.measures)):
-        fields += f"late:{number}" if number else "late", f"replaced:{number}"
-    cursor, page, merges, head = await stored.run(lua, ("history", 0, *sizes, *fields))
-    pages = [page]
-    while cursor != "0":
-        cursor, page, merges_now, _ = await stored.run(lua, ("history", cursor, *sizes))
-        if merges_now != merges:
-            return None
-        pages.append(page)
-    return await heavy.run(_snapshot, stored, head, pages)
-
-
-def _snapshot(stored: StoredExperiment, head: Any, pages: list[str]) -> Snapshot:
+def _snapshot(
+    experiment: Experiment, head: Any, pages: list[str], model: StoredModel | None
+) -> Snapshot:
     outline, counts, extras, units, fields = head
     known, unknown, changes, folded, steered_at, *by_measure = fields
-    shape, arms = _outline(stored, outline), len(stored.experiment.arms)
-    with stored.reading("cells"):
+    shape, arms = _outline(experiment, outline), len(experiment.arms)
+    with reading(experiment.name, "cells"):
         tables = list(map(records.read_cells, pages))
-    with stored.reading("counts"):
+    with reading(experiment.name, "counts"):
         totals = _tallies(records.read_counts(counts).reshape(arms, 4)[:, 1:])
-    cells = _cells(np.concatenate(tables), Outline(**shape))
-    with stored.reading("meta"):
+    cells = _cells(np.concatenate(tables), shape)
+    with reading(experiment.name, "meta"):
         late, replaced = (tuple(int(each or 0) for each in by_measure[at::2]) for at in (0, 1))
-        return Snapshot(
-            **shape,
+        snapshot = Snapshot(
+            **{each.name: getattr(shape, each.name) for each in dataclasses.fields(shape)},
             **cells,
             totals=totals,
-            extras=records.read_extras(stored.experiment, extras),
-            folded=records.read_folded(stored.experiment, folded),
+            extras=records.read_extras(experiment, extras),
+            folded=records.read_folded(experiment, folded),
             late_rewards=late[0],
             late_metrics=late[1:],
             replaced=replaced,
@@ -84,25 +76,26 @@ def _snapshot(stored: StoredExperiment, head: Any, pages: list[str]) -> Snapshot
             changes=records.read_changes(changes),
             steered_at=int(steered_at or 0),
         )
+    return model.added_to(snapshot) if model else snapshot
 
 
-def _outline(stored: StoredExperiment, reply: Any) -> dict[str, Any]:
+def _outline(experiment: Experiment, reply: Any) -> Outline:
     now_ms, last_round, other_events, members, parting = reply
     folded_before, edits, metric_starts, reshared_at = parting
-    with stored.reading("buckets"):
+    with reading(experiment.name, "buckets"):
         buckets = records.read_buckets(members)
-    with stored.reading("meta"):
-        return {
-            "experiment": stored.experiment,
-            "now_ms": now_ms,
-            "last_round": last_round,
-            "events": last_round + other_events,
-            "buckets": buckets,
-            "folded_before": int(folded_before or 0),
-            "edits": records.read_edits(stored.experiment, edits),
-            "metric_starts": records.read_metric_starts(stored.experiment, metric_starts),
-            "reshared_at": int(reshared_at or 0),
-        }
+    with reading(experiment.name, "meta"):
+        return Outline(
+            experiment=experiment,
+            now_ms=now_ms,
+            last_round=last_round,
+            events=last_round + other_events,
+            buckets=buckets,
+            folded_before=int(folded_before or 0),
+            edits=records.read_edits(experiment, edits),
+            metric_starts=records.read_metric_starts(experiment, metric_starts),
+            reshared_at=int(reshared_at or 0),
+        )
 
 
 def _tallies(table: Table) -> Tallies:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from banditd_service.domain import limits
 from banditd_service.domain.experiment import Experiment
-from banditd_service.domain.history import Bucket, Outline
+from banditd_service.domain.history import Bucket
 from banditd_service.store.catalog import StoredExperiment
 from banditd_service.store.lua import script
 from banditd_service.store.records import Table, bucket_member, folded_text
@@ -60,10 +60,9 @@ async def tidy(stored: StoredExperiment) -> Tidied:
     return Tidied(bool(more_to_do), buckets, now_ms, events)
 
 
-async def fold(stored: StoredExperiment, outline: Outline, rows: Table) -> None:
-    """Stores the sums of the outline's foldable periods, unless another replica got there first."""
-    args = (outline.folded_before, outline.foldable_before, folded_text(rows))
-    await stored.run(script("fold"), args)
+async def fold(stored: StoredExperiment, was_before: int, before: int, rows: Table) -> None:
+    """Stores the sums of the periods before a round, unless another replica got there first."""
+    await stored.run(script("fold"), (was_before, before, folded_text(rows)))
 
 
 async def merge(stored: StoredExperiment, earlier: Bucket, later: Bucket) -> None:

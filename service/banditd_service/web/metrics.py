@@ -12,20 +12,20 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from banditd_service import heavy
-from banditd_service.app.audits import Audits
+from banditd_service.app.audits import Audits, by_topic
 from banditd_service.app.service import Service
 from banditd_service.domain import errors, limits
-from banditd_service.domain.audit import Audit, AuditOptions
+from banditd_service.domain.audit import Audit
 from banditd_service.domain.errors import BanditError
 from banditd_service.domain.events import ChangeKind
 from banditd_service.domain.experiment import State
 from banditd_service.domain.history import Snapshot
 from banditd_service.domain.lifecycle import AFTER_A_PAUSE
 from banditd_service.store.definitions import Activity
-from banditd_service.web.topics import by_topic
 
 _FRESH_SECONDS = 5.0
 _PATIENCE_SECONDS = 2.0  # then a scrape takes the last figures, and the next one gets these
+_FIRST_PATIENCE_SECONDS = 5.0  # there are none yet, and the process for audits has to start
 
 # By the name after "banditd_experiment_": the type, the help, and any label beside the experiment.
 _FAMILIES = {
@@ -53,14 +53,36 @@ class _Figure(NamedTuple):
     labels: tuple[str, ...] = ()
 
 
-class MetricsPage(Collector):
+class _Experiments(NamedTuple):
+    """A collector of their figures."""
+
+    figures: dict[str, list[_Figure]]
+    is_truncated: bool
+
+    def collect(self) -> Iterator[Metric]:
+        families = {
+            name: kind(f"banditd_experiment_{name}", help_, labels=["experiment", *labels])
+            for name, (kind, help_, labels) in _FAMILIES.items()
+        }
+        for name, figures in self.figures.items():
+            for family, value, labels in figures:
+                families[family].add_metric([name, *labels], value)
+        yield from families.values()
+        yield GaugeMetricFamily(
+            "banditd_experiments_truncated",
+            "1 if there are more experiments than get figures.",
+            value=self.is_truncated,
+        )
+
+
+class MetricsPage:
     def __init__(self, service: Service, instruments: Collector | None = None) -> None:
         """`instruments` stand in for the service's own."""
         self._service = service
         self._instruments = instruments or service.metrics.registry
         self._audits = Audits(service.catalog)
         self._figures: dict[str, list[_Figure]] = {}
-        self._more = False
+        self._text = generate_latest(_Experiments({}, is_truncated=False))
         self._refresh: asyncio.Task[None] | None = None
         self._fresh_until = 0.0
 
@@ -71,48 +93,32 @@ class MetricsPage(Collector):
     async def write(self) -> bytes:
         if self._refresh is None or (self._refresh.done() and time.monotonic() > self._fresh_until):
             self._refresh = asyncio.create_task(self._audit_all())
-        await asyncio.wait([self._refresh], timeout=_PATIENCE_SECONDS)
-        return await heavy.run(generate_latest, self)
+        patience = _PATIENCE_SECONDS if self._fresh_until else _FIRST_PATIENCE_SECONDS
+        await asyncio.wait([self._refresh], timeout=patience)
+        return generate_latest(self._instruments) + self._text
 
     async def _audit_all(self) -> None:
         """While Redis is away the last figures stay, or every alert would end and fire again."""
+        management, most = self._service.management, limits.MAX_EXPERIMENTS_IN_METRICS
         with suppress(BanditError):
-            self._figures = {name: await self._read(name) for name in await self._chosen()}
+            names = await management.names()
+            if is_truncated := len(names) > most:
+                activities = await management.activities(names)
+                names.sort(key=lambda name: _rank(activities[name]))
+            self._figures = {name: await self._read(name) for name in names[:most]}
+            experiments = _Experiments(self._figures, is_truncated)
+            self._text = await heavy.run_if(bool(names), generate_latest, experiments)
         self._fresh_until = time.monotonic() + _FRESH_SECONDS
-
-    async def _chosen(self) -> list[str]:
-        names = await self._service.management.names()
-        self._more = len(names) > limits.MAX_EXPERIMENTS_IN_METRICS
-        if self._more:
-            activities = await self._service.management.activities(names)
-            names.sort(key=lambda name: _rank(activities[name]))
-        return names[: limits.MAX_EXPERIMENTS_IN_METRICS]
 
     async def _read(self, name: str) -> list[_Figure]:
         try:
-            return list(_figures(*await self._audits.audit(name, AuditOptions())))
+            return await self._audits.audit(name, _figures)
         except errors.ExperimentNotFound:
             return []
         except (errors.StateDamaged, errors.FormatTooNew):
             return [_Figure("state", 1, ("unreadable",))]
         except BanditError:
             return self._figures.get(name, [])
-
-    def collect(self) -> Iterator[Metric]:
-        yield from self._instruments.collect()
-        families = {
-            name: kind(f"banditd_experiment_{name}", help_, labels=["experiment", *labels])
-            for name, (kind, help_, labels) in _FAMILIES.items()
-        }
-        for name, figures in self._figures.items():
-            for family, value, labels in figures:
-                families[family].add_metric([name, *labels], value)
-        yield from families.values()
-        yield GaugeMetricFamily(
-            "banditd_experiments_truncated",
-            "1 if there are more experiments than get figures.",
-            value=self._more,
-        )
 
 
 def _rank(activity: Activity | BanditError) -> tuple[bool, int]:
@@ -122,7 +128,11 @@ def _rank(activity: Activity | BanditError) -> tuple[bool, int]:
     return (False, 0) if activity.state is State.RUNNING else (True, -activity.latest_ms)
 
 
-def _figures(snapshot: Snapshot, audit: Audit) -> Iterator[_Figure]:
+def _figures(snapshot: Snapshot, audit: Audit) -> list[_Figure]:
+    return list(_each_figure(snapshot, audit))
+
+
+def _each_figure(snapshot: Snapshot, audit: Audit) -> Iterator[_Figure]:
     yield _Figure("pulls", snapshot.last_round)  # which never falls
     yield _Figure("rewards", int(snapshot.totals.observations.sum()))
     for end in ("estimate", "lower", "upper"):

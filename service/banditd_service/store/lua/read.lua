@@ -40,6 +40,24 @@ function read.log(first, last, count)
   return {redis.call('HGET', key.meta, 'log_start'), entries, read.values()}
 end
 
+-- The mark where the retained log starts, entries between two positions, and the values. The entries
+-- are one text, with a line for each one's id and a line for its events. After the first entry they
+-- stop at about so many bytes.
+function read.entries(from, last, bytes)
+  local lines, count, room = {}, 0, tonumber(bytes)
+  repeat
+    local entries = redis.call('XRANGE', key.log, from, last, 'COUNT', 100)
+    for _, entry in ipairs(entries) do
+      local text = entry[2][2]
+      if count > 0 then room = room - #text end
+      lines[count + 1], lines[count + 2], count = entry[1], text, count + 2
+      if room <= 0 then break end
+    end
+    from = count > 0 and '(' .. lines[count - 1]
+  until #entries < 100 or room <= 0
+  return {redis.call('HGET', key.meta, 'log_start'), table.concat(lines, '\n'), read.values()}
+end
+
 -- The time, where the log ends, the buckets, and what else parts them into periods.
 function read.outline()
   local buckets = redis.call('ZRANGE', key.buckets, 1, -1)

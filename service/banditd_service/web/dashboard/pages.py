@@ -1,28 +1,42 @@
-"""The dashboard's routes.
+"""The dashboard's routes, which read at a cost that does not grow with their viewers.
 
 Both pages lie at the root, so the same relative links work on each and under a proxy's sub-path.
 An experiment is named in the query, because browsers rewrite "." and ".." in a path.
 """
 
+import asyncio
+import gzip
+import logging
 import time
+from collections.abc import Awaitable, Callable
+from functools import cache, partial
 from http import HTTPStatus
-from operator import attrgetter
+from pathlib import Path
+from typing import Generic, TypeVar
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from banditd_service import heavy
+from banditd_service.app.audits import Audits
 from banditd_service.app.service import Service
 from banditd_service.domain import errors
-from banditd_service.web.dashboard.assets import Assets
-from banditd_service.web.dashboard.listing import Listing, Row, oldest_ms
-from banditd_service.web.dashboard.paging import Page, find_page
-from banditd_service.web.dashboard.reader import Reader
-from banditd_service.web.dashboard.rendering import environment
-from banditd_service.web.dashboard.views import arm_table
+from banditd_service.domain.audit import AuditOptions
+from banditd_service.store.definitions import ChangePage, read_changes
+from banditd_service.web.dashboard import rendering
+from banditd_service.web.dashboard.listing import Row, Survey, oldest_ms, summarize
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _EXPERIMENTS_PER_PAGE = 25
-_ARMS_PER_PAGE = 20
+_CHANGES_SHOWN = 20
+_KEPT_PER_SECOND_SPENT = 10
+_LONGEST_SECONDS = 30.0
 
+_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_FOREVER = "private, max-age=31536000, immutable"
 # plotly.js adds an empty <style> and fills it through the CSSOM; this is the hash of nothing.
 _EMPTY_STYLE = "'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='"
 _PAGE_HEADERS = {
@@ -31,6 +45,7 @@ _PAGE_HEADERS = {
         f"default-src 'none'; script-src 'self'; style-src 'self' {_EMPTY_STYLE}; img-src 'self'; "
         "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
     ),
+    "Content-Type": "text/html; charset=utf-8",
     "Referrer-Policy": "no-referrer",
 }
 
@@ -47,55 +62,126 @@ _PROBLEMS = {
 
 class Dashboard:
     def __init__(self, service: Service) -> None:
-        self._reader = Reader(service)
-        self._assets = Assets()
-        self._templates = environment(self._assets)
+        self._catalog, self._management = service.catalog, service.management
+        self._audits = Audits(service.catalog)
+        self._names = BriefCache(lambda _: service.management.names(), seconds=1)
+        self._survey = Survey(self._read_row)
+        self._details = BriefCache(self._read_details, seconds=1)
 
     def routes(self) -> list[web.RouteDef]:
         return [
-            web.get("/", self._list),
-            web.get("/experiment", self._experiment),
-            web.get("/static/{name}", self._assets.get),
+            web.get("/", _page(self._list)),
+            web.get("/experiment", _page(self._experiment)),
+            web.get("/static/{name}", _static_file),
         ]
 
-    async def _list(self, request: web.Request) -> web.Response:
-        filters = {key: request.query.get(key, "").lower() for key in ("state", "warning")}
+    async def _list(self, query: dict[str, str]) -> bytes:
+        filters = {key: query.get(key, "").lower() for key in ("state", "warning")}
 
-        def page_of(listing: Listing) -> Page[Row]:
-            rows = listing.having(**filters)
-            return find_page(rows, attrgetter("name"), request.query, _EXPERIMENTS_PER_PAGE)
+        def page_now() -> rendering.Page:
+            rows = self._survey.listing().having(**filters)
+            return rendering.find_page(rows, query, _EXPERIMENTS_PER_PAGE)
 
+        self._survey.follow(await self._names.get(""))
+        await self._survey.refresh(row.name for row in page_now().items)
+        page, overview = page_now(), self._survey.listing().overview
+        time_ms = oldest_ms(page.items) or overview.oldest_ms or int(time.time() * 1000)
+        values = {"listing": overview, "filters": filters, "page": page, "time_ms": time_ms}
+        return await heavy.run(rendering.render, "list.html", values)
+
+    async def _read_row(self, name: str) -> Row | None:
         try:
-            listing = await self._reader.listing(page_of)
+            return Row(name, await self._audits.audit(name, summarize))
+        except errors.ExperimentNotFound:
+            return None
+        except errors.StoreUnavailable as error:
+            # Raises in turn if all of Redis is away, which is no fault of this experiment.
+            await self._management.page(size=1)
+            return Row(name, problem=str(error))
         except errors.BanditError as error:
-            return await self._problem(error)
-        page = page_of(listing)
-        time_ms = oldest_ms(page.items) or listing.oldest_ms or int(time.time() * 1000)
-        return await self._render(
-            "list.html", listing=listing, filters=filters, page=page, time_ms=time_ms
-        )
+            return Row(name, problem=str(error))
+        except Exception:  # or one experiment would keep all those after it from being read
+            log.exception("the audit of %s failed", name)
+            return Row(name, problem="its audit failed; the service's log says why")
 
-    async def _experiment(self, request: web.Request) -> web.Response:
+    async def _experiment(self, query: dict[str, str]) -> bytes:
+        details, history = await self._details.get(query.get("name", ""))
+        return await heavy.run(rendering.render_experiment, details, history, query)
+
+    async def _read_details(self, name: str) -> tuple[bytes, ChangePage]:
+        options = AuditOptions(include_timeline=True)
+        details = await self._audits.audit(name, rendering.details, options)
+        latest = partial(read_changes, count=_CHANGES_SHOWN, after=None)
+        return details, await self._catalog.use(name, latest)
+
+
+def _page(write: Callable[[dict[str, str]], Awaitable[bytes]]) -> Handler:
+    """`write` takes the query, and gives the HTML."""
+
+    async def get(request: web.Request) -> web.Response:
         try:
-            details = await self._reader.details(request.query.get("name", ""))
+            # A reading is kept for longer the longer it took, so the start of the process for heavy
+            # work, and its imports, must come first.
+            await heavy.run(rendering.version_of, "icon.svg")
+            status, html = HTTPStatus.OK, await write(dict(request.query))
         except errors.BanditError as error:
-            return await self._problem(error)
-        page = find_page(details.ranking, attrgetter("name"), request.query, _ARMS_PER_PAGE)
-        table = arm_table(details, page.items)
-        return await self._render(
-            "experiment.html", page=page, details=details, table=table, time_ms=details.time_ms
-        )
+            status, title = _PROBLEMS.get(type(error), _PASSING_PROBLEM)
+            values = {"title": title, "detail": str(error), "time_ms": None}
+            html = await heavy.run(rendering.render, "problem.html", values)
+        return web.Response(body=html, status=status, headers=_PAGE_HEADERS)
 
-    async def _problem(self, error: errors.BanditError) -> web.Response:
-        status, title = _PROBLEMS.get(type(error), _PASSING_PROBLEM)
-        return await self._render(
-            "problem.html", status, title=title, detail=str(error), time_ms=None
-        )
+    return get
 
-    async def _render(
-        self, template: str, status: int = HTTPStatus.OK, **values: object
-    ) -> web.Response:
-        html = await heavy.run(lambda: self._templates.get_template(template).render(values))
-        return web.Response(
-            text=html, status=status, content_type="text/html", headers=_PAGE_HEADERS
-        )
+
+async def _static_file(request: web.Request) -> web.Response:
+    path = rendering.static_files().get(request.match_info["name"])
+    if path is None or path.suffix not in _TYPES:
+        raise web.HTTPNotFound
+    # During an upgrade, a page from one replica may ask another for a version it lacks.
+    is_current = request.query.get("v") == rendering.version_of(path.name)
+    headers = {
+        "Cache-Control": _FOREVER if is_current else "no-store",
+        "Content-Type": f"{_TYPES[path.suffix]}; charset=utf-8",
+        "Vary": "Accept-Encoding",
+    }
+    read: Callable[[Path], bytes] = Path.read_bytes
+    if "gzip" in request.headers.get("Accept-Encoding", ""):
+        read, headers["Content-Encoding"] = _compressed, "gzip"
+    # Reading and compressing do not hold the interpreter's lock, so a thread will do.
+    return web.Response(body=await asyncio.to_thread(read, path), headers=headers)
+
+
+@cache
+def _compressed(path: Path) -> bytes:
+    return gzip.compress(path.read_bytes(), compresslevel=6)
+
+
+class BriefCache(Generic[T]):
+    """Keeps a result for `seconds`, and a costly one for longer, so that watching stays cheap.
+
+    Callers that miss together share one computation. A failure is not kept.
+    """
+
+    def __init__(self, compute: Callable[[str], Awaitable[T]], seconds: float) -> None:
+        self._compute = compute
+        self._seconds = seconds
+        self._results: dict[str, asyncio.Future[T]] = {}
+
+    async def get(self, key: str) -> T:
+        if key not in self._results:
+            self._start(key)
+        return await asyncio.shield(self._results[key])
+
+    def _start(self, key: str) -> None:
+        loop = asyncio.get_running_loop()
+        started = loop.time()
+
+        def forget_in_time(result: asyncio.Future[T]) -> None:
+            if result.cancelled() or result.exception():
+                del self._results[key]
+                return
+            earned = min((loop.time() - started) * _KEPT_PER_SECOND_SPENT, _LONGEST_SECONDS)
+            loop.call_later(max(self._seconds, earned), self._results.pop, key)
+
+        self._results[key] = asyncio.ensure_future(self._compute(key))
+        self._results[key].add_done_callback(forget_in_time)

@@ -1,18 +1,38 @@
-"""The template engine, and the words and functions that templates use."""
+"""Turning audits into HTML. This is heavy work, so the pages' arguments are cheap to pickle."""
 
+import math
+import pickle
+import re
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
+from decimal import Decimal
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from banditd_service.domain.audit import WarningKind
+from banditd_service.app.audits import GUARDRAIL_WAIT, by_topic
+from banditd_service.domain.audit import ArmAudit, Audit, Estimate, WarningKind
 from banditd_service.domain.checks import describe_duration
+from banditd_service.domain.experiment import HEADLINE_SETTINGS, Experiment
+from banditd_service.domain.history import Snapshot, ripe_ms
+from banditd_service.domain.settings import settings_of
 from banditd_service.stats import wording
-from banditd_service.web.dashboard import numbers
-from banditd_service.web.dashboard.assets import Assets
-from banditd_service.web.dashboard.charts.arms import colour
+from banditd_service.stats.audit.regret import coverage
+from banditd_service.stats.wording import Format
+from banditd_service.store.definitions import ChangePage
+from banditd_service.web.dashboard import charts
 from banditd_service.web.dashboard.listing import MILD_WARNINGS
-from banditd_service.web.topics import GUARDRAIL_WAIT
+
+_ARMS_PER_PAGE = 20
+_ARMS_IN_SEGMENTS = 6
+_SETTINGS_IN_TEMPLATES = HEADLINE_SETTINGS | {"reward_window", "uniform_share", "auto_conclude"}
+_STYLE_ID = re.compile(rb"""getElementById\(["']([0-9a-f]{64})["']\)""")
 
 # Any other warning goes by its name.
 _WARNING_TITLES: dict[str, str] = {
@@ -27,7 +47,126 @@ _WARNING_TITLES: dict[str, str] = {
 }
 
 
-def environment(assets: Assets) -> Environment:
+class Page(NamedTuple):
+    """One page of the things in a long list that a search finds."""
+
+    items: Sequence[Any]
+    search: str
+    number: int  # from 1
+    skipped: int
+    matches: int
+    total: int
+
+    @property
+    def has_next(self) -> bool:
+        return self.skipped + len(self.items) < self.matches
+
+
+def find_page(items: Sequence[Any], query: Mapping[str, str], size: int) -> Page:
+    """Items whose names hold every word of `q`. A `page` out of range gives the nearest one."""
+    search = query.get("q", "")
+    found = items
+    for word in set(search.casefold().split()):
+        found = [item for item in found if word in item.name.casefold()]
+    try:
+        asked = int(query.get("page", "1"))
+    except ValueError:
+        asked = 1
+    number = max(1, min(asked, (len(found) + size - 1) // size))
+    skipped = (number - 1) * size
+    return Page(found[skipped : skipped + size], search, number, skipped, len(found), len(items))
+
+
+def render(template: str, values: Mapping[str, object]) -> bytes:
+    return _templates().get_template(template).render(values).encode()
+
+
+def details(snapshot: Snapshot, audit: Audit) -> bytes:
+    """All that the viewers of an experiment's page share. The service only keeps it for
+    `render_experiment`, so it stays pickled."""
+    experiment = snapshot.experiment
+
+    def rank(arm: ArmAudit) -> tuple[bool, bool, bool, float, float, int]:
+        # By lower ends, so that a lucky first reward does not top the table.
+        surely = arm.difference.lower if arm.difference else -math.inf
+        is_control, is_leader = arm.name == experiment.control, arm.name == audit.leader
+        return not is_control, not is_leader, arm.retired, -surely, -arm.lower, -arm.pulls
+
+    pending = sum(arm.pending for arm in audit.arms)
+    # A plain A/B test, in which no bandit has a say.
+    is_even = experiment.uniform_share == 1 and bool(snapshot.cells.uniform.all())
+    has_costs = not snapshot.has_exclusions or bool(snapshot.is_costed.any())
+    has_regret = has_costs and pending < audit.rounds
+    values = {
+        "experiment": experiment,
+        "audit": replace(audit, timeline=()),  # which is long, and is in the chart
+        "time_ms": snapshot.now_ms,
+        "ripe_ms": ripe_ms(experiment),  # the age at which a decision counts at the latest
+        "observations": sum(arm.observations for arm in audit.arms),
+        "pending": pending,
+        "is_even": is_even,
+        "personalises": snapshot.personalises,
+        "has_comparison": any(arm.difference for arm in audit.arms),
+        "has_costs": has_costs,
+        "ranking": sorted(audit.arms, key=rank),
+        "share_chart": charts.share_chart(snapshot, audit.leader),
+        "regret_chart": charts.regret_chart(audit.timeline, is_even=is_even)
+        if has_regret
+        else None,
+        "other_settings": _other_settings(experiment),
+        "warnings": by_topic(audit),
+        "harming": {harm.arm for harm in audit.harms},
+        "caveats": f"{wording.describe_cuts(audit.arms)} {coverage(snapshot)}".strip(),
+    }
+    return pickle.dumps(values)
+
+
+def render_experiment(shared: bytes, history: ChangePage, query: Mapping[str, str]) -> bytes:
+    """The control heads every page and every search, since the others are measured against it."""
+    values = pickle.loads(shared)
+    control, page = values["ranking"][0], find_page(values["ranking"], query, _ARMS_PER_PAGE)
+    rows = [control, *(arm for arm in page.items if arm is not control)]
+    measured = [arm for arm in rows if arm.pulls > arm.pending]
+    means = [arm.estimate for arm in measured]
+    values |= {
+        "history": history,
+        "page": page,
+        "rows": rows,
+        "plot": charts.lift_plot(rows),
+        "mean_format": _format_for(means, *((arm.lower, arm.upper) for arm in measured)),
+        "in_segments": [arm.name for arm in rows if not arm.retired][:_ARMS_IN_SEGMENTS],
+    }
+    return render("experiment.html", values)
+
+
+def _other_settings(experiment: Experiment) -> dict[str, str]:
+    """The settings that the page has no words of its own for, unless at their defaults."""
+    return {
+        each.label.capitalize(): each.kind.describe(value)
+        for each in settings_of(Experiment)
+        if each.name not in _SETTINGS_IN_TEMPLATES
+        and (value := getattr(experiment, each.attribute)) != each.default
+    }
+
+
+@cache
+def static_files() -> dict[str, Path]:
+    """By name. plotly.js is found without importing plotly, which is slow."""
+    spec = find_spec("plotly")
+    if spec is None or spec.origin is None:
+        raise ModuleNotFoundError("the dashboard needs plotly; reinstall banditd", name="plotly")
+    plotly = Path(spec.origin).parent / "package_data" / "plotly.min.js"
+    return {path.name: path for path in (*(Path(__file__).parent / "static").iterdir(), plotly)}
+
+
+@cache
+def version_of(name: str) -> str:
+    """A static file's address changes with its content, so that browsers can keep it."""
+    return f"{zlib.crc32(static_files()[name].read_bytes()):08x}"
+
+
+@cache
+def _templates() -> Environment:
     templates = Environment(
         loader=PackageLoader("banditd_service.web.dashboard"),
         autoescape=True,
@@ -36,23 +175,27 @@ def environment(assets: Assets) -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    # plotly.js adds inline styles for its maps, unless the page has elements with these ids. The
+    # content security policy would refuse them, and log an error.
+    style_ids = _STYLE_ID.findall(static_files()["plotly.min.js"].read_bytes())
     templates.globals.update(
-        assets=assets,
-        change_format=numbers.change_format,
-        format_for=numbers.format_for,
+        plotly_style_ids=[each.decode() for each in style_ids],
+        static=lambda name: f"static/{name}?v={version_of(name)}",
+        change_format=_change_format,
+        format_for=_format_for,
         link=_link,
     )
-    templates.tests.update(bounded=numbers.is_bounded, mild=lambda kind: kind in MILD_WARNINGS)
+    templates.tests.update(bounded=_is_bounded, mild=lambda kind: kind in MILD_WARNINGS)
     templates.filters.update(
-        amount=numbers.amount,
-        arm_colour=colour,
+        amount=_amount,
+        arm_colour=charts.colour,
         counted=wording.count,
         describe_metric=wording.describe_metric,
         duration=describe_duration,
-        interval=numbers.interval,
+        interval=_interval,
         percent=wording.percent,
         roughly=wording.roughly,
-        share=numbers.share,
+        share=_share,
         traits=wording.traits,
         utc=lambda time_ms: datetime.fromtimestamp(time_ms // 1000, UTC),
         warning_title=lambda kind: _WARNING_TITLES.get(kind, kind.replace("_", " ").capitalize()),
@@ -64,3 +207,54 @@ def environment(assets: Assets) -> Environment:
 def _link(path: str, **query: str | int) -> str:
     given = urlencode({key: value for key, value in query.items() if value})
     return f"{path}?{given}" if given else path
+
+
+# Numbers as the pages show them: as in verdicts, with a real minus sign and no small exponents.
+
+
+def _amount(value: float) -> str:
+    return _typeset(wording.amount(value))
+
+
+def _format_for(*groups: Iterable[float]) -> Format:
+    """With enough digits that the values within each group read differently."""
+    plain = wording.format_for(*groups)
+    return lambda value: _typeset(plain(value))
+
+
+def _change_format(figure: Estimate, is_relative: bool) -> Format:
+    """For a lift or a difference, with its sign."""
+    ends = (figure.lower, figure.upper)
+    plain = wording.lift_format(figure) if is_relative else _format_for(ends)
+    return wording.signed(lambda value: _typeset(plain(value)))
+
+
+def _is_bounded(figure: Estimate | ArmAudit) -> bool:
+    return math.isfinite(figure.lower) and math.isfinite(figure.upper)
+
+
+def _interval(figure: Estimate | ArmAudit, show: Format) -> str:
+    if figure.lower == figure.upper:
+        return "exactly"
+    if _is_bounded(figure):
+        return f"{show(figure.lower)} to {show(figure.upper)}"
+    if math.isfinite(figure.lower):
+        return f"at least {show(figure.lower)}"
+    if math.isfinite(figure.upper):
+        return f"at most {show(figure.upper)}"
+    return "could be anything"
+
+
+def _share(part: int, whole: int) -> str:
+    """Never rounds some to none, nor most to all."""
+    if part in (0, whole):
+        return "100%" if part else "0%"
+    ratio = part / whole
+    return "<0.1%" if ratio < 0.001 else ">99.9%" if ratio > 0.999 else f"{ratio:.1%}"
+
+
+def _typeset(text: str) -> str:
+    number = text.removesuffix("%")
+    if "e-0" in number:
+        text = text.replace(number, f"{Decimal(number):f}")
+    return text.replace("-", "−")

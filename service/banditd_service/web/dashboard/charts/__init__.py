@@ -1,1 +1,0 @@
-"""The numbers behind the charts and plots, all finite. The browser draws them."""
