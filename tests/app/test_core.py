@@ -24,7 +24,6 @@ from tests.support.redis_server import need
 async def running(redis="memory://", folder=Path(), **environment):
     config = Config(Endpoint("127.0.0.1", 0), None, redis, folder, max_calls=2)
     async with open_service(config, Access(environment)) as service:
-        service.metrics.calls.add_methods(["SelectArm", "DeleteExperiment"])
         yield service
 
 
@@ -32,7 +31,8 @@ def caller(token=""):
     return SimpleNamespace(
         header=lambda _: f"Bearer {token}",
         seconds_left=lambda: 1,
-        read=lambda: asyncio.sleep(0, b"ask"),
+        held=0,
+        read=lambda _: asyncio.sleep(0, b"ask"),
     )
 
 
@@ -65,16 +65,16 @@ async def test_roles_admission_and_metrics_hold_for_any_transport(caplog):
 async def test_batch_rules_hold_for_any_transport():
     async with running() as service:
         await service.management.create(experiment(2), "admin")
-        first = await service.traffic.serve_one("test", ANYONE)
+        first = await service.dispatcher.serve_one("test", ANYONE)
         reports = [("test", Report(first.id, reward=1.0))]
         batch = Batch(3, reports, [], [("absent", ANYONE), ("test", ANYONE)])
-        (receipt,), _, (missing, second) = await service.traffic.serve_batch(batch)
+        (receipt,), _, (missing, second) = await service.dispatcher.serve_batch(batch)
         assert (receipt.outcome, second.round) == (Outcome.RECORDED, 2)
         assert isinstance(missing, errors.ExperimentNotFound)
 
         never_read = iter(pytest.fail, None)
         with pytest.raises(errors.BatchTooLarge):
-            await service.traffic.serve_batch(Batch(10_001, *[never_read] * 3))
+            await service.dispatcher.serve_batch(Batch(10_001, *[never_read] * 3))
 
 
 @pytest.mark.parametrize(

@@ -1,106 +1,122 @@
-"""What every call passes on any transport: its role, admission, and its count in the metrics."""
+"""What every call passes on any transport: the check of its role, the replica's one budget of calls
+and bytes, the limits on waiting for its request, and its count in the metrics."""
 
 import asyncio
 import logging
+import math
 import time
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
-from typing import Protocol, TypeVar
+from typing import Any, TypeVar
 from urllib.parse import unquote
+from weakref import WeakValueDictionary
 
 from banditd_service.app.access import Access, Role, bearer_token
-from banditd_service.app.backlog import seconds_left
-from banditd_service.app.intake import Intake, Sender
 from banditd_service.app.metrics import Metrics
-from banditd_service.domain import checks, limits
+from banditd_service.domain import checks, errors, limits
 from banditd_service.domain.errors import BanditError, Internal, Overloaded
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# Who makes the change that is being served.
+# Of the call that is being served: who makes its change, and its deadline on the monotonic clock.
 actor: ContextVar[str] = ContextVar("actor")
+deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
 
 # A method that is not listed here is the admin's alone.
 _ROLES = {
-    "SelectArm": Role.CLIENT,
-    "ReportReward": Role.CLIENT,
-    "CancelDecision": Role.CLIENT,
-    "Batch": Role.CLIENT,
-    "Stream": Role.CLIENT,
-    "GetExperiment": Role.VIEWER,
-    "ListExperiments": Role.VIEWER,
-    "ListChanges": Role.VIEWER,
-    "ExportLog": Role.VIEWER,
-    "AuditRegret": Role.VIEWER,
+    **dict.fromkeys(
+        ("SelectArm", "ReportReward", "CancelDecision", "Batch", "Stream"), Role.CLIENT
+    ),
+    **dict.fromkeys(
+        ("GetExperiment", "ListExperiments", "ListChanges", "ExportLog", "AuditRegret"), Role.VIEWER
+    ),
 }
+# A call that holds no more than this is limited only by count, so large ones cannot lock it out.
+_SMALL_BYTES = 16 * 1024
 
 
-class Caller(Sender, Protocol):
+class Call(ABC):
     """What a transport knows of a call."""
 
+    held = 0  # bytes of the budget
+
+    @abstractmethod
+    def connection(self) -> object:
+        """The same for all calls that share one."""
+
+    @abstractmethod
     def header(self, name: str) -> str:
         """By its name in lower case. Empty if it was not sent."""
 
+    @abstractmethod
     def seconds_left(self) -> float:
         """0 once the deadline has passed, and infinite if there is none."""
+
+    @abstractmethod
+    async def read(self, gate: "Gate") -> bytes:
+        """Its one request, whose bytes it must `hold` as they arrive."""
 
 
 class Gate:
     def __init__(self, access: Access, metrics: Metrics, max_calls: int) -> None:
-        self.intake = Intake()
         self._access = access
-        self._count = metrics.calls.count
+        self._metrics = metrics
         self._max_calls = max_calls
         self._calls = self._bytes = 0
         self._streams: Counter[str] = Counter()
+        self._reading: dict[asyncio.Task[Any], float] = {}  # since when
+        self._read_slots: WeakValueDictionary[object, asyncio.Semaphore] = WeakValueDictionary()
+        self._idle: set[asyncio.Timeout] = set()
+        self._is_closed = False
+        # The call that came last, while its request is on its way.
+        self.arriving: Call | None = None
 
-    async def unary(self, method: str, caller: Caller, serve: Callable[[bytes], Awaitable[T]]) -> T:
+    async def unary(self, method: str, call: Call, serve: Callable[[bytes], Awaitable[T]]) -> T:
         """Raises only a BanditError, for the transport to send, or CancelledError once the caller
         has gone."""
-        started, code = time.perf_counter(), "OK"
-        before = seconds_left.set(caller.seconds_left)
+        started, code = time.monotonic(), "OK"
         try:
-            self._check(method, caller)
-            request = await self.intake.read_request(caller)
-            self._admit(len(request))
+            deadline.set(ends := started + self._check(method, call))
+            request = await self.read(call)
+            if self._calls >= self._max_calls:
+                raise Overloaded(
+                    "the replica has all the calls it can hold; retry, or add replicas"
+                )
+            self._calls += 1
             try:
                 response = await serve(request)
             finally:
                 self._calls -= 1
-                self._bytes -= len(request)
-            if not caller.seconds_left():
+            if time.monotonic() >= ends:
                 code = "DEADLINE_EXCEEDED"  # which is what the caller saw
             return response
         except BaseException as error:
-            code = _code_of(error, caller)
+            code = _code_of(error, call)
             raise _for_transport(error, method) from None
         finally:
-            seconds_left.reset(before)  # or task and caller would hold each other, and the request
-            self._count(method, code, time.perf_counter() - started)
-
-    def _admit(self, size: int) -> None:
-        if self._calls >= self._max_calls or self._bytes + size > limits.MAX_QUEUED_BYTES:
-            raise Overloaded("the replica has all the calls it can hold; retry, or add replicas")
-        self._calls += 1
-        self._bytes += size
+            self.release(call)
+            self._metrics.calls(method, code).inc()
+            self._metrics.call_seconds(method).observe(time.monotonic() - started)
 
     @contextmanager
-    def stream(self, method: str, caller: Caller) -> Iterator[None]:
+    def stream(self, method: str, call: Call) -> Iterator[None]:
         """A transport serves a stream inside this, which raises as `unary` does."""
         code = "OK"
         try:
-            self._check(method, caller)
+            self._check(method, call)
             with self.open_stream(method):
                 yield
         except BaseException as error:
-            code = _code_of(error, caller)
+            code = _code_of(error, call)
             raise _for_transport(error, method) from None
         finally:
-            self._count(method, code)
+            self.release(call)
+            self._metrics.calls(method, code).inc()
 
     @contextmanager
     def open_stream(self, method: str) -> Iterator[None]:
@@ -113,22 +129,98 @@ class Gate:
         finally:
             self._streams[method] -= 1
 
-    def _check(self, method: str, caller: Caller) -> None:
+    def hold(self, call: Call, size: int) -> None:
+        """Takes more of the budget for a call, until its `release`."""
+        self._take(size, call.held + size)
+        call.held += size
+
+    def release(self, call: Call) -> None:
+        self._bytes, call.held = self._bytes - call.held, 0
+
+    @contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        """Takes some of the budget for a part of a call."""
+        self._take(size, size)
+        try:
+            yield
+        finally:
+            self._bytes -= size
+
+    def _take(self, size: int, in_all: int) -> None:
+        if in_all > _SMALL_BYTES and self._bytes + size > limits.MAX_QUEUED_BYTES:
+            raise Overloaded("the replica has all the requests it can hold; retry, or add replicas")
+        self._bytes += size
+
+    def _check(self, method: str, call: Call) -> float:
+        """Returns the seconds that the call has left."""
         if not self._access.is_open:
-            token = bearer_token(caller.header("authorization"))
+            token = bearer_token(call.header("authorization"))
             self._access.check(token, _ROLES.get(method, Role.ADMIN))
         if method not in _ROLES:
-            name = unquote(caller.header("banditd-actor")).strip()
+            name = unquote(call.header("banditd-actor")).strip()
             checks.check_line("banditd-actor", name, limits.MAX_ACTOR_BYTES)
             actor.set(f"admin {name}".rstrip())
-        if not caller.seconds_left():  # it ran out while the call was queued
+        if not (left := call.seconds_left()):  # it ran out before the call was taken up
             raise asyncio.CancelledError
+        return left
+
+    async def read(self, call: Call) -> bytes:
+        """gRPC gives a message only whole, so one that is being read may hold 4 MiB that the budget
+        does not know of. A connection's calls therefore share a few slots for reading."""
+        task = asyncio.current_task()
+        assert task
+        self._reading[task], self.arriving = time.monotonic(), call
+        try:
+            if len(self._reading) <= limits.MAX_READS_AT_ONCE:
+                return await call.read(self)
+            slots = asyncio.Semaphore(limits.MAX_READS_AT_ONCE)
+            async with self._read_slots.setdefault(call.connection(), slots):
+                return await call.read(self)
+        except asyncio.CancelledError:
+            if self._reading[task] > -math.inf or task.uncancel():
+                raise
+            raise errors.RequestStalled(
+                f"the request had not all arrived after {limits.MAX_SENDING_SECONDS} s; "
+                "send it again"
+            ) from None
+        finally:
+            del self._reading[task]
+            if self.arriving is call:
+                self.arriving = None
+
+    async def end_stalled_reads(self) -> None:
+        """In the background, since a timer for each call would add a fiftieth to its cost."""
+        while True:
+            await asyncio.sleep(1)
+            for task, since in self._reading.items():
+                if since < time.monotonic() - limits.MAX_SENDING_SECONDS:
+                    self._reading[task] = -math.inf  # which tells `read` who cancelled it
+                    task.cancel()
+
+    @asynccontextmanager
+    async def idling(self) -> AsyncIterator[None]:
+        """For a stream that has nothing to do until its caller or the service's health acts."""
+        try:
+            async with asyncio.timeout(0 if self._is_closed else None) as wait:
+                self._idle.add(wait)
+                try:
+                    yield
+                finally:
+                    self._idle.remove(wait)
+        except TimeoutError:
+            raise errors.ShuttingDown from None
+
+    def close(self) -> None:
+        """Ends the streams that are idle, now or later."""
+        self._is_closed = True
+        for wait in self._idle:
+            wait.reschedule(0)
 
 
-def _code_of(error: BaseException, caller: Caller) -> str:
+def _code_of(error: BaseException, call: Call) -> str:
     if isinstance(error, Exception):
         return error.code if isinstance(error, BanditError) else Internal.code
-    return "CANCELLED" if caller.seconds_left() else "DEADLINE_EXCEEDED"
+    return "CANCELLED" if call.seconds_left() else "DEADLINE_EXCEEDED"
 
 
 def _for_transport(error: BaseException, method: str) -> BaseException:

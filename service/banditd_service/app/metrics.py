@@ -3,6 +3,8 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from functools import cache
+from typing import Any
 
 from prometheus_client import (
     CollectorRegistry,
@@ -13,9 +15,9 @@ from prometheus_client import (
     disable_created_metrics,
 )
 
-from banditd_service.app.call_metrics import SECONDS, CallMetrics
 from banditd_service.domain.traffic import Outcome
 
+_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0)
 _SIZES = (1, 2, 5, 10, 25, 50, 100, 250, 1000, 10_000)
 _LAG_SAMPLE_SECONDS = 0.025
 
@@ -27,8 +29,24 @@ class Metrics:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         registry = self.registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        self.calls = CallMetrics()
-        registry.register(self.calls)
+        calls = Counter("banditd_calls", "Finished calls.", ["method", "code"], registry=registry)
+        in_handler = Histogram(
+            "banditd_call_seconds",
+            "Time in the handler of a unary call.",
+            ["method"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        # Finding a series by its labels would cost more than counting in it.
+        self.calls: Any = cache(calls.labels)  # SHIM (the annotation)
+        self.call_seconds = cache(in_handler.labels)
+        self.redis_seconds = Histogram(
+            "banditd_redis_seconds",
+            "Round trip of a script call.",
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self.calls.redis = self.redis_seconds  # SHIM
         self.batch_items = Histogram(
             "banditd_batch_items", "Items in a batch.", buckets=_SIZES, registry=registry
         )
@@ -46,7 +64,7 @@ class Metrics:
         self._loop_lag = Histogram(
             "banditd_loop_lag_seconds",
             "How late the event loop ran a timer.",
-            buckets=SECONDS[1:],  # timers are kept to the millisecond
+            buckets=_SECONDS[1:],  # timers are kept to the millisecond
             registry=registry,
         )
 

@@ -6,13 +6,13 @@ from contextlib import asynccontextmanager
 from banditd_service.app.access import Access
 from banditd_service.app.audits import Audits
 from banditd_service.app.config import Config
+from banditd_service.app.dispatcher import Dispatcher
 from banditd_service.app.gate import Gate
 from banditd_service.app.health import Health
 from banditd_service.app.management import Management
 from banditd_service.app.metrics import Metrics
 from banditd_service.app.storage import open_storage
 from banditd_service.app.supervision import in_background
-from banditd_service.app.traffic import Traffic
 from banditd_service.app.upkeep import Upkeep
 from banditd_service.store.catalog import Catalog
 from banditd_service.store.definitions import Definitions
@@ -29,7 +29,9 @@ class Service:
         self.gate = Gate(access, metrics, config.max_calls)
         definitions, registry = Definitions(scripts), Registry(scripts)
         self.catalog = Catalog(definitions.load, config.cache_mb * 2**20)
-        self.traffic = Traffic(self.catalog, metrics, config.max_calls, config.seed)
+        self.dispatcher = Dispatcher(
+            self.catalog, self.gate, metrics, config.max_calls, config.seed
+        )
         self.management = Management(definitions, registry, self.catalog)
         self.audits = Audits(self.catalog)
         self.health = Health(scripts, registry, metrics)
@@ -39,7 +41,7 @@ class Service:
             access.follow_files,
             upkeep.run,
             metrics.follow_loop_lag,
-            self.gate.intake.end_stalled_reads,
+            self.gate.end_stalled_reads,
         )
 
 
@@ -48,7 +50,7 @@ async def open_service(
     config: Config, access: Access, metrics: Metrics | None = None
 ) -> AsyncIterator[Service]:
     metrics = metrics or Metrics()
-    async with open_storage(config, metrics.calls.redis.observe) as scripts:
+    async with open_storage(config, metrics.redis_seconds.observe) as scripts:
         service = Service(config, access, metrics, scripts)
         await service.health.check_redis()
         async with in_background(*service.chores):

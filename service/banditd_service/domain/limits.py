@@ -57,8 +57,8 @@ MAX_CHANGES_PER_PAGE = 100
 MAX_CHANGED_FIELDS = 30
 MAX_CHANGED_VALUE_BYTES = 200
 
-MAX_QUEUED_ITEMS = 100_000
 MAX_QUEUED_BYTES = 64 * 1024 * 1024
+BYTES_PER_ITEM = 500  # what an item of a batch and its result take in memory, roughly
 MAX_READS_AT_ONCE = 8  # of one connection's requests
 MAX_SENDING_SECONDS = 20
 SHUTDOWN_GRACE_SECONDS = 5  # for the calls in flight

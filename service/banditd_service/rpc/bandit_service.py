@@ -27,20 +27,20 @@ from banditd_service.rpc.messages.writing import OUTCOMES, REASONS
 
 class BanditService:
     def __init__(self, service: Service) -> None:
-        self._traffic = service.traffic
+        self._dispatcher = service.dispatcher
         self._health = service.health
 
     async def select_arm(self, request: pb.SelectArmRequest) -> pb.SelectArmResponse:
-        decision: Any = await self._traffic.serve_one(*_select(request))
+        decision: Any = await self._dispatcher.serve_one(*_select(request))
         return _write_decision(decision)
 
     async def report_reward(self, request: pb.ReportRewardRequest) -> pb.ReportRewardResponse:
-        receipt: Any = await self._traffic.serve_one(*_report(request))
+        receipt: Any = await self._dispatcher.serve_one(*_report(request))
         _write_receipt(response := pb.ReportRewardResponse(), receipt)
         return response
 
     async def cancel_decision(self, request: pb.CancelDecisionRequest) -> pb.CancelDecisionResponse:
-        cancellation: Any = await self._traffic.serve_one(*_cancel(request))
+        cancellation: Any = await self._dispatcher.serve_one(*_cancel(request))
         return pb.CancelDecisionResponse(cancelled=cancellation.cancelled)
 
     async def batch(self, request: pb.BatchRequest) -> pb.BatchResponse:
@@ -57,7 +57,7 @@ class BanditService:
             yield response
 
     async def _serve_batch(self, request: pb.BatchRequest, response: pb.BatchResponse) -> None:
-        receipts, cancels, decisions = await self._traffic.serve_batch(_batch(request))
+        receipts, cancels, decisions = await self._dispatcher.serve_batch(_batch(request))
         add_reward = response.rewards.add
         for receipt in receipts:
             if isinstance(receipt, Receipt):

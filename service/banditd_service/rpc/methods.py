@@ -31,7 +31,9 @@ def methods(service: Service) -> Iterator[tuple[str, list[Method]]]:
     """Each proto service's full name, and its methods. SelectArm is served by `select_arm`."""
     for handlers in BanditService(service), ExperimentService(service):
         descriptor = pb.DESCRIPTOR.services_by_name[type(handlers).__name__]
-        service.metrics.calls.add_methods(descriptor.methods_by_name)
+        for name in descriptor.methods_by_name:  # so that its series start at zero
+            service.metrics.calls(name, "OK")
+            service.metrics.call_seconds(name)
         yield descriptor.full_name, [_method(each, handlers) for each in descriptor.methods]
 
 

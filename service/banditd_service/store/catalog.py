@@ -5,7 +5,7 @@ import logging
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from banditd_service.domain import checks
@@ -16,7 +16,6 @@ from banditd_service.store.lua import script
 from banditd_service.store.redis.router import Keys, Script
 from banditd_service.store.scripts import Scripts, Stale
 from banditd_service.store.serving.ids import Signer
-from banditd_service.store.serving.turns import Turns
 
 T = TypeVar("T")
 
@@ -36,7 +35,6 @@ class StoredExperiment:
     serve_settings: str
     size: int  # roughly what it takes in memory, in bytes
     largest_arm: int  # its name and payload, in bytes
-    turns: Turns = field(default_factory=Turns)
 
     def run(
         self, lua: Script, args: Sequence[str | int] = (), *, durable: bool = False

@@ -3,71 +3,75 @@
 import binascii
 from base64 import b64decode
 from collections.abc import Awaitable, Collection, Sequence
-from typing import cast
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from banditd_service.app.access import Access, Role, bearer_token
 from banditd_service.app.service import Service
-from banditd_service.domain import limits
 from banditd_service.domain.errors import RoleForbidden, TokenInvalid
 from banditd_service.web.dashboard.pages import Dashboard
-from banditd_service.web.listening import DIRECT
 from banditd_service.web.metrics import MetricsPage
 
+_NO_SNIFFING = {"X-Content-Type-Options": "nosniff"}
 _SIGN_IN = "In a browser, reload and give any name, with the viewer or admin token as the password."
 
 
 def application(
-    service: Service, direct: Sequence[web.RouteDef], routed: Sequence[web.RouteDef]
+    service: Service,
+    calls: Sequence[web.RouteDef],
+    more: Sequence[web.RouteDef] = (),  # SHIM
 ) -> web.Application:
-    """Both kinds of call check their own tokens. `direct` ones have fixed paths, read nothing of
-    the router's match, and set all their own headers."""
+    """`calls` check their own tokens, and set their own headers."""
 
     async def live(_: web.Request) -> web.Response:
-        return web.Response(text="alive\n")
+        return web.Response(text="alive\n", headers=_NO_SNIFFING)
 
     async def ready(_: web.Request) -> web.Response:
         if service.health.serving:
-            return web.Response(text="serving\n")
-        return web.Response(text=f"not serving: {service.health.cause}\n", status=503)
+            return web.Response(text="serving\n", headers=_NO_SNIFFING)
+        text = f"not serving: {service.health.cause}\n"
+        return web.Response(text=text, status=503, headers=_NO_SNIFFING)
 
     own = [web.get("/livez", live), web.get("/readyz", ready), web.get("/healthz", ready)]
-    own += *direct, *routed
+    own += *calls, *more
     app = web.Application(
-        middlewares=[_viewers_only(service.access, but={route.handler for route in own})],
-        client_max_size=limits.MAX_MESSAGE_BYTES,
+        middlewares=[_viewers_only(service.access, but={route.handler for route in own})]
     )
     app.router.add_routes(own)
-    app[DIRECT] = {call.path: cast(Handler, call.handler) for call in direct}
     app.router.add_get("/metrics", MetricsPage(service).get)
     app.router.add_routes(Dashboard(service).routes())
-    app.on_response_prepare.append(_forbid_sniffing)
     return app
 
 
-async def _forbid_sniffing(_: web.Request, response: web.StreamResponse) -> None:
-    response.headers["X-Content-Type-Options"] = "nosniff"
-
-
 def _viewers_only(access: Access, but: Collection[object]) -> Middleware:
-    @web.middleware
-    def check(request: web.Request, handler: Handler) -> Awaitable[web.StreamResponse]:
-        if request.match_info.handler in but:
-            return handler(request)
-        authorization = request.headers.get("Authorization", "")
+    async def show(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            access.check(_token(authorization), Role.VIEWER)
-        except (TokenInvalid, RoleForbidden) as error:
-            # After a 403 a browser keeps sending the same password, and never asks for another.
-            if isinstance(error, RoleForbidden) and bearer_token(authorization):
-                raise web.HTTPForbidden(text=f"{error}\n") from None
-            challenge = {"WWW-Authenticate": _challenge(request)}
-            raise web.HTTPUnauthorized(text=f"{error}\n{_SIGN_IN}\n", headers=challenge) from None
-        return handler(request)
+            _check_viewer(access, request)
+            response = await handler(request)
+        except web.HTTPException as refusal:
+            refusal.headers.update(_NO_SNIFFING)
+            raise
+        response.headers.update(_NO_SNIFFING)
+        return response
 
-    return check
+    @web.middleware
+    def choose(request: web.Request, handler: Handler) -> Awaitable[web.StreamResponse]:
+        return handler(request) if request.match_info.handler in but else show(request, handler)
+
+    return choose
+
+
+def _check_viewer(access: Access, request: web.Request) -> None:
+    authorization = request.headers.get("Authorization", "")
+    try:
+        access.check(_token(authorization), Role.VIEWER)
+    except (TokenInvalid, RoleForbidden) as error:
+        # After a 403 a browser keeps sending the same password, and never asks for another.
+        if isinstance(error, RoleForbidden) and bearer_token(authorization):
+            raise web.HTTPForbidden(text=f"{error}\n") from None
+        challenge = {"WWW-Authenticate": _challenge(request)}
+        raise web.HTTPUnauthorized(text=f"{error}\n{_SIGN_IN}\n", headers=challenge) from None
 
 
 def _challenge(request: web.Request) -> str:

@@ -1,49 +1,72 @@
-"""The gRPC server, and its limits on connections."""
+"""The API over gRPC, with gRPC's standard health and reflection services."""
 
+import asyncio
+import math
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from typing import Any
 
 import grpc
+from google.protobuf.message import Message
+from grpc_channelz.v1 import channelz, channelz_pb2
+from grpc_health.v1 import health, health_pb2
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from banditd_service.app.config import Config, Endpoint
 from banditd_service.app.descriptors import most_connections
+from banditd_service.app.gate import Call, Gate
 from banditd_service.app.service import Service
 from banditd_service.app.supervision import in_background
 from banditd_service.domain import limits
-from banditd_service.rpc.grpc.binding import Binding
-from banditd_service.rpc.grpc.shedding import Shedder
-from banditd_service.rpc.grpc.standard import standard_handlers
-from banditd_service.rpc.methods import methods
+from banditd_service.domain.errors import BanditError, InvalidField
+from banditd_service.rpc.messages.errors import write_status
+from banditd_service.rpc.methods import Method, methods, parse, serialize
+
+Context = grpc.aio.ServicerContext[Any, Any]
+_Status = health_pb2.HealthCheckResponse
+_Handler = Callable[[AsyncIterator[Any], Context], Awaitable[Any]]
+
+_SAMPLE_SECONDS, _QUIET_SECONDS = 0.5, 0.002
+_BEYOND_THE_QUEUE = 2  # calls that can wait in the core besides those that its limit counts
 
 
 @asynccontextmanager
 async def grpc_server(service: Service, config: Config) -> AsyncIterator[Endpoint]:
     """Serves, and yields where. On the way out it finishes the calls in flight."""
     api = dict(methods(service))
-    handlers = standard_handlers(service, list(api))
+    handlers = _standard_handlers(service, list(api))
     for name, of_service in api.items():
         for method in of_service:
-            handlers[f"/{name}/{method.name}"] = Binding(method, service.gate).handler()
-    shedder = Shedder(handlers, config.max_waiting_calls, service.metrics.calls_shed.inc)
+            handlers[f"/{name}/{method.name}"] = _Binding(method, service.gate).handler()
+    counted, most_waiting = _Handlers(handlers), config.max_waiting_calls * 16 // 15
+    server = grpc.aio.server(handlers=[counted], options=[*_options(config, most_waiting).items()])
 
-    server = grpc.aio.server(
-        handlers=[shedder], options=[*shedder.options.items(), *_options(config).items()]
-    )
+    async def count_shed_calls() -> None:
+        await counted.count_shed_calls(most_waiting, service.metrics.calls_shed.inc)
+
     port = _listen(server, config)
     await server.start()
     try:
-        async with in_background(shedder.follow):
+        async with in_background(count_shed_calls):
             yield replace(config.listen, port=port)
     finally:
-        service.gate.intake.close()
+        service.gate.close()
         await server.stop(limits.SHUTDOWN_GRACE_SECONDS)
 
 
-def _options(config: Config) -> dict[str, int]:
+def _options(config: Config, most_waiting: int) -> dict[str, int]:
     age_ms = config.max_connection_age_ms
     return {
+        # The core sheds overload, since to refuse a call in Python costs nearly as much as to serve
+        # it. Room between these two would only lengthen the wait.
+        "grpc.server.max_pending_requests": most_waiting,
+        "grpc.server.max_pending_requests_hard_limit": most_waiting,
+        # One connection stays below them, since its client queues the calls beyond this.
+        "grpc.max_concurrent_streams": config.max_waiting_calls,
+        # A new connection's client sends before it has learnt that, and must not be refused.
+        "grpc.http.overload_protection": 0,
         # A second server would silently share the port, unless a parent is holding it.
         "grpc.so_reuseport": int(config.is_worker),
         "grpc.max_receive_message_length": limits.MAX_MESSAGE_BYTES,
@@ -74,3 +97,194 @@ def _listen(server: grpc.aio.Server, config: Config) -> int:
         return server.add_secure_port(str(listen), credentials)
     except (OSError, RuntimeError) as error:
         raise listen.unavailable("--listen", error) from None
+
+
+class _Handlers(grpc.GenericRpcHandler):
+    """Finds each call's handler, and so knows how many calls have reached Python."""
+
+    def __init__(self, by_path: dict[str, Any]) -> None:
+        self._by_path = by_path
+        self._reached = 0
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
+        self._reached += 1
+        return self._by_path.get(handler_call_details.method)
+
+    async def count_shed_calls(self, most_waiting: int, add: Callable[[int], None]) -> None:
+        """gRPC's core counts the calls that begin, but not those that it sheds. A call that began
+        and has not reached Python was shed, or is still waiting. At most `most_waiting` are, and
+        none is if Python gets no call for a moment. A thread of the core may just be late, though,
+        so it takes a few samples to be sure of either."""
+        statistics: Any = channelz.ChannelzServicer()
+        shed, missing, missing_when_quiet = 0, deque([0], 2), deque([0], 3)
+        while True:
+            await asyncio.sleep(_SAMPLE_SECONDS)
+            servers = statistics.GetServers(channelz_pb2.GetServersRequest(), None).server
+            reached = self._reached
+            missing.append(sum(each.data.calls_started for each in servers) - reached)
+            await asyncio.sleep(_QUIET_SECONDS)
+            if self._reached == reached:
+                missing_when_quiet.append(missing[-1])
+            exact = missing_when_quiet[0] if len(set(missing_when_quiet)) == 1 else 0
+            known = max(shed, exact, min(missing) - most_waiting - _BEYOND_THE_QUEUE)
+            add(known - shed)
+            shed = known
+
+
+class _Call(Call):
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def connection(self) -> object:
+        return self._context.peer()
+
+    def header(self, name: str) -> str:
+        return str(dict(self._context.invocation_metadata() or ()).get(name, ""))
+
+    def seconds_left(self) -> float:
+        left: float | None = self._context.time_remaining()
+        return math.inf if left is None else left
+
+    async def read(self, gate: Gate) -> bytes:
+        if not isinstance(data := await self._context.read(), bytes):
+            raise InvalidField("the call has no request; send one message")
+        gate.hold(self, len(data))
+        return data
+
+
+class _Binding:
+    """Wraps the handler itself, because a grpc.aio interceptor would add a third to its cost."""
+
+    def __init__(self, method: Method, gate: Gate) -> None:
+        self._name, self._request_type, _, self._handler, self._descriptor = method
+        self._gate = gate
+
+    def handler(self) -> Any:
+        """Every method takes its request as a stream, which is the same on the wire. gRPC would
+        otherwise read it before the gate could refuse it, and wait for it without end."""
+        if self._descriptor.server_streaming:
+            return grpc.stream_stream_rpc_method_handler(self._stream)
+        return grpc.stream_unary_rpc_method_handler(self._unary)
+
+    async def _unary(self, _: object, context: Context) -> bytes:
+        try:
+            response: Message = await self._gate.unary(self._name, _Call(context), self._serve)
+        except BanditError as error:
+            await _refuse(context, error)
+            return b""
+        return serialize(response)
+
+    async def _stream(self, _: object, context: Context) -> None:
+        call = _Call(context)
+        try:
+            with self._gate.stream(self._name, call):
+                await self._write_answers(call, context)
+        except BanditError as error:
+            await _refuse(context, error)
+
+    async def _write_answers(self, call: _Call, context: Context) -> None:
+        if self._descriptor.client_streaming:
+            responses = self._handler(self._requests(context))
+        else:
+            responses = self._serve(await self._gate.read(call))
+        try:
+            async for response in responses:
+                await context.write(serialize(response))
+        except grpc.aio.BaseError:  # the caller has gone
+            raise asyncio.CancelledError from None
+
+    async def _requests(self, context: Context) -> AsyncIterator[Message]:
+        while True:
+            async with self._gate.idling():
+                data = await context.read()
+            if not isinstance(data, bytes):
+                return
+            yield parse(self._request_type, data)
+
+    def _serve(self, data: bytes) -> Any:
+        return self._handler(parse(self._request_type, data))
+
+
+async def _refuse(context: Context, error: BanditError) -> None:
+    """Ends the call with this error."""
+    status = write_status(error.detached())
+    details = ("grpc-status-details-bin", status.SerializeToString())
+    await _abort(context, grpc.StatusCode[error.code], status.message, details)
+
+
+async def _abort(
+    context: Context, code: grpc.StatusCode, message: str = "", *metadata: tuple[str, bytes]
+) -> None:
+    try:
+        await context.abort(code, message, metadata)
+    except grpc.aio.AbortError as aborted:
+        # The context keeps this, and its traceback would keep the context: a cycle that holds the
+        # call's buffers until the collector runs.
+        aborted.__traceback__ = aborted.__context__ = None
+
+
+def _standard_handlers(service: Service, names: list[str]) -> dict[str, Any]:
+    """By path. `names` are the API's own services.
+
+    gRPC's own health servicer would not do: one watcher that stops reading blocks its every change.
+    """
+    gate, known = service.gate, ("", *names)
+    reflector: Any = reflection.aio.ReflectionServicer(
+        [*names, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    )
+
+    async def asks_of_ours(context: Context) -> bool:
+        data = await gate.read(call := _Call(context))
+        gate.release(call)
+        return parse(health_pb2.HealthCheckRequest, data).service in known
+
+    def status(is_ours: bool) -> _Status:
+        if not is_ours:
+            return _Status(status=_Status.SERVICE_UNKNOWN)
+        return _Status(status=_Status.SERVING if service.health.serving else _Status.NOT_SERVING)
+
+    async def check(_: object, context: Context) -> _Status | None:
+        if await asks_of_ours(context):
+            return status(is_ours=True)
+        await _abort(context, grpc.StatusCode.NOT_FOUND)
+        return None
+
+    async def watch(_: object, context: Context) -> None:
+        is_ours = await asks_of_ours(context)
+        async with gate.idling():
+            while True:
+                sent = status(is_ours)
+                await context.write(sent)
+                while status(is_ours) == sent:
+                    await service.health.changed()
+
+    async def reflect(requests: AsyncIterator[Any], context: Context) -> None:
+        with gate.open_stream(reflection.SERVICE_NAME):
+            async with gate.idling():
+                async for response in reflector.ServerReflectionInfo(requests, context):
+                    await context.write(response)
+
+    write_status = _Status.SerializeToString
+    return {
+        f"/{health.SERVICE_NAME}/Check": grpc.stream_unary_rpc_method_handler(
+            _refusing(check), None, write_status
+        ),
+        f"/{health.SERVICE_NAME}/Watch": grpc.stream_stream_rpc_method_handler(
+            _refusing(watch), None, write_status
+        ),
+        f"/{reflection.SERVICE_NAME}/ServerReflectionInfo": grpc.stream_stream_rpc_method_handler(
+            _refusing(reflect),
+            reflection_pb2.ServerReflectionRequest.FromString,
+            reflection_pb2.ServerReflectionResponse.SerializeToString,
+        ),
+    }
+
+
+def _refusing(handler: _Handler) -> _Handler:
+    async def handle(requests: AsyncIterator[Any], context: Context) -> Any:
+        try:
+            return await handler(requests, context)
+        except BanditError as error:
+            return await _refuse(context, error)
+
+    return handle

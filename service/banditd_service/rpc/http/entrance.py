@@ -18,6 +18,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from banditd_service.app.config import Config
+from banditd_service.app.gate import Call, Gate
 from banditd_service.app.service import Service
 from banditd_service.domain import errors, limits
 from banditd_service.domain.errors import BanditError, InvalidField, quote
@@ -83,10 +84,10 @@ class Entrance:
             raise errors.TokenInvalid("no client certificate was shown; calls need one here")
         serve, seconds = partial(answer, request), _timeout_seconds(request)
         if seconds is None:
-            return await self._gate.unary(method, _Caller(request, None), serve)
+            return await self._gate.unary(method, _Call(request, None), serve)
         try:
             async with asyncio.timeout(seconds) as deadline:
-                return await self._gate.unary(method, _Caller(request, deadline), serve)
+                return await self._gate.unary(method, _Call(request, deadline), serve)
         except TimeoutError:
             raise errors.DeadlineExceeded(
                 "no answer came within connect-timeout-ms; the call may have taken effect"
@@ -98,12 +99,12 @@ def media_type(request: web.Request) -> str:
     return request.headers.get("Content-Type", "").partition(";")[0].strip().lower()
 
 
-class _Caller:
+class _Call(Call):
     def __init__(self, request: web.Request, deadline: asyncio.Timeout | None) -> None:
         self._request, self._deadline = request, deadline
 
-    def connection(self) -> str:
-        return f"HTTP {id(self._request.protocol)}"
+    def connection(self) -> object:
+        return self._request.protocol
 
     def header(self, name: str) -> str:
         return self._request.headers.get(name, "")
@@ -115,19 +116,24 @@ class _Caller:
         left = max(end - asyncio.get_running_loop().time(), math.ulp(0))
         return 0 if self._deadline.expired() else left
 
-    async def read(self) -> bytes:
+    async def read(self, gate: Gate) -> bytes:
         coding = self.header("content-encoding").lower() or "identity"
         if coding not in ("identity", "gzip"):
             raise errors.Unsupported(f"content-encoding is {quote(coding)}; use gzip or identity")
         if (self._request.content_length or 0) > limits.MAX_MESSAGE_BYTES:
             raise errors.RequestTooLarge(_TOO_LARGE)
+        content, chunks = self._request.content, []
         try:
-            body = await self._request.read()
-        except web.HTTPRequestEntityTooLarge:
-            raise errors.RequestTooLarge(_TOO_LARGE) from None
+            while not content.at_eof():
+                chunks.append(chunk := content.read_nowait() or await content.readany())
+                if self.held + len(chunk) > limits.MAX_MESSAGE_BYTES:
+                    raise errors.RequestTooLarge(_TOO_LARGE)
+                gate.hold(self, len(chunk))
         except (HttpProcessingError, web.RequestPayloadError, OSError):
             raise InvalidField("the request's body is broken off; send it again") from None
-        return _gunzip(body) if body and coding == "gzip" else body
+        if (body := b"".join(chunks)) and coding == "gzip":
+            gate.hold(self, len(body := _gunzip(body)))
+        return body
 
 
 def _gunzip(data: bytes) -> bytes:

@@ -59,7 +59,7 @@ async def _evaluate(service: Service, request: web.Request, body: bytes) -> web.
     name, select = request.match_info["key"], await read_json(body, _select)
     if not checks.NAME.fullmatch(name):
         raise errors.ExperimentNotFound(f"there is no experiment {quote(name)}; check the name")
-    decision: Any = await service.traffic.serve_one(name, select)
+    decision: Any = await service.dispatcher.serve_one(name, select)
     return web.json_response(
         {
             "key": name,

@@ -1,7 +1,8 @@
-"""Takes one caller's items for one experiment through lua/serve.lua, in as many calls as needed."""
+"""Takes lists of one experiment's items through lua/serve.lua."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from random import Random
 from typing import Any
 
@@ -9,11 +10,11 @@ from banditd_service.domain import checks, limits
 from banditd_service.domain.errors import BanditError, InvalidField, RequestIdReused, quote
 from banditd_service.domain.traffic import ANYONE, BatchId, Cancel, Item, Report, Result, Select
 from banditd_service.store.catalog import StoredExperiment
+from banditd_service.store.damage import damaged
 from banditd_service.store.lua import script
 from banditd_service.store.serving import protocol
-from banditd_service.store.serving.turns import Job
 
-# Items go in pieces that end at multiples of this, whatever a script call got done. A resent
+# A list goes in pieces that end at multiples of this, whatever a script call got done. A resent
 # batch therefore meets its remembered answers at the same positions, on any replica.
 _PIECE = 250
 
@@ -28,109 +29,132 @@ _KINDS: dict[type, tuple[str, Callable[..., str]]] = {
 }
 
 
-class ItemsInProgress:
-    """Items are checked against a cached definition, so a refusal stands only once the script has
-    confirmed that the definition is current.
-    """
+class ItemList:
+    """One caller's items, which apply in order, and the results of the first so many."""
 
-    __slots__ = ("_batch", "_items", "_refusals", "_seeds", "results")
+    __slots__ = ("batch", "items", "results")
 
-    def __init__(self, items: Sequence[Item], batch: BatchId | None, seeds: Random) -> None:
-        self._items = items
-        self._batch = batch
-        self._seeds = seeds
-        self._refusals: dict[int, BanditError] = {}
+    def __init__(self, items: Sequence[Item], batch: BatchId | None) -> None:
+        self.items, self.batch = items, batch
         self.results: list[Result] = []
 
-    async def complete(self, stored: StoredExperiment) -> None:
-        """Goes on until every item has its result. After Stale, call it with the new version."""
-        send = partial(_send, stored, self._seeds)
-        while len(self.results) < len(self._items):
-            jobs = self._next_jobs(stored)
-            self._accept(stored, jobs, await stored.turns.run(jobs, send))
-
     def fail_rest(self, error: BanditError) -> None:
-        self.results += [error] * (len(self._items) - len(self.results))
-
-    def _next_jobs(self, stored: StoredExperiment) -> list[Job]:
-        experiment, signer, start = stored.experiment, stored.signer, len(self.results)
-        jobs: list[Job] = []
-        run: list[str] = []
-        run_kind = ""
-        piece = self._items[start : start + _PIECE - start % _PIECE]
-        anyone = None if experiment.segment_by else ANYONE  # which needs no writing
-        for position, item in enumerate(piece, start):
-            if item is anyone and run_kind == protocol.SELECT:
-                run.append(protocol.ANYONE)
-                continue
-            kind, write = _KINDS[type(item)]
-            if item.request_id and not isinstance(item, Cancel):
-                run_kind, run = "", []
-                memo = signer.digest(item.request_id)
-                jobs.append(Job(kind, memo, protocol.fingerprint(experiment, signer, item), run))
-            elif kind != run_kind:
-                run_kind, run = kind, []
-                jobs.append(Job(kind, *self._batch_memo(stored, position), run))
-            try:
-                if item.request_id:
-                    checks.check_size("request_id", item.request_id, limits.MAX_REQUEST_ID_BYTES)
-                run.append(write(experiment, signer, item))
-            except BanditError as refusal:
-                self._refusals[position] = refusal.detached()
-                run.append(protocol.REFUSED)
-        return jobs
-
-    def _accept(self, stored: StoredExperiment, jobs: list[Job], answers: Sequence[str]) -> None:
-        """There are answers to the first jobs, of which only the last may be short of items."""
-        results = self.results
-        for job, answer in zip(jobs, answers, strict=False):
-            if answer == protocol.REUSED:
-                self._refuse_reuse()
-                return
-            if job.memo:  # the answer may be a remembered one
-                with stored.reading("requests"):
-                    read = _read(stored, job, answer)
-            else:
-                read = _read(stored, job, answer)
-            if not all(read):
-                read = [each or self._refusal(at) for at, each in enumerate(read, len(results))]
-            results += read
-
-    def _batch_memo(self, stored: StoredExperiment, position: int) -> tuple[str, str]:
-        if self._batch is None:
-            return "", ""
-        return f"{stored.signer.digest(self._batch.request_id)}:{position}", self._batch.fingerprint
-
-    def _refusal(self, position: int) -> BanditError:
-        return self._refusals.get(position) or InvalidField(
-            "the item was refused when this request_id was first sent; send it under a new one"
-        )
-
-    def _refuse_reuse(self) -> None:
-        item = self._items[len(self.results)]
-        if item.request_id:
-            self.results.append(_reused(item.request_id))
-        elif self._batch:
-            self.fail_rest(_reused(self._batch.request_id))
+        self.results += [error] * (len(self.items) - len(self.results))
 
 
-def _send(stored: StoredExperiment, seeds: Random, jobs: Sequence[Job]) -> Awaitable[Sequence[str]]:
+@dataclass(slots=True)
+class _Job:
+    """Consecutive items of one kind that are remembered, or not, together."""
+
+    kind: str
+    memo: str  # the field under which its answer is remembered
+    fingerprint: str
+    items: list[str]
+
+
+async def serve(
+    lists: Sequence[ItemList], seeds: Random, stored: StoredExperiment
+) -> tuple[int, bool]:
+    """Adds to the lists' results what one script call gets done. Returns how many of the lists it
+    reached, and whether it stopped early.
+
+    Items are checked against a cached definition, so a refusal counts only once the script has
+    confirmed that the definition is current.
+    """
+    jobs, sizes, refusals = _write_jobs(stored, lists)
     args: list[str | int] = [stored.serve_settings, _NONCES.getrandbits(32), seeds.getrandbits(31)]
     for job in jobs:
         args += job.kind, job.memo, job.fingerprint, " ".join(job.items)
-    return stored.run(script("serve", stored.experiment.policy), args, durable=True)
+    answers = await stored.run(script("serve", stored.experiment.policy), args, durable=True)
+
+    is_reused, results = answers[-1] == protocol.REUSED, list[Any]()
+    for place, answer in enumerate(answers[: len(answers) - is_reused]):
+        results += _read_answer(stored, jobs[place], answer, is_last=place == len(answers) - 1)
+    if not all(results):
+        results = [each or refusals.get(at) or _refused_before() for at, each in enumerate(results)]
+    start = 0
+    for place, each in enumerate(lists):
+        each.results += results[start : start + sizes[place]]
+        if start + sizes[place] > len(results):
+            if is_reused:
+                _refuse_reuse(each)
+            return place + (is_reused or start < len(results)), not is_reused
+        start += sizes[place]
+    return len(lists), False
 
 
-def _read(stored: StoredExperiment, job: Job, answer: str) -> Sequence[Any]:
-    """A result for each item that was reached; None for one that was refused."""
-    results = (
-        protocol.read_decisions(stored.experiment, stored.signer, answer)
-        if job.kind == protocol.SELECT
-        else protocol.read_receipts(stored.experiment, answer)
-    )
-    if not 0 < len(results) <= len(job.items):
-        raise ValueError(answer)
+def _write_jobs(
+    stored: StoredExperiment, lists: Sequence[ItemList]
+) -> tuple[list[_Job], list[int], dict[int, BanditError]]:
+    """The jobs for each list's next piece, the pieces' sizes, and the refusals by their places."""
+    experiment, signer = stored.experiment, stored.signer
+    jobs: list[_Job] = []
+    sizes: list[int] = []
+    refusals: dict[int, BanditError] = {}
+    anyone = None if experiment.segment_by else ANYONE  # which needs no writing
+    open_kind, written, earlier = "", list[str](), 0  # the last job's, if it can take more items
+    for each in lists:
+        start, batch = len(each.results), each.batch
+        piece = each.items[start : start + _PIECE - start % _PIECE]
+        if batch:
+            open_kind = ""
+        for position, item in enumerate(piece, start):
+            if item is anyone and open_kind == protocol.SELECT:
+                written.append(protocol.ANYONE)
+                continue
+            kind, write = _KINDS[type(item)]
+            if item.request_id and not isinstance(item, Cancel):
+                open_kind, written = "", []
+                fingerprint = protocol.fingerprint(experiment, signer, item)
+                jobs.append(_Job(kind, signer.digest(item.request_id), fingerprint, written))
+            elif kind != open_kind:
+                open_kind, written = kind, []
+                memo = f"{signer.digest(batch.request_id)}:{position}" if batch else ""
+                jobs.append(_Job(kind, memo, batch.fingerprint if batch else "", written))
+            try:
+                if item.request_id:
+                    checks.check_size("request_id", item.request_id, limits.MAX_REQUEST_ID_BYTES)
+                written.append(write(experiment, signer, item))
+            except BanditError as refusal:
+                refusals[earlier + position - start] = refusal.detached()
+                written.append(protocol.REFUSED)
+        if batch:
+            open_kind = ""
+        sizes.append(len(piece))
+        earlier += len(piece)
+    return jobs, sizes, refusals
+
+
+def _read_answer(
+    stored: StoredExperiment, job: _Job, answer: str, *, is_last: bool
+) -> Sequence[Any]:
+    """A result for each item, or None if it was refused. The last job's may stop short."""
+    try:
+        results = (
+            protocol.read_decisions(stored.experiment, stored.signer, answer)
+            if job.kind == protocol.SELECT
+            else protocol.read_receipts(stored.experiment, answer)
+        )
+    except (ValueError, LookupError, ArithmeticError, struct.error):
+        results = ()
+    if not (1 if is_last else len(job.items)) <= len(results) <= len(job.items):
+        # Only these two keys hold text that the script passes on unread.
+        raise damaged(stored.experiment.name, f"rubbish in {'requests' if job.memo else 'units'}")
     return results
+
+
+def _refused_before() -> InvalidField:
+    return InvalidField(
+        "the item was refused when this request_id was first sent; send it under a new one"
+    )
+
+
+def _refuse_reuse(items: ItemList) -> None:
+    """Of its next item's request id, or else of its batch's."""
+    if own_id := items.items[len(items.results)].request_id:
+        items.results.append(_reused(own_id))
+    elif items.batch:
+        items.fail_rest(_reused(items.batch.request_id))
 
 
 def _reused(request_id: str) -> RequestIdReused:

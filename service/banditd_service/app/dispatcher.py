@@ -1,0 +1,299 @@
+"""The request path. A single call is a list of one item, and a batch is a list for each experiment.
+
+Lists wait in their experiment's queue, and those that wait together share a script call, since much
+of its cost is fixed. An experiment has few script calls at Redis, so it cannot starve another.
+"""
+
+import asyncio
+import logging
+import random
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain, groupby, islice
+from operator import itemgetter
+from typing import Any
+
+from banditd_service.app.gate import Gate, deadline
+from banditd_service.app.metrics import Metrics
+from banditd_service.domain import checks, errors, limits
+from banditd_service.domain.errors import BanditError, Overloaded, quote
+from banditd_service.domain.traffic import Answer, Batch, BatchId, Item, Receipt, Result
+from banditd_service.store.catalog import Catalog, StoredExperiment
+from banditd_service.store.serving.jobs import ItemList, serve
+
+log = logging.getLogger(__name__)
+
+_FULL_CALL = 200  # items, after which a script call takes no further list
+_ENOUGH_ITEMS = 32  # to linger for more would save too little
+_LONGEST_LINGER_SECONDS = 0.004
+_EXPERIMENTS_AT_ONCE = 32  # of one batch, so that its thousands do not queue ahead of all others
+_DECISION_BYTES = 100  # all of a decision's answer but its arm's name and payload
+_LARGEST_DECISION = limits.MAX_ARM_NAME_BYTES + limits.MAX_PAYLOAD_BYTES + _DECISION_BYTES
+_ANSWER_BUDGET = limits.MAX_MESSAGE_BYTES - 16  # a stream wraps the answer
+
+_Runs = list[tuple[str, int]]  # of consecutive items: their experiment, and how many
+
+
+class _Waiter(ItemList):
+    __slots__ = ("came", "deadline", "done")
+    came: float
+    deadline: float
+    done: asyncio.Future[list[Result]]
+
+
+class _Queue:
+    """One experiment's lists. It exists while it has any."""
+
+    __slots__ = ("is_behind", "is_slow", "name", "senders", "sent", "waiting")
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.waiting: deque[_Waiter] = deque()
+        self.sent = 0  # lists that are at Redis
+        self.senders: set[asyncio.Task[None]] = set()
+        self.is_slow = False  # the latest script call ran out of time before its lists' end
+        self.is_behind = False  # it ran out of time, or had no room for all that were waiting
+
+    def take(self) -> list[_Waiter]:
+        """The lists for one script call.
+
+        Served in order with no limit, each of an overload's calls would come to its turn just as
+        its deadline passed. So while the queue is behind, none may wait over half of its time.
+        """
+        taken, items, now = [], 0, time.monotonic()
+        while self.waiting and items < _FULL_CALL:
+            each = self.waiting.popleft()
+            if each.done.done():  # its caller has gone
+                continue
+            if self.is_behind and now - each.came > each.deadline - now and not each.results:
+                each.done.set_exception(self.too_late())
+            else:
+                taken.append(each)
+                items += len(each.items) - len(each.results)
+        return taken
+
+    def too_late(self) -> Overloaded:
+        return Overloaded(
+            f"the calls waiting for experiment {quote(self.name)} would outlast the deadline; "
+            "retry, or allow more time"
+        )
+
+
+class Dispatcher:
+    def __init__(
+        self, catalog: Catalog, gate: Gate, metrics: Metrics, max_calls: int, seed: int | None
+    ) -> None:
+        self._catalog, self._gate, self._metrics = catalog, gate, metrics
+        self._most_lists = (max_calls + 1) // 2  # of one experiment
+        self._seeds = random.Random(seed)
+        self._loop = asyncio.get_running_loop()
+        self._queues: dict[str, _Queue] = {}
+        self._gathered = 0  # items, since the last flush
+        self._flushed = asyncio.Event()
+        self._flush_timer: asyncio.TimerHandle | None = None
+
+    async def serve_one(self, name: str, item: Item) -> Answer:
+        (result,) = await self._submit(name, (item,), None)
+        if isinstance(result, BanditError):
+            raise type(result)(*result.args)  # a copy, since it would hold this frame, and this it
+        if isinstance(result, Receipt):
+            self._metrics.rewards[result.outcome].inc()
+        return result
+
+    async def serve_batch(self, batch: Batch) -> list[list[Any]]:
+        """The results of its reports, its cancels and its selects, which apply in that order."""
+        if batch.size > limits.MAX_BATCH_ITEMS:
+            raise errors.BatchTooLarge(
+                f"the batch has {batch.size:,} items; "
+                f"send at most {limits.MAX_BATCH_ITEMS:,} at once"
+            )
+        if batch.id:
+            checks.check_size("request_id", batch.id.request_id, limits.MAX_REQUEST_ID_BYTES)
+        with self._gate.holding(batch.size * limits.BYTES_PER_ITEM):
+            items: dict[str, list[Item]] = defaultdict(list)
+            runs = [
+                _sort_into(items, each) for each in (batch.reports, batch.cancels, batch.selects)
+            ]
+            if batch.size * _LARGEST_DECISION > _ANSWER_BUDGET:
+                await self._check_answer_fits(batch.size, runs[-1])
+            self._metrics.batch_items.observe(batch.size)
+            served = await self._serve_each(items, batch.id)
+        results = [_take(served, each) if each else [] for each in runs]
+        self._count(*results)
+        return results
+
+    async def _serve_each(
+        self, items: Mapping[str, Sequence[Item]], batch: BatchId | None
+    ) -> dict[str, Iterator[Result]]:
+        results: dict[str, Iterator[Result]] = {}
+        names, pending = iter(items), deque[tuple[str, asyncio.Future[list[Result]]]]()
+        try:
+            while len(results) < len(items):
+                for name in islice(names, _EXPERIMENTS_AT_ONCE - len(pending)):
+                    pending.append((name, self._submit(name, items[name], batch)))
+                name, done = pending.popleft()
+                try:
+                    results[name] = iter(await done)
+                except Overloaded as error:
+                    if len(items) == 1:  # one error costs less than one for each item
+                        raise
+                    results[name] = iter([error.detached()] * len(items[name]))
+        finally:
+            for _, done in pending:
+                _ = done.cancel() or done.exception()  # or asyncio would log it as never retrieved
+        return results
+
+    def _submit(
+        self, name: str, items: Sequence[Item], batch: BatchId | None
+    ) -> asyncio.Future[list[Result]]:
+        """Each item gets an answer or its own error, unless the list is refused as `Overloaded`.
+        Cancelling drops the items that have not been sent."""
+        queue = self._queues.get(name) or self._queues.setdefault(name, _Queue(name))
+        waiter, now = _Waiter(items, batch), time.monotonic()
+        waiter.came, waiter.deadline, waiter.done = now, deadline.get(), self._loop.create_future()
+        if refusal := self._refusal(queue, waiter):
+            waiter.done.set_exception(refusal)
+            return waiter.done
+        queue.waiting.append(waiter)
+        self._gathered += len(items)
+        # A second call lets Redis work while the first one's answers are read.
+        is_worth_a_second = len(items) >= _ENOUGH_ITEMS and queue.sent and not queue.is_slow
+        if len(queue.senders) < 1 + bool(is_worth_a_second):
+            queue.senders.add(self._loop.create_task(self._send(queue)))
+        if self._flush_timer:
+            self._loop.call_soon(self._flush_if_due)
+        return waiter.done
+
+    def _refusal(self, queue: _Queue, new: _Waiter) -> Overloaded | None:
+        while queue.waiting and queue.waiting[0].done.done():  # its caller has gone
+            queue.waiting.popleft()
+        if len(queue.waiting) + queue.sent >= self._most_lists:
+            return Overloaded(
+                f"too many calls are waiting for experiment {quote(queue.name)}; "
+                "retry, or use batches"
+            )
+        if queue.is_behind and queue.waiting:
+            longest_wait, allowed = new.came - queue.waiting[0].came, new.deadline - new.came
+            return queue.too_late() if longest_wait > allowed / 2 else None
+        return None
+
+    def _flush_if_due(self) -> bool:
+        """gRPC hands calls over one at a time, so each would get a script call and a round trip of
+        its own. The queues therefore linger while another call is arriving. A lone one never waits.
+        """
+        if self._gate.arriving and self._gathered < _ENOUGH_ITEMS:
+            return False
+        self._flush()
+        return True
+
+    def _flush(self) -> None:
+        self._gathered = 0
+        if self._flush_timer:
+            self._flush_timer.cancel()
+            self._flush_timer = None
+            self._flushed.set()
+            self._flushed.clear()
+
+    async def _send(self, queue: _Queue) -> None:
+        """Makes script calls until the queue is empty."""
+        try:
+            while queue.waiting:
+                if not (queue.is_behind or self._flush_if_due()):
+                    self._flush_timer = self._flush_timer or self._loop.call_later(
+                        _LONGEST_LINGER_SECONDS, self._flush
+                    )
+                    await self._flushed.wait()
+                if taken := queue.take():
+                    await self._call_script(queue, taken)
+                if queue.is_slow and len(queue.senders) > 1:
+                    break
+        finally:
+            queue.senders.remove(asyncio.current_task())  # type: ignore[arg-type]
+            if not queue.senders:
+                del self._queues[queue.name]
+
+    async def _call_script(self, queue: _Queue, taken: list[_Waiter]) -> None:
+        had_no_room = bool(queue.waiting)
+        queue.sent += len(taken)
+        try:
+            reached, queue.is_slow = await self._catalog.use(
+                queue.name, partial(serve, taken, self._seeds), field="experiment"
+            )
+        except Exception as error:
+            queue.is_slow = queue.is_behind = False  # a failure says nothing of the pace
+            reached = len(taken)
+            if not isinstance(error, BanditError):
+                log.exception("serving experiment %s failed", quote(queue.name))
+            failure = error.detached() if isinstance(error, BanditError) else errors.Internal()
+            for each in taken:
+                each.fail_rest(failure)
+        else:
+            queue.is_behind = queue.is_slow or had_no_room
+        queue.sent -= len(taken)
+        # Those not reached keep their places, and a long list takes turns with the others.
+        queue.waiting.extendleft(reversed(taken[reached:]))
+        for each in taken[:reached]:
+            if len(each.results) < len(each.items):
+                queue.waiting.append(each)
+            elif not each.done.done():
+                each.done.set_result(each.results)
+
+    async def _check_answer_fits(self, size: int, selecting: _Runs) -> None:
+        """Assumes the largest arms allowed, and looks up the real ones until it would fit."""
+        selects: Counter[str] = Counter()
+        for name, count in selecting:
+            selects[name] += count
+        most = (size - selects.total()) * limits.MAX_ITEM_ERROR_BYTES
+        most += selects.total() * _LARGEST_DECISION
+        unmeasured = iter(selects.most_common())
+        while most > _ANSWER_BUDGET and (some := dict(islice(unmeasured, _EXPERIMENTS_AT_ONCE))):
+            arms = await asyncio.gather(*map(self._largest_arm, some))
+            for count, arm in zip(some.values(), arms, strict=True):
+                largest = max(arm + _DECISION_BYTES, limits.MAX_ITEM_ERROR_BYTES)
+                most -= count * (_LARGEST_DECISION - largest)
+        if most > _ANSWER_BUDGET:
+            raise errors.BatchTooLarge(
+                f"the answer might take {most:,} bytes and a message holds "
+                f"{limits.MAX_MESSAGE_BYTES:,}; send fewer selects at once"
+            )
+
+    async def _largest_arm(self, name: str) -> int:
+        """In bytes, as of now. 0 if the experiment will give an error instead."""
+
+        async def measure(stored: StoredExperiment) -> int:
+            await stored.confirm()
+            return stored.largest_arm
+
+        try:
+            return await self._catalog.use(name, measure)
+        except (
+            errors.ExperimentNotFound,
+            errors.InvalidField,
+            errors.FormatTooNew,
+            errors.StateDamaged,
+        ):
+            return 0
+
+    def _count(self, receipts: Sequence[Result], *others: Iterable[Result]) -> None:
+        outcomes = [each.outcome for each in receipts if type(each) is Receipt]
+        for outcome in set(outcomes):
+            self._metrics.rewards[outcome].inc(outcomes.count(outcome))
+        for kind, count in Counter(map(type, chain(receipts, *others))).items():
+            if issubclass(kind, BanditError):
+                self._metrics.batch_item_errors.labels(kind.code).inc(count)
+
+
+def _sort_into(items: dict[str, list[Item]], named: Iterable[tuple[str, Item]]) -> _Runs:
+    """Adds each item to its experiment's list."""
+    runs = []
+    for name, run in groupby(named, itemgetter(0)):
+        items[name] += (some := list(map(itemgetter(1), run)))
+        runs.append((name, len(some)))
+    return runs
+
+
+def _take(results: Mapping[str, Iterator[Result]], runs: _Runs) -> list[Any]:
+    """Results in the order in which their items came."""
+    return list(chain.from_iterable(islice(results[name], count) for name, count in runs))
