@@ -57,6 +57,7 @@ def _overload(stand, traffic, times, turns):
     rates, runs = [capacity()], []
     for _ in range(turns):  # the machine's speed drifts, so capacity is measured on both sides
         runs.append(offer_at(times * rates[-1]))
+        time.sleep(1)  # work left over would lower the capacity, and so flatter the goodput
         rates.append(capacity())
     shares = [run.goodput / mean(rates[turn : turn + 2]) for turn, run in enumerate(runs)]
     pulls, answers = stand.totals(names)[0], sum(len(run.latencies) for run in runs) * len(names)
