@@ -1,11 +1,14 @@
 import csv
 import io
 import json
+import os
+import pty
+import subprocess
 from datetime import datetime
 
 import pytest
 
-from tests.support.server import banditd
+from tests.support.server import BANDITD, banditd, environment
 from tests.support.waiting import wait_for
 
 
@@ -58,6 +61,50 @@ def test_arm_names_stay_text_in_a_spreadsheet(server, name):
     text = banditd("export", name, "--format", "csv", "--server", server.address).stdout
     arms = [row["arm"] for row in csv.DictReader(io.StringIO(text))]
     assert arms == plain + [f"'{arm}" for arm in risky]
+
+
+def test_names_that_look_like_dates_or_errors_stay_text_for_a_spreadsheet(run, api, name):
+    plain = ["7", "may", "market 2", "plan-2a", "#1", "100%s"]
+    risky = ["Mar-1", "SEPT2", "1 December 2026", "5 PM", "5:30am", "#N/A", "#DIV/0!"]
+    api.create(name, plain + risky)
+    api.select_many(name, len(plain + risky))
+    for flag, mark in ("--spreadsheet", "'"), ("--format=csv", ""):
+        arms = [row["arm"] for row in csv.DictReader(io.StringIO(run("export", name, flag)))]
+        assert arms == plain + [mark + arm for arm in risky]
+
+
+def test_a_context_value_is_one_cell_and_cannot_steer_a_terminal(server, name):
+    values = ["phone\r=1+1", "\x1b[2J", 'a,"b"\n%d']
+    server.api.create(name, segment_by=["device"])
+    for value in values:
+        server.api.select(name, context={"device": value})
+    command = [*BANDITD, "export", name, "--format", "csv", "--server", server.address]
+
+    def cells(output):
+        rows = csv.DictReader(io.StringIO(output.decode(), newline=""))
+        return [row["context:device"] for row in rows]
+
+    assert cells(subprocess.check_output(command, env=environment())) == values
+    screen, terminal = pty.openpty()
+    subprocess.run(command, env=environment(), stdout=terminal, check=True)
+    shown = b""
+    while shown.count(b"\n") < 1 + len(values):
+        shown += os.read(screen, 4096)
+    os.close(terminal)
+    os.close(screen)
+    assert cells(shown) == [r"phone\r=1+1", r"\x1b[2J", r'a,"b"\n%d']
+
+
+def test_a_reward_finds_its_decision_after_thousands_of_others(run, api, name):
+    api.create(name, uniform_share=1)
+    decisions = api.select_many(name, 10_000)
+    api.report_many(name, [(each, 1 / each.round) for each in decisions[::-3]])
+    rows = rows_of(run("export", name))
+    assert [row["decision_id"] for row in rows] == [f"{name}~{d.decision_id}" for d in decisions]
+    assert [row["reward"] for row in rows] == [
+        1 / round_ if round_ % 3 == 1 else None for round_ in range(1, 10_001)
+    ]
+    assert rows_of(run("export", name, "--after", rows[5000]["cursor"])) == rows[5001:]
 
 
 def test_a_row_has_its_sum_its_metrics_its_exclusions_and_its_cancel(run, api, name):

@@ -4,14 +4,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from banditd_service.domain.events import ArmCounts, Origin, Reward
+from banditd.v1 import banditd_pb2 as pb
+from banditd_service.cli.replay import Verified
+from banditd_service.domain.errors import FormatTooNew
 from banditd_service.domain.history import Tallies
 from banditd_service.domain.memory import PRIOR
-from banditd_service.stats import policies
-from banditd_service.stats.model import Occasion, load_model
+from banditd_service.stats import handover, policies
+from banditd_service.stats.model import Model, Occasion
 from banditd_service.stats.policies import POLICIES
-from banditd_service.stats.verification import handover
-from banditd_service.stats.verification.replay import Mismatch, Replay, Verified
+from banditd_service.stats.verification import Mismatch
+from tests.stats.replaying import ArmCounts, counts, replayed
 from tests.stats.snapshots import experiment
 
 REWARDS = {"reward_min": -1, "reward_max": 3, "default_reward": 0.25}
@@ -42,7 +44,7 @@ class Log:
     @property
     def model(self):
         counts = np.array([(arm.pulls, arm.observations, arm.reward_sum) for arm in self.arms]).T
-        model = load_model(self.experiment, Tallies(*counts[:, None]))
+        model = Model(self.experiment, Tallies(*counts[:, None]))
         model.memory.squares[:] = self.squares
         if self.experiment.fades:  # no time passes here
             model.memory.arms[0, :PRIOR, : len(self.arms)] = counts
@@ -102,23 +104,14 @@ class Log:
         if index == len(self.arms):
             self.arms.append(ArmCounts(f"a{index}"))
         self.arms[index] = replace(self.arms[index], retired=retired)
-        self.events.append(("retire_arm", f"a{index}") if retired else ("add_arm", f"a{index}", 0))
+        self.events.append(("arm_retired" if retired else "arm_added", f"a{index}"))
 
     def find(self, kind, round):
         return next(i for i, event in enumerate(self.events) if event[:2] == (kind, round))
 
     def verify(self):
-        replay = Replay(self.experiment, *self.checkpoint)
-        for kind, *values in self.events:
-            if kind in ("policy", "uniform"):
-                round, arm, propensity = [*values, 1][:3]
-                uniform = kind == "uniform"
-                replay.decision(round, arm, Origin(0, {}), uniform=uniform, propensity=propensity)
-            elif kind == "reward":
-                replay.reward(Reward(*values), time_ms=0)
-            else:
-                getattr(replay, kind)(*values)
-        return replay.finish(*self.counts)
+        start, end = counts("checkpoint", *self.checkpoint), counts("totals", *self.counts)
+        return replayed(self.experiment, [start, *(message(*each) for each in self.events), end])
 
     def assert_fails(self, round, problem):
         with pytest.raises(Mismatch, match=problem) as caught:
@@ -126,10 +119,19 @@ class Log:
         assert caught.value.round == round
 
 
+def message(kind, *values):
+    if kind in ("policy", "uniform"):
+        fields = dict(zip(("round", "arm", "propensity"), [*values, 1], strict=False))
+        return pb.LogEvent(decision=fields | {"reason": f"REASON_{kind.upper()}"})
+    if kind == "reward":
+        return pb.LogEvent(reward=dict(zip(("round", "arm", "reward"), values, strict=True)))
+    return pb.LogEvent(change={"kind": f"CHANGE_KIND_{kind.upper()}", "arm": "".join(values)})
+
+
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr("banditd_service.stats.verification.choices._CHUNK_CELLS", 100)
-    monkeypatch.setattr("banditd_service.stats.verification.choices._MIN_CHUNK_ROUNDS", 8)
+    monkeypatch.setattr("banditd_service.stats.verification._CHUNK_CELLS", 100)
+    monkeypatch.setattr("banditd_service.stats.verification._LEAST_CHUNK", 8)
 
 
 @pytest.fixture
@@ -145,9 +147,9 @@ def test_a_trimmed_log_with_arm_changes_and_a_pause_passes(policy):
     log.set_retired(3, False)
     log.set_retired(0, True)
     log.play(100)
-    log.events += [("pause",), ("resume",)]
+    log.events += [("paused",), ("resumed",)]
     log.set_retired(0, False)
-    log.play(50).events.append(("conclude",))
+    log.play(50).events.append(("concluded",))
 
     by_policy = sum(event[0] == "policy" for event in log.events)
     recomputed = 1 if policy is POLICIES["thompson"] else by_policy
@@ -295,13 +297,13 @@ def test_a_gap_is_found(log):
     [
         (("uniform", 59, "a0"), 60, "round 59 in its place"),
         (("uniform", 60, "ghost"), 60, "not an active arm"),
-        (("pause",), 60, "while the experiment was paused"),
-        (("conclude",), 60, "while the experiment was concluded"),
+        (("paused",), 60, "while the experiment was paused"),
+        (("concluded",), 60, "while the experiment was concluded"),
         (("reward", 1, "a0", 1.0), 1, "rewarded twice"),
         (("reward", 59, "ghost", 1.0), 59, "its reward went to 'ghost'"),
         (("reward", 60, "a0", 1.0), 60, "no decision"),
         (("reward", 59, "a0", float("nan")), 59, "outside the range"),
-        (("retire_arm", "ghost"), 59, "no arm"),
+        (("arm_retired", "ghost"), 59, "no arm"),
     ],
 )
 def test_an_impossible_event_is_found(log, event, round, problem):
@@ -311,7 +313,7 @@ def test_an_impossible_event_is_found(log, event, round, problem):
 
 def test_a_decision_on_a_retired_arm_is_found(log):
     place = log.find("policy", 60)
-    log.events.insert(place, ("retire_arm", log.events[place][2]))
+    log.events.insert(place, ("arm_retired", log.events[place][2]))
     log.assert_fails(60, "not an active arm")
 
 
@@ -342,6 +344,17 @@ def test_a_log_that_ends_early_is_found(log):
 def test_an_arm_that_the_log_never_added_is_found(log):
     log.arms.append(ArmCounts("new"))
     log.assert_fails(120, "3 arms, the totals 4")
+
+
+def test_an_arm_that_the_experiment_never_had_is_found(log):
+    log.events += [("arm_added", "a3"), ("arm_added", "ghost")]
+    log.assert_fails(120, "'ghost' was added, which is no arm")
+
+
+def test_an_event_of_a_later_release_is_not_passed_over(log):
+    start, end = (counts(kind, *log.checkpoint) for kind in ("checkpoint", "totals"))
+    with pytest.raises(FormatTooNew):
+        replayed(log.experiment, [start, pb.LogEvent(change={"kind": 99}), end])
 
 
 def test_a_checkpoint_must_add_up(log):

@@ -1900,20 +1900,24 @@ class ExportLogRequest(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     AFTER_FIELD_NUMBER: _builtins.int
+    IN_COLUMNS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     after: _builtins.str
     """Resumes after the event with this cursor. The call is OUT_OF_RANGE if the events that follow it
     have been trimmed, or if a failover lost the event.
     """
+    in_columns: _builtins.bool
+    """Asks for `columns` in place of `events`. They are several times faster to send and to read."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         after: _builtins.str = ...,
+        in_columns: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "in_columns", b"in_columns", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1926,20 +1930,82 @@ class ExportLogResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     EVENTS_FIELD_NUMBER: _builtins.int
+    COLUMNS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___LogEvent]: ...
+    @_builtins.property
+    def columns(self) -> Global___LogColumns:
+        """The same, if the request has `in_columns`."""
+
     def __init__(
         self,
         *,
         events: _abc.Iterable[Global___LogEvent] | None = ...,
+        columns: Global___LogColumns | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["events", b"events"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "events", b"events"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ExportLogResponse: _TypeAlias = ExportLogResponse  # noqa: Y015
+
+@_typing.final
+class LogColumns(_message.Message):
+    """Consecutive events. Each is one of the `templates`, with its own fields filled in from the other
+    lists, which have an item for every event: 0 or empty where it has no such field.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEMPLATES_FIELD_NUMBER: _builtins.int
+    TEMPLATE_INDEXES_FIELD_NUMBER: _builtins.int
+    CURSORS_FIELD_NUMBER: _builtins.int
+    TIMES_MS_FIELD_NUMBER: _builtins.int
+    ROUNDS_FIELD_NUMBER: _builtins.int
+    VALUES_FIELD_NUMBER: _builtins.int
+    DECISION_IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def templates(self) -> _containers.RepeatedCompositeFieldContainer[Global___LogEvent]: ...
+    @_builtins.property
+    def template_indexes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """An index into `templates`."""
+
+    @_builtins.property
+    def cursors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def times_ms(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """`time`, in milliseconds since 1970."""
+
+    @_builtins.property
+    def rounds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The `round` of a decision, a reward, a metric or a cancel."""
+
+    @_builtins.property
+    def values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """A reward's `reward`, or a metric's `value`."""
+
+    @_builtins.property
+    def decision_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        templates: _abc.Iterable[Global___LogEvent] | None = ...,
+        template_indexes: _abc.Iterable[_builtins.int] | None = ...,
+        cursors: _abc.Iterable[_builtins.str] | None = ...,
+        times_ms: _abc.Iterable[_builtins.int] | None = ...,
+        rounds: _abc.Iterable[_builtins.int] | None = ...,
+        values: _abc.Iterable[_builtins.float] | None = ...,
+        decision_ids: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursors", b"cursors", "decision_ids", b"decision_ids", "rounds", b"rounds", "template_indexes", b"template_indexes", "templates", b"templates", "times_ms", b"times_ms", "values", b"values"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LogColumns: _TypeAlias = LogColumns  # noqa: Y015
 
 @_typing.final
 class LogEvent(_message.Message):

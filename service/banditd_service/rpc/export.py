@@ -1,65 +1,57 @@
-"""ExportLog's messages."""
+"""ExportLog: pages of the log as serialized messages."""
 
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
+from typing import Any
 
 from banditd.v1 import banditd_pb2 as pb
-from banditd_service.app.export import export
+from banditd_service import heavy
 from banditd_service.app.service import Service
-from banditd_service.domain.events import Cancelled, Change, Checkpoint, Event, Origin, Reward
-from banditd_service.domain.traffic import Decision
-from banditd_service.rpc.messages.writing import REASONS, write
+from banditd_service.domain.limits import MAX_MESSAGE_BYTES
+from banditd_service.store.log import Page, read_log
+
+_EVENTS_PER_MESSAGE = 100  # so many of the largest decisions fit one message
 
 
-async def export_log(
-    service: Service, request: pb.ExportLogRequest
-) -> AsyncIterator[pb.ExportLogResponse]:
-    async for events in export(service.catalog, request.name, request.after):
-        yield write_events(events)
+async def export_log(service: Service, request: pb.ExportLogRequest) -> AsyncIterator[Any]:
+    encode = _in_columns if request.in_columns else _in_events
+    async with aclosing(read_log(service.catalog, request.name, request.after)) as pages:
+        async for page in pages:
+            for message in await heavy.run_if(page.is_large, _transcode, page.decode, encode):
+                yield message
 
 
-def write_events(events: Iterable[Event]) -> pb.ExportLogResponse:
-    response = pb.ExportLogResponse()
-    for cursor, time_ms, body in events:
-        event = response.events.add(cursor=cursor)
+def _transcode(decode: Callable[[], Page], encode: Callable[[Page], list[bytes]]) -> list[bytes]:
+    page = decode()
+    return encode(page) if page.cursors else []
+
+
+def _in_columns(page: Page) -> list[bytes]:
+    message = pb.ExportLogResponse(columns=pb.LogColumns(**page._asdict())).SerializeToString()
+    if len(message) <= MAX_MESSAGE_BYTES or not (half := len(page.cursors) // 2):
+        return [message]
+    return _in_columns(page.part(slice(half))) + _in_columns(page.part(slice(half, None)))
+
+
+def _in_events(page: Page) -> list[bytes]:
+    templates = [pb.LogEvent(**fields) for fields in page.templates]
+    messages: list[pb.ExportLogResponse] = []
+    for place, (index, cursor, time_ms, round_, value, id_) in enumerate(
+        zip(*page[1:], strict=True)
+    ):
+        if place % _EVENTS_PER_MESSAGE == 0:
+            messages.append(pb.ExportLogResponse())
+        event = messages[-1].events.add()
+        event.CopyFrom(templates[index])
+        event.cursor = cursor
         event.time.seconds, event.time.nanos = time_ms // 1000, time_ms % 1000 * 1_000_000
-        if isinstance(body, Decision):
-            decision = event.decision
-            decision.round, decision.arm, decision.decision_id = body.round, body.arm.name, body.id
-            decision.reason = REASONS[body.reason]
-            if body.propensity is not None:
-                decision.propensity = body.propensity
-            if body.exclude_arms:
-                decision.exclude_arms.extend(body.exclude_arms)
-            if body.context:
-                decision.context.update(body.context)
-        elif isinstance(body, Reward):
-            _write_report(event, body)
-        elif isinstance(body, Cancelled):
-            event.cancel.round, event.cancel.arm = body.round, body.arm
-            _write_origin(event.cancel, body.origin)
-        elif isinstance(body, Change):
-            event.change.CopyFrom(write(pb.LoggedChange, body))
-        else:
-            counts = event.checkpoint if isinstance(body, Checkpoint) else event.totals
-            counts.CopyFrom(write(pb.Counts, body))
-    return response
-
-
-def _write_report(event: pb.LogEvent, report: Reward) -> None:
-    round_, arm, value, metric, workings, origin = report
-    if metric:
-        event.metric.round, event.metric.arm, event.metric.value = round_, arm, value
-        event.metric.metric = metric
-    else:
-        event.reward.round, event.reward.arm, event.reward.reward = round_, arm, value
-        _write_origin(event.reward, origin)
-    if workings:
-        logged = event.metric if metric else event.reward
-        logged.report.SetInParent()
-        logged.report.MergeFrom(write(pb.LoggedReport, workings))
-
-
-def _write_origin(logged: pb.LoggedReward | pb.LoggedCancel, origin: Origin | None) -> None:
-    if origin:
-        logged.decision_time.FromMilliseconds(origin.time_ms)
-        logged.context.update(origin.context)
+        match event.WhichOneof("event"):
+            case "decision":
+                event.decision.round, event.decision.decision_id = round_, id_
+            case "reward":
+                event.reward.round, event.reward.reward = round_, value
+            case "metric":
+                event.metric.round, event.metric.value = round_, value
+            case "cancel":
+                event.cancel.round = round_
+    return [message.SerializeToString() for message in messages]

@@ -53,7 +53,7 @@ A reader of malformed text raises what `damage.reading` expects.
 
 import base64
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import astuple
 from typing import NamedTuple
 
@@ -61,14 +61,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditd_service.domain import history
-from banditd_service.domain.events import Body, Cancelled, Origin, Reward, Workings
 from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.history import Bucket, Extras, TimedChange
-from banditd_service.domain.traffic import Decision
 from banditd_service.store.codec import decode_change
-from banditd_service.store.serving.ids import Signer
-from banditd_service.store.serving.protocol import issue_ids, read_pull, split_values
-from banditd_service.store.values import Values
 
 KINDS = 256  # of cell, for each measure
 LATE_PART, TAKEN_BACK = 9, 10  # these two have cells as a measure does
@@ -86,60 +81,6 @@ class Position(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.rounds}-{self.events}"
-
-
-def read_entry(
-    experiment: Experiment, signer: Signer, values: Values, end: Position, entry: str
-) -> Iterator[tuple[Position, int, Body]]:
-    """The events of one entry of the log, each with its position and time."""
-    kind, stamp, rest = entry.split(" ", 2)
-    arms = experiment.arms
-    if kind == "d":
-        (time_ms, nonce), (odds, *tokens) = map(int, stamp.split(",")), rest.split(" ")
-        tokens, numbers = split_values(tokens) if experiment.segment_by else (tokens, [])
-        pulls = list(enumerate((read_pull(t, odds) for t in tokens), end.rounds - len(tokens) + 1))
-        fields = ((time_ms, nonce, round_, *pull[:2]) for round_, pull in pulls)
-        ids, contexts = issue_ids(signer, fields, numbers), map(values.context, numbers)
-        for id_, token, (round_, pull) in zip(ids, tokens, pulls, strict=True):
-            decision = Decision(arms[pull[0] - 1], id_, round_, *pull[2:], (), next(contexts, None))
-            if ":" in token:
-                excluded = token.rpartition(":")[2].split(".")
-                decision.exclude_arms = [arms[int(arm) - 1].name for arm in excluded]
-            yield Position(round_, end.events), time_ms, decision
-    elif kind in ("r", "x"):
-        time_ms, tokens = int(stamp), rest.split(" ")
-        for events, token in enumerate(tokens, end.events - len(tokens) + 1):
-            event, _, decided = token.partition("@")
-            its_round, its_arm, *more = event.split(",")
-            origin = _origin(values, decided) if decided else None
-            of = int(its_round), arms[int(its_arm) - 1].name
-            body = (
-                _report(experiment, origin, *of, *more) if kind == "r" else Cancelled(*of, origin)
-            )
-            yield Position(end.rounds, events), time_ms, body
-    elif kind == "c":
-        yield end, int(stamp), decode_change(rest)
-    else:
-        raise ValueError(kind)
-
-
-def _origin(values: Values, text: str) -> Origin:
-    time_ms, _, digits = text.partition("/")
-    return Origin(int(time_ms), values.context(bytes.fromhex(digits)))
-
-
-def _report(
-    experiment: Experiment, origin: Origin | None, round_: int, arm: str, worth: str, *more: str
-) -> Reward:
-    if not more:
-        return Reward(round_, arm, float(worth), "", None, origin)
-    number, sent, earlier, event = more
-    measure = experiment.measures[int(number)]
-    workings = Workings(float(sent), float(earlier) if earlier else None, event)
-    is_as_sent = not (measure.is_sum or earlier) and workings.value == float(worth)
-    return Reward(
-        round_, arm, float(worth), measure.metric, None if is_as_sent else workings, origin
-    )
 
 
 def read_mark(text: str) -> tuple[int, Position, str]:

@@ -1,28 +1,51 @@
-"""`banditd export`."""
+"""`banditd export`, which joins each decision to its reward and metrics in level memory."""
 
-import csv
 import json
+import marshal
 import re
+import sqlite3
 import sys
-from collections.abc import Iterable
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from datetime import timedelta
 from enum import StrEnum
+from functools import lru_cache
 from itertools import chain
+from operator import add
 from typing import Annotated, Any
 
 import typer
 
-from banditd import Checkpoint, Client, Experiment, LogEvent
-from banditd_service.cli.options.values import Name
-from banditd_service.cli.output import note, plain
-from banditd_service.cli.output.joined_log import columns, context_columns, joined_rows
-from banditd_service.domain.errors import InvalidField
+from banditd import Client, Experiment, Reason
+from banditd._messages import checks
+from banditd._messages.decode import decode_event, enum_reader, qualify
+from banditd.v1 import banditd_pb2 as pb
+from banditd_service.cli.options import Name
+from banditd_service.cli.output import note, plain, printable
+from banditd_service.domain.checks import EXPORT_COLUMNS
+from banditd_service.domain.errors import InvalidField, WrongState
 
 # What a spreadsheet would run as a formula; an apostrophe too, so that escaping can be undone.
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠']")
 # What it would rewrite as a number, date or truth value. A short whole number reads the same.
-_REWRITTEN = re.compile(
+_NUMBER = re.compile(
     r"(?!(0|[1-9][0-9]{0,10})$)(?=.*\d)[\d\s.,:/%()$€£e+-]+|true|false", re.IGNORECASE
 )
+# What it would rewrite although it has words: Mar-1, SEPT2, 5 PM, #N/A, #DIV/0!.
+_MONTH = "jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sept?|oct|nov|dec"
+_DATE_OR_ERROR = re.compile(
+    rf"(?=.*\d)(?=.*[a-z])([\d\s.,:/-]|({_MONTH})(ember|ober)?)+([ap]m|(?<= )[ap])?"
+    "|#N/A|#[A-Z/0]+[!?]",
+    re.IGNORECASE,
+)
+_NEEDS_QUOTES = re.compile('[",\r\n]')
+
+_BLOCK_ROUNDS = 4096
+_REWARD, _CANCEL, _OTHER = 0, -1, -2  # what an event says of a decision; metrics count from 1
+
+_read_reason = enum_reader(Reason, pb.Reason.DESCRIPTOR)
 
 
 class Format(StrEnum):
@@ -59,40 +82,217 @@ def export(
         raise InvalidField("--spreadsheet writes CSV; drop it, or --format jsonl")
     if events and settled:
         raise InvalidField("--settled picks rows of decisions, not events; drop it, or --events")
-    stream = client.export(name, after=after)
-    first = next(stream)  # a bad cursor fails here, before any output
+    rest = log_pages(client, name, after or "")
+    first = next(rest)  # a bad cursor fails here, before any output
+    if lacking := first.templates[0].checkpoint.rounds:
+        note(f"This export lacks rounds 1 to {lacking:,}, which the log no longer holds.")
+    pages = chain([first], rest)
+    if events:
+        sys.stdout.writelines("".join(_event_lines(name, page)) for page in pages)
+        return
     experiment = client.get(name)  # only now, so that it has every metric that the log has
-    if isinstance(first, Checkpoint) and first.rounds:
-        note(f"This export lacks rounds 1 to {first.rounds:,}, which the log no longer holds.")
-    log = chain([first], stream)
-    rows = map(_event_row, log) if events else joined_rows(log, experiment, settled=settled)
+    layout = _Layout(experiment, is_csv=is_csv, for_spreadsheet=spreadsheet)
     if is_csv:
-        return _write_csv(rows, experiment, "utf-8-sig" if spreadsheet else "utf-8")
-    return _write_jsonl(rows)
+        encoding = "utf-8-sig" if spreadsheet else "utf-8"
+        sys.stdout.reconfigure(encoding=encoding, newline="")  # type: ignore[union-attr]
+        sys.stdout.write(layout.header())
+    with closing(sqlite3.connect("")) as file:  # "" is a temporary file
+        _Join(experiment, layout, file).write(pages, settled=settled)
 
 
-def _event_row(event: LogEvent) -> dict[str, Any]:
-    return {"event": type(event).__name__.removeprefix("Logged").lower(), **plain(event)}
+def log_pages(client: Client, name: str, after: str = "") -> Iterator[pb.LogColumns]:
+    name, after = checks.name("name", name), checks.text("after", after)
+    for response in client._log_pages(pb.ExportLogRequest(name=name, after=after, in_columns=True)):
+        if response.events:
+            raise WrongState("the server is of an earlier release than this command; upgrade it")
+        yield response.columns
 
 
-def _write_jsonl(rows: Iterable[dict[str, Any]]) -> None:
-    sys.stdout.writelines(f"{json.dumps(row)}\n" for row in rows)
+def _rows(page: pb.LogColumns) -> Iterator[tuple[int, str, int, int, float, str]]:
+    own = page.cursors, page.times_ms, page.rounds, page.values, page.decision_ids
+    return zip(page.template_indexes, *own, strict=True)
 
 
-def _write_csv(rows: Iterable[dict[str, Any]], experiment: Experiment, encoding: str) -> None:
-    names, texts = columns(experiment), ["arm", *context_columns(experiment)]
-    sys.stdout.reconfigure(encoding=encoding, newline="")  # type: ignore[union-attr]
-    writer = csv.DictWriter(sys.stdout, names, lineterminator="\n")
-    writer.writerow({name: _as_text(name) for name in names})
-    for row in rows:
-        for name in texts:
-            row[name] = _as_text(row[name])
-        if _FORMULA.match(row["decision_id"]):  # it starts with the experiment's name
-            row["decision_id"] = f"'{row['decision_id']}"
-        if row["exclude_arms"]:
-            row["exclude_arms"] = json.dumps(row["exclude_arms"], ensure_ascii=False)
-        writer.writerow(row)
+def _event_lines(name: str, page: pb.LogColumns) -> Iterator[str]:
+    rows = []
+    for template in page.templates:
+        event = decode_event(name, template)
+        rows.append({"event": type(event).__name__.removeprefix("Logged").lower(), **plain(event)})
+    for index, cursor, time_ms, round_, value, id_ in _rows(page):
+        row = rows[index]
+        row["cursor"], row["time"] = cursor, _iso(time_ms)
+        if "round" in row:
+            row["round"] = round_
+        match row["event"]:
+            case "decision":
+                row["decision_id"] = qualify(name, id_)
+            case "reward":
+                row["reward"] = value
+            case "metric":
+                row["value"] = value
+        yield f"{json.dumps(row)}\n"
 
 
-def _as_text(name: str) -> str:
-    return f"'{name}" if _FORMULA.match(name) or _REWRITTEN.fullmatch(name) else name
+class _Layout:
+    """How rows are written. What a template's rows share is written once, into a format for `%`."""
+
+    def __init__(self, experiment: Experiment, *, is_csv: bool, for_spreadsheet: bool) -> None:
+        self._experiment, self._is_csv = experiment, is_csv
+        self._rewritten = [_NUMBER, _DATE_OR_ERROR] if for_spreadsheet else [_NUMBER]
+        self._is_on_terminal = sys.stdout.isatty()
+        contexts = (f"context:{attribute}" for attribute in experiment.segment_by)
+        self._names = [*EXPORT_COLUMNS, *contexts, *(each.name for each in experiment.metrics)]
+        self._keys = ["" if is_csv else f"{self._text(name)}: " for name in self._names]
+        self.absent = "" if is_csv else "null"
+
+    def header(self) -> str:
+        return ",".join(map(self._text, self._names)) % () + "\n"
+
+    def row_format(self, decision: pb.LoggedDecision) -> str:
+        """It takes the time, round, reward, delay, status, id and cursor, and then each metric."""
+        experiment, id_ = self._experiment, qualify(self._experiment.name, "%s")
+        word = ("{}" if self._is_csv else '"{}"').format  # for text that needs no escaping
+        excluded = json.dumps(decision.exclude_arms[:], ensure_ascii=not self._is_csv)
+        cells = [
+            word("%s"),
+            "%s",
+            self._text(decision.arm),
+            word(_read_reason(decision.reason)),
+            repr(decision.propensity) if decision.HasField("propensity") else self.absent,
+            "%s",
+            "%s",
+            word("%s"),
+            f"'{id_}" if self._is_csv and _FORMULA.match(id_) else word(id_),
+            word("%s"),
+            self._cell(excluded) if decision.exclude_arms else self.absent,
+            *(self._text(decision.context[attribute]) for attribute in experiment.segment_by),
+            *["%s"] * len(experiment.metrics),
+        ]
+        if self._is_csv:
+            return ",".join(cells) + "\n"
+        return "{" + ", ".join(map(add, self._keys, cells)) + "}\n"
+
+    def _text(self, text: str) -> str:
+        if not self._is_csv:
+            return self._cell(json.dumps(text))
+        if _FORMULA.match(text) or any(each.fullmatch(text) for each in self._rewritten):
+            text = f"'{text}"
+        return self._cell(printable(text) if self._is_on_terminal else text)
+
+    def _cell(self, text: str) -> str:
+        # Quoted as in RFC 4180. Python 3.11's `csv` would leave a carriage return bare.
+        if self._is_csv and _NEEDS_QUOTES.search(text):
+            text = '"' + text.replace('"', '""') + '"'
+        return text.replace("%", "%%")
+
+
+class _Join:
+    """A reward may follow its decision by a whole window of traffic, so events wait on disk.
+
+    They are filed by their block of rounds, which is read back once its last window has closed.
+    """
+
+    def __init__(self, experiment: Experiment, layout: _Layout, file: sqlite3.Connection) -> None:
+        self._layout, self._file = layout, file
+        self._window_ms = experiment.reward_window // timedelta(milliseconds=1)
+        self._metrics = {metric.name: place for place, metric in enumerate(experiment.metrics, 1)}
+        # The time of each waiting block's last decision, the oldest block first.
+        self._latest_ms: dict[int, int] = {}
+        file.execute("PRAGMA journal_mode = OFF")
+        file.execute("CREATE TABLE waiting (block INTEGER, events BLOB)")
+        file.execute("CREATE INDEX by_block ON waiting (block)")
+
+    def write(self, pages: Iterable[pb.LogColumns], *, settled: bool) -> None:
+        """Rows in the order of their rounds. With `settled`, only those whose window has closed."""
+        waiting, closed_until_ms = self._latest_ms, 0
+        for page in pages:
+            self._file_away(page)
+            closed_until_ms = page.times_ms[-1] - self._window_ms
+            while len(waiting) > 1 and waiting[oldest := next(iter(waiting))] <= closed_until_ms:
+                self._write_block(oldest, closed_until_ms, open_too=False)
+        left = 0
+        for block in list(waiting):
+            left += self._write_block(block, closed_until_ms, open_too=not settled)
+        if left:
+            note(
+                f"Decisions left out until their reward windows close: {left:,}. "
+                "To archive a log that may be trimmed before then, use --events."
+            )
+
+    def _file_away(self, page: pb.LogColumns) -> None:
+        meanings = [self._meaning(template) for template in page.templates]
+        decisions: dict[int, list[Any]] = defaultdict(list)
+        outcomes: dict[int, list[Any]] = defaultdict(list)
+        for index, cursor, time_ms, round_, value, id_ in _rows(page):
+            if isinstance(meaning := meanings[index], str):
+                decisions[round_ // _BLOCK_ROUNDS].append((round_, time_ms, meaning, id_, cursor))
+            elif meaning != _OTHER:
+                outcomes[round_ // _BLOCK_ROUNDS].append((round_, time_ms, meaning, value))
+        for block, its_decisions in decisions.items():
+            self._latest_ms[block] = its_decisions[-1][1]
+        filed = [
+            (block, marshal.dumps((decisions[block], outcomes[block])))
+            for block in {*decisions, *outcomes}
+            if block in self._latest_ms  # or else its decisions came before this export's
+        ]
+        self._file.executemany("INSERT INTO waiting VALUES (?, ?)", filed)
+
+    def _meaning(self, template: pb.LogEvent) -> str | int:
+        """For a decision, the format of its row."""
+        match template.WhichOneof("event"):
+            case "decision":
+                return self._layout.row_format(template.decision)
+            case "reward":
+                return _REWARD
+            case "metric":
+                return self._metrics[template.metric.metric]
+            case "cancel":
+                return _CANCEL
+        return _OTHER
+
+    def _write_block(self, block: int, closed_until_ms: int, *, open_too: bool) -> int:
+        """Gives the number of decisions that it left out."""
+        decisions, cancelled, rewards = [], set(), {}
+        first_ms: dict[int, int] = {}
+        absent = self._layout.absent
+        no_metrics = [absent] * len(self._metrics)
+        metrics: dict[int, list[Any]] = defaultdict(no_metrics.copy)
+        query = "SELECT events FROM waiting WHERE block = ? ORDER BY rowid"
+        for (filed,) in self._file.execute(query, [block]):
+            some, outcomes = marshal.loads(filed)
+            decisions += some
+            for round_, time_ms, meaning, value in outcomes:
+                if meaning == _REWARD:
+                    rewards[round_] = value
+                    first_ms.setdefault(round_, time_ms)
+                elif meaning == _CANCEL:
+                    cancelled.add(round_)
+                else:
+                    metrics[round_][meaning - 1] = value
+        self._file.execute("DELETE FROM waiting WHERE block = ?", [block])
+        del self._latest_ms[block]
+
+        lines = []
+        for round_, time_ms, row, id_, cursor in decisions:
+            is_open = time_ms > closed_until_ms
+            if is_open and not open_too:
+                break
+            if round_ in rewards:
+                reward, delay = rewards[round_], (first_ms[round_] - time_ms) / 1000
+                status = "rewarded"
+            else:
+                reward = delay = absent
+                status = "cancelled" if round_ in cancelled else "pending" if is_open else "expired"
+            cells = _iso(time_ms), round_, reward, delay, status, id_, cursor
+            lines.append(row % (*cells, *metrics.get(round_, no_metrics)))
+        sys.stdout.write("".join(lines))
+        return len(decisions) - len(lines)
+
+
+def _iso(time_ms: int) -> str:
+    return f"{_iso_second(time_ms // 1000)}.{time_ms % 1000:03}+00:00"
+
+
+@lru_cache(maxsize=1)
+def _iso_second(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))

@@ -1,1 +1,0 @@
-"""Replaying a log, to check it against the policy and the totals."""
