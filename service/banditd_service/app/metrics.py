@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from functools import cache
-from typing import Any
 
 from prometheus_client import (
     CollectorRegistry,
@@ -38,7 +37,7 @@ class Metrics:
             registry=registry,
         )
         # Finding a series by its labels would cost more than counting in it.
-        self.calls: Any = cache(calls.labels)  # SHIM (the annotation)
+        self.calls = cache(calls.labels)
         self.call_seconds = cache(in_handler.labels)
         self.redis_seconds = Histogram(
             "banditd_redis_seconds",
@@ -46,7 +45,6 @@ class Metrics:
             buckets=_SECONDS,
             registry=registry,
         )
-        self.calls.redis = self.redis_seconds  # SHIM
         self.batch_items = Histogram(
             "banditd_batch_items", "Items in a batch.", buckets=_SIZES, registry=registry
         )

@@ -68,7 +68,9 @@ async def run_parent(config: Config, log_format: str) -> None:
     os.environ["PYTHONSAFEPATH"] = "1"  # or a worker would import from the current folder
     async with AsyncExitStack() as stack:
         config = await stack.enter_async_context(with_redis(config))
-        scripts = await stack.enter_async_context(open_storage(config, metrics.calls.redis.observe))
+        scripts = await stack.enter_async_context(
+            open_storage(config, metrics.redis_seconds.observe)
+        )
         config = replace(
             config,
             listen=stack.enter_context(hold_port(config.listen, "--listen", dual_stack=True)),
