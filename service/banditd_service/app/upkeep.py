@@ -42,6 +42,7 @@ _STEPS_PER_TURN = 20
 _SOONEST_MS = 500
 _LATEST_MS = 30_000
 _JUDGING_MS = 3000  # with a lost lease and a poll, still under 10 s
+_IDLE_PER_WAIT = 10  # an experiment with no events may wait for a tenth of the time since its last
 # An audit costs time for each bucket. So under traffic the next one waits in proportion, unless
 # the events have grown by a share that could change its answer by much.
 _REST_MS_PER_BUCKET, _GROWTH = 10, 1.01
@@ -110,7 +111,11 @@ class Upkeep:
         delay_ms = min(upkeep.step_interval_ms(experiment), _LATEST_MS)
         if _is_watched(experiment):
             await self._act_on_audit(stored, tidied.events, tidied.now_ms)
-            delay_ms = min(delay_ms, _JUDGING_MS)
+            idle_ms = tidied.now_ms - tidied.latest_event_ms
+            wait_ms = min(
+                idle_ms // _IDLE_PER_WAIT, self._judged[stored].holds_until_ms - tidied.now_ms
+            )
+            delay_ms = int(min(delay_ms, max(wait_ms, _JUDGING_MS)))
         return 0 if tidied.more_to_do else max(delay_ms, _SOONEST_MS)
 
     async def _compact(self, stored: StoredExperiment) -> int:

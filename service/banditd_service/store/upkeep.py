@@ -22,6 +22,7 @@ class Tidied(NamedTuple):
     buckets: int
     now_ms: int
     events: int  # of every kind, so far
+    latest_event_ms: int
 
 
 def step_interval_ms(experiment: Experiment) -> int:
@@ -49,7 +50,7 @@ async def tidy(stored: StoredExperiment) -> Tidied:
         limits.REQUEST_ID_TTL_MS,
         experiment.reward_window_ms,
     )
-    more_to_do, buckets, gained_ms, now_ms, events = await stored.run(script("tidy"), args)
+    more_to_do, buckets, gained_ms, *rest = await stored.run(script("tidy"), args)
     if gained_ms > STEP_MS:
         log.warning(
             "Redis's clock went back, which leaves the time of %s ahead by %s; "
@@ -57,7 +58,7 @@ async def tidy(stored: StoredExperiment) -> Tidied:
             experiment.name,
             describe_span(gained_ms),
         )
-    return Tidied(bool(more_to_do), buckets, now_ms, events)
+    return Tidied(bool(more_to_do), buckets, *rest)
 
 
 async def fold(stored: StoredExperiment, was_before: int, before: int, rows: Table) -> None:

@@ -5,7 +5,8 @@
 --        long it keeps them at least, and the lifetimes of a unit, of a request id and of a
 --        decision's reports
 -- reply  1 if there is more to do, else 0; the number of buckets; how many milliseconds the
---        experiment's time has gained on Redis's since the last step; that time; its events so far
+--        experiment's time has gained on Redis's since the last step; that time; its events so far;
+--        the time of the latest
 local experiment = require('experiment')
 local history = require('history')
 local protocol = require('protocol')
@@ -144,4 +145,5 @@ if context.head.cancelled > 0 then -- no unit may outlive the mark that cancels 
   local has_units = redis.call('HLEN', key.units) > 1
   more = sweep('rewarded', 'c*', math.max(window, has_units and unit_ttl or 0)) or more
 end
-return {more and 1 or 0, redis.call('ZCARD', key.buckets) - 1, gained, now, all_events}
+local buckets = redis.call('ZCARD', key.buckets) - 1
+return {more and 1 or 0, buckets, gained, now, all_events, context.head.clock}
