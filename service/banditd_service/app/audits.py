@@ -14,8 +14,7 @@ from banditd_service.domain.experiment import WinnerBasis
 from banditd_service.domain.history import Snapshot
 from banditd_service.stats.audit.findings import audit
 from banditd_service.store.catalog import Catalog, StoredExperiment
-from banditd_service.store.history import read_snapshot
-from banditd_service.store.twins import find_twin
+from banditd_service.store.history import find_twin, read_snapshot
 
 T = TypeVar("T")
 Digest = Callable[[Snapshot, Audit], T]

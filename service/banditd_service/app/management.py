@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import re
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -19,17 +19,9 @@ from banditd_service.domain.history import Snapshot
 from banditd_service.domain.lifecycle import Edit
 from banditd_service.domain.settings import first_difference
 from banditd_service.stats.model.spread import noise_of
+from banditd_service.store import definitions
 from banditd_service.store.catalog import Catalog, StoredExperiment
-from banditd_service.store.definitions import (
-    Activity,
-    Created,
-    Definitions,
-    Write,
-    is_large,
-    prepare_change,
-    prepare_create,
-    read_changes,
-)
+from banditd_service.store.definitions import Definitions, Summary, Write, is_large
 from banditd_service.store.history import read_snapshot
 from banditd_service.store.registry import Registry
 
@@ -42,31 +34,29 @@ _CREATION_GRACE_MS = 10_000
 _SUMMARIES_AT_ONCE = 25  # few enough that a selection never waits long behind them
 _CHANGE_NUMBER = re.compile(r"[0-9]{1,15}")
 
-Listed = Experiment | str  # only the name, for an experiment that cannot be read
-
 
 class Management:
-    def __init__(self, definitions: Definitions, registry: Registry, catalog: Catalog) -> None:
-        self._definitions = definitions
+    def __init__(self, stored: Definitions, registry: Registry, catalog: Catalog) -> None:
+        self._definitions = stored
         self._registry = registry
         self._catalog = catalog
         self._writes: set[asyncio.Task[Any]] = set()
 
     async def create(self, asked: Experiment, actor: str) -> Experiment:
         name, is_heavy = asked.name, is_large(asked)
-        write = await heavy.run_if(is_heavy, prepare_create, asked, actor)
+        write = await heavy.run_if(is_heavy, definitions.prepare_create, asked, actor)
         # Registered first, so that a crash cannot leave an experiment unlisted.
         await self._registry.add(name, upkeep_in_ms=_CREATION_GRACE_MS, durable=True)
 
-        async def store() -> Created:
-            created = await self._definitions.create(asked, write)
-            if created.etag == write.etag:
+        async def store() -> Callable[[], tuple[Experiment, Experiment]]:
+            is_new, decode = await self._definitions.create(asked, write)
+            if is_new:
                 _log(name, write.kind, write.authorship)
-            return created
+            return decode
 
-        created = await self._finish(store())
+        decode = await self._finish(store())
         await self._registry.add(name)  # again, in case the grace ran out
-        return await heavy.run_if(is_heavy or created.is_large, _as_asked, created, asked)
+        return await heavy.run_if(is_heavy, _as_asked, decode, asked)
 
     async def get(self, name: str) -> Experiment:
         async def current(stored: StoredExperiment) -> Experiment:
@@ -75,47 +65,41 @@ class Management:
 
         return await self._catalog.use(name, current)
 
-    async def page(self, size: int = 0, token: str = "") -> tuple[list[Listed], str]:
-        """Experiments by name, without their arms, and the next page's token."""
+    async def page(self, size: int = 0, token: str = "") -> tuple[list[Experiment | str], str]:
+        """Experiments by name, without their arms, and the next page's token. Of one that cannot be
+        read there is only the name."""
         size = _page_size(size, limits.MAX_PAGE_SIZE)
         _check_token(token, checks.NAME)
         names = await self._registry.names_after(token, size + 1)
-        found = await _read_each(self._summary, names[:size])
-        return list(filter(None, found)), names[size - 1] if len(names) > size else ""
+        found: list[Experiment | str] = []
+        async for name, summary in self.summaries(names[:size]):
+            if isinstance(summary, Summary):
+                found.append(summary.experiment)
+            elif isinstance(summary, errors.StateDamaged | errors.FormatTooNew):
+                found.append(name)
+            elif not isinstance(summary, errors.ExperimentNotFound):
+                raise summary
+        return found, names[size - 1] if len(names) > size else ""
 
     async def names(self) -> list[str]:
-        """Every name, in order. One that was just deleted may still be among them."""
-        names: list[str] = []
-        while page := await self._registry.names_after(
-            names[-1] if names else "", limits.MAX_PAGE_SIZE
-        ):
-            names += page
-        return names
+        return await self._registry.names()
 
-    async def activities(self, names: Sequence[str]) -> dict[str, Activity | BanditError]:
-        async def read(name: str) -> Activity | BanditError:
-            try:
-                return await self._definitions.load_activity(name)
-            except BanditError as error:
-                return error.detached()
-
-        return dict(zip(names, await _read_each(read, names), strict=True))
+    async def summaries(
+        self, names: Sequence[str]
+    ) -> AsyncIterator[tuple[str, Summary | BaseException]]:
+        for start in range(0, len(names), _SUMMARIES_AT_ONCE):
+            some = names[start : start + _SUMMARIES_AT_ONCE]
+            reads = asyncio.gather(*map(self._definitions.summarize, some), return_exceptions=True)
+            for each in zip(some, await reads, strict=True):
+                yield each
 
     async def changes(self, name: str, size: int, token: str) -> tuple[list[RecordedChange], str]:
         """A page of the history, oldest first, and the next page's token."""
         size = _page_size(size, limits.MAX_CHANGES_PER_PAGE)
         _check_token(token, _CHANGE_NUMBER)
-        read = partial(read_changes, count=size, after=int(token or 0))
+        read = partial(definitions.read_changes, count=size, after=int(token or 0))
         changes, numbers, kept = await self._catalog.use(name, read)
         return changes, str(numbers[-1]) if numbers and numbers.stop in kept else ""
-
-    async def _summary(self, name: str) -> Listed | None:
-        try:
-            return await self._definitions.load_without_arms(name)
-        except errors.ExperimentNotFound:
-            return None
-        except (errors.StateDamaged, errors.FormatTooNew):
-            return name
 
     async def change(
         self, name: str, edit: Edit, actor: str, etag: str = "", *, is_long: bool = False
@@ -174,9 +158,9 @@ class Management:
             await self._registry.add(name)
 
 
-def _as_asked(created: Created, asked: Experiment) -> Experiment:
+def _as_asked(decode: Callable[[], tuple[Experiment, Experiment]], asked: Experiment) -> Experiment:
     """The experiment that has the name, if it was created as this one would have been."""
-    origin, current = created.decode()
+    origin, current = decode()
     if difference := first_difference(origin, with_defaults_of(origin, asked)):
         raise errors.ExperimentExists(
             f"experiment {quote(asked.name)} was created with another definition ({difference}); "
@@ -193,7 +177,7 @@ def _edited(
     if (changed := complete(changed)) == old:
         return None
     noise = noise_of(parse()) if parse else None
-    return changed, prepare_change(old, changed, change, actor, noise)
+    return changed, definitions.prepare_change(old, changed, change, actor, noise)
 
 
 def _log(name: str, kind: str, authorship: Authorship) -> None:
@@ -210,10 +194,3 @@ def _page_size(asked: int, most: int) -> int:
 def _check_token(token: str, form: re.Pattern[str]) -> None:
     if token and not form.fullmatch(token):
         raise InvalidField(f"page_token is {quote(token)}; pass the last page's next_page_token")
-
-
-async def _read_each(read: Callable[[str], Awaitable[T]], names: Sequence[str]) -> list[T]:
-    found: list[T] = []
-    for start in range(0, len(names), _SUMMARIES_AT_ONCE):
-        found += await asyncio.gather(*map(read, names[start : start + _SUMMARIES_AT_ONCE]))
-    return found

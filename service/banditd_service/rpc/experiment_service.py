@@ -1,6 +1,6 @@
 """ExperimentService: management, the log and the audit."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
@@ -9,16 +9,12 @@ from google.protobuf.message import Message
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service import heavy
 from banditd_service.app.gate import actor
-from banditd_service.app.management import Listed
 from banditd_service.app.service import Service
 from banditd_service.domain import lifecycle
 from banditd_service.domain.audit import Audit
-from banditd_service.domain.changes import RecordedChange
 from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.history import Snapshot
-from banditd_service.rpc import export
-from banditd_service.rpc.messages import requests
-from banditd_service.rpc.messages.writing import write
+from banditd_service.rpc import export, messages
 from banditd_service.store.definitions import FEW_ARMS, is_large
 
 # So many are written in about a millisecond.
@@ -30,90 +26,84 @@ class ExperimentService:
         self._service = service
         self._management = service.management
 
-    async def create_experiment(self, request: pb.CreateExperimentRequest) -> Message:
+    async def create_experiment(self, request: pb.CreateExperimentRequest) -> bytes:
         is_long = len(request.experiment.arms) > FEW_ARMS
-        asked = await heavy.run_if(is_long, requests.read_experiment, request.experiment)
-        return await self._respond(request, await self._management.create(asked, actor.get()))
+        asked = await heavy.run_if(is_long, messages.read_experiment, request.experiment)
+        return await _with_experiment(request, await self._management.create(asked, actor.get()))
 
-    async def get_experiment(self, request: pb.GetExperimentRequest) -> Message:
-        return await self._respond(request, await self._management.get(request.name))
+    async def get_experiment(self, request: pb.GetExperimentRequest) -> bytes:
+        return await _with_experiment(request, await self._management.get(request.name))
 
-    async def list_experiments(self, request: pb.ListExperimentsRequest) -> Message:
-        page, token = await self._management.page(request.page_size, request.page_token)
-        return await heavy.run_if(len(page) > _FEW_LISTED, _listing, page, token)
+    async def list_experiments(self, request: pb.ListExperimentsRequest) -> bytes:
+        found, token = await self._management.page(request.page_size, request.page_token)
+        page = [{"name": each} if isinstance(each, str) else each for each in found]
+        is_long = len(page) > _FEW_LISTED
+        return await _respond(request, is_long, experiments=page, next_page_token=token)
 
-    async def update_experiment(self, request: pb.UpdateExperimentRequest) -> Message:
+    async def update_experiment(self, request: pb.UpdateExperimentRequest) -> bytes:
         asked = request.experiment
         is_long = max(len(asked.arms), len(request.update_mask.paths)) > FEW_ARMS
-        update = await heavy.run_if(is_long, requests.read_update, request)
+        update = await heavy.run_if(is_long, messages.read_update, request)
         edit = partial(lifecycle.update, new=update)
         changed = await self._management.change(
             asked.name, edit, actor.get(), asked.etag, is_long=is_long
         )
-        return await self._respond(request, changed)
+        return await _with_experiment(request, changed)
 
-    async def add_arm(self, request: pb.AddArmRequest) -> Message:
-        arm = requests.read_arm(request.arm)
+    async def add_arm(self, request: pb.AddArmRequest) -> bytes:
+        arm = messages.read_arm(request.arm)
         return await self._change(request, partial(lifecycle.add_arm, arm=arm))
 
-    async def retire_arm(self, request: pb.RetireArmRequest) -> Message:
+    async def retire_arm(self, request: pb.RetireArmRequest) -> bytes:
         return await self._change(request, partial(lifecycle.retire_arm, name=request.arm))
 
-    async def pause_experiment(self, request: pb.PauseExperimentRequest) -> Message:
+    async def pause_experiment(self, request: pb.PauseExperimentRequest) -> bytes:
         return await self._change(request, lifecycle.pause)
 
-    async def resume_experiment(self, request: pb.ResumeExperimentRequest) -> Message:
+    async def resume_experiment(self, request: pb.ResumeExperimentRequest) -> bytes:
         return await self._change(request, partial(lifecycle.resume, reopen=request.reopen))
 
-    async def conclude_experiment(self, request: pb.ConcludeExperimentRequest) -> Message:
+    async def conclude_experiment(self, request: pb.ConcludeExperimentRequest) -> bytes:
         return await self._change(request, partial(lifecycle.conclude, winner=request.winner))
 
-    async def delete_experiment(self, request: pb.DeleteExperimentRequest) -> Message:
+    async def delete_experiment(self, request: pb.DeleteExperimentRequest) -> bytes:
         await self._management.delete(request.name, actor.get())
-        return pb.DeleteExperimentResponse()
+        return await _respond(request, is_long=False)
 
-    async def list_changes(self, request: pb.ListChangesRequest) -> Message:
+    async def list_changes(self, request: pb.ListChangesRequest) -> bytes:
         changes, token = await self._management.changes(
             request.name, request.page_size, request.page_token
         )
         is_long = sum(len(change.fields) for change in changes) > _FEW_FIELDS
-        return await heavy.run_if(is_long, _history, changes, token)
+        return await _respond(request, is_long, changes=changes, next_page_token=token)
 
-    def export_log(self, request: pb.ExportLogRequest) -> AsyncIterator[Message]:
+    def export_log(self, request: pb.ExportLogRequest) -> AsyncIterator[bytes]:
         return export.export_log(self._service, request)
 
-    async def audit_regret(self, request: pb.AuditRegretRequest) -> Message:
+    async def audit_regret(self, request: pb.AuditRegretRequest) -> bytes:
         is_long = len(request.true_means) > FEW_ARMS
-        options = await heavy.run_if(is_long, requests.read_audit_options, request)
-        return await self._service.audits.audit(request.name, _audit, options)
+        options = await heavy.run_if(is_long, messages.read_audit_options, request)
+        return await self._service.audits.audit(request.name, _serialize_audit, options)
 
-    async def _change(self, request: Any, edit: lifecycle.Edit) -> Message:
+    async def _change(self, request: Any, edit: lifecycle.Edit) -> bytes:
         etag = getattr(request, "etag", "")
         changed = await self._management.change(request.name, edit, actor.get(), etag)
-        return await self._respond(request, changed)
-
-    async def _respond(self, request: Message, experiment: Experiment) -> Message:
-        """The response type that goes with the request, holding just the experiment."""
-        response_type = getattr(pb, type(request).__name__.replace("Request", "Response"))
-        return await heavy.run_if(is_large(experiment), _holding, response_type, experiment)
+        return await _with_experiment(request, changed)
 
 
-def _holding(response_type: Callable[..., Message], experiment: Experiment) -> Message:
-    return response_type(experiment=write(pb.Experiment, experiment))
+async def _with_experiment(request: Message, experiment: Experiment) -> bytes:
+    return await _respond(request, is_large(experiment), experiment=experiment)
 
 
-def _history(changes: list[RecordedChange], token: str) -> Message:
-    written = [write(pb.Change, each) for each in changes]
-    return pb.ListChangesResponse(changes=written, next_page_token=token)
+async def _respond(request: Message, is_long: bool, **fields: object) -> bytes:
+    """The response that goes with the request."""
+    response_type = getattr(pb, type(request).__name__.replace("Request", "Response"))
+    return await heavy.run_if(is_long, _serialize, response_type, fields)
 
 
-def _audit(_: Snapshot, audit: Audit) -> Message:
-    return write(pb.AuditRegretResponse, audit)
+def _serialize(response_type: type[Message], value: object) -> bytes:
+    return messages.write(response_type, value).SerializeToString()
 
 
-def _listing(page: list[Listed], token: str) -> Message:
-    experiments = [
-        pb.Experiment(name=each) if isinstance(each, str) else write(pb.Experiment, each)
-        for each in page
-    ]
-    return pb.ListExperimentsResponse(experiments=experiments, next_page_token=token)
+def _serialize_audit(_: Snapshot, audit: Audit) -> bytes:
+    return _serialize(pb.AuditRegretResponse, audit)

@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
-from typing import Any
 
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service import heavy
@@ -13,7 +12,7 @@ from banditd_service.store.log import Page, read_log
 _EVENTS_PER_MESSAGE = 100  # so many of the largest decisions fit one message
 
 
-async def export_log(service: Service, request: pb.ExportLogRequest) -> AsyncIterator[Any]:
+async def export_log(service: Service, request: pb.ExportLogRequest) -> AsyncIterator[bytes]:
     encode = _in_columns if request.in_columns else _in_events
     async with aclosing(read_log(service.catalog, request.name, request.after)) as pages:
         async for page in pages:

@@ -41,15 +41,11 @@ def too_new(name: str) -> FormatTooNew:
 
 def log_once_a_minute(message: str, level: int = logging.ERROR) -> None:
     """Every call to a broken experiment fails alike, and one line says as much as thousands."""
-    since = _first_seen(message)
-    _log_once(message, level, int((time.monotonic() - since) // 60))
+    if time.monotonic() >= (quiet := _quiet_until(message))[0]:
+        quiet[0] = time.monotonic() + 60
+        log.log(level, "%s", message)
 
 
 @lru_cache(maxsize=1024)
-def _first_seen(message: str) -> float:
-    return time.monotonic()
-
-
-@lru_cache(maxsize=1024)
-def _log_once(message: str, level: int, minute: int) -> None:
-    log.log(level, "%s", message)
+def _quiet_until(message: str) -> list[float]:
+    return [0.0]

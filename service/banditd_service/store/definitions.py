@@ -8,14 +8,16 @@ The history of their changes lies in fields of `meta`:
 
 import json
 import secrets
+from collections.abc import Callable
 from dataclasses import astuple, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from banditd_service.domain.changes import Authorship, FieldChange, RecordedChange
 from banditd_service.domain.events import Change, ChangeKind
-from banditd_service.domain.experiment import Experiment, State
+from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.limits import MAX_CHANGES_KEPT
-from banditd_service.stats.verification import handover
+from banditd_service.stats import handover
 from banditd_service.store import codec
 from banditd_service.store.catalog import StoredExperiment
 from banditd_service.store.damage import reading
@@ -39,29 +41,8 @@ class Write(NamedTuple):
     args: list[str | int]
 
 
-class Created(NamedTuple):
-    """The experiment that holds the name after a create, whether or not that create made it."""
-
-    name: str
-    origin: str
-    etag: str
-    time_ms: str
-    settings: str
-    arms: str
-
-    @property
-    def is_large(self) -> bool:
-        return len(self.origin or "") + len(self.arms or "") > 2 * _SHORT_CHARACTERS
-
-    def decode(self) -> tuple[Experiment, Experiment]:
-        """As it was created, and as it is now."""
-        settings, _, arms = str(self.origin).partition("\n")
-        now = codec.decode(self.name, self.etag, self.time_ms, self.settings, self.arms)
-        return codec.decode_origin(self.name, settings, arms), now
-
-
-class Activity(NamedTuple):
-    state: State
+class Summary(NamedTuple):
+    experiment: Experiment  # without its arms
     latest_ms: int  # of its decisions, reports and changes
 
 
@@ -76,11 +57,14 @@ class Definitions:
         self._scripts = scripts
         self._keys = scripts.key_space
 
-    async def create(self, experiment: Experiment, write: Write) -> Created:
-        """Stores it unless the name is taken."""
+    async def create(
+        self, experiment: Experiment, write: Write
+    ) -> tuple[bool, Callable[[], tuple[Experiment, Experiment]]]:
+        """Stores it unless the name is taken, and says whether it did. The function decodes the
+        experiment that holds the name: as it was created, and as it is now."""
         keys = self._keys.used_by(experiment)
-        reply = await self._scripts.run(script("create"), keys, write.args, durable=True)
-        return Created(experiment.name, *reply)
+        origin, *now = await self._scripts.run(script("create"), keys, write.args, durable=True)
+        return now[0] == write.etag, partial(_then_and_now, experiment.name, str(origin), *now)
 
     async def load(self, name: str) -> StoredExperiment:
         """Decoding is no job for `heavy`: selections wait for it, and the result would take half as
@@ -98,12 +82,9 @@ class Definitions:
             experiment, signer, keys, self._scripts, settings, size, largest_arm
         )
 
-    async def load_without_arms(self, name: str) -> Experiment:
-        return codec.decode(name, *await self._read(name))
-
-    async def load_activity(self, name: str) -> Activity:
+    async def summarize(self, name: str) -> Summary:
         *fields, clock = await self._read(name, "clock")
-        return Activity(codec.decode(name, *fields).state, int(float(clock)))
+        return Summary(codec.decode(name, *fields), int(float(clock)))
 
     async def change(self, old: Experiment, changed: Experiment, write: Write) -> None:
         args = (old.etag, len(self._keys.used_by(old).names), *write.args)
@@ -137,6 +118,11 @@ def prepare_create(experiment: Experiment, actor: str) -> Write:
         _for_history(kind, authorship),
     ]
     return Write(kind, authorship, etag, args)
+
+
+def _then_and_now(name: str, origin: str, *now: str) -> tuple[Experiment, Experiment]:
+    settings, _, arms = origin.partition("\n")
+    return codec.decode_origin(name, settings, arms), codec.decode(name, *now)
 
 
 def prepare_change(

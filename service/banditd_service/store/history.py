@@ -1,17 +1,20 @@
-"""Reading an experiment's totals and its buckets of time.
+"""Reading what an audit needs: an experiment's totals, its buckets of time, and any twin.
 
-Parsing them is heavy work. So a reader gives a function that does it, which holds Redis's replies
+Parsing is heavy work. So a reader gives a function that does it, which holds Redis's replies
 and is cheap to pickle.
 """
 
+import asyncio
 import dataclasses
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from banditd_service.domain.errors import ConcurrentChange
+from banditd_service.domain import errors
 from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.history import Cells, Outline, Snapshot, Tallies, UnitReports
 from banditd_service.stats.arrays import Mask
@@ -21,9 +24,16 @@ from banditd_service.store.damage import damaged, reading
 from banditd_service.store.lua import script
 from banditd_service.store.model import StoredModel, read_model
 from banditd_service.store.records import KINDS, LATE_PART, TAKEN_BACK, Table
+from banditd_service.store.registry import Registry
+from banditd_service.store.scripts import Scripts
 
 _CELLS_PER_PAGE = 2000
-_MOST_TRIES = 20
+# A merge between two pages spoils a reading, and merges of thousands of arms go on for seconds.
+_MOST_TRIES, _PAUSE_SECONDS = 20, 0.05  # the pause grows with each try
+
+_LATEST_NOTES = 4  # before these lies an eighth of the decisions at most
+_NOTES_AT_ONCE = 100
+_SAME_TIME_MS = 60_000
 
 
 async def read_outline(stored: StoredExperiment) -> Callable[[], Outline]:
@@ -37,7 +47,7 @@ async def read_snapshot(stored: StoredExperiment) -> Callable[[], Snapshot]:
     fields = ["known_units", "unknown_units", "changes", "folded", "steered_at"]
     for number in range(len(experiment.measures)):
         fields += f"late:{number}" if number else "late", f"replaced:{number}"
-    for _ in range(_MOST_TRIES):
+    for tries in range(_MOST_TRIES):
         cursor, page, merges, head = await stored.run(lua, ("history", 0, *sizes, *fields))
         pages, merges_now = [page], merges
         while cursor != "0" and merges_now == merges:
@@ -46,7 +56,10 @@ async def read_snapshot(stored: StoredExperiment) -> Callable[[], Snapshot]:
         if merges_now == merges:
             model = await read_model(stored) if experiment.has_memory else None
             return partial(_snapshot, experiment, head, pages, model)
-    raise ConcurrentChange("the experiment's history kept being compacted while read; ask again")
+        await asyncio.sleep(tries * _PAUSE_SECONDS)
+    raise errors.ConcurrentChange(
+        "the experiment's history kept being compacted while read; ask again"
+    )
 
 
 def _snapshot(
@@ -141,3 +154,56 @@ def _cells(table: Table, outline: Outline) -> dict[str, Any]:
         "late_cells": cells(measures, remain) if sums[measures, :, 1:].any() else None,
         "cancelled_cells": cells(-1, sums[-1, :, 0] > 0) if sums[-1].any() else None,
     }
+
+
+class _Note(NamedTuple):
+    began_ms: int  # the experiment's decisions
+    time_ms: int
+    digest: int
+
+    def agrees_with(self, other: "_Note") -> bool:
+        earlier_ms, later_ms = sorted((self.time_ms, other.time_ms))
+        both_ran = max(self.began_ms, other.began_ms) < earlier_ms
+        return self.digest == other.digest and both_ran and later_ms - earlier_ms < _SAME_TIME_MS
+
+
+# A search reads every experiment, so its result stands for as long as the notes do.
+_found: WeakKeyDictionary[StoredExperiment, tuple[dict[str, _Note], str]] = WeakKeyDictionary()
+
+
+async def find_twin(stored: StoredExperiment, rounds: int) -> str:
+    """The name of an experiment that has been in step with this one, or "".
+
+    Where no reward is outstanding and nothing is left to chance, a policy's choices follow from its
+    counts. Two such experiments with the same counts give each shared visitor the same arm, so
+    either one's effect shows in both. The serving script notes the counts of such an experiment
+    each time that its rounds have doubled, and twins are those whose notes agree.
+    """
+    latest = (rounds - 1).bit_length()
+    fields = [f"counts:{2**power}" for power in range(max(latest - _LATEST_NOTES, 0), latest)]
+    if not (notes := await _read_notes(stored.scripts, stored.experiment.name, fields)):
+        return ""
+    if stored not in _found or _found[stored][0] != notes:
+        _found[stored] = notes, await _search(stored, notes)
+    return _found[stored][1]
+
+
+async def _search(stored: StoredExperiment, notes: dict[str, _Note]) -> str:
+    registry, last = Registry(stored.scripts), ""
+    while names := await registry.names_after(last, _NOTES_AT_ONCE):
+        reads = (_read_notes(stored.scripts, name, list(notes)) for name in names)
+        for last, theirs in zip(names, await asyncio.gather(*reads), strict=True):
+            agrees = any(note.agrees_with(notes[field]) for field, note in theirs.items())
+            if agrees and last != stored.experiment.name:
+                return last
+    return ""
+
+
+async def _read_notes(scripts: Scripts, name: str, fields: list[str]) -> dict[str, _Note]:
+    with suppress(errors.ExperimentNotFound, errors.FormatTooNew, errors.StateDamaged):
+        args = ("", "meta", "first_decision", *fields)
+        began, *texts = await scripts.run(script("read"), scripts.key_space.common(name), args)
+        with reading(name, "meta"):
+            noted = zip(fields, texts, strict=True)
+            return {at: _Note(int(began), *map(int, text.split())) for at, text in noted if text}
+    return {}

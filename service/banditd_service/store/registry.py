@@ -11,7 +11,7 @@ from banditd_service.store.lua import script
 from banditd_service.store.scripts import Scripts, redis_failures
 
 _COMPLETE_MARK = "!"  # as in lua/registry.lua
-_KEYS_PER_SCAN = 2000
+_NAMES_PER_PAGE, _KEYS_PER_SCAN = 1000, 2000
 
 
 class Lease(NamedTuple):
@@ -29,6 +29,13 @@ class Registry:
 
     async def names_after(self, name: str, count: int) -> list[str]:
         return await self._read("list", name, count)
+
+    async def names(self) -> list[str]:
+        """Every name, in order. One that was just deleted may still be among them."""
+        names: list[str] = []
+        while page := await self.names_after(names[-1] if names else "", _NAMES_PER_PAGE):
+            names += page
+        return names
 
     async def claim(self, lease_ms: int, count: int) -> list[Lease]:
         end_ms, names = await self._read("claim", lease_ms, count)

@@ -21,7 +21,7 @@ from banditd_service.domain.events import ChangeKind
 from banditd_service.domain.experiment import State
 from banditd_service.domain.history import Snapshot
 from banditd_service.domain.lifecycle import AFTER_A_PAUSE
-from banditd_service.store.definitions import Activity
+from banditd_service.store.definitions import Summary
 
 _FRESH_SECONDS = 5.0
 _PATIENCE_SECONDS = 2.0  # then a scrape takes the last figures, and the next one gets these
@@ -103,8 +103,8 @@ class MetricsPage:
         with suppress(BanditError):
             names = await management.names()
             if is_truncated := len(names) > most:
-                activities = await management.activities(names)
-                names.sort(key=lambda name: _rank(activities[name]))
+                ranks = {name: _rank(each) async for name, each in management.summaries(names)}
+                names.sort(key=ranks.__getitem__)
             self._figures = {name: await self._read(name) for name in names[:most]}
             experiments = _Experiments(self._figures, is_truncated)
             self._text = await heavy.run_if(bool(names), generate_latest, experiments)
@@ -121,34 +121,32 @@ class MetricsPage:
             return self._figures.get(name, [])
 
 
-def _rank(activity: Activity | BanditError) -> tuple[bool, int]:
+def _rank(summary: Summary | BaseException) -> tuple[bool, int]:
     """First those that run, or may. Of the rest the latest, whose winners may be news."""
-    if isinstance(activity, BanditError):
-        return isinstance(activity, errors.ExperimentNotFound), 0
-    return (False, 0) if activity.state is State.RUNNING else (True, -activity.latest_ms)
+    if not isinstance(summary, Summary):
+        return isinstance(summary, errors.ExperimentNotFound), 0
+    return (False, 0) if summary.experiment.state is State.RUNNING else (True, -summary.latest_ms)
 
 
 def _figures(snapshot: Snapshot, audit: Audit) -> list[_Figure]:
-    return list(_each_figure(snapshot, audit))
-
-
-def _each_figure(snapshot: Snapshot, audit: Audit) -> Iterator[_Figure]:
-    yield _Figure("pulls", snapshot.last_round)  # which never falls
-    yield _Figure("rewards", int(snapshot.totals.observations.sum()))
-    for end in ("estimate", "lower", "upper"):
-        yield _Figure("regret", getattr(audit.regret, end), (end,))
-    yield _Figure("state", 1, (snapshot.experiment.state.value,))
+    ends = "estimate", "lower", "upper"
+    figures = [
+        _Figure("pulls", snapshot.last_round),  # which never falls
+        _Figure("rewards", int(snapshot.totals.observations.sum())),
+        *(_Figure("regret", getattr(audit.regret, end), (end,)) for end in ends),
+        _Figure("state", 1, (snapshot.experiment.state.value,)),
+    ]
     if audit.winner:
-        yield _Figure("winner", 1, (audit.winner,))
+        figures.append(_Figure("winner", 1, (audit.winner,)))
     holds: dict[str, bool] = {}
     for topic, warning in by_topic(audit):
         holds[topic] = holds.get(topic, False) or warning.holds_winner_back
-    for topic, does_hold in holds.items():
-        yield _Figure("warning", 1, (topic, str(does_hold).lower()))
+    figures += (_Figure("warning", 1, (topic, str(each).lower())) for topic, each in holds.items())
     if snapshot.experiment.winner:  # a pause does not undo a conclusion, nor its end make a new one
         times = (
             at
             for at, change in snapshot.changes
             if change.kind is ChangeKind.CONCLUDED and change.note != AFTER_A_PAUSE
         )
-        yield _Figure("concluded_timestamp_seconds", max(times, default=0) / 1000)
+        figures.append(_Figure("concluded_timestamp_seconds", max(times, default=0) / 1000))
+    return figures

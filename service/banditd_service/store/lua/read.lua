@@ -33,13 +33,6 @@ function read.ends(arms)
   return {now, start, last, read.values(), string.match(read.meta('origin')[1] or '', '^[^\n]*')}
 end
 
--- The mark where the retained log starts, at most so many entries between two positions, and the
--- values.
-function read.log(first, last, count)
-  local entries = redis.call('XRANGE', key.log, first, last, 'COUNT', count)
-  return {redis.call('HGET', key.meta, 'log_start'), entries, read.values()}
-end
-
 -- The mark where the retained log starts, entries between two positions, and the values. The entries
 -- are one text, with a line for each one's id and a line for its events. After the first entry they
 -- stop at about so many bytes.

@@ -1,1 +1,0 @@
-from banditd_service.store.model import read_memory as read_memory  # SHIM

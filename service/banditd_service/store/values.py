@@ -1,1 +1,0 @@
-from banditd_service.store.model import Values as Values  # SHIM
