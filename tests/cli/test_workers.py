@@ -191,6 +191,18 @@ def test_a_worker_that_hangs_is_replaced_and_no_count_falls(pair, name):
     assert scrape(pair)[SELECTS] == before[SELECTS]
 
 
+def test_a_replacement_that_cannot_start_says_why_and_is_tried_again(tmp_path, shared_redis):
+    (tokens := tmp_path / "tokens").write_text("secret")
+    with Server(
+        shared_redis.url, "--workers", 2, env={"BANDITD_ADMIN_TOKEN_FILE": tokens}
+    ) as server:
+        away = tokens.rename(tmp_path / "away")
+        workers_of(server)[0].kill()
+        wait_for(lambda: re.search(r"worker \d cannot start: .*tokens", server.log), "the fault")
+        away.rename(tokens)
+        wait_for(lambda: "is serving" in server.log, "the next replacement")
+
+
 def test_it_stops_though_a_worker_is_frozen():
     with private_server("--drain-seconds", 0) as server:
         workers_of(server)[0].suspend()

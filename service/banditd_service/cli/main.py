@@ -154,7 +154,8 @@ def _write_help(formatter: Any, rows: Iterable[tuple[str, str, str]]) -> None:
 def _help_row(parameter: Any, ctx: Any) -> tuple[str, str, str]:
     if _is_argument(parameter):
         return "Arguments", _spelling(parameter), parameter.help
-    term = ", ".join([*parameter.opts, *parameter.secondary_opts])
+    short_first = sorted(parameter.opts, key=lambda flag: flag.startswith("--"))
+    term = ", ".join([*short_first, *parameter.secondary_opts])
     if not parameter.is_flag:
         kind = parameter.display_type(ctx).strip("<>").removesuffix(" range")
         term += f" {parameter.metavar or _VALUE_NAMES.get(kind, kind)}"

@@ -6,14 +6,14 @@ import os
 import ssl
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Annotated, Any
 
 import grpc
-import typer
 
 from banditd import Client
+from banditd_service.cli.options import env_flag
 from banditd_service.cli.output import printable
 from banditd_service.domain.errors import InvalidField, cut
 from banditd_service.domain.limits import MAX_ACTOR_BYTES
@@ -26,12 +26,7 @@ _TOKEN_VARIABLES = (
     "BANDITD_CLIENT_TOKEN",
 )
 
-
-def _option(name: str, help_: str, **more: Any) -> Any:
-    variable = f"BANDITD_{name.upper()}"
-    return typer.Option(
-        f"--{name}", envvar=variable, help=help_, rich_help_panel="Connection", **more
-    )
+_option = partial(env_flag, rich_help_panel="Connection")
 
 
 @dataclass(frozen=True, slots=True)

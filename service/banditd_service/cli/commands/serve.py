@@ -5,19 +5,13 @@ import re
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, Literal
-
-import typer
+from typing import Annotated, Literal
 
 from banditd_service.app.config import Config, Endpoint, Tls
 from banditd_service.cli.commands import run_async
 from banditd_service.cli.options import duration
+from banditd_service.cli.options import env_flag as _flag
 from banditd_service.domain.errors import CannotStart, quote
-
-
-def _flag(name: str, help_: str, **more: Any) -> Any:
-    variable = "BANDITD_" + name.upper().replace("-", "_")
-    return typer.Option(f"--{name}", envvar=variable, help=help_, **more)
 
 
 def serve(

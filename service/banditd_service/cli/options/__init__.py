@@ -40,6 +40,12 @@ AT_CREATION = [each for each in settings_of(Experiment) if each.name not in ("na
 CHANGEABLE = [each for each in AT_CREATION if each.may_change]
 
 
+def env_flag(name: str, help_: str, **more: Any) -> Any:
+    """A flag that is also a variable: --data-dir is BANDITD_DATA_DIR."""
+    variable = "BANDITD_" + name.upper().replace("-", "_")
+    return typer.Option(f"--{name}", envvar=variable, help=help_, **more)
+
+
 def duration(field: str, text: str) -> timedelta:
     if (parsed := durations.parse(text)) is None:
         raise InvalidField(f"{field} is {quote(text)}; use {durations.ADVICE}")

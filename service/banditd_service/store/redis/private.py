@@ -178,8 +178,9 @@ class _DataFiles:
     def make_private(self) -> None:
         """They hold secrets. The data folder may have other uses, so its own mode is left alone."""
         self._folder.mkdir(exist_ok=True)
-        self.lock.touch()
-        self.log.touch()
+        for path in (self.lock, self.log):
+            if not path.exists():
+                path.touch(0o600)
         for path in (self._folder, self.lock, self.log, *self._folder.iterdir()):
             # A rewrite has just removed it, or only its owner may change it, as on some volumes.
             with suppress(OSError):
