@@ -198,7 +198,7 @@ def test_a_replacement_that_cannot_start_says_why_and_is_tried_again(tmp_path, s
     ) as server:
         away = tokens.rename(tmp_path / "away")
         workers_of(server)[0].kill()
-        wait_for(lambda: re.search(r"worker \d cannot start: .*tokens", server.log), "the fault")
+        wait_for(lambda: re.search(r"worker \d cannot start: .*TOKEN", server.log), "the fault")
         away.rename(tokens)
         wait_for(lambda: "is serving" in server.log, "the next replacement")
 

@@ -6,7 +6,6 @@ import json
 import logging
 import os
 import signal
-import sys
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -109,7 +108,6 @@ def prepare(config: Config) -> Access:
 
 async def serve_until_signal(hosted: Hosted) -> None:
     """And then for as long as a load balancer needs to notice."""
-    sys.setswitchinterval(0.001)  # how long the event loop waits for a thread that is computing
     gc.freeze()  # collections skip all that the imports left
     received = await until_signal(hosted.config)
     hosted.service.health.stop()
