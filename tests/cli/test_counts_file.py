@@ -1,8 +1,7 @@
 import pytest
 from typer.testing import CliRunner
 
-from banditd_service.cli.files.columns import name_columns
-from banditd_service.cli.files.counts import read_counts
+from banditd_service.cli.files.counts import name_columns, read_counts
 from banditd_service.cli.main import app
 from banditd_service.domain.errors import InvalidField
 
@@ -23,7 +22,7 @@ def read(tmp_path):
         columns = name_columns(path, test, None, reward, pulls, segments)
         return {
             one.name: [*zip(one.arms, one.pulls.sum(0), one.reward_sum.sum(0), strict=True)]
-            for one in read_counts(path, columns, test, sums_are_amounts=amounts).tests
+            for one in read_counts(path, columns, test, sums_are_amounts=amounts)[0]
         }
 
     return read
@@ -58,6 +57,9 @@ def read(tmp_path):
         HEADER + 'café,"12,500","1,049"\nb,"2,000",68\n',
         HEADER + "café,1.2500E+04,1.049e3\nb,2000,6.80E+01\n",
         HEADER + "café,12500.0,1049.0\nb,2000.000,68.000\n",
+        DAILY + "3,café,,\n3,,,\n",
+        DAILY.replace("1,b,0,0", "1,b,0,"),
+        DAILY.replace("1,b,0,0", "1,b,0,8").replace(",68", ",60"),
         "arm;impressions;clicks\ncafé;12.500;1.049\nb;2.000;68\n",
         "arm;impressions;clicks\ncafé;12\u202f500,00;1'049\nb;2 000;68,0\n",
     ],
@@ -152,7 +154,8 @@ def test_too_much_is_refused_with_its_limit(read, row, count, message):
     [
         ("", "no header"),
         (HEADER, "no rows"),
-        (b"PK\x03\x04\0\0", "save it as CSV"),
+        (b"PK\x03\x04\0\0", "is a workbook or zip; save it as CSV"),
+        (b"\0\1\2", "not text in a known encoding; save it as CSV"),
         (
             "Title\narm,views,clicks\n",
             "line 2: the header lacks impressions.*'views'.*--pulls-column",
@@ -162,7 +165,10 @@ def test_too_much_is_refused_with_its_limit(read, row, count, message):
         (HEADER + "a,5.000,1\nb,7.000,2\n", "line 2: impressions is '5.000', where the separator"),
         (PLAIN + "c,2,500,49\n", "line 4: the row has more cells"),
         ("arm;impressions;clicks\na;1.200;7,50 €\nb;9;1\n", "line 2: clicks is '7,50 €'"),
-        (PLAIN + "c,10\n", "line 4: clicks is empty"),
+        (PLAIN + "c,,10\n", "line 4: impressions is empty"),
+        (PLAIN + "c,10,0.83%\n", "line 4: clicks is '0.83%'.* not a rate"),
+        (PLAIN + 'b,"1,000",50\nb,"9,0",1\n', "line 5: impressions is '9,0'"),
+        ("day,blue,green\n1,5,7\n", "line 1: the header lacks arm.*give it a row instead"),
         (PLAIN + "c,10,-1\n", "line 4: clicks is '-1'"),
         (PLAIN + "c,10,0.049\n", "line 4: clicks is '0.049'"),
         (PLAIN + "c,1.2E+06,5\n", "line 4: impressions is .*may be rounded"),

@@ -94,6 +94,17 @@ def test_what_is_assumed_of_a_file_of_users_is_said(file):
         invoke(f"{flags} --sigma 1")
 
 
+def test_what_is_assumed_of_a_file_of_totals_is_said(file):
+    counts = file("day," + HEADER + "1,a,9,\n1,b,9,1\n2,,,\n3,a,1,2\n3,b,1,\n")
+    assert invoke(f"{counts} {QUICK}").stderr.splitlines() == [
+        "Left out: 1 row with no impressions.",
+        "Read as 0: 2 rows with no clicks.",
+        "Counted: 1 row with more clicks than impressions.",
+    ]
+    added_up = file(HEADER + "a,10,2\nb,10,1\n")
+    assert document(f"{counts} {QUICK}") == document(f"{added_up} {QUICK}")
+
+
 # Phones are three quarters of the traffic. Over all, a earns 0.625 and b 0.375.
 DEVICES = (
     "Device type," + HEADER + "phone,a,3000,2400\nphone,b,3000,600\npc,a,1000,100\npc,b,1000,900\n"

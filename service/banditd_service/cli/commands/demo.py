@@ -12,12 +12,11 @@ from rich.progress import Progress
 
 from banditd import AsyncClient, Audit, NotFound
 from banditd_service.cli.commands import run_interruptibly
-from banditd_service.cli.files.columns import (
+from banditd_service.cli.commands.simulate import (
     ArmColumn,
     PullsColumn,
     RewardColumn,
     SegmentColumns,
-    name_columns,
 )
 from banditd_service.cli.options import PolicyName
 from banditd_service.cli.output import (
@@ -35,7 +34,7 @@ from banditd_service.cli.output.audits import print_audit
 from banditd_service.domain.errors import InvalidField
 
 if TYPE_CHECKING:
-    from banditd_service.cli.commands.simulate.visitors import Visitors
+    from banditd_service.cli.commands.simulate.sources import Visitors
 
 _NAME = "demo"
 _RATES = {"plain": 0.32, "free-shipping": 0.42, "countdown": 0.15, "reviews": 0.28}
@@ -72,16 +71,15 @@ def demo(
 ) -> None:
     """Watch a throwaway service learn from simulated visitors."""
     from banditd_service.cli.commands.simulate import sources
-    from banditd_service.cli.commands.simulate.rewards import RewardFlags
-    from banditd_service.cli.commands.simulate.visitors import Visitors
+    from banditd_service.cli.files.counts import name_columns
 
     columns = name_columns(counts, test, arm_column, reward_column, pulls_column, segment_column)
-    rewards = RewardFlags(reward_min, reward_max, None, None)
+    rewards = sources.RewardFlags(reward_min, reward_max, None, None)
     if counts is None:
         if rewards.gives_amounts:
             raise InvalidField("a range is set without --counts; give the file, or remove it")
         source = sources.from_means(",".join(map(str, _RATES.values())), (), rewards, _VISITORS)
-        visitors = Visitors(source, tuple(_RATES), ((),), seed)
+        visitors = sources.Visitors(source, tuple(_RATES), ((),), seed)
     else:
         source = sources.from_file(counts, columns, test, rewards)
         first, *others = source.tests
@@ -89,7 +87,7 @@ def demo(
             raise InvalidField(
                 f"{counts} has {len(others) + 1:,} tests; pick one, such as --test {first.name}"
             )
-        visitors = Visitors(source, first.arms, first.contexts, seed)
+        visitors = sources.Visitors(source, first.arms, first.contexts, seed)
     for assumed in source.notes:
         note(assumed)
     run_interruptibly(_run(visitors, policy, seed, keep, as_json))

@@ -1,1 +1,38 @@
 """Reading the files that users give."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from banditd_service.domain.errors import InvalidField
+
+_MAX_MIB = {"CSV": 256, "TOML": 16}
+
+
+def read_text(path: Path, kind: str, encodings: Sequence[str]) -> str:
+    """In the first of the encodings that fits. UTF-16 needs its byte-order mark."""
+    from charset_normalizer import from_bytes
+
+    data = _read_bytes(path, kind)
+    # The library's own ranking would read a short UTF-8 file with a "™" as Windows-1252, and it
+    # would obey a "charset=" in the text.
+    fits = from_bytes(
+        data, cp_isolation=list(encodings), threshold=math.inf, preemptive_behaviour=False
+    )
+    fit = min(fits, key=lambda each: encodings.index(each.encoding), default=None)
+    if fit is None or "\0" in str(fit):
+        problem = "is a workbook or zip" if data[:2] == b"PK" else "is not text in a known encoding"
+        raise InvalidField(f"{path} {problem}; save it as {kind} in UTF-8")
+    return str(fit)
+
+
+def _read_bytes(path: Path, kind: str) -> bytes:
+    most = _MAX_MIB[kind] * 2**20
+    try:
+        if path.stat().st_size <= most:
+            with path.open("rb") as file:
+                if len(data := file.read(most + 1)) <= most:  # a pipe has no size beforehand
+                    return data
+    except OSError as error:
+        raise InvalidField(f"{path} cannot be read: {error.strerror}") from None
+    raise InvalidField(f"{path} is over {_MAX_MIB[kind]} MiB, the limit for {kind}; shorten it")

@@ -1,27 +1,104 @@
-"""Past A/B tests from a CSV, with a row for each decision or with sums of them."""
+"""Past A/B tests from a CSV, with a row for each decision or with totals of them."""
 
+import math
+import re
 import unicodedata
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import compress
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import chain, compress, takewhile
+from operator import itemgetter
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from banditd_service.cli.files.columns import Columns
-from banditd_service.cli.files.csv_table import Column, Table, clean
-from banditd_service.cli.files.rows import Rows, read_rows
-from banditd_service.cli.files.totals import without_last_total, without_totals
+from banditd_service.cli.files.table import (
+    NOTATIONS,
+    Column,
+    Table,
+    clean,
+    column_key,
+    may_be_rounded,
+)
+from banditd_service.cli.options import listed
 from banditd_service.domain import checks, limits
 from banditd_service.domain.errors import InvalidField, quote
-from banditd_service.stats.arrays import Floats, Ints, sum_by
+from banditd_service.stats.arrays import Floats, Ints, Mask, sum_by
 from banditd_service.stats.wording import count
 
+_MAX_LABELS = 200_000
 _MAX_CONTEXTS = 20_000  # over all tests
+_TOTAL_NAMES = {"total", "totals", "grand total", "subtotal", "sum", "all"}
+_TOTAL_CELLS = {
+    spelling(name) + colon
+    for name in _TOTAL_NAMES
+    for spelling in (str.lower, str.upper, str.title, str.capitalize)
+    for colon in ("", ":")
+}
+_T = TypeVar("_T")
 
 
-@dataclass(frozen=True, slots=True)
-class PastTest:
+class Columns(NamedTuple):
+    arm: Column
+    reward: Column
+    pulls: Column | None  # None if each row is one decision
+    segments: tuple[Column, ...]
+    is_reward_named: bool
+
+    @property
+    def all(self) -> tuple[Column, ...]:
+        return (self.arm, *filter(None, [self.pulls]), self.reward, *self.segments)
+
+
+def name_columns(
+    file: Path | None,
+    test: str | None,
+    arm: str | None,
+    reward: str | None,
+    pulls: str | None,
+    segments: Sequence[str] | None,
+) -> Columns:
+    """Checks the options that describe the file."""
+    given = {
+        "--test": test,
+        "--arm-column": arm,
+        "--reward-column": reward,
+        "--pulls-column": pulls,
+        "--segment-column": segments or None,
+    }
+    for option, value in given.items():
+        if file is None and value is not None:
+            raise InvalidField(f"{option} is set without --counts; give the file, or remove it")
+    if len(segments := listed("--segment-column", segments)) > limits.MAX_ATTRIBUTES:
+        most = limits.MAX_ATTRIBUTES
+        raise InvalidField(f"--segment-column names {len(segments)} columns; give at most {most}")
+    has_pulls = reward is None or pulls is not None
+    columns = Columns(
+        _column("--arm-column", arm, "arm"),
+        _column("--reward-column", reward, "clicks"),
+        _column("--pulls-column", pulls, "impressions") if has_pulls else None,
+        tuple(_column("--segment-column", name) for name in segments),
+        is_reward_named=reward is not None,
+    )
+    taken: dict[str, Column] = {}
+    for column in columns.all:
+        if (first := taken.setdefault(column_key(column.name), column)) is not column:
+            raise InvalidField(
+                f"{first.option} and {column.option} are both {quote(column.name)}; "
+                "give each its own column"
+            )
+    return columns
+
+
+def _column(option: str, name: str | None, default: str = "") -> Column:
+    if name is not None and not column_key(name):
+        raise InvalidField(f"{option} is empty; give a name from the file's header")
+    return Column(default if name is None else name.strip(), option)
+
+
+class PastTest(NamedTuple):
     name: str  # empty when the file has no test column
     arms: tuple[str, ...]
     contexts: tuple[tuple[str, ...], ...]  # without segment columns, one that is empty
@@ -30,116 +107,292 @@ class PastTest:
     rewards: Floats | None  # each decision's, if the file has them, sorted by context and then arm
 
 
-@dataclass(frozen=True, slots=True)
-class Counts:
-    tests: list[PastTest]
-    notes: list[str]  # what was assumed
-
-
 def read_counts(
     path: Path, columns: Columns, test: str | None = None, *, sums_are_amounts: bool = False
-) -> Counts:
-    """Every test in the file, in its order, or just the one named."""
-    table = Table(path, columns.all)
-    rows = read_rows(table, columns, sums_are_amounts=sums_are_amounts)
-    rows = without_totals(table, rows) if columns.pulls else without_last_total(rows)
-    if not len(rows.label):
-        raise InvalidField(f"{path} has no rows below its header; add one for each arm")
-    by_test = _rows_by_test(table, rows)
-    if test is not None:
-        by_test = {clean(test): _pick(path, by_test, clean(test))}
-    if columns.segments:
-        _check_contexts(path, rows)
-    tests = [_past_test(table, columns, name, rows.only(own)) for name, own in by_test.items()]
-    notes = [] if columns.pulls else _notes_on_decisions(table, columns, rows)
-    return Counts(tests, notes + _note_on_spellings(tests))
+) -> tuple[list[PastTest], list[str]]:
+    """Every test in the file, in its order, or just the one named; and notes on what was assumed.
+
+    In a file of totals, the rewards count successes unless they are said to be amounts.
+    """
+    rows = _Rows(path, columns, counts_successes=bool(columns.pulls) and not sums_are_amounts)
+    tests = rows.tests(test and clean(test))
+    return tests, [*rows.notes(), *_note_on_spellings(tests)]
 
 
-def _rows_by_test(table: Table, rows: Rows) -> dict[str, Ints]:
-    in_order = dict.fromkeys(label.test for label in rows.labels)
-    names = {name: number for number, name in enumerate(in_order)}
-    test = np.array([names[label.test] for label in rows.labels], dtype=np.int32)[rows.label]
-    groups = np.split(test.argsort(kind="stable"), np.bincount(test).cumsum()[:-1])
-    tests = {name: own for name, own in zip(names, groups, strict=False) if len(own)}
-    if "" in tests:
-        raise table.error(rows.line[tests[""][0]], "test is empty; name the test on every row")
-    return {name or "": own for name, own in tests.items()}
+class _Label(NamedTuple):
+    """What a row is about."""
+
+    test: str | None  # None if the file has no such column
+    arm: str
+    context: tuple[str, ...]
 
 
-def _pick(path: Path, tests: dict[str, Ints], test: str) -> Ints:
-    if "" in tests:
-        raise InvalidField(f"--test is {quote(test)}, but {path} has no test column; drop it")
-    if test not in tests:
-        shown = ", ".join(map(quote, list(tests)[:4])) + (", …" if len(tests) > 4 else "")
-        raise InvalidField(f"--test is {quote(test)}, which is not in {path}; use one of {shown}")
-    return tests[test]
+class _Rows:
+    """A file's rows as arrays, each with the number of its label."""
 
+    def __init__(self, path: Path, columns: Columns, *, counts_successes: bool) -> None:
+        self._table, self._columns = Table(path, columns.all), columns
+        self._counts_successes = counts_successes
+        *cells, says_total = self._read_cells()
+        self._pulls, self._reward = self._read_numbers(*cells)
+        self._kept = ~_is_empty(self._pulls)  # such as a day without traffic
+        self._drop_totals(says_total)
 
-def _check_contexts(path: Path, rows: Rows) -> None:
-    if (contexts := len({(label.test, label.context) for label in rows.labels})) > _MAX_CONTEXTS:
-        raise InvalidField(
-            f"{path} has {contexts:,} contexts, and the limit is {_MAX_CONTEXTS:,}; "
-            "leave out the --segment-column with the most values"
-        )
+    def _read_cells(self) -> tuple[list[str], list[str], list[int]]:
+        """Sets the labels and lines. Gives the pulls, the rewards and the rows that say "total"."""
+        table, columns = self._table, self._columns
+        has_test = "test" in set(table.keys) - {column_key(each.name) for each in columns.all}
+        names = columns.arm.name, "test" if has_test else columns.arm.name
+        places = [*map(table.place, (*names, *(each.name for each in columns.segments)))]
+        label_cells, reward_place = itemgetter(*places), table.place(columns.reward.name)
+        pulls_place = table.place(columns.pulls.name) if columns.pulls else None
 
+        spellings: dict[tuple[str, ...], int] = {}
+        spelling, lines, pulls, rewards, says_total = array("i"), array("i"), [], [], []
+        for line, cells in table.rows(telling=places[0]):
+            spelling.append(number := spellings.setdefault(label_cells(cells), len(spellings)))
+            if number == _MAX_LABELS:
+                raise table.error(
+                    line,
+                    f"the file has over {_MAX_LABELS:,} combinations of test, arm and context; "
+                    "check that --arm-column and --segment-column name no column of ids",
+                )
+            # The word may stand in a column that is not read, such as the date's.
+            if cells[0] in _TOTAL_CELLS or (columns.pulls and not _TOTAL_CELLS.isdisjoint(cells)):
+                says_total.append(len(lines))
+            lines.append(line)
+            rewards.append(cells[reward_place])
+            if pulls_place is not None:
+                pulls.append(cells[pulls_place])
 
-def _past_test(table: Table, columns: Columns, name: str, rows: Rows) -> PastTest:
-    used, first_rows, label = np.unique(rows.label, return_index=True, return_inverse=True)
-    arm_lines: dict[str, int] = {}
-    contexts: dict[tuple[str, ...], int] = {}
-    labels = [rows.labels[number] for number in used]
-    for (_, arm, context), line in zip(labels, rows.line[first_rows], strict=True):
-        place = f"{table.path}, line {line}"
-        checks.check_arm_name(f"{place}: {columns.arm.name}", arm)
-        for column, value in zip(columns.segments, context, strict=True):
-            checks.check_size(f"{place}: {column.name}", value, limits.MAX_VALUE_BYTES)
-        arm_lines.setdefault(arm, line)
-        contexts.setdefault(context, len(contexts))
+        cleaned = [
+            _Label(clean(test) if has_test else None, clean(arm), tuple(map(clean, context)))
+            for arm, test, *context in spellings
+        ]
+        numbers = _numbered(cleaned)
+        self._labels, self._lines = list(numbers), lines
+        self._label = np.array([numbers[label] for label in cleaned], np.int32)[spelling]
+        return pulls, rewards, says_total
 
-    arms = {arm: number for number, arm in enumerate(arm_lines)}
-    subject = f"test {quote(name)}" if name else "the file"
-    most = limits.MAX_ARMS_WITH_SEGMENTS if columns.segments else limits.MAX_ARMS
-    if not limits.MIN_ARMS <= len(arms) <= most:
-        raise table.error(
-            rows.line[-1],
-            f"{subject} needs {limits.MIN_ARMS} to {most:,} arms, "
-            f"and has {len(arms):,} in {columns.arm.name}",
-        )
-    if not columns.pulls and len(rows.label) == len(arms):
-        raise table.error(
-            rows.line[-1],
-            f"{subject} has one row for each arm, which would be one decision; "
-            "name the number of decisions with --pulls-column",
-        )
+    def _read_numbers(
+        self, pull_cells: list[str], reward_cells: list[str]
+    ) -> tuple[Floats, Floats]:
+        """With a decimal point or with a decimal comma, whichever makes sense of the whole file.
 
-    cell = np.array([contexts[one.context] * len(arms) + arms[one.arm] for one in labels])[label]
-    pulls, reward_sum = (
-        sum_by(cell, values, len(contexts) * len(arms)).reshape(-1, len(arms))
-        for values in (rows.pulls, rows.reward)
-    )
-    for (arm, line), total in zip(arm_lines.items(), pulls.sum(axis=0), strict=True):
-        if columns.pulls and not total:
-            raise table.error(
-                line, f"arm {quote(arm)} has no {columns.pulls.name}, so no rate; remove the row"
+        Counts are whole and clicks seldom exceed impressions, which nearly always leaves one.
+        """
+        columns, rows, readings = self._columns, len(reward_cells), []
+        has_separator = re.search("[.,]", "".join(chain(pull_cells, reward_cells)))
+        for notation in NOTATIONS if has_separator else NOTATIONS[:1]:
+            pulls, read = np.broadcast_to(1.0, rows), notation.reward
+            if columns.pulls:
+                pulls = _until_unreadable(notation.count, pull_cells)
+                read = notation.count if self._counts_successes else notation.amount
+            readings.append((pulls, _until_unreadable(read, reward_cells)))
+
+        def fit(reading: tuple[Floats, Floats]) -> tuple[int, int]:
+            """How far it gets, in cells: to the first row in excess, and to the first failure."""
+            cells = min(2 * len(reading[0]), 2 * len(reading[1]) + 1)
+            excess = np.flatnonzero(self._excess(*(each[: cells // 2] for each in reading)))
+            return 2 * excess[0] + 1 if len(excess) else cells, cells
+
+        (pulls, reward), other = max(readings, key=fit), max(readings[::-1], key=fit)
+        if (row := min(len(pulls), len(reward))) < rows:
+            if columns.pulls and row == len(pulls):
+                raise self._error(row, _not_a_count(columns.pulls, pull_cells[row]))
+            raise self._error(row, self._not_a_reward(reward_cells[row]))
+        for column, cells, differs in (
+            (columns.pulls, pull_cells, pulls != other[0]),
+            (columns.reward, reward_cells, reward != other[1]),
+        ):
+            if column and differs.any():
+                is_count = self._counts_successes or column is columns.pulls
+                fix = "the counts as plain digits" if is_count else "the column with two decimals"
+                raise self._error(
+                    row := differs.argmax(),
+                    f"{_found(column, cells[row])}, where the separator may mark thousands or "
+                    f"decimals; write {fix}",
+                )
+        if columns.pulls and (lacks_pulls := _is_empty(pulls) & (reward != 0)).any():
+            raise self._error(lacks_pulls.argmax(), _not_a_count(columns.pulls, ""))
+        return pulls, reward
+
+    def _not_a_reward(self, cell: str) -> str:
+        columns = self._columns
+        if self._counts_successes:
+            return _not_a_count(columns.reward, cell) + self._if_amounts
+        fix = "use a number, such as 12.5" + ("" if columns.pulls else ", or TRUE or FALSE")
+        if any(math.isfinite(notation.amount(cell)) for notation in NOTATIONS):
+            fix = "use the same decimal separator as in the rows above"
+        return f"{_found(columns.reward, cell)}; {fix}"
+
+    @property
+    def _if_amounts(self) -> str:
+        advice = ". If it adds up amounts, give --reward-max, the most that one decision earns"
+        return advice if self._columns.is_reward_named else ""
+
+    def _excess(self, pulls: Floats, reward: Floats) -> Mask:
+        """Where successes outnumber pulls, as on a quiet day with a busy day's purchases."""
+        return (reward > pulls) & self._counts_successes
+
+    def _error(self, row: int | np.intp, problem: str) -> InvalidField:
+        return self._table.error(self._lines[row], problem)
+
+    def _drop_totals(self, says_total: list[int]) -> None:
+        """A row goes if it is both labelled as a total and the sum of rows above it."""
+        by_label = [
+            not label.arm or any(map(_names_total, (label.arm, *label.context)))
+            for label in self._labels
+        ]
+        is_labelled, rows = np.array(by_label, bool)[self._label], len(self._label)
+        is_labelled[says_total] = True
+        if self._columns.pulls and is_labelled.any():
+            self._drop_sums(is_labelled)
+        elif rows > 2 and is_labelled[-1]:
+            # A total of single decisions has no pulls to be known by, so it must be the last row,
+            # and the only one of its kind.
+            is_alone = says_total == [rows - 1] or (self._label == self._label[-1]).sum() == 1
+            self._kept[-1] = not (is_alone and _is_close(self._reward[-1], self._reward[:-1].sum()))
+
+    def _drop_sums(self, is_labelled: Mask) -> None:
+        """A total may be of the file, of its test, of its arm, or of all since the last total."""
+        sums = defaultdict[Hashable, tuple[int, float, float]](lambda: (0, 0.0, 0.0))
+        for row in compress(range(len(is_labelled)), self._kept):
+            test, arm, _ = self._labels[self._label[row]]
+            pulls, reward = self._pulls.item(row), self._reward.item(row)
+            groups = {key: sums[key] for key in ("latest", "file", (test,), (test, arm))}
+            if is_labelled[row] and any(
+                rows > 1 and all_pulls == pulls and _is_close(all_rewards, reward)
+                for rows, all_pulls, all_rewards in groups.values()
+            ):
+                self._kept[row] = False
+                del sums["latest"]
+            elif "total" in arm.casefold() and _names_total(arm):
+                problem = f"{quote(arm)} is not the sum of the rows above; remove or rename the row"
+                raise self._error(row, problem)
+            else:
+                for key, (rows, all_pulls, all_rewards) in groups.items():
+                    sums[key] = rows + 1, all_pulls + pulls, all_rewards + reward
+
+    def tests(self, wanted: str | None) -> list[PastTest]:
+        path, kept = self._table.path, np.flatnonzero(self._kept)
+        if not len(kept):
+            raise InvalidField(f"{path} has no rows below its header; add one for each arm")
+        contexts = len({(label.test, label.context) for label in self._labels})
+        if self._columns.segments and contexts > _MAX_CONTEXTS:
+            raise InvalidField(
+                f"{path} has {contexts:,} contexts, and the limit is {_MAX_CONTEXTS:,}; "
+                "leave out the --segment-column with the most values"
             )
-    seen = np.flatnonzero(pulls.any(axis=1))
-    return PastTest(
-        name,
-        tuple(arms),
-        tuple(compress(contexts, pulls.sum(axis=1))),
-        pulls[seen],
-        reward_sum[seen],
-        None if columns.pulls else rows.reward[cell.argsort(kind="stable")],
-    )
+        names = _numbered(label.test for label in self._labels)
+        test = np.array([names[label.test] for label in self._labels], np.int32)[self._label[kept]]
+        groups = np.split(kept[test.argsort(kind="stable")], np.bincount(test).cumsum()[:-1])
+        tests = {name: rows for name, rows in zip(names, groups, strict=False) if len(rows)}
+        if "" in tests:
+            raise self._error(tests[""][0], "test is empty; name the test on every row")
+        if wanted is None:
+            return [self._test(name or "", rows) for name, rows in tests.items()]
+        if None in tests:
+            raise InvalidField(f"--test is {quote(wanted)}, but {path} has no test column; drop it")
+        if wanted not in tests:
+            shown = ", ".join(quote(name or "") for name in list(tests)[:4])
+            shown += ", …" * (len(tests) > 4)
+            raise InvalidField(
+                f"--test is {quote(wanted)}, which is not in {path}; use one of {shown}"
+            )
+        return [self._test(wanted, tests[wanted])]
+
+    def _test(self, name: str, rows: Ints) -> PastTest:
+        columns = self._columns
+        used, firsts, label = np.unique(self._label[rows], return_index=True, return_inverse=True)
+        labels = [self._labels[number] for number in used]
+        for (_, arm, context), row in zip(labels, rows[firsts], strict=True):
+            place = f"{self._table.path}, line {self._lines[row]}"
+            checks.check_arm_name(f"{place}: {columns.arm.name}", arm)
+            for column, value in zip(columns.segments, context, strict=True):
+                checks.check_size(f"{place}: {column.name}", value, limits.MAX_VALUE_BYTES)
+
+        arms, contexts = (
+            _numbered(getattr(one, of) for one in labels) for of in ("arm", "context")
+        )
+        subject = f"test {quote(name)}" if name else "the file"
+        most = limits.MAX_ARMS_WITH_SEGMENTS if columns.segments else limits.MAX_ARMS
+        if not limits.MIN_ARMS <= len(arms) <= most:
+            needs = f"{subject} needs {limits.MIN_ARMS} to {most:,} arms"
+            raise self._error(rows[-1], f"{needs}, and has {len(arms):,} in {columns.arm.name}")
+        if not columns.pulls and len(rows) == len(arms):
+            raise self._error(
+                rows[-1],
+                f"{subject} has one row for each arm, which would be one decision; "
+                "name the number of decisions with --pulls-column",
+            )
+
+        cell = np.array([contexts[one.context] * len(arms) + arms[one.arm] for one in labels])[
+            label
+        ]
+        by_row = self._pulls[rows], self._reward[rows]
+        pulls, reward = (
+            sum_by(cell, each, len(contexts) * len(arms)).reshape(-1, len(arms)) for each in by_row
+        )
+        # A row may have more successes than pulls, but not all those of an arm in a context.
+        if columns.pulls and (excess := self._excess(pulls, reward)).any():
+            row = rows[(excess.flat[cell] & self._excess(*by_row)).argmax()]
+            found = f"{columns.reward.name} is {self._reward[row]:,.0f}"
+            limit = f"more than the {self._pulls[row]:,.0f} {columns.pulls.name}"
+            raise self._error(row, f"{found}, {limit}; check the columns{self._if_amounts}")
+        if columns.pulls and not (is_pulled := pulls.any(axis=0)).all():
+            row = rows[(cell % len(arms) == is_pulled.argmin()).argmax()]
+            lack = f"arm {quote(list(arms)[is_pulled.argmin()])} has no {columns.pulls.name}"
+            raise self._error(row, f"{lack}, so no rate; remove the row")
+        seen = np.flatnonzero(pulls.any(axis=1))
+        texts = tuple(compress(contexts, pulls.sum(axis=1)))
+        rewards = None if columns.pulls else by_row[1][cell.argsort(kind="stable")]
+        return PastTest(name, tuple(arms), texts, pulls[seen], reward[seen], rewards)
+
+    def notes(self) -> Iterator[str]:
+        reward, pulls = self._columns.reward.name, self._columns.pulls and self._columns.pulls.name
+        if not pulls and "impressions" in self._table.keys:
+            yield "Each row is one decision. If rows are sums, add --pulls-column impressions."
+        for rows, treatment, trait in (
+            (_is_empty(self._pulls), "Left out", f"no {pulls}"),
+            (_is_empty(self._reward) & self._kept, "Read as 0", f"no {reward}"),
+            (self._excess(self._pulls, self._reward), "Counted", f"more {reward} than {pulls}"),
+        ):
+            if rows.any():
+                yield f"{treatment}: {count(int(rows.sum()), 'row')} with {trait}."
 
 
-def _notes_on_decisions(table: Table, columns: Columns, rows: Rows) -> list[str]:
-    notes = []
-    if table.has(Column("impressions", "--pulls-column")):
-        notes.append("Each row is one decision. If rows are sums, add --pulls-column impressions.")
-    if unreported := int((np.signbit(rows.reward) & (rows.reward == 0)).sum()):
-        notes.append(f"Read as 0: {count(unreported, 'row')} with no {columns.reward.name}.")
-    return notes
+def _until_unreadable(read: Callable[[str], float], cells: Iterable[str]) -> Floats:
+    return np.fromiter(takewhile(math.isfinite, map(lru_cache(10_000)(read), cells)), np.float64)
+
+
+def _is_empty(values: Floats) -> Mask:
+    is_empty: Mask = np.signbit(values) & (values == 0)  # see EMPTY
+    return is_empty
+
+
+def _found(column: Column, cell: str) -> str:
+    return f"{column.name} is {quote(clean(cell)) if cell else 'empty'}"
+
+
+def _not_a_count(column: Column, cell: str) -> str:
+    if may_be_rounded(clean(cell)):
+        return f"{_found(column, cell)}, which may be rounded; write every digit"
+    not_a_rate = ", and not a rate" * ("%" in cell)
+    return f"{_found(column, cell)}; use a whole number from 0, such as 2500{not_a_rate}"
+
+
+def _numbered(values: Iterable[_T]) -> dict[_T, int]:
+    """In the order in which they first come."""
+    return {value: number for number, value in enumerate(dict.fromkeys(values))}
+
+
+def _names_total(text: str) -> bool:
+    return text.casefold().rstrip(":") in _TOTAL_NAMES
+
+
+def _is_close(one: float, other: float) -> bool:
+    return math.isclose(one, other, rel_tol=1e-12, abs_tol=0.01)
 
 
 def _note_on_spellings(tests: Sequence[PastTest]) -> list[str]:
@@ -150,8 +403,6 @@ def _note_on_spellings(tests: Sequence[PastTest]) -> list[str]:
             for text in texts:
                 key = unicodedata.normalize("NFKC", text).casefold().rstrip(".")
                 if (first := spellings.setdefault(key, text)) != text:
-                    return [
-                        f"{quote(first)} and {quote(text)} are kept apart. "
-                        "If they are one, spell them alike."
-                    ]
+                    both = f"{quote(first)} and {quote(text)}"
+                    return [f"{both} are kept apart. If they are one, spell them alike."]
     return []

@@ -9,8 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from banditd_service.cli.files.text import read_text
-from banditd_service.cli.options.values import client_type, duration
+from banditd_service.cli.files import read_text
+from banditd_service.cli.options import client_type, duration
 from banditd_service.domain import kinds
 from banditd_service.domain.errors import InvalidField, quote
 from banditd_service.domain.experiment import Experiment
@@ -24,10 +24,8 @@ def find_experiment_files(paths: Iterable[Path]) -> list[Path]:
     """The files that are named, and the TOML files anywhere under the folders; each once."""
     found: dict[str, Path] = {}
     for path in paths:
-        files = (
-            sorted(islice(_files_under(path, set()), _MAX_FILES + 1)) if path.is_dir() else [path]
-        )
-        if not files:
+        under = _files_under(path, set()) if path.is_dir() else [path]
+        if not (files := sorted(islice(under, _MAX_FILES + 1))):
             raise InvalidField(f"{path} has no .toml file; name the folder of your experiments")
         found |= {os.path.realpath(file): file for file in files}
         if len(found) > _MAX_FILES:
@@ -114,10 +112,7 @@ def _group(field: str, value: Any, of: type) -> Any:
 
 def _expect(field: str, value: Any, types: tuple[type, ...], wanted: str) -> Any:
     if type(value) not in types:
-        shown = (
-            quote(value)
-            if type(value) is str
-            else _OTHER_TYPES.get(type(value)) or str(value).lower()
-        )
+        shown = _OTHER_TYPES.get(type(value)) or str(value).lower()
+        shown = quote(value) if type(value) is str else shown
         raise InvalidField(f"{field} is {shown}; use {wanted}")
     return value

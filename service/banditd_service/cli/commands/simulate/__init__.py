@@ -7,14 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from banditd import InvalidArgument
-from banditd_service.cli.files.columns import (
-    ArmColumn,
-    PullsColumn,
-    RewardColumn,
-    SegmentColumns,
-    name_columns,
-)
-from banditd_service.cli.options.values import POLICY_HELP, POLICY_NAMES, decisions, listed
+from banditd_service.cli.options import POLICY_HELP, POLICY_NAMES, decisions, listed
 from banditd_service.cli.output import AsJson, console, note, printable, wide_console
 from banditd_service.domain import checks, limits
 from banditd_service.domain.audit import Standard
@@ -28,6 +21,29 @@ _LONG_HORIZON = 500_000
 _MAX_HORIZON = 10**9
 _MAX_DELAY = 10**7
 _MAX_RUNS = 10**6  # over all tests
+
+# `demo` takes these too.
+ArmColumn = Annotated[
+    str | None, Option(metavar="NAME", help="The column of arms in --counts. Default: arm.")
+]
+RewardColumn = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="The column of rewards. Without --pulls-column, each row is one decision. "
+        "Default: clicks.",
+    ),
+]
+PullsColumn = Annotated[
+    str | None,
+    Option(
+        metavar="NAME", help="The column with a row's number of decisions. Default: impressions."
+    ),
+]
+SegmentColumns = Annotated[
+    list[str] | None,
+    Option(metavar="NAME", help="A column to learn the best arm by. Repeat it, or use commas."),
+]
 
 
 def _in_decisions(help_: str) -> Any:
@@ -108,8 +124,8 @@ def simulate(
     from rich.progress import Progress
 
     from banditd_service.cli.commands.simulate import sources
-    from banditd_service.cli.commands.simulate.rewards import RewardFlags
     from banditd_service.cli.commands.simulate.summary import SimulationSummary
+    from banditd_service.cli.files.counts import name_columns
     from banditd_service.stats import simulation
     from banditd_service.stats.simulation.runs import ROUND_MS
 
@@ -122,7 +138,7 @@ def simulate(
     checks.check_number("--seed", seed, 0)
     checks.check_confidence("--confidence", confidence)
     checks.check_number("--tolerance", tolerance, 0)
-    rewards = RewardFlags(reward_min, reward_max, sigma, spend)
+    rewards = sources.RewardFlags(reward_min, reward_max, sigma, spend)
     columns = name_columns(counts, test, arm_column, reward_column, pulls_column, segment_column)
     if counts is not None and (means is not None or means_after):
         flag = "--means-after" if means is None else "--means"
@@ -165,15 +181,11 @@ def simulate(
     else:
         wide_console().print(summary.as_text())
     if plot is not None:
-        from banditd_service.cli.commands.simulate.plot import write_plot
-
-        write_plot(summary, plot)
+        summary.write_plot(plot)
 
 
 def _experiments(
-    names: Sequence[str],
-    alpha: float | None,
-    settings: dict[str, Any],
+    names: Sequence[str], alpha: float | None, settings: dict[str, Any]
 ) -> list[Experiment]:
     """The settings for each policy, under the rules of a real experiment."""
     from banditd_service.stats.policies import POLICIES

@@ -1,8 +1,10 @@
-"""A simulation's results as a table and as JSON."""
+"""A simulation's results as a table, as JSON and as a chart."""
 
+import html
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 from rich import box
 from rich.console import Group
@@ -10,11 +12,14 @@ from rich.table import Table
 from rich.text import Text
 
 from banditd_service.cli.output import denoised
+from banditd_service.domain.errors import InvalidField, quote
 from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.rewards import Bounded
 from banditd_service.stats.simulation import LOOKS, Measured, Performance, Study
 from banditd_service.stats.simulation.runs import ROUND_MS
 from banditd_service.stats.wording import amount, count, percent
+
+_PLOT_CONFIG = {"displaylogo": False, "showSendToCloud": False}
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +92,44 @@ class SimulationSummary:
             if any(column[label] for column in columns):
                 table.add_row(label, *(column[label] or "-" for column in columns))
         return Group(Text(self.title), table, *map(Text, self._notes()))
+
+    def write_plot(self, path: Path) -> None:
+        """Regret against the bounds, as one HTML file that needs no network."""
+        import plotly.graph_objects as go
+
+        study, looks = self.study, self.study.looks
+        figure = go.Figure()
+        references: dict[str, list[float | None]] = {
+            "even split": [study.even_split_regret(rounds) for rounds in looks]
+        }
+        for experiment, result in self.results:
+            name, curve = str(experiment.policy), result.bounds_curve
+            figure.add_scatter(x=looks, y=result.regret_curve, name=name, mode="lines")
+            bounds = {
+                "UCB1's problem-dependent bound": [point.problem_dependent for point in curve],
+                "UCB1's problem-independent bound": [point.problem_independent for point in curve],
+                "Lai–Robbins": [point.lai_robbins for point in curve],
+            }
+            references |= {name: values for name, values in bounds.items() if any(values)}
+        dashes = "solid", "dash", "dashdot", "dot"
+        for (name, values), dash in zip(references.items(), dashes, strict=False):
+            line = {"color": "gray", "dash": dash, "width": 1.5}
+            figure.add_scatter(x=looks, y=values, name=name, mode="lines", line=line)
+        figure.update_layout(
+            template="plotly_white",
+            title=html.escape(self.title, quote=False),  # plotly reads tags in its text
+            xaxis_title="decisions" if len(study.scenarios) == 1 else "decisions in each test",
+            yaxis_title="mean pseudo-regret",
+            # The bounds are often a hundred times the regret. Equal arms have none, so no log.
+            yaxis_type="log" if study.even_split_regret() > 0 else "linear",
+            yaxis_minorloglabels="complete",  # 20, where plotly would write 2
+            hovermode="x unified",
+        )
+        try:
+            figure.write_html(path, include_plotlyjs=True, config=_PLOT_CONFIG)
+        except OSError as error:
+            problem = f"--plot is {quote(str(path))}, which cannot be written: {error.strerror}"
+            raise InvalidField(problem) from None
 
     @property
     def _settings(self) -> Experiment:
