@@ -11,8 +11,7 @@ from banditd_service.domain.errors import quote
 from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.history import Tallies
 from banditd_service.domain.memory import OTHER, PRIOR, RESERVED, Memory
-from banditd_service.stats import handover as handover  # SHIM
-from banditd_service.stats import policies
+from banditd_service.stats import handover, policies
 from banditd_service.stats.arrays import Floats, Ints, Mask
 from banditd_service.stats.handover import Handover
 from banditd_service.stats.model import Model, Occasion, View, ledger_view, rows_of
