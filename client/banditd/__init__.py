@@ -1,6 +1,5 @@
 """The client of banditd, a service that gives out A/B traffic with multi-armed bandits."""
 
-from banditd._async_client import AsyncClient
 from banditd._audits import (
     ArmAudit,
     Audit,
@@ -14,7 +13,7 @@ from banditd._audits import (
     WarningKind,
     WinnerBasis,
 )
-from banditd._client import Client
+from banditd._clients import AsyncClient, Client
 from banditd._decisions import Counters, Decision, Outcome, Reason, Receipt, Selection
 from banditd._errors import (
     AccessDenied,

@@ -113,8 +113,9 @@ def is_passing(result: object) -> TypeGuard[BanditError]:
     )
 
 
-def is_in_doubt(error: BanditError) -> bool:
-    return error._is_in_doubt
+def blames_replica(error: BanditError) -> bool:
+    """Whether the fault may lie with the replica or the way to it, rather than behind it."""
+    return isinstance(error, DeadlineExceeded) or error.reason in (UNREACHABLE, "SHUTTING_DOWN")
 
 
 def copy_of(error: BanditError) -> BanditError:

@@ -15,13 +15,12 @@ from openfeature.flag_evaluation import Reason as FlagReason
 from openfeature.provider import AbstractProvider, Metadata
 from openfeature.track import TrackingEventDetails
 
-from banditd._async_client import AsyncClient
-from banditd._base_client import BaseClient
-from banditd._client import Client
-from banditd._core import FLUSH_TIMEOUT, finish, parse_targets
+from banditd import _arguments
+from banditd._calls import finish
+from banditd._clients import AsyncClient, BaseClient, Client
 from banditd._decisions import Decision, Reason
 from banditd._errors import InvalidArgument, invalid
-from banditd._messages import checks
+from banditd._outbox import FLUSH_TIMEOUT
 
 __all__ = ["BanditdProvider"]
 
@@ -80,7 +79,7 @@ class BanditdProvider(AbstractProvider):
 
     def __init__(self, target: str | Iterable[str] = "localhost:50051", **options: Any) -> None:
         super().__init__()
-        self._targets = parse_targets(target)
+        self._targets = _arguments.parse_targets(target)
         self._options = options
         self._make_clients()
 
@@ -117,12 +116,14 @@ class BanditdProvider(AbstractProvider):
         try:
             if unit is None or unit == "":
                 raise invalid(_NO_KEY)
-            experiment, slash, metric = checks.name("The event", tracking_event_name).partition("/")
+            experiment, slash, metric = _arguments.name("The event", tracking_event_name).partition(
+                "/"
+            )
             self._client.report_unit_later(
                 experiment, unit, value, metric=metric if slash else None, event_id=event_id
             )
         except InvalidArgument as error:
-            self._client._core.state().counting.dropped(tracking_event_name, error)
+            self._client._serving().outbox.dropped(tracking_event_name, error)
 
     def flush(self, *, timeout: float = FLUSH_TIMEOUT) -> bool:
         """Waits for the rewards tracked so far. See `Client.flush`."""
@@ -132,7 +133,7 @@ class BanditdProvider(AbstractProvider):
         """Sends the tracked rewards and disconnects. The provider may be set again afterwards."""
         client, async_client = self._client, self._async_client
         self._make_clients()
-        async_client._core.state().channels.close()
+        async_client._serving().close(0)
         client.close()
 
     def _make_clients(self) -> None:
@@ -157,15 +158,15 @@ def _attributes(context: EvaluationContext) -> dict[str, str]:
     usable = []
     for name, value in context.attributes.items():
         with suppress(InvalidArgument):
-            size = len((text := checks.context_value(name, value)).encode())
-            if _NAME.fullmatch(checks.text("name", name)) and size <= _MAX_VALUE_BYTES:
-                usable.append((checks.BYTES_PER_ATTRIBUTE + len(name) + size, name, text))
+            size = len((text := _arguments.context_value(name, value)).encode())
+            if _NAME.fullmatch(_arguments.text("name", name)) and size <= _MAX_VALUE_BYTES:
+                usable.append((_arguments.BYTES_PER_ATTRIBUTE + len(name) + size, name, text))
     usable.sort()
     totals = accumulate(size for size, _, _ in usable)
     return {
         name: text
         for total, (_, name, text) in zip(totals, usable, strict=True)
-        if total <= checks.MAX_CONTEXT_BYTES
+        if total <= _arguments.MAX_CONTEXT_BYTES
     }
 
 
@@ -181,9 +182,8 @@ async def _resolve(
     if context is None or unit is None or unit == "":
         return _failure(default, ErrorCode.TARGETING_KEY_MISSING, _NO_KEY)
     try:
-        decision = await client._serving.select(
-            flag, unit, fallback="", context=_attributes(context) or None
-        )
+        item = _arguments.selection(flag, unit, "", None, None, None, _attributes(context) or None)
+        decision = await client._serving().select(item, "", None)
     except InvalidArgument as error:
         # No experiment can have a malformed name. Failing that, it was the key that was refused.
         named_well = isinstance(flag, str) and _NAME.fullmatch(flag)

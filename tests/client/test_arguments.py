@@ -2,6 +2,7 @@ import inspect
 import uuid
 from datetime import timedelta
 from decimal import Decimal
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -130,6 +131,12 @@ def test_each_call_is_a_documented_method_of_its_class(kind):
     for name, method in methods(kind).items():
         assert method.__doc__, name
         assert method.__qualname__ in (f"{kind.__name__}.{name}", f"BaseClient.{name}")
+
+
+def test_a_mock_of_the_blocking_client_is_not_awaited():
+    for mocked in (mock.Mock(spec=Client), mock.create_autospec(Client, instance=True)):
+        mocked.select.return_value = "decided"
+        assert mocked.select("e", unit=1) == "decided"
 
 
 def test_a_keyword_that_is_no_setting_is_a_type_error(connect, scripted):

@@ -57,3 +57,27 @@ else:
         wait_for(lambda: scripted.requests)
         parent.communicate(b"\n", timeout=60)
     assert (parent.returncode, answered) == (0, ["e", "child"])
+
+
+def test_a_fork_that_waits_for_a_silent_server_keeps_no_call_past_its_deadline(scripted):
+    """The fork waits 2.5 s in vain for the patient call. The selections all end before it does."""
+    program = f"""
+import os, threading, banditd
+client, forking = banditd.Client({scripted.address!r}, timeout=0.05), threading.Event()
+os.register_at_fork(before=forking.set)
+patient = {{"fallback": "a", "timeout": 600}}
+threading.Thread(target=client.select, args=["e"], kwargs=patient, daemon=True).start()
+input()
+forker = threading.Thread(target=lambda: os.fork() or os._exit(0))
+forker.start()
+forking.wait()
+print(*(client.select("e", fallback="a").error for _ in range(2)), forker.is_alive(), flush=True)
+forker.join()
+os._exit(0)
+"""
+    scripted.before = scripted.hang
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", program], **pipes) as parent:
+        wait_for(lambda: scripted.requests)
+        output, _ = parent.communicate("\n", timeout=60)
+    assert output.split() == ["DEADLINE_EXCEEDED", "DEADLINE_EXCEEDED", "True"]

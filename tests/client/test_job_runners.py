@@ -8,6 +8,7 @@ import pytest
 from redis import Redis
 from rq import Queue
 
+from tests.client.conftest import PATIENT
 from tests.support.server import environment
 
 JOBS = """
@@ -17,8 +18,8 @@ from openfeature.evaluation_context import EvaluationContext
 from banditd import Client
 from banditd.openfeature import BanditdProvider
 
-client = Client(os.environ["SERVER"], timeout=20)
-provider = BanditdProvider(os.environ["SERVER"], timeout=20)
+client = Client(os.environ["SERVER"], timeout=float(os.environ["TIMEOUT"]))
+provider = BanditdProvider(os.environ["SERVER"], timeout=float(os.environ["TIMEOUT"]))
 api.set_provider(provider)
 
 def report(name, unit, flush):
@@ -37,14 +38,13 @@ class Worker(rq.Worker):
     def subscribe(self):
         pass
 """
-LOSS = "Losing up to 1 reward(s)"
 
 
 @pytest.fixture
 def work(redis, tmp_path):
     """Runs ten jobs in an RQ worker, and gives its log."""
 
-    def run(address, name, flush):
+    def run(address, name, flush, timeout=PATIENT):
         (tmp_path / "jobs.py").write_text(JOBS)
         (tmp_path / "workers.py").write_text(WORKER)
         with Redis.from_url(redis.url) as connection:
@@ -53,7 +53,7 @@ def work(redis, tmp_path):
                 queue.enqueue(["jobs.report", "jobs.track"][unit % 2], name, str(unit), flush)
             rq = [Path(sys.executable).with_name("rq"), "worker", "--burst", "--url", redis.url]
             rq += ["--worker-class", "workers.Worker"]
-            env = environment({"SERVER": address})
+            env = environment({"SERVER": address, "TIMEOUT": timeout})
             done = subprocess.run(rq, cwd=tmp_path, env=env, capture_output=True, text=True)
             assert queue.finished_job_registry.count == 10, done.stderr
         return done.stdout + done.stderr
@@ -61,27 +61,70 @@ def work(redis, tmp_path):
     return run
 
 
-def test_rq_jobs_that_flush_deliver_every_reward_without_a_warning(work, server, name):
+@pytest.mark.parametrize("flush", [True, False])
+def test_rq_jobs_deliver_every_reward_without_a_warning(work, server, name, flush):
     server.api.create(name)
     for unit in range(10):
         server.api.select(name, unit=str(unit))
-    assert "reward(s)" not in work(server.address, name, flush=True)
+    assert "rewards_" not in work(server.address, name, flush)
     assert sum(observations for _, observations, _ in server.api.totals(name).values()) == 10
 
 
-def test_each_rq_job_that_ends_with_a_reward_unsent_says_so(work, scripted):
+def test_each_rq_job_that_cannot_send_its_reward_says_so(work, scripted):
     scripted.before = scripted.hang
-    assert work(scripted.address, "e", flush=False).count(LOSS) == 10
+    assert work(scripted.address, "e", flush=False, timeout=0.1).count("NO_THREAD") == 10
 
 
-def test_os_exit_keeps_its_status_and_a_child_is_silent_on_its_parents_rewards(scripted):
+CHILDREN = """
+import multiprocessing, sys, banditd
+from concurrent.futures import ProcessPoolExecutor
+
+client = banditd.Client(sys.argv[1])
+
+def job(reward):
+    client.report_later("e~id", reward)
+
+if __name__ == "__main__":
+    context = multiprocessing.get_context(sys.argv[2])
+    job(0)
+    child = context.Process(target=job, args=[1])
+    child.start()
+    child.join()
+    with ProcessPoolExecutor(2, context) as pool:
+        list(pool.map(job, [2, 3, 4]))
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+def test_children_of_multiprocessing_send_their_own_rewards_as_they_end(scripted, tmp_path, method):
+    (tmp_path / "children.py").write_text(CHILDREN)
+    command = [sys.executable, tmp_path / "children.py", scripted.address, method]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, "rewards_" in done.stderr) == (0, False), done.stderr
+    sent = [item.reward for request in scripted.requests for item in request.rewards]
+    assert sorted(sent) == [0, 1, 2, 3, 4]
+
+
+def test_a_child_of_multiprocessing_that_cannot_send_its_reward_says_so(scripted):
     scripted.before = scripted.hang
     program = f"""
-import os, banditd
-banditd.Client({scripted.address!r}).report_later("e~id", 1)
-if os.fork() == 0:
-    os._exit(3)
-os._exit(os.waitstatus_to_exitcode(os.wait()[1]) + 1)
+import multiprocessing, banditd
+client = banditd.Client({scripted.address!r})
+multiprocessing.get_context("fork").Process(target=client.report_later, args=["e~id", 1]).start()
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert (done.returncode, done.stderr.count(LOSS)) == (4, 1)
+    assert "rewards_dropped=1" in done.stderr
+
+
+def test_os_exit_ends_the_process_with_a_reward_buffered_and_the_log_blocked(scripted):
+    scripted.before = scripted.hang
+    program = f"""
+import logging, os, threading, banditd
+blocked = logging.StreamHandler()
+blocked.emit = lambda _: threading.Event().wait()
+logging.getLogger().addHandler(blocked)
+real_exit = os._exit
+banditd.Client({scripted.address!r}).report_later("e~id", 1)
+os._exit(3 if os._exit is real_exit else 1)
+"""
+    assert subprocess.run([sys.executable, "-c", program], timeout=60).returncode == 3

@@ -4,8 +4,15 @@ import gc
 import psutil
 import pytest
 
-from banditd import AsyncClient, BanditError, DeadlineExceeded, InvalidArgument, NotFound
-from banditd._core import serving
+from banditd import (
+    AsyncClient,
+    BanditError,
+    DeadlineExceeded,
+    InvalidArgument,
+    NotFound,
+    Selection,
+    _serving,
+)
 from tests.client.conftest import PATIENT
 from tests.client.scripted import Refusal, refuse
 
@@ -28,6 +35,37 @@ async def test_concurrent_calls_share_batches_and_get_their_own_answers(client, 
     assert [decision.arm for decision in results[:2500]] == [str(n) for n in range(2500)]
     assert [receipt.mean for receipt in results[2500:]] == list(range(500))
     assert len({request.request_id for request in scripted.requests}) == 15
+
+
+async def test_short_lists_share_batches_whole_and_in_order(client, scripted):
+    units = [[f"{page}-{place}" for place in range(6)] for page in range(50)]
+    pages = [client.select_many(Selection("e", unit=unit) for unit in page) for page in units]
+    *decisions, receipts = await asyncio.gather(*pages, client.report_many([("e~id", 0.5)] * 2))
+    assert [[decision.arm for decision in page] for page in decisions] == units
+    assert [receipt.mean for receipt in receipts] == [0.5, 0.5]
+    assert sorted(len(request.selects) for request in scripted.requests) == [102, 198]
+
+
+async def test_a_merged_list_that_runs_out_of_time_keeps_the_answers_that_it_has(scripted):
+    answer = scripted.select
+
+    def select(request):
+        if request.experiment == "stuck" and len(scripted.requests) == 1:
+            raise Refusal("UNAVAILABLE", "STORE_UNAVAILABLE")
+        return (request.experiment == "stuck" and scripted.hang()) or answer(request)
+
+    scripted.select = select
+    async with AsyncClient(scripted.address, timeout=PATIENT) as client:
+        hasty = asyncio.create_task(client.select_many(["fine", "stuck"], timeout=2))
+        patient = asyncio.create_task(client.select("stuck", timeout=2.15))
+        fine, stuck = await hasty
+        scripted.released.set()
+        await asyncio.wait([patient])
+    assert (fine.round, type(stuck)) == (1, DeadlineExceeded)
+    assert len(scripted.requests[0].selects) == 3
+    cancels = [one for request in scripted.requests for one in request.cancels]
+    assert {one.experiment for one in cancels} == {"stuck"}
+    patient.exception()  # it may have run out of time too
 
 
 async def test_a_call_fails_or_falls_back_alone(client, scripted):
@@ -53,7 +91,7 @@ async def test_a_call_fails_or_falls_back_alone(client, scripted):
 
 
 async def test_a_call_keeps_its_own_deadline_and_cancellation(client, scripted, monkeypatch):
-    monkeypatch.setattr(serving, "_TIMEOUT_CLASSES_PER_DOUBLING", 0)  # any timeouts share a batch
+    monkeypatch.setattr(_serving, "_TIMEOUT_CLASSES_PER_DOUBLING", 0)  # any timeouts share a batch
     scripted.before = scripted.hang
     patient = asyncio.create_task(client.select("e", unit="patient"))
     cancelled = asyncio.create_task(client.select("e"))
@@ -77,7 +115,7 @@ async def test_a_call_that_ends_before_it_is_sent_costs_no_pull(client, scripted
     cancelled.cancel()
     await kept
     assert (await expired).is_fallback
-    assert [item.unit for request in scripted.requests for item in request.selects] == ["kept"]
+    assert [request.unit for request in scripted.requests] == ["kept"]
 
 
 async def test_a_slow_experiment_stops_holding_up_its_neighbours(scripted):
@@ -118,11 +156,12 @@ async def test_a_patient_call_holds_up_none_with_a_shorter_timeout(client, scrip
 
 async def test_closing_ends_the_calls_in_flight_with_an_error(client, scripted):
     scripted.before = scripted.hang
-    calls = [asyncio.create_task(call) for call in (client.select("e"), client.select_many(["e"]))]
+    calls = client.select("e"), client.select_many(["e"] * 200)
+    calls = list(map(asyncio.create_task, calls))
     await arrival(scripted, 2)
     await client.close()
-    merged, (listed,) = await asyncio.gather(*calls, return_exceptions=True)
-    for error in (merged, listed):
+    merged, listed = await asyncio.gather(*calls, return_exceptions=True)
+    for error in (merged, *listed):
         assert (type(error), error.reason) == (BanditError, "CLIENT_CLOSED")
 
 

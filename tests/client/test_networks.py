@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 
@@ -11,7 +12,7 @@ from dnslib import QTYPE, RR, A
 from dnslib.server import DNSLogger, DNSServer
 
 from banditd import AsyncClient, Client, Overloaded
-from banditd._core import proxy_options
+from banditd._transport import proxy_options
 from tests.client.conftest import PATIENT
 from tests.support.http import scrape
 from tests.support.server import Server, banditd
@@ -113,6 +114,25 @@ def test_any_other_name_still_goes_through_the_proxy(connect, scripted, proxy, n
 def test_which_targets_go_direct(proxy, monkeypatch, target, listed, direct):
     monkeypatch.setenv("NO_PROXY", listed)
     assert bool(proxy_options(target)) is direct
+
+
+def test_a_name_that_does_not_resolve_is_asked_for_until_it_does(connect, scripted, names):
+    """gRPC alone would wait ever longer between its look-ups, up to two minutes."""
+    names.addresses = []
+    client = connect(names.target(port_of(scripted)), timeout=0.25)
+    end = time.monotonic() + 19
+    wait_for(lambda: client.select("e", fallback="a").is_fallback and time.monotonic() > end)
+    names.addresses = ["127.0.0.1"]
+    wait_for(lambda: not client.select("e", fallback="a").is_fallback, timeout=5)
+
+
+def test_a_timeout_while_the_name_does_not_resolve_loses_no_connection(connect, scripted, names):
+    client = connect(names.target(port_of(scripted)))
+    client.select("e")
+    names.addresses, scripted.before = [], scripted.hang
+    assert client.select("e", fallback="a", timeout=0.05).is_fallback
+    scripted.released.set()
+    assert not any(client.select("e", fallback="a").is_fallback for _ in range(5))
 
 
 def test_aged_connections_cost_no_call_and_bring_in_a_replica_that_joins_a_name(

@@ -85,7 +85,7 @@ def test_select_many_sends_only_the_misses(client, scripted):
     for _ in range(2):
         ann, bob, bad = client.select_many(asked)
         assert (ann.round, bob.round, type(bad)) == (1, 2, InvalidArgument)
-    assert [one.unit for batch in scripted.requests[1:] for one in batch.selects] == ["bob"]
+    assert [request.unit for request in scripted.requests[1:]] == ["bob"]
 
 
 CHANGES = {

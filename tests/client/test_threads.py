@@ -6,9 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from banditd import Client, DeadlineExceeded, NotFound
-from banditd._core import serving
-from banditd._core.batches import thread_merger
+from banditd import Client, DeadlineExceeded, NotFound, Selection, _merge, _serving
 from banditd.v1 import banditd_pb2 as pb
 from tests.client.conftest import PATIENT
 from tests.client.scripted import Refusal
@@ -35,7 +33,7 @@ class Crowd:
         wait_for(lambda: len(scripted.requests) == 2)
 
     def queued(self):
-        return len(self.client._core.state().thread_merger._queues["", 0]._waiting)
+        return sum(len(queue._waiting) for queue in list(self.client._serving()._queues.values()))
 
     def select(self, experiment="e", **options):
         before = self.queued()
@@ -49,8 +47,8 @@ class Crowd:
 
 @pytest.fixture
 def crowd(scripted, monkeypatch):
-    monkeypatch.setattr(thread_merger, "_MAX_QUEUE_TIME", PATIENT)
-    monkeypatch.setattr(serving, "_TIMEOUT_CLASSES_PER_DOUBLING", 0)  # any timeouts share a batch
+    monkeypatch.setattr(_merge, "_MAX_QUEUE_TIME", PATIENT)
+    monkeypatch.setattr(_serving, "_TIMEOUT_CLASSES_PER_DOUBLING", 0)  # any timeouts share a batch
     with ThreadPoolExecutor(256) as threads, Client(scripted.address, timeout=PATIENT) as client:
         crowd = Crowd(client, threads, scripted)
         yield crowd
@@ -87,6 +85,18 @@ def test_queued_calls_share_batches_and_get_their_own_answers(crowd, scripted):
     crowd.go()
     assert [call.result().arm for call in calls] == [str(unit) for unit in range(230)]
     assert sorted(len(batch.selects) for batch in batches(scripted)) == [30, 200]
+
+
+def test_short_lists_queue_with_single_calls(crowd, scripted):
+    units = [[f"{page}-{place}" for place in range(6)] for page in range(5)]
+    pages = [[Selection("e", unit=unit) for unit in page] for page in units]
+    calls = [crowd.threads.submit(crowd.client.select_many, page) for page in pages]
+    wait_for(lambda: crowd.queued() == 5)
+    single = crowd.select(unit="single")
+    crowd.go()
+    assert [[decision.arm for decision in call.result()] for call in calls] == units
+    assert single.result().arm == "single"
+    assert [len(batch.selects) for batch in batches(scripted)] == [31]
 
 
 def test_a_call_fails_or_falls_back_alone_and_a_retry_repeats_the_batch(crowd, scripted):

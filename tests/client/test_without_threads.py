@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 
 import pytest
 
@@ -13,6 +14,7 @@ from banditd import Client
 from tests.client.conftest import PATIENT, frozen
 from tests.client.scripted import Scripted, refuse
 from tests.support.api import Api
+from tests.support.proxy import Proxy
 from tests.support.server import Server
 from tests.support.waiting import free_port, wait_for
 
@@ -36,6 +38,24 @@ for line in sys.stdin:
 """
 
 
+class Middlebox(Proxy):
+    """Once it has forgotten its connections, it drops their data in silence."""
+
+    def __init__(self, upstream_port):
+        super().__init__(upstream_port)
+        self._known = set()
+
+    def forget(self):
+        self._known.clear()
+
+    def _pump(self, source, target, is_reply):
+        self._known.add(source)
+        with source, suppress(OSError):
+            while data := source.recv(1 << 16):
+                if source in self._known:
+                    target.sendall(data)
+
+
 @pytest.fixture
 def service(shared_redis, name):
     with Server(shared_redis.url) as service:
@@ -44,8 +64,17 @@ def service(shared_redis, name):
 
 
 @pytest.fixture
-def invoke(service, name, tmp_path):
-    command = [sys.executable, "-c", FUNCTION, service.address, name]
+def middlebox(service):
+    with Middlebox(int(service.address.rpartition(":")[2])) as middlebox:
+        yield middlebox
+
+
+@pytest.fixture
+def invoke(request, service, name, tmp_path):
+    address = service.address
+    if "middlebox" in request.fixturenames:
+        address = request.getfixturevalue("middlebox").host_port
+    command = [sys.executable, "-c", FUNCTION, address, name]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     with (
         (tmp_path / "log").open("w") as log,
@@ -85,6 +114,15 @@ def test_a_suspended_function_recovers_and_delivers_after_an_outage(invoke, serv
     assert invoke(f"select(timeout={PATIENT}).is_fallback", after=1.5) == "False"
     assert invoke(f"client.flush(timeout={PATIENT})") == "True"
     assert observations(service, name) == 2
+
+
+def test_a_connection_forgotten_during_a_suspension_costs_one_fallback(invoke, middlebox):
+    invoke(f"select(timeout={PATIENT})", after=0)
+    for _ in range(3):
+        middlebox.forget()
+        # On the forgotten connection, the second would wait until keepalive ended that.
+        calls = "select().is_fallback, select(timeout=1.5).is_fallback"
+        assert invoke(calls, after=1.2) == "(True, False)"
 
 
 def test_a_function_that_does_not_flush_is_told_to(invoke, service, name, tmp_path):

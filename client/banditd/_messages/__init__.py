@@ -1,1 +1,0 @@
-"""Arguments into protobuf messages, and messages into results."""

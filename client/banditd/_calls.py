@@ -1,0 +1,324 @@
+"""Calls the service: one deadline, as many replicas and attempts as fit in it.
+
+Every request that comes through here is safe to repeat. It is written once, as coroutines. Those
+of a blocking `Caller` never suspend, so they need no event loop.
+"""
+
+import asyncio
+import random
+import time
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message
+
+from banditd import _arguments, _errors
+from banditd._arguments import Item
+from banditd._decisions import Decision, Outcome, Reason, Receipt
+from banditd._errors import BanditError, Conflict, DeadlineExceeded, Overloaded, Unavailable
+from banditd._health import Breaker
+from banditd._protobuf import enum_members
+from banditd._transport import Replica
+from banditd.v1 import banditd_pb2 as pb
+
+T = TypeVar("T")
+
+# The most that the service accepts in a batch, whatever the size of the payloads.
+MAX_ITEMS = 200
+
+# Between passes over the replicas. They ride out a reconnection, yet a wrong address is reported
+# within a second, whatever the deadline.
+_PAUSES = (0.01, 0.02, 0.04, 0.08, 0.16, 0.32)
+_MIN_RETRY_TIME = 0.01
+# The service remembers a request id for a minute. A later repeat could count twice.
+_MAX_RETRY_AGE = 50.0
+
+_REASONS = enum_members(Reason, pb.Reason.DESCRIPTOR)
+_OUTCOMES = enum_members(Outcome, pb.Outcome.DESCRIPTOR)
+_random = random.SystemRandom()
+
+
+def finish(awaitable: Awaitable[T]) -> T:
+    """Runs a coroutine that waits only on a blocking Caller."""
+    try:
+        next(awaitable.__await__())
+    except StopIteration as stop:
+        return stop.value  # type: ignore[no-any-return]
+    raise RuntimeError("a blocking call tried to suspend")
+
+
+class Batch:
+    """Items that travel together, and what has become of them."""
+
+    def __init__(self, items: list[Item]) -> None:
+        self.items = items
+        self.results: list[Any] = [None] * len(items)  # each a result or an error, once final
+        self.unseen: set[int] = set()  # the items whose callers have given up
+        self.failure: BanditError | None = None  # the batch's own, if it was never answered
+
+    def hand_out(self) -> None:
+        """Is called whenever there are new results."""
+
+
+class Caller:
+    """Blocks its thread. `abandon` takes the cancels for selections that nobody saw."""
+
+    def __init__(self, breaker: Breaker, abandon: Callable[[Item], None] | None = None) -> None:
+        self.retries = 0
+        self._breaker = breaker
+        self._abandon = abandon
+
+    async def call(
+        self,
+        method: str,
+        request: Message,
+        deadline: float,
+        accept: Callable[[Any], None] | None = None,
+        attempt: Callable[[Replica, str, Message, float], Awaitable[Any]] | None = None,
+    ) -> Any:
+        """Gives the response. `accept` sees each one, and raises a passing error for another."""
+        began = now = time.monotonic()
+        if now >= deadline:
+            raise _errors.too_slow()
+        breaker, attempt = self._breaker, attempt or self._attempt
+        pauses, is_in_doubt = iter(_PAUSES), False
+        tried: list[Replica] = []
+        while True:
+            replica, has_spare = breaker.pick(tried, now)
+            try:
+                # A hung replica may use up only half of the time while another could answer.
+                end = (now + deadline) / 2 if has_spare else deadline
+                response = await attempt(replica, method, request, end)
+                if breaker.circuits:
+                    breaker.replica_answered(replica)
+                if accept:
+                    accept(response)
+                return response
+            except BanditError as error:
+                if not _errors.is_passing(error):
+                    raise
+                if _errors.blames_replica(error):
+                    breaker.replica_failed(replica, error)
+                stopping = error.code == "CANCELLED" and breaker.may_be_stopping(replica, now)
+                is_in_doubt |= stopping or not isinstance(error, Overloaded | Conflict)
+                error._is_in_doubt = is_in_doubt
+                last_start = min(deadline - _MIN_RETRY_TIME, began + _MAX_RETRY_AGE)
+                tried.append(replica)
+                if len(tried) == len(breaker.replicas):
+                    tried.clear()
+                    pause, left = next(pauses, None), last_start - time.monotonic()
+                    # Asking an overloaded service again would only add to its load.
+                    is_swamped = isinstance(error, Overloaded | DeadlineExceeded) and not stopping
+                    if is_swamped or pause is None or left <= 0:
+                        raise
+                    lost = replica if error.reason == _errors.UNREACHABLE else None
+                    await self._sleep(min(pause * _random.uniform(0.75, 1.25), left * 0.75), lost)
+                now = time.monotonic()
+                if now >= last_start:
+                    raise
+            self.retries += 1
+
+    async def stream(
+        self, method: str, request: Message, timeout: float
+    ) -> AsyncGenerator[Any, None]:
+        """Yields a stream's messages. It is retried only until the first has come."""
+
+        async def attempt(replica: Replica, *_: object) -> Any:
+            read, cancel = replica.open(method, request, timeout)
+            try:
+                return await self.run(read), read, cancel
+            except BaseException:
+                cancel()
+                raise
+
+        # Time for a second replica after one that stays silent.
+        deadline = time.monotonic() + timeout * min(len(self._breaker.replicas), 2)
+        message, read, cancel = await self.call(method, request, deadline, attempt=attempt)
+        try:
+            while message is not None:
+                yield message
+                message = await self.run(read)
+        finally:
+            cancel()
+
+    async def send_alone(self, item: Item, deadline: float, batch: Batch | None = None) -> Any:
+        """Returns the result or error of a selection or reward, also in a `batch` of only it."""
+        own_id, is_lost = "", True
+        try:
+            try:
+                if "reward" in item:
+                    request: Any = pb.ReportRewardRequest(**item)
+                    result: Any = _receipt(item, await self.call("ReportReward", request, deadline))
+                else:
+                    request = pb.SelectArmRequest(**item)
+                    if "request_id" not in item:
+                        request.request_id = own_id = _arguments.new_request_id()
+                    result = _decision(item, await self.call("SelectArm", request, deadline))
+            except BanditError as error:
+                result = _as_caller_sees(item, error)
+            if batch:
+                batch.results[0], is_lost = result, False
+                batch.hand_out()
+            is_lost = bool(batch and batch.unseen) if type(result) is Decision else _doubts(result)
+            return result
+        except GeneratorExit:  # the collector is freeing a closed loop's task, under any lock
+            is_lost = False
+            raise
+        finally:
+            if is_lost and own_id and self._abandon:
+                self._abandon(_arguments.cancel_request(item["experiment"], own_id))
+
+    async def send(self, batch: Batch, deadline: float) -> Batch:
+        """Fills in the results. While some items meet an outage, it sends all again unchanged."""
+        items, results = batch.items, batch.results
+        rewards: list[int] = []
+        cancels: list[int] = []
+        selects: list[int] = []
+        request = pb.BatchRequest(request_id=_arguments.new_request_id())
+        add_reward, add_select = request.rewards.add, request.selects.add
+        for index, item in enumerate(items):
+            if "reward" in item:
+                add_reward(**item)
+                rewards.append(index)
+            elif "if_given_once" in item:
+                request.cancels.add(**item)
+                cancels.append(index)
+            else:
+                add_select(**item)
+                selects.append(index)
+        passing: dict[int, BanditError] = {}  # the latest error of each item without a result
+
+        def take(indexes: list[int], answers: Any, read: Callable[[Item, Any], object]) -> None:
+            for index, answer in zip(indexes, answers, strict=True):
+                if results[index] is not None:
+                    continue
+                if answer.HasField("response"):
+                    results[index] = read(items[index], answer.response)
+                    continue
+                error = _as_caller_sees(items[index], _errors.from_item(answer.error))
+                (passing if _errors.is_passing(error) else results)[index] = error
+
+        def accept(response: pb.BatchResponse) -> None:
+            passing.clear()
+            take(rewards, response.rewards, _receipt)
+            take(cancels, response.cancels, lambda _, answer: answer.cancelled)
+            take(selects, response.selects, _decision)
+            batch.hand_out()
+            if passing:
+                # Overloaded ends the retries, so it is raised only if nothing else is wrong.
+                raise min(passing.values(), key=lambda error: isinstance(error, Overloaded))
+
+        in_doubt: list[int] = []
+        try:
+            await self.call("Batch", request, deadline, accept)
+        except BanditError as failure:
+            unanswered = [index for index, result in enumerate(results) if result is None]
+            in_doubt = unanswered if _doubts(failure) else []
+            batch.failure = None if passing else failure
+            for index in unanswered:
+                results[index] = passing.get(index) or _errors.copy_of(failure)
+            batch.hand_out()
+        except GeneratorExit:  # as in `send_alone`
+            batch.unseen.clear()
+            raise
+        except BaseException:
+            in_doubt = [index for index, result in enumerate(results) if result is None]
+            batch.hand_out()
+            raise
+        finally:
+            if self._abandon and (batch.unseen or in_doubt):
+                for cancel in _cancels(request.request_id, batch, selects, in_doubt):
+                    self._abandon(cancel)
+        return batch
+
+    def abandon_results(self, items: list[Item], results: list[Any]) -> None:
+        """Cancels the decisions that came for a caller who was then interrupted."""
+        for cancel in map(_arguments.cancel_unseen, items, results):
+            if cancel and self._abandon:
+                self._abandon(cancel)
+
+    async def run(self, blocking: Callable[[], T]) -> T:
+        """Calls a function that may block."""
+        return blocking()
+
+    async def _attempt(self, replica: Replica, method: str, request: Message, end: float) -> Any:
+        return replica.call(method, request, end)
+
+    async def _sleep(self, seconds: float, lost: Replica | None) -> None:
+        """Waits between attempts. `lost` is the replica, if the last could not reach it."""
+        if lost:  # The probe does this too, but only where its thread runs.
+            lost.await_connection(seconds)
+        else:
+            time.sleep(seconds)
+
+
+class AsyncioCaller(Caller):
+    """Lets other tasks run while it waits."""
+
+    async def run(self, blocking: Callable[[], T]) -> T:
+        return await asyncio.to_thread(blocking)
+
+    async def _attempt(self, replica: Replica, method: str, request: Message, end: float) -> Any:
+        return await replica.call_async(method, request, end)
+
+    async def _sleep(self, seconds: float, lost: Replica | None) -> None:
+        await asyncio.sleep(seconds)
+
+
+class _Draft:
+    """Becomes a Decision once filled in, in a third of the time that a frozen dataclass takes."""
+
+    __slots__ = Decision.__slots__
+
+
+def _decision(item: Item, response: pb.SelectArmResponse) -> Decision:
+    draft: Any = _Draft()
+    draft.experiment = experiment = item["experiment"]
+    draft.arm = response.arm
+    draft.payload = response.payload
+    draft.id = _arguments.qualify(experiment, response.decision_id)
+    draft.round = response.round
+    draft.reason = _REASONS.get(response.reason) or Reason.UNKNOWN
+    draft.propensity = response.propensity if response.HasField("propensity") else None
+    draft.is_fallback, draft.error = False, ""
+    draft.__class__ = Decision
+    return draft  # type: ignore[no-any-return]
+
+
+def _receipt(_: Item, response: pb.ReportRewardResponse) -> Receipt:
+    outcome = _OUTCOMES.get(response.outcome) or Outcome.UNKNOWN
+    return Receipt(outcome, response.arm, response.observations, response.mean)
+
+
+def _doubts(result: object) -> bool:
+    """Whether it is the error of a call that the service may have carried out."""
+    return isinstance(result, BanditError) and result._is_in_doubt
+
+
+def _as_caller_sees(item: Item, error: BanditError) -> BanditError:
+    """The client never reuses an id of its own. If one is refused as such, an earlier attempt
+    was served by a replica of another release, whose answer this one cannot read."""
+    if error.reason == _errors.REQUEST_ID_REUSED and ("reward" in item or "request_id" not in item):
+        return Unavailable("The answer was lost while banditd was being upgraded.", error.reason)
+    return error
+
+
+def _cancels(batch_id: str, batch: Batch, selects: list[int], doubted: list[int]) -> Iterator[Item]:
+    """For the selections whose results, if they came, nobody took.
+
+    One cancel for the batch's id does for all of an experiment's, and is exact. If some of those
+    were taken, the others go one by one, which spares any decision that a unit got twice.
+    """
+    items, results = batch.items, batch.results
+    lost = {index for index in batch.unseen if type(results[index]) is Decision}.union(doubted)
+    by_experiment = defaultdict(list)
+    for index in selects:
+        if "request_id" not in items[index]:
+            by_experiment[items[index]["experiment"]].append(index)
+    for experiment, indexes in by_experiment.items():
+        if lost.issuperset(indexes):
+            yield _arguments.cancel_request(experiment, batch_id)
+        else:
+            unseen = (_arguments.cancel_unseen(items[i], results[i]) for i in indexes if i in lost)
+            yield from filter(None, unseen)

@@ -1,1 +1,0 @@
-"""Many items in one call: sending, merging, buffering and cancelling."""

@@ -1,1 +1,0 @@
-"""One call: its channel, its replica and its retries."""

@@ -1,0 +1,279 @@
+"""Merges concurrent calls into batches. A call is a list of items, most often of one.
+
+Calls wait in a queue while enough batches are in flight, and leave it together. The two kinds of
+queue differ in how a caller waits, and in who sends a batch.
+"""
+
+import asyncio
+import math
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Awaitable
+from operator import itemgetter
+from typing import Any
+
+from banditd import _errors
+from banditd._arguments import Item
+from banditd._calls import MAX_ITEMS, Batch, Caller
+from banditd._errors import BanditError
+from banditd._gevent import lock_stalls_greenlets
+
+# For threads, one batch can be at the service while the next gathers. With more, batches are
+# smaller and gain less. Tasks fill theirs, and need more to keep client, service and Redis busy.
+_THREAD_TURNS, _TASK_TURNS = 2, 4
+# The longest that threads wait for a turn, so that slow calls hold up no others.
+_MAX_QUEUE_TIME = 0.005
+# Deadlines of tasks this close together share one wake-up.
+_TIMER_SLACK = 0.002
+
+# The items; an asyncio future or a _Sleeper, which is given their results; and the deadline.
+_Call = tuple[list[Item], Any, float]
+
+
+class _Merged(Batch):
+    def __init__(self, calls: list[_Call], lock: threading.RLock) -> None:
+        super().__init__([item for call in calls for item in call[0]])
+        self.calls = calls
+        self._lock = lock
+
+    def hand_out(self) -> None:
+        """Ends each call that has all its results, or no time left. It is safe to repeat."""
+        with self._lock:
+            now, end = time.monotonic(), 0
+            for items, waiter, deadline in self.calls:
+                start, end = end, end + len(items)
+                if waiter.done():
+                    if waiter.cancelled():
+                        self.unseen.update(range(start, end))
+                elif all(results := self.results[start:end]):
+                    waiter.set_result(results)
+                elif deadline <= now:
+                    self.unseen.update(start + n for n, one in enumerate(results) if not one)
+                    waiter.set_result([result or _errors.too_slow() for result in results])
+
+
+class MergeQueue(ABC):
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+        self._lock = threading.RLock()  # a signal handler may make a call too
+        self._waiting: list[_Call] = []
+
+    @abstractmethod
+    def submit(self, items: list[Item], deadline: float) -> Awaitable[list[Any]]:
+        """Gives each item's result or error."""
+
+    def _next_batch(self) -> tuple[_Merged, int]:
+        """The oldest calls that fit in a batch, and how far into the queue they reach.
+
+        A call that has ended by now is left out, and so costs no pull.
+        """
+        now, room, reach, calls = time.monotonic(), MAX_ITEMS, 0, []
+        for call in self._waiting:
+            items, waiter, deadline = call
+            if deadline <= now:
+                _time_out(call)
+            elif not waiter.done():
+                room -= len(items)
+                if room < 0:
+                    break
+                calls.append(call)
+            reach += 1
+        return _Merged(calls, self._lock), reach
+
+    async def _send(self, batch: _Merged) -> None:
+        deadline = max(map(itemgetter(2), batch.calls))
+        if len(batch.items) == 1:
+            await self._caller.send_alone(batch.items[0], deadline, batch)
+        else:
+            await self._caller.send(batch, deadline)
+
+
+def _time_out(call: _Call) -> None:
+    items, waiter, _ = call
+    if not waiter.done():
+        waiter.set_result([_errors.too_slow() for _ in items])
+
+
+class _Sleeper:
+    """A thread's call that had to queue. It answers as a future does."""
+
+    __slots__ = ("alarm", "batch", "has_gone", "results", "sends")
+
+    def __init__(self) -> None:
+        self.results: list[Any] | None = None
+        self.batch: _Merged | None = None
+        self.sends = self.has_gone = False
+        self.alarm = threading.Lock()  # released to wake the thread; cheaper than an Event
+        self.alarm.acquire()
+
+    def done(self) -> bool:
+        return self.results is not None or self.has_gone
+
+    def cancelled(self) -> bool:
+        return self.has_gone
+
+    def set_result(self, results: list[Any]) -> None:
+        self.results = results
+        if not self.sends:
+            self.alarm.release()
+
+
+class ThreadQueue(MergeQueue):
+    """It has no thread of its own. A caller that finds a turn free sends its call at once. A batch
+    is sent by its caller with the latest deadline, so that nobody is kept past their own.
+
+    A signal handler can raise after any function call. So each step that others depend on is
+    recorded and acted on with no call in between, and `_leave` is safe to repeat.
+    """
+
+    def __init__(self, caller: Caller) -> None:
+        super().__init__(caller)
+        # The calls in flight that others wait for, by the id() of each sender's items. A batch that
+        # is sent with no turn free takes that of the oldest call, which may be hanging.
+        self._turns: deque[int] = deque(maxlen=_THREAD_TURNS)
+
+    async def submit(self, items: list[Item], deadline: float) -> list[Any]:
+        sleeper = None
+        try:
+            with self._lock:
+                if len(self._turns) < _THREAD_TURNS or lock_stalls_greenlets():
+                    self._turns.append(id(items))
+                else:
+                    sleeper = _Sleeper()
+                    is_first = not self._waiting
+                    self._waiting.append((items, sleeper, deadline))
+            if sleeper:
+                if batch := self._wait(sleeper, deadline, is_first):
+                    await self._send(batch)
+                elif sleeper.results:
+                    return sleeper.results
+                results = sleeper.results
+            elif len(items) == 1:
+                results = [await self._caller.send_alone(items[0], deadline)]
+            else:
+                results = (await self._caller.send(Batch(items), deadline)).results
+            self._leave(items, sleeper)
+            return results or [_errors.too_slow() for _ in items]
+        except BaseException:  # such as KeyboardInterrupt, or gevent's Timeout
+            self._leave(items, sleeper)
+            if sleeper and sleeper.results:
+                self._caller.abandon_results(items, sleeper.results)
+            raise
+
+    def _wait(self, sleeper: _Sleeper, deadline: float, is_first: bool) -> _Merged | None:
+        """Sleeps until the call has results, a batch to send, which it returns, or no time left."""
+        left = max(deadline - time.monotonic(), 0)
+        # The first in the queue keeps the time for all.
+        if not sleeper.alarm.acquire(timeout=min(left, _MAX_QUEUE_TIME) if is_first else left):
+            with self._lock:
+                if not (sleeper.batch or sleeper.done()):
+                    self._dispatch()
+            if not sleeper.alarm.acquire(timeout=max(deadline - time.monotonic(), 0)):
+                with self._lock:
+                    if sleeper.batch and not sleeper.sends:
+                        sleeper.batch.hand_out()  # it takes the results that it has
+        return sleeper.batch if sleeper.sends else None
+
+    def _dispatch(self) -> None:
+        """Wakes callers to send all the waiting calls. The lock must be held."""
+        while self._waiting:
+            batch, reach = self._next_batch()
+            if not batch.calls:
+                self._waiting.clear()
+                return
+            for _, sleeper, _ in batch.calls:
+                sleeper.batch = batch
+            items, sender, _ = max(batch.calls, key=itemgetter(2))
+            sender.sends, self._waiting = True, self._waiting[reach:]
+            sender.alarm.release()
+            self._turns.append(id(items))
+
+    def _leave(self, items: list[Item], sleeper: _Sleeper | None) -> None:
+        """Sees to it that no other caller still depends on this one."""
+        with self._lock:
+            stranded: list[_Call] = []
+            if sleeper:
+                sleeper.has_gone = sleeper.results is None
+                if sleeper.sends and sleeper.batch:
+                    # If it was interrupted, its batch is cancelled and the rest go in another.
+                    stranded = [call for call in sleeper.batch.calls if not call[1].done()]
+                    sleeper.batch, self._waiting = None, stranded + self._waiting
+            if id(items) in self._turns:
+                self._turns.remove(id(items))
+            if self._waiting:
+                kept_time = self._waiting[0][1] is sleeper
+                if stranded or kept_time or len(self._turns) < _THREAD_TURNS:
+                    self._dispatch()
+
+
+class TaskQueue(MergeQueue):
+    """For one event loop. A call costs one future: each batch is sent by a task of its own, which
+    no caller's cancellation touches, and one timer keeps all the deadlines."""
+
+    def __init__(self, caller: Caller) -> None:
+        super().__init__(caller)
+        self._loop = asyncio.get_running_loop()
+        self._in_flight: dict[asyncio.Task[None], _Merged] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_deadline = math.inf
+
+    def submit(self, items: list[Item], deadline: float) -> Awaitable[list[Any]]:
+        if not self._waiting:
+            # Soon, not later: only calls made in this turn of the loop are waited for.
+            self._loop.call_soon(self._dispatch)
+        future = self._loop.create_future()
+        self._waiting.append((items, future, deadline))
+        if deadline < self._timer_deadline:
+            self._set_timer(deadline)
+        return future
+
+    async def drop_unwanted(self) -> None:
+        """Ends the batches in flight whose callers have all gone, so that they can be cancelled."""
+        if self._loop is asyncio.get_running_loop():
+            flights = self._in_flight.items()
+            unwanted = [task for task, batch in flights if all(c[1].done() for c in batch.calls)]
+            for task in unwanted:
+                task.cancel()
+            await asyncio.gather(*unwanted, return_exceptions=True)
+
+    def _dispatch(self) -> None:
+        while self._waiting and len(self._in_flight) < _TASK_TURNS:
+            batch, reach = self._next_batch()
+            del self._waiting[:reach]
+            if batch.calls:
+                task = self._loop.create_task(self._send(batch))
+                self._in_flight[task] = batch
+                task.add_done_callback(self._end)
+
+    def _end(self, task: "asyncio.Task[None]") -> None:
+        """Leaves no caller waiting, even if the batch's task was cancelled."""
+        batch = self._in_flight.pop(task)
+        if not all(batch.results) or task.cancelled():
+            batch.results = [
+                result or BanditError("The batch was interrupted.", code="CANCELLED")
+                for result in batch.results
+            ]
+            batch.hand_out()
+        self._dispatch()
+
+    def _set_timer(self, deadline: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer_deadline = deadline
+        delay = max(deadline - time.monotonic(), 0) + _TIMER_SLACK
+        self._timer = self._loop.call_later(delay, self._ring)
+
+    def _ring(self) -> None:
+        now, self._timer_deadline = time.monotonic(), math.inf
+        for call in self._waiting:
+            if call[2] <= now:
+                _time_out(call)
+        self._waiting = [call for call in self._waiting if not call[1].done()]
+        calls = self._waiting.copy()
+        for batch in self._in_flight.values():
+            batch.hand_out()
+            calls += batch.calls
+        if deadlines := [deadline for _, future, deadline in calls if not future.done()]:
+            self._set_timer(min(deadlines))

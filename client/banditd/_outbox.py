@@ -1,0 +1,255 @@
+"""What nobody waits for: buffered rewards, and the cancels of selections that nobody saw.
+
+One thread sends both on in batches, one batch at a time. Where no thread can start, or the process
+would end without waiting for it, the caller sends the rewards.
+"""
+
+import math
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import islice
+
+from banditd import _errors
+from banditd._arguments import Item, Options
+from banditd._background import Background, at_exit, will_end_unannounced
+from banditd._calls import MAX_ITEMS, Batch, Caller, finish
+from banditd._decisions import Outcome, Receipt
+from banditd._errors import AccessDenied, BanditError, Overloaded, Unavailable
+from banditd._health import Counting
+
+FLUSH_TIMEOUT = 5.0
+
+_SEND_TIMEOUT = 2.0
+_IDLE = 10.0
+_FLUSH_POLL = 0.002
+_REWARD_LINGER, _REWARD_RETRY_PAUSE = 0.01, 0.5
+# Cancels come when the service is slow, so they must not add to its trouble.
+_CANCEL_LINGER = 1.0
+_MAX_CANCELS = 100_000
+_CANCEL_LIFE = 60.0  # as long as the service remembers a request
+# No busy process keeps a thread waiting this long.
+_SUSPENSION = 2.0
+
+_FULL = Overloaded("The reward buffer is full.", "BUFFER_FULL")
+_SUSPENDED = BanditError(
+    "The process was suspended before it was sent. Call flush() at the end of each invocation.",
+    "SUSPENDED",
+)
+_NO_THREAD = BanditError(
+    "It could not be sent, and no thread may be there to retry it. Call flush() before the end.",
+    "NO_THREAD",
+)
+_WASTED = {
+    Outcome.DUPLICATE: "Its decision already had a report, and only the first counts. To add "
+    "reports up, the reward or metric needs aggregation=sum, and each report an event_id of its "
+    "own.",
+    Outcome.LATE: "Its reward window had closed.",
+    Outcome.IGNORED: "It is for no counted decision.",
+}
+
+
+class Outbox:
+    def __init__(self, caller: Caller, options: Options, counting: Counting) -> None:
+        self.caller = caller
+        self._options = options
+        self._counting = counting
+        # Plain locks and no Condition, which an interrupted caller could leave held.
+        self._lock = threading.RLock()
+        self._alarm = threading.Lock()  # released to wake the thread
+        self._sender = Background("banditd-outbox")
+        # By number of arrival. An item stays here, and counts towards its bound, until settled.
+        self.rewards: OrderedDict[int, Item] = OrderedDict()
+        self._cancels: OrderedDict[int, tuple[Item, float]] = OrderedDict()  # each with its expiry
+        self._arrivals = 0
+        self._last_tried = 0  # the rewards up to this one have been sent at least once
+        self._rewards_due = self._cancels_due = self._caller_retries_at = 0.0
+        self._call_off_exit: Callable[[], None] | None = None
+        self._closed = False
+
+    def add_reward(self, item: Item) -> None:
+        is_alone = will_end_unannounced()
+        with self._lock:
+            if is_refused := self._closed or len(self.rewards) >= self._options.buffer_size:
+                refusal = _errors.closed() if self._closed else _FULL
+            else:
+                if not self.rewards:
+                    self._call_off_exit = self._call_off_exit or at_exit(self._drain)
+                    self._rewards_due = time.monotonic() + _REWARD_LINGER
+                    if not is_alone:
+                        self._wake()
+                self._arrivals += 1
+                self.rewards[self._arrivals] = item
+        if is_refused:
+            self.dropped(item["experiment"], refusal)
+        elif is_alone or not self._start():
+            # In an outage, a job with many rewards must not wait out the timeout for each.
+            if time.monotonic() >= self._caller_retries_at:
+                if self._send_rewards(time.monotonic() + self._options.timeout):
+                    return
+                self._caller_retries_at = time.monotonic() + _REWARD_RETRY_PAUSE
+            self._held(item["experiment"], _NO_THREAD)
+            self._wake()
+            self._start()
+
+    def add_cancel(self, item: Item) -> None:
+        """Where no thread can start, it waits for `flush`."""
+        with self._lock:
+            if self._closed:
+                return
+            if not self._cancels:
+                self._cancels_due = time.monotonic() + _CANCEL_LINGER
+                self._wake()
+            elif len(self._cancels) >= _MAX_CANCELS:
+                self._cancels.popitem(last=False)
+            self._arrivals += 1
+            self._cancels[self._arrivals] = item, time.monotonic() + _CANCEL_LIFE
+        self._start()
+
+    def flush(self, timeout: float) -> bool:
+        """Waits for the rewards added so far, however many follow them, and says whether they were
+        sent. Cancels get the time that is left, until a batch of them fails."""
+        end, last = time.monotonic() + timeout, self._arrivals
+
+        def is_sent() -> bool:
+            with self._lock:
+                return next(iter(self.rewards), last + 1) > last
+
+        self._wake()
+        while not is_sent() and time.monotonic() < end:
+            if self._start():
+                time.sleep(_FLUSH_POLL)
+            elif not self._send_rewards(end):
+                time.sleep(min(_REWARD_RETRY_PAUSE, max(end - time.monotonic(), 0)))
+        # The thread may be sending the same ones, but a cancel that comes twice does no harm.
+        while self._cancels and (now := time.monotonic()) < end:
+            if not self._send_cancels(min(now + self._options.timeout, end)):
+                break
+        return is_sent() and not self._closed
+
+    def close(self, timeout: float) -> None:
+        self.flush(timeout)
+        with self._lock:
+            self._closed = True
+        self._drain(0)
+        self._wake()
+
+    def dropped(self, experiment: str, error: BanditError, count: int = 1) -> None:
+        total = self._counting.add("rewards_dropped", count)
+        what = f"Dropped {count} reward(s)"
+        self._counting.warn(what, experiment, error, "rewards_dropped", total)
+
+    def _held(self, experiment: str, error: BanditError) -> None:
+        """For a reward that stays here, where waiting alone may not get it sent."""
+        waiting = len(self.rewards)
+        self._counting.warn("Holding a reward", experiment, error, "rewards_waiting", waiting)
+
+    def _drain(self, timeout: float = FLUSH_TIMEOUT) -> None:
+        """Flushes, and drops what is left."""
+        self.flush(timeout)
+        with self._lock:
+            lost = list(self.rewards.values())
+            self.rewards.clear()
+            self._cancels.clear()
+        if lost:
+            self.dropped(lost[0]["experiment"], _errors.closed(), len(lost))
+
+    def _wake(self) -> None:
+        with suppress(RuntimeError):  # it is awake
+            self._alarm.release()
+
+    def _start(self) -> bool:
+        return self._sender.start(self._has_work, self._run)
+
+    def _has_work(self) -> bool:
+        return bool(self.rewards or self._cancels)
+
+    def _run(self) -> None:
+        """Returns after a while with nothing to send. The next item starts another thread."""
+        idle_until = time.monotonic() + _IDLE
+        while True:
+            with self._lock:
+                rewards_due = self._rewards_due if self.rewards else math.inf
+                due = min(rewards_due, self._cancels_due if self._cancels else math.inf)
+                now = time.monotonic()
+                if due == math.inf and (self._closed or now >= idle_until):
+                    if self._call_off_exit:
+                        self._call_off_exit()
+                    self._call_off_exit = None
+                    return
+                if now - rewards_due > _SUSPENSION:
+                    self._held(next(iter(self.rewards.values()))["experiment"], _SUSPENDED)
+            if due > now:
+                self._alarm.acquire(timeout=(idle_until if due == math.inf else due) - now)
+                continue
+            if due == rewards_due:
+                pause = _REWARD_LINGER if self._send_rewards() else _REWARD_RETRY_PAUSE
+                self._rewards_due = time.monotonic() + pause
+            else:
+                is_behind = (
+                    self._send_cancels(now + _SEND_TIMEOUT) and len(self._cancels) >= MAX_ITEMS
+                )
+                took = time.monotonic() - now
+                # While whole batches wait, a quick one is followed by as short a rest.
+                rest = min(took, _CANCEL_LINGER) if is_behind else _CANCEL_LINGER
+                self._cancels_due = now + took + rest
+                self._rewards_due = max(self._rewards_due, now + took)  # that was no suspension
+            idle_until = time.monotonic() + _IDLE
+
+    def _send_rewards(self, end: float = math.inf) -> bool:
+        """Tries each once, so that one stuck experiment holds up no other. True if all settle."""
+        with self._lock:
+            waiting = list(self.rewards.items())
+        all_settled = True
+        for start in range(0, len(waiting), MAX_ITEMS):
+            numbers, items = zip(*waiting[start : start + MAX_ITEMS], strict=True)
+            deadline = min(time.monotonic() + _SEND_TIMEOUT, end)
+            tried, self._last_tried = self._last_tried, max(self._last_tried, numbers[-1])
+            retries = self.caller.retries
+            batch = finish(self.caller.send(Batch(list(items)), deadline))
+            was_retried = self.caller.retries > retries
+            for number, item, result in zip(numbers, items, batch.results, strict=True):
+                # A refused token may be in the middle of its rotation.
+                if _errors.is_passing(result) or isinstance(result, AccessDenied):
+                    all_settled = False
+                    if not isinstance(result, Unavailable):  # somebody may have to act
+                        self._held(item["experiment"], result)
+                else:
+                    self._settle(number, result, is_resent=was_retried or number <= tried)
+            if batch.failure:
+                return False
+        return all_settled
+
+    def _settle(self, number: int, result: Receipt | BanditError, *, is_resent: bool) -> None:
+        with self._lock:  # so that a flush returns only once this is counted and logged
+            item = self.rewards.pop(number, None)
+            if item is None:
+                return
+            if isinstance(result, BanditError):
+                self.dropped(item["experiment"], result)
+                return
+            self._counting.add("rewards_sent")
+            if why := _WASTED.get(result.outcome):
+                total = self._counting.add(name := f"rewards_{result.outcome}")
+                # The earlier attempt may have counted.
+                if not (is_resent and result.outcome is Outcome.DUPLICATE):
+                    error = BanditError(why, result.outcome.name)
+                    self._counting.warn("Wasted a reward", item["experiment"], error, name, total)
+
+    def _send_cancels(self, deadline: float) -> bool:
+        """Sends one batch. True if all of it is settled."""
+        with self._lock:
+            oldest, now = list(islice(self._cancels.items(), MAX_ITEMS)), time.monotonic()
+        useful = {number: item for number, (item, expiry) in oldest if expiry > now}
+        again = set()
+        if useful:
+            results = finish(self.caller.send(Batch(list(useful.values())), deadline)).results
+            again = {n for n, one in zip(useful, results, strict=True) if _errors.is_passing(one)}
+        with self._lock:
+            for number, _ in oldest:
+                # At the back, so that one stuck experiment holds up no other.
+                if (entry := self._cancels.pop(number, None)) and number in again:
+                    self._cancels[number] = entry
+        return not again

@@ -1,0 +1,204 @@
+"""Settings into protobuf messages, and messages into the dataclasses with the same field names."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import fields
+from datetime import UTC, timedelta
+from enum import StrEnum
+from functools import cache
+from operator import attrgetter, methodcaller
+from types import NoneType, UnionType
+from typing import Any, TypeVar, get_args, get_origin
+
+from google.protobuf.duration_pb2 import Duration
+
+from banditd import _arguments, _events, _experiments
+from banditd._errors import invalid
+from banditd._experiments import Arm, Metric, Prior
+from banditd.v1 import banditd_pb2 as pb
+
+T = TypeVar("T")
+E = TypeVar("E", bound=StrEnum)
+
+_EVENTS: dict[str | None, type[_events.LogEvent]] = {
+    "checkpoint": _events.Checkpoint,
+    "decision": _events.LoggedDecision,
+    "reward": _events.LoggedReward,
+    "metric": _events.LoggedMetric,
+    "cancel": _events.LoggedCancel,
+    "change": _events.LoggedChange,
+    "totals": _events.Totals,
+}
+
+
+def encode_experiment(name: str, settings: Mapping[str, object]) -> pb.Experiment:
+    """An Experiment with the settings that are not None."""
+    return pb.Experiment(
+        name=_arguments.name("name", name), **_fields(pb.Experiment.DESCRIPTOR, settings)
+    )
+
+
+def encode_arm(value: object) -> pb.Arm:
+    if isinstance(value, str):
+        value = Arm(value)
+    if not isinstance(value, Arm):
+        raise _arguments.wrong_type("An arm", "a name or an Arm", value)
+    if not isinstance(value.prior, Prior | None):
+        raise _arguments.wrong_type("An arm's prior", "a Prior", value.prior)
+    return pb.Arm(
+        name=_arguments.text("An arm's name", value.name),
+        payload=_arguments.text("An arm's payload", value.payload),
+        retired=_arguments.flag("retired", value.retired),
+        **_fields(pb.Arm.DESCRIPTOR, {"prior": value.prior}),
+    )
+
+
+def encode_means(value: object) -> dict[str, float]:
+    if not isinstance(value, Mapping):
+        raise _arguments.wrong_type("true_means", "a mapping from arm to mean", value)
+    return {
+        _arguments.text("An arm's name", name): _arguments.number("A true mean", mean)
+        for name, mean in value.items()
+    }
+
+
+def _fields(message: Any, values: Mapping[str, object]) -> dict[str, Any]:
+    declared = message.fields_by_name
+    return {
+        name: _field(declared[name], value) for name, value in values.items() if value is not None
+    }
+
+
+def _field(field: Any, value: object) -> object:
+    """A setting's value, by the type that the proto file gives it."""
+    if field.name == "arms":
+        return _arms(value)
+    if field.name == "metrics":
+        return [_metric(field, one) for one in _arguments.listed("metrics", value)]
+    if field.name in ("half_life", "log_retention") and value is False:
+        return None
+    if field.name == "segment_by":
+        # Their order is part of the definition, and a set's differs from one process to the next.
+        names = sorted(value, key=str) if isinstance(value, set | frozenset) else value
+        return [_arguments.text(field.name, one) for one in _arguments.listed(field.name, names)]
+    if field.enum_type:
+        return _member(field, value)
+    if field.message_type is Duration.DESCRIPTOR:
+        duration = Duration()
+        duration.FromTimedelta(_arguments.duration(field.name, value))
+        return duration
+    if field.message_type:
+        return _group(field, value)
+    check = {field.TYPE_STRING: _arguments.text, field.TYPE_BOOL: _arguments.flag}
+    return check.get(field.type, _arguments.number)(field.name, value)
+
+
+def _arms(value: object) -> list[pb.Arm]:
+    if isinstance(value, Mapping):
+        return [encode_arm(Arm(name, payload)) for name, payload in value.items()]
+    # The order of arms matters, and a set's differs from one process to the next.
+    if isinstance(value, str | set | frozenset) or not isinstance(value, Iterable):
+        raise _arguments.wrong_type("arms", "a list, or a mapping from name to payload", value)
+    return [encode_arm(one) for one in value]
+
+
+def _metric(field: Any, value: object) -> dict[str, Any] | None:
+    if not isinstance(value, str | Metric):
+        raise _arguments.wrong_type("A metric", "a name or a Metric", value)
+    return _group(field, Metric(value) if isinstance(value, str) else value)
+
+
+def _member(field: Any, value: object) -> int:
+    """An enum's number, from its name in any case and with hyphens or underscores."""
+    unspecified, *known = field.enum_type.values
+    prefix = unspecified.name.removesuffix("UNSPECIFIED")
+    numbers: dict[str, int] = {
+        _spelling(each.name.removeprefix(prefix)): each.number for each in known
+    }
+    name = _arguments.name(field.name, value)
+    if _spelling(name) not in numbers:
+        raise invalid(f"{field.name} is {name!r}. Choose one of {', '.join(numbers)}.")
+    return numbers[_spelling(name)]
+
+
+def _spelling(name: str) -> str:
+    return name.lower().replace("_", "-")
+
+
+def _group(field: Any, value: object) -> dict[str, Any] | None:
+    """A message of settings, such as AutoConclude. True is one with the defaults."""
+    if isinstance(value, bool):
+        return {} if value else None
+    kind = getattr(_experiments, field.message_type.name)
+    if not isinstance(value, kind):
+        raise _arguments.wrong_type(field.name, f"an {kind.__name__}, True or False", value)
+    return _fields(
+        field.message_type, {part.name: getattr(value, part.name) for part in fields(kind)}
+    )
+
+
+def decode(kind: Callable[..., T], message: Any, **given: object) -> T:
+    """Builds a `kind` from the message, but for the fields that are given."""
+    read = {name: reader(message) for name, reader in _readers(kind, message.DESCRIPTOR)}
+    return kind(**(read | given))
+
+
+def decode_event(experiment: str, event: pb.LogEvent) -> _events.LogEvent:
+    which = event.WhichOneof("event")
+    if which is None or which not in _EVENTS:
+        return decode(_events.LogEvent, event)
+    given = {"cursor": event.cursor, "time": event.time.ToDatetime(UTC)}
+    if which == "decision":
+        given["decision_id"] = _arguments.qualify(experiment, event.decision.decision_id)
+    return decode(_EVENTS[which], getattr(event, which), **given)
+
+
+def enum_members(kind: type[E], descriptor: Any) -> dict[int, E]:
+    """By their numbers on the wire. Any other number, as from a newer server, means UNKNOWN."""
+    prefix = descriptor.values_by_number[0].name.removesuffix("UNSPECIFIED")
+    names = {value.number: value.name.removeprefix(prefix) for value in descriptor.values}
+    return {number: kind[name] for number, name in names.items() if name in kind.__members__}
+
+
+def enum_reader(kind: type[E], descriptor: Any) -> Callable[[int], E]:
+    members, unknown = enum_members(kind, descriptor), kind["UNKNOWN"]
+    return lambda number: members.get(number, unknown)
+
+
+@cache
+def _readers(kind: Any, descriptor: Any) -> list[tuple[str, Callable[[Any], Any]]]:
+    descriptors = descriptor.fields_by_name
+    return [
+        (field.name, _field_reader(field.type, descriptors[field.name]))
+        for field in fields(kind)
+        if field.name in descriptors
+    ]
+
+
+def _field_reader(hint: Any, field: Any) -> Callable[[Any], Any]:
+    get = attrgetter(field.name)
+    if get_origin(hint) is dict:
+        return lambda message: dict(sorted(get(message).items()))
+    if get_origin(hint) is tuple:
+        item = _converter(get_args(hint)[0], field)
+        return lambda message: tuple(map(item, get(message)))
+    if isinstance(hint, UnionType) and NoneType not in get_args(hint):
+        hint = get_args(hint)[0]  # the rest are other ways to give it
+    if isinstance(hint, UnionType):
+        value = _converter(get_args(hint)[0], field)
+        # An enum has no presence; its zero stands for None.
+        is_set = methodcaller("HasField", field.name) if field.has_presence else get
+        return lambda message: value(get(message)) if is_set(message) else None
+    convert = _converter(hint, field)
+    return lambda message: convert(get(message))
+
+
+def _converter(hint: Any, field: Any) -> Callable[[Any], Any]:
+    if field.enum_type:
+        return enum_reader(hint, field.enum_type)
+    if not field.message_type:
+        return lambda scalar: scalar
+    if field.message_type.full_name == "google.protobuf.Timestamp":
+        return lambda timestamp: timestamp.ToDatetime(UTC)
+    if hint is timedelta:
+        return lambda duration: duration.ToTimedelta()
+    return lambda message: decode(hint, message)

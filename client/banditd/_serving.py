@@ -1,0 +1,290 @@
+"""A client in one process: its parts, and the request path. AsyncClient documents each call."""
+
+import asyncio
+import math
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+from banditd import _arguments, _errors
+from banditd._arguments import Item, Options
+from banditd._calls import MAX_ITEMS, AsyncioCaller, Batch, Caller
+from banditd._decisions import Counters, Decision, Reason, Receipt
+from banditd._errors import BanditError, DeadlineExceeded, InvalidArgument
+from banditd._experiments import Arm
+from banditd._health import Breaker, Counting
+from banditd._merge import MergeQueue, TaskQueue, ThreadQueue
+from banditd._outbox import Outbox
+from banditd._transport import Replica
+
+# A longer list is a batch worth sending by itself.
+_MAX_MERGED_ITEMS = 50
+# When more experiments than this are in trouble the cause is common to them, and a batch for each
+# would add to it.
+_MOST_TRAVELLING_ALONE = 16
+_ALL_TROUBLED = "~"  # no experiment's name
+# Timeouts within a fifth of each other (2 ** 0.25) count as alike.
+_TIMEOUT_CLASSES_PER_DOUBLING = 4
+_MAX_QUEUES = 256
+
+_MAX_CACHED_UNITS = 10_000
+_THE_UNITS_OWN = (Reason.POLICY, Reason.UNIFORM, Reason.STICKY)
+
+
+class Serving:
+    """All that changes in a client. Locks, threads and connections do not survive a fork."""
+
+    def __init__(self, options: Options, *, is_async: bool) -> None:
+        self._timeout = options.timeout
+        self._timeout_class = _class_of(options.timeout)
+        self._is_async = is_async
+        self._counting = Counting()
+        replicas = [Replica(target, options) for target in options.targets]
+        self._breaker = Breaker(replicas, options.timeout)
+        self.outbox = Outbox(Caller(self._breaker), options, self._counting)
+        self.caller = (AsyncioCaller if is_async else Caller)(self._breaker, self.outbox.add_cancel)
+        self._queues: dict[Hashable, MergeQueue] = {}
+        seconds = options.sticky_cache.total_seconds()
+        self.cache = StickyCache(seconds) if seconds else None
+
+    def counters(self) -> Counters:
+        return Counters(
+            **self._counting.snapshot(),
+            retries=self.caller.retries + self.outbox.caller.retries,
+            rewards_waiting=len(self.outbox.rewards),
+        )
+
+    async def select(self, item: Item, fallback: str | Arm | None, timeout: object) -> Decision:
+        seconds = self._timeout if timeout is None else _arguments.timeout("timeout", timeout)
+        began, cache, circuits = time.monotonic(), self.cache, self._breaker.circuits
+        if cache and (cached := cache.get(item, began)):
+            return cached
+        result: Decision | BanditError | None = None
+        if circuits and fallback is not None:
+            result = self._breaker.refusal(item["experiment"], began)
+        if result is None:
+            version, items = cache.version if cache else 0, [item]
+            answer: Decision | BanditError
+            (answer,) = await self._queue(items, seconds).submit(items, began + seconds)
+            if cache:
+                cache.put(item, answer, began, version)
+            if type(answer) is Decision and not circuits:
+                return answer
+            self._learn(item, result := answer, seconds, began)
+        result = self._or_fallback(item, result, fallback)
+        if isinstance(result, BanditError):
+            raise result
+        return result
+
+    async def report(self, item: Item | None, timeout: object) -> Receipt:
+        if item is None:  # it is for a fallback
+            return _arguments.IGNORED
+        seconds = self._timeout if timeout is None else _arguments.timeout("timeout", timeout)
+        items = [item]
+        result: Receipt | BanditError
+        (result,) = await self._queue(items, seconds).submit(items, time.monotonic() + seconds)
+        if type(result) is not Receipt or self._breaker.circuits:
+            self._learn(item, result, seconds, None)
+        if isinstance(result, BanditError):
+            raise result
+        return result
+
+    async def cancel(self, item: Item | None, timeout: object) -> bool:
+        if item is None:  # it is for a fallback
+            return False
+        deadline = time.monotonic() + self._seconds(timeout)
+        try:
+            # In a batch, whose id makes a retry safe even if the unit has a new decision by then.
+            (result,) = (await self.caller.send(Batch([item]), deadline)).results
+        finally:
+            if self.cache:
+                self.cache.forget_cancelled(item)
+        if isinstance(result, BanditError):
+            raise result
+        return bool(result)
+
+    async def select_many(self, asked: list[tuple[Any, Any]], timeout: object) -> list[Any]:
+        """Takes pairs of an item, or the error in its place, and a fallback."""
+        began, seconds = time.monotonic(), self._seconds(timeout)
+        cache, breaker = self.cache, self._breaker
+        version = cache.version if cache else 0
+        slots: list[Any] = [item for item, _ in asked]
+        if cache or breaker.circuits:
+            for index, (item, fallback) in enumerate(asked):
+                if isinstance(item, BanditError):
+                    continue
+                if cache and (cached := cache.get(item, began)):
+                    slots[index] = cached
+                elif fallback is not None and breaker.circuits:
+                    slots[index] = breaker.refusal(item["experiment"], began) or item
+        for index, item in await self._fill(slots, timeout):
+            if cache:
+                cache.put(item, slots[index], began, version)
+            if type(slots[index]) is not Decision or breaker.circuits:
+                self._learn(item, slots[index], seconds, began)
+        return [
+            result if type(result) is Decision else self._or_fallback(item, result, fallback)
+            for result, (item, fallback) in zip(slots, asked, strict=True)
+        ]
+
+    async def report_many(self, slots: list[Any], timeout: object) -> list[Any]:
+        for index, item in await self._fill(slots, timeout):
+            self._learn(item, slots[index], self._seconds(timeout), None)
+        return slots
+
+    async def drop_unwanted(self) -> None:
+        for queue in list(self._queues.values()):
+            if isinstance(queue, TaskQueue):
+                await queue.drop_unwanted()
+
+    def close(self, timeout: float) -> None:
+        self.outbox.close(timeout)
+        for replica in self._breaker.replicas:
+            replica.close()
+        if self.cache:
+            self.cache.forget()
+
+    def _seconds(self, timeout: object) -> float:
+        return self._timeout if timeout is None else _arguments.timeout("timeout", timeout)
+
+    def _queue(self, items: list[Item], seconds: float) -> MergeQueue:
+        """The queue of the calls that may share a batch with this one."""
+        # A batch is as slow as its slowest item, so an experiment in trouble travels alone.
+        troubled: Hashable = ()
+        if circuits := self._breaker.circuits:
+            troubled = tuple({item["experiment"] for item in items} & circuits.keys())
+            if troubled and len(circuits) > _MOST_TRAVELLING_ALONE:
+                troubled = _ALL_TROUBLED
+        # Timeouts must be alike too. A patient call may be slow with no trouble at all, and a batch
+        # waits for a silent replica for half of its longest timeout before it tries another.
+        alike = self._timeout_class if seconds == self._timeout else _class_of(seconds)
+        key = troubled, alike, self._is_async and asyncio.get_running_loop()
+        queue = self._queues.get(key)
+        if queue is None:
+            if len(self._queues) >= _MAX_QUEUES:
+                self._queues.clear()  # those in use still serve the calls that they have
+            kind = TaskQueue if self._is_async else ThreadQueue
+            queue = self._queues.setdefault(key, kind(self.caller))
+        return queue
+
+    async def _fill(self, slots: list[Any], timeout: object) -> list[tuple[int, Item]]:
+        """Replaces each slot that holds an item with its result. Returns those items, by index."""
+        unsent = [(index, slot) for index, slot in enumerate(slots) if type(slot) is dict]
+        items, seconds = [item for _, item in unsent], self._seconds(timeout)
+        deadline, results = time.monotonic() + seconds, []
+        if 0 < len(items) <= _MAX_MERGED_ITEMS:
+            results = await self._queue(items, seconds).submit(items, deadline)
+        try:
+            while rest := items[len(results) : len(results) + MAX_ITEMS]:
+                batch = await self.caller.send(Batch(rest), deadline)
+                results += batch.results
+                if batch.failure:
+                    results += [_errors.copy_of(batch.failure) for _ in items[len(results) :]]
+                if timeout is None:
+                    deadline = time.monotonic() + seconds
+        except GeneratorExit:  # the collector is freeing a closed loop's task, under any lock
+            raise
+        except BaseException:  # whatever interrupts it, the answers of earlier batches are lost
+            self.caller.abandon_results(items, results)
+            raise
+        for (index, _), result in zip(unsent, results, strict=True):
+            slots[index] = result
+        return unsent
+
+    def _learn(self, item: Item, result: object, seconds: float, began: float | None) -> None:
+        """Tells the breaker how it went, unless that says nothing about the experiment.
+
+        `began` is None for a report.
+        """
+        was_hasty = isinstance(result, DeadlineExceeded) and seconds < self._timeout
+        if not _errors.is_passing(result):
+            self._breaker.answered(item["experiment"], is_report=began is None)
+        elif not was_hasty and result.reason != _errors.UNREACHABLE:
+            self._breaker.failed(item["experiment"], result, began)
+
+    def _or_fallback(
+        self, item: Any, result: Decision | BanditError, fallback: str | Arm | None
+    ) -> Decision | BanditError:
+        if fallback is None or isinstance(result, Decision | InvalidArgument):
+            return result
+        experiment, total = item["experiment"], self._counting.add("fallbacks")
+        self._counting.warn("Served the fallback", experiment, result, "fallbacks", total)
+        return _arguments.fallback_decision(experiment, fallback, result)
+
+
+def _class_of(seconds: float) -> int:
+    return round(math.log2(seconds) * _TIMEOUT_CLASSES_PER_DOUBLING) if seconds > 0 else 0
+
+
+class StickyCache:
+    """Units' recent decisions, by experiment and unit, to answer their next selections.
+
+    It holds only answers that reached their caller. The client never cancels such a decision by
+    itself, and the service spares it when another selection for the unit is cancelled by its
+    request id.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._lock = threading.RLock()  # for writers; a reader makes one atomic look-up
+        # Each with the time at which it expires, oldest first.
+        self._decisions: OrderedDict[tuple[str, str], tuple[Decision, float]] = OrderedDict()
+        self._keys_by_id: dict[str, tuple[str, str]] = {}
+        # Goes up with each change, which may outdate the answers that are then on their way.
+        self.version = 0
+
+    def get(self, selection: Item, now: float) -> Decision | None:
+        """What the service would answer, unless the experiment has changed."""
+        key = _key(selection)
+        entry = self._decisions.get(key) if key else None
+        if entry is None:
+            return None
+        decision, expires = entry
+        if now >= expires or decision.arm in selection.get("exclude_arms", ()):
+            return None
+        return decision
+
+    def put(self, selection: Item, answer: object, asked_at: float, version: int) -> None:
+        """`version` is the cache's when the service was asked."""
+        key = _key(selection)
+        if key is None or type(answer) is not Decision or answer.reason is Reason.EXCLUDED:
+            return
+        with self._lock:
+            self._drop(key)
+            if answer.reason in _THE_UNITS_OWN and version == self.version:
+                repeat = replace(answer, reason=Reason.STICKY, propensity=None)
+                self._decisions[key] = repeat, asked_at + self._seconds
+                self._keys_by_id[repeat.id] = key
+                if len(self._decisions) > _MAX_CACHED_UNITS:
+                    self._drop(next(iter(self._decisions)))
+
+    def forget_cancelled(self, cancel: Item) -> None:
+        experiment = cancel["experiment"]
+        decision_id = _arguments.qualify(experiment, cancel.get("decision_id", ""))
+        with self._lock:
+            self.version += 1
+            if "unit" in cancel:
+                self._drop((experiment, cancel["unit"]))
+            elif key := self._keys_by_id.get(decision_id):
+                self._drop(key)
+
+    def forget(self, experiment: str | None = None) -> None:
+        """Drops one experiment's decisions, or all."""
+        with self._lock:
+            self.version += 1
+            for key in [key for key in self._decisions if experiment in (None, key[0])]:
+                self._drop(key)
+
+    def _drop(self, key: tuple[str, str]) -> None:
+        if entry := self._decisions.pop(key, None):
+            self._keys_by_id.pop(entry[0].id, None)
+
+
+def _key(selection: Item) -> tuple[str, str] | None:
+    """None if only the service can answer. A request id must get its first answer, however old."""
+    if "unit" not in selection or "force_arm" in selection or "request_id" in selection:
+        return None
+    return selection["experiment"], selection["unit"]
