@@ -6,6 +6,7 @@ of its cost is fixed. An experiment has few script calls at Redis, so it cannot 
 
 import asyncio
 import logging
+import math
 import random
 import time
 from collections import Counter, defaultdict, deque
@@ -26,8 +27,9 @@ from banditd_service.store.serving.jobs import ItemList, serve
 log = logging.getLogger(__name__)
 
 _FULL_CALL = 200  # items, after which a script call takes no further list
-_ENOUGH_ITEMS = 32  # to linger for more would save too little
-_LONGEST_LINGER_SECONDS = 0.004
+_FEW_CALLS = 2  # at once, which is no load yet
+_ENOUGH = 32  # calls, or items of one list. To linger for more would save too little
+_LONGEST_LINGER_SECONDS = 0.002
 _EXPERIMENTS_AT_ONCE = 32  # of one batch, so that its thousands do not queue ahead of all others
 _DECISION_BYTES = 100  # all of a decision's answer but its arm's name and payload
 _LARGEST_DECISION = limits.MAX_ARM_NAME_BYTES + limits.MAX_PAYLOAD_BYTES + _DECISION_BYTES
@@ -81,6 +83,42 @@ class _Queue:
         )
 
 
+class _Linger:
+    """The rule for when the queues are flushed. Each call is served inside it.
+
+    gRPC hands calls over one at a time, so each would have a script call and a round trip of its
+    own. Under load the queues therefore wait, for a moment at most, until as many calls have come
+    as were lately in progress at once. More may never come: their callers wait for these answers.
+    """
+
+    def __init__(self) -> None:
+        self.since = math.inf  # the lists that came from then on are lingering
+        self.flushed = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+        self._in_progress = self._peak = self._expected = 0
+
+    def __enter__(self) -> None:
+        self._in_progress += 1
+        self._peak = max(self._peak, self._in_progress)
+        self._expected -= 1
+        if self._expected <= 0:
+            self.flush()
+        elif not self._timer:
+            self.since = time.monotonic()
+            self._timer = asyncio.get_running_loop().call_later(_LONGEST_LINGER_SECONDS, self.flush)
+
+    def __exit__(self, *_: object) -> None:
+        self._in_progress -= 1
+
+    def flush(self) -> None:
+        self._expected, self._peak = min(self._peak, _ENOUGH) if self._peak > _FEW_CALLS else 0, 0
+        if self._timer:
+            self._timer.cancel()
+            self.since, self._timer = math.inf, None
+            self.flushed.set()
+            self.flushed.clear()
+
+
 class Dispatcher:
     def __init__(
         self, catalog: Catalog, gate: Gate, metrics: Metrics, max_calls: int, seed: int | None
@@ -90,12 +128,11 @@ class Dispatcher:
         self._seeds = random.Random(seed)
         self._loop = asyncio.get_running_loop()
         self._queues: dict[str, _Queue] = {}
-        self._gathered = 0  # items, since the last flush
-        self._flushed = asyncio.Event()
-        self._flush_timer: asyncio.TimerHandle | None = None
+        self._linger = _Linger()
 
     async def serve_one(self, name: str, item: Item) -> Answer:
-        (result,) = await self._submit(name, (item,), None)
+        with self._linger:
+            (result,) = await self._submit(name, (item,), None)
         if isinstance(result, BanditError):
             raise type(result)(*result.args)  # a copy, since it would hold this frame, and this it
         if isinstance(result, Receipt):
@@ -111,7 +148,7 @@ class Dispatcher:
             )
         if batch.id:
             checks.check_size("request_id", batch.id.request_id, limits.MAX_REQUEST_ID_BYTES)
-        with self._gate.holding(batch.size * limits.BYTES_PER_ITEM):
+        with self._gate.holding(batch.size * limits.BYTES_PER_ITEM), self._linger:
             items: dict[str, list[Item]] = defaultdict(list)
             runs = [
                 _sort_into(items, each) for each in (batch.reports, batch.cancels, batch.selects)
@@ -157,13 +194,11 @@ class Dispatcher:
             waiter.done.set_exception(refusal)
             return waiter.done
         queue.waiting.append(waiter)
-        self._gathered += len(items)
-        # A second call lets Redis work while the first one's answers are read.
-        is_worth_a_second = len(items) >= _ENOUGH_ITEMS and queue.sent and not queue.is_slow
-        if len(queue.senders) < 1 + bool(is_worth_a_second):
+        if is_long := len(items) >= _ENOUGH:
+            self._linger.flush()
+        # A second script call lets Redis work while the first one's answers are read.
+        if len(queue.senders) < (2 if is_long and queue.sent and not queue.is_slow else 1):
             queue.senders.add(self._loop.create_task(self._send(queue)))
-        if self._flush_timer:
-            self._loop.call_soon(self._flush_if_due)
         return waiter.done
 
     def _refusal(self, queue: _Queue, new: _Waiter) -> Overloaded | None:
@@ -179,32 +214,12 @@ class Dispatcher:
             return queue.too_late() if longest_wait > allowed / 2 else None
         return None
 
-    def _flush_if_due(self) -> bool:
-        """gRPC hands calls over one at a time, so each would get a script call and a round trip of
-        its own. The queues therefore linger while another call is arriving. A lone one never waits.
-        """
-        if self._gate.arriving and self._gathered < _ENOUGH_ITEMS:
-            return False
-        self._flush()
-        return True
-
-    def _flush(self) -> None:
-        self._gathered = 0
-        if self._flush_timer:
-            self._flush_timer.cancel()
-            self._flush_timer = None
-            self._flushed.set()
-            self._flushed.clear()
-
     async def _send(self, queue: _Queue) -> None:
         """Makes script calls until the queue is empty."""
         try:
             while queue.waiting:
-                if not (queue.is_behind or self._flush_if_due()):
-                    self._flush_timer = self._flush_timer or self._loop.call_later(
-                        _LONGEST_LINGER_SECONDS, self._flush
-                    )
-                    await self._flushed.wait()
+                if queue.waiting[0].came >= self._linger.since:
+                    await self._linger.flushed.wait()
                 if taken := queue.take():
                     await self._call_script(queue, taken)
                 if queue.is_slow and len(queue.senders) > 1:

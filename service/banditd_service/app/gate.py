@@ -6,7 +6,7 @@ import logging
 import math
 import time
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
@@ -38,6 +38,8 @@ _ROLES = {
 }
 # A call that holds no more than this is limited only by count, so large ones cannot lock it out.
 _SMALL_BYTES = 16 * 1024
+_CALLS_PER_TURN = 32
+_NO_TIME = "the calls waiting for this replica would outlast the deadline; retry, or add replicas"
 
 
 class Call(ABC):
@@ -73,8 +75,8 @@ class Gate:
         self._read_slots: WeakValueDictionary[object, asyncio.Semaphore] = WeakValueDictionary()
         self._idle: set[asyncio.Timeout] = set()
         self._is_closed = False
-        # The call that came last, while its request is on its way.
-        self.arriving: Call | None = None
+        self._taken_up = 0  # calls, in this turn of the event loop
+        self._next_up: deque[tuple[float, asyncio.Future[None]]] = deque()  # and until when
 
     async def unary(self, method: str, call: Call, serve: Callable[[bytes], Awaitable[T]]) -> T:
         """Raises only a BanditError, for the transport to send, or CancelledError once the caller
@@ -89,6 +91,9 @@ class Gate:
                 )
             self._calls += 1
             try:
+                self._taken_up += 1
+                if self._taken_up > _CALLS_PER_TURN:
+                    await self._wait_for_turn((started + ends) / 2)
                 response = await serve(request)
             finally:
                 self._calls -= 1
@@ -102,6 +107,30 @@ class Gate:
             self.release(call)
             self._metrics.calls(method, code).inc()
             self._metrics.call_seconds(method).observe(time.monotonic() - started)
+
+    def _wait_for_turn(self, until: float) -> asyncio.Future[None]:
+        """The event loop reads every connection that has a request before it answers any. Under
+        overload it would begin them all, and finish none in time. So it takes up a few in each
+        turn, and a call that has waited for half of its time is refused before it costs more."""
+        loop = asyncio.get_running_loop()
+        if not self._next_up:
+            loop.call_soon(self._start_turn)
+        self._next_up.append((until, turn := loop.create_future()))
+        return turn
+
+    def _start_turn(self) -> None:
+        self._taken_up, now = 0, time.monotonic()
+        while self._next_up and self._taken_up < _CALLS_PER_TURN:
+            until, turn = self._next_up.popleft()
+            if turn.done():  # its caller has gone
+                continue
+            if now > until:
+                turn.set_exception(Overloaded(_NO_TIME))
+            else:
+                turn.set_result(None)
+                self._taken_up += 1
+        if self._next_up:
+            asyncio.get_running_loop().call_soon(self._start_turn)
 
     @contextmanager
     def stream(self, method: str, call: Call) -> Iterator[None]:
@@ -169,7 +198,7 @@ class Gate:
         does not know of. A connection's calls therefore share a few slots for reading."""
         task = asyncio.current_task()
         assert task
-        self._reading[task], self.arriving = time.monotonic(), call
+        self._reading[task] = time.monotonic()
         try:
             if len(self._reading) <= limits.MAX_READS_AT_ONCE:
                 return await call.read(self)
@@ -185,8 +214,6 @@ class Gate:
             ) from None
         finally:
             del self._reading[task]
-            if self.arriving is call:
-                self.arriving = None
 
     async def end_stalled_reads(self) -> None:
         """In the background, since a timer for each call would add a fiftieth to its cost."""

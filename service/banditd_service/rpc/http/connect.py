@@ -2,7 +2,7 @@
 
 from base64 import b64encode
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 
 from aiohttp import web
 from google.protobuf.json_format import MessageToDict
@@ -66,13 +66,15 @@ async def _no_method(request: web.Request, _: bytes) -> web.Response:
     )
 
 
+@cache  # so that a refusal costs less than an answer
+def _detail(reason: str) -> dict[str, object]:
+    info = error_info(reason)
+    value = b64encode(info.SerializeToString()).decode().rstrip("=")
+    return {"type": info.DESCRIPTOR.full_name, "value": value, "debug": MessageToDict(info)}
+
+
 def _refuse(_: web.Request, error: BanditError) -> web.Response:
-    info = error_info(error)
-    detail = {
-        "type": info.DESCRIPTOR.full_name,
-        "value": b64encode(info.SerializeToString()).decode().rstrip("="),
-        "debug": MessageToDict(info),
-    }
+    detail = _detail(error.reason)
     body = {"code": error.code.lower(), "message": status_message(error), "details": [detail]}
     status = 415 if isinstance(error, _UnknownContentType) else _STATUSES[error.code]
     return web.json_response(body, status=status)

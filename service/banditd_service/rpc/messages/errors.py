@@ -16,7 +16,7 @@ _STATUS_MESSAGE_BYTES = 1200
 def write_status(error: BanditError) -> Any:
     """A google.rpc.Status, for a call that fails whole."""
     status = status_pb2.Status(code=code_pb2.Code.Value(error.code), message=status_message(error))
-    status.details.add().Pack(error_info(error))
+    status.details.add().Pack(error_info(error.reason))
     return status
 
 
@@ -24,8 +24,8 @@ def status_message(error: BanditError) -> str:
     return cut(str(error), _STATUS_MESSAGE_BYTES)
 
 
-def error_info(error: BanditError) -> Any:
-    return error_details_pb2.ErrorInfo(reason=error.reason, domain="banditd")
+def error_info(reason: str) -> Any:
+    return error_details_pb2.ErrorInfo(reason=reason, domain="banditd")
 
 
 def write_item_error(error: BanditError) -> pb.Error:
