@@ -145,6 +145,26 @@ def test_a_duration_needs_its_unit(run, name):
         run("create", name, "a", "b", "--reward-window", 60)
 
 
+@pytest.mark.parametrize("huge", ["999999999.99999999d", "999999999d"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "create huge a b --reward-window {huge}",
+        "create --file {file}",
+        "load --duration {huge}",
+        "serve --redis memory:// --max-connection-age {huge}",
+    ],
+)
+def test_a_huge_duration_is_one_clear_line(server, tmp_path, line, huge):
+    (file := tmp_path / "a.toml").write_text(f'name="a"\narms=["a","b"]\nreward_window="{huge}"')
+    arguments = [each.format(huge=huge, file=file) for each in line.split()]
+    done = banditd(*arguments, env={"BANDITD_SERVER": server.address}, check=False)
+    assert done.returncode == 1
+    assert re.fullmatch(
+        r"error: .*(reward.window|--duration|--max-connection-age).*\n", done.stderr
+    )
+
+
 def test_commands_start_without_the_heavy_libraries():
     code = "import sys, banditd_service.cli.main; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
