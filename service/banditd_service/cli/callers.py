@@ -13,7 +13,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import Message
 
-from banditd._core import proxy_options
+from banditd._transport import proxy_options
 from banditd.v1 import banditd_pb2 as pb
 from banditd.v1.banditd_pb2_grpc import BanditServiceStub
 from banditd_service.cli.remote import Remote

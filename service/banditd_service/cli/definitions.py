@@ -17,8 +17,7 @@ from typing import Any
 import tomli_w
 
 import banditd
-from banditd._messages import encode
-from banditd._messages.decode import decode
+from banditd._protobuf import decode, encode_experiment
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service.cli.files.experiment import find_experiment_files, read_experiment_file
 from banditd_service.cli.output import MOST_ROWS, print_json, print_rest, printable, say
@@ -29,8 +28,7 @@ from banditd_service.domain.definition import as_stated, complete, with_defaults
 from banditd_service.domain.errors import InvalidField, quote
 from banditd_service.domain.experiment import Arm, Experiment, State
 from banditd_service.domain.settings import settings_of
-from banditd_service.rpc.messages.requests import read_experiment
-from banditd_service.rpc.messages.writing import write
+from banditd_service.rpc.messages import read_experiment, write
 from banditd_service.stats.wording import describe_guardrail
 
 _SINGLE = [each for each in settings_of(Experiment) if type(each.kind) is not kinds.GroupList]
@@ -263,7 +261,7 @@ def _from_arguments(arguments: Mapping[str, Any]) -> Experiment:
     """What the service would make of the client's `create` with these. They go through the message
     that the call would carry, and so mean just the same."""
     settings = dict(arguments)
-    return read_experiment(encode.experiment(settings.pop("name"), settings))
+    return read_experiment(encode_experiment(settings.pop("name"), settings))
 
 
 def _to_arguments(experiment: Experiment) -> dict[str, Any]:

@@ -18,7 +18,7 @@ import grpc
 import typer
 
 from banditd import Audit
-from banditd._core import parse_targets
+from banditd._arguments import parse_targets
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service.cli.callers import Caller, over_grpc, over_http
 from banditd_service.cli.commands import run_interruptibly

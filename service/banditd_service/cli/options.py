@@ -16,7 +16,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 import banditd
-from banditd._messages import durations
+from banditd._arguments import DURATION_ADVICE, parse_duration
 from banditd_service.domain import kinds
 from banditd_service.domain.errors import InvalidField, quote
 from banditd_service.domain.experiment import Experiment, Prior
@@ -47,14 +47,14 @@ def env_flag(name: str, help_: str, **more: Any) -> Any:
 
 
 def duration(field: str, text: str) -> timedelta:
-    if (parsed := durations.parse(text)) is None:
-        raise InvalidField(f"{field} is {quote(text)}; use {durations.ADVICE}")
+    if (parsed := parse_duration(text)) is None:
+        raise InvalidField(f"{field} is {quote(text)}; use {DURATION_ADVICE}")
     return parsed
 
 
 def decisions(text: str | int) -> int:
     """A parser for typer. It takes 10000, 10,000 and 1e4."""
-    if durations.parse(text := str(text).strip()):
+    if parse_duration(text := str(text).strip()):
         raise typer.BadParameter(
             f"a simulation has no clock; give the number of decisions that you make in {text}"
         )
