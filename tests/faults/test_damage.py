@@ -77,7 +77,7 @@ def spoil_answer(victim):
     victim.redis.hset(victim.key("requests"), mapping=spoilt)
 
 
-EVERY_READER = ("select", "unit", "reward", "audit", "export")
+EVERY_READER = ("select", "reward", "audit", "export")
 DAMAGE = (
     {
         "counts": (counts("rubbish"), (*EVERY_READER, "add arm")),
@@ -95,6 +95,7 @@ DAMAGE = (
         "a remembered answer": (spoil_answer, ("retry",)),
         "cells": (lambda v: v.spoil_fields("cells"), ("reward", "audit")),
         "units": (lambda v: v.spoil_fields("units"), ("unit",)),
+        "units that begin well": (lambda v: v.spoil_fields("units", f"{2**42},rubbish"), ("unit",)),
         "rewarded": (lambda v: v.spoil_fields("rewarded"), ("reward",)),
         "requests": (lambda v: v.spoil_fields("requests"), ("retry",)),
         "buckets": (lambda v: v.redis.zadd(v.key("buckets"), {"rubbish": 1}), ("audit",)),

@@ -15,10 +15,13 @@ from banditd_service.store.codec import NEWEST_FORMAT
 from banditd_service.store.redis.router import Script
 
 _REQUIRE = re.compile(r"require\('(\w+)'\)")
-_LOADER = (
-    "local _{name} local function load_{name}() "
-    "_{name} = _{name} or (function() {body} end)() return _{name} end "
+# One function holds all the modules, since Redis would make a closure for each in every call.
+_PROLOGUE = (
+    "local loaded = {} local function require(name) local module = loaded[name] "
+    "if module then return module "
 )
+_MODULE = "elseif name == '{name}' then module = (function() {body} end)() "
+_EPILOGUE = "end loaded[name] = module return module end "
 # Redis would build the table of protocol.lua's constants anew for every call, at a tenth of the
 # call's cost. So they are taken out of the table and put where they are used.
 _CONSTANT = re.compile(r"\b([A-Z_]+) = ('[^']*'|[\d.]+),")
@@ -35,18 +38,20 @@ def link(entry: str, source: str, policy: Policy | None = None) -> Script:
     protocol = _read("modules/protocol.lua")
     constants = dict(_CONSTANT.findall(protocol))
     ready = {"protocol": _CONSTANT.sub("", protocol), "newest_format": f"return {NEWEST_FORMAT}\n"}
-    chunks: dict[str, str] = {}  # by file, each after those that it needs
+    chunks: dict[str, str] = {}  # by file
 
     def resolve(text: str) -> str:
         for name in _REQUIRE.findall(text):
             path = f"policies/{policy.name}" if policy and name == "policy" else f"modules/{name}"
             if (file := f"{path}.lua") not in chunks:
+                chunks[file] = ""  # so that those that are nearest to the entry are found soonest
                 body = resolve(ready.get(name) or _read(file))
-                chunks[file] = _LOADER.format(name=name, body=body)
-        return _USE_OF_CONSTANT.sub(lambda use: constants[use[1]], _REQUIRE.sub(r"load_\1()", text))
+                chunks[file] = _MODULE.format(name=name, body=body)
+        return _USE_OF_CONSTANT.sub(lambda use: constants[use[1]], text)
 
-    chunks[entry] = resolve(source)
-    linked = "".join(chunks.values())
+    main = _EPILOGUE + resolve(source)
+    chunks[entry] = main
+    linked = _PROLOGUE + "".join(chunks.values())
     places = (f"{file}:{n + 1}" for file, text in chunks.items() for n in range(text.count("\n")))
     sha = hashlib.sha1(linked.encode(), usedforsecurity=False).hexdigest()
     return Script(linked, sha, tuple(places))

@@ -1,75 +1,89 @@
 -- Runs jobs of selections, rewards and cancels, in order, as one atomic step.
 --
 -- KEYS   the experiment's
--- ARGV   its etag, its settings as JSON, a nonce, a seed, and then four for each job: 'select',
---        'reward' or 'cancel', the field under which its answer is remembered (or ''), a
---        fingerprint of the request, and its items with spaces between them
+-- ARGV   its etag, its settings as JSON, a nonce, a seed, and the jobs as JSON. A job is a list:
+--        'select', 'reward' or 'cancel', the field under which its answer is remembered (or ''), a
+--        fingerprint of the request, and then its items
 -- reply  an answer for each job that was reached. The last may be cut short, once the call has
 --        done its share of work
 --
 -- Nothing is written until every answer is known, and the first write is one that a full or
 -- read-only Redis refuses, so a call takes effect whole or not at all.
+--
+-- Most selections are of units that have a decision. They need no ledger, model or policy, so each
+-- of those is opened only when an item does.
 local experiment = require('experiment')
 local protocol = require('protocol')
+local requests = require('requests')
 local format = string.format
 
-local FIRST_JOB = 5
+local FIRST_ITEM = 4
 local WORK_PER_ITEM, WORK_PER_CALL = 20, 30000 -- 1 is UCB1 scoring one arm
 
 local context, refusal = experiment.open(ARGV[1])
 if not context then return refusal end
--- The serving modules also find these in the context.
+-- The serving modules also find these in the context, and `ledger` once there is a model.
 context.settings = cjson.decode(ARGV[2])
 context.stamp = format(protocol.STAMP, context.now, ARGV[3])
 context.work = 0
-context.ledger = require('ledger').open(context)
-local model = require('model').load(context)
-if context.settings.attributes then model = require('breakdown')(model, context) end
-math.randomseed(tonumber(ARGV[4]))
 
--- A job's module is opened when it is first needed.
-local opened = {}
+local jobs, units, memos = cjson.decode(ARGV[5]), {}, {}
+for unit in string.gmatch(ARGV[5], protocol.READ_UNITS) do units[#units + 1] = unit end
+for _, job in ipairs(jobs) do memos[#memos + 1] = job[2] ~= '' and job[2] or nil end
+experiment.prefetch(context, 'units', units)
+experiment.prefetch(context, 'requests', memos)
 
-local function server_of(kind)
-  opened[kind] = opened[kind]
-    or kind == 'select' and require('selections').open(context, model, require('policy'))
-    or kind == 'reward' and require('rewards')(context, model)
-    or require('cancels')(context, model)
-  return opened[kind]
+local model, servers = nil, {}
+
+local function open_model()
+  if model then return model end
+  math.randomseed(tonumber(ARGV[4]))
+  context.ledger = require('ledger').open(context)
+  model = require('model').load(context)
+  if context.settings.attributes then model = require('breakdown')(model, context) end
+  return model
 end
 
--- The answer to a job, whether it covers every item, and whether any item was valid.
-local function run(kind, items)
-  local serve_item, tokens, count, any_valid = server_of(kind), {protocol.RECEIPTS}, 1, false
-  if kind == 'select' then
+-- A function from an item to its answer's token.
+local function server_of(kind)
+  servers[kind] = servers[kind]
+    or kind == 'select' and require('selections').open(context, open_model)
+    or kind == 'reward' and require('rewards')(context, open_model())
+    or require('cancels')(context, open_model())
+  return servers[kind]
+end
+
+-- The answer to a job, whether it covers every item, and whether it must be remembered. It need not
+-- be if it only gave units their old decisions: to do that again has no effect either.
+local function run(job)
+  local serve_item, tokens, matters = server_of(job[1]), {protocol.RECEIPTS}, false
+  if job[1] == 'select' then
     tokens[1] =
       format(protocol.DECISIONS_HEADER, context.stamp, context.head.rounds, context.settings.odds)
   end
-  for item in string.gmatch(items, '[^ ]+') do
-    count = count + 1
-    if item == protocol.REFUSED then
-      tokens[count] = item
-    elseif context.work >= WORK_PER_CALL then
-      return table.concat(tokens, ' '), false, any_valid
-    else
-      context.work, any_valid = context.work + WORK_PER_ITEM, true
-      tokens[count] = serve_item(item)
+  for i = FIRST_ITEM, #job do
+    local token, changes_nothing = job[i], true
+    if token ~= protocol.REFUSED then
+      if context.work >= WORK_PER_CALL then return table.concat(tokens, ' '), false, true end
+      context.work = context.work + WORK_PER_ITEM
+      token, changes_nothing = serve_item(token)
     end
+    tokens[i - FIRST_ITEM + 2], matters = token, matters or not changes_nothing
   end
-  return table.concat(tokens, ' '), true, any_valid
+  return table.concat(tokens, ' '), true, matters
 end
 
 -- As `run`, but a request that comes again gets its first answer.
-local function run_once(kind, request, fingerprint, items)
-  if request == '' then return run(kind, items) end
-  local requests = require('requests')
+local function run_once(job)
+  local kind, request, fingerprint = job[1], job[2], job[3]
+  if request == '' then return run(job) end
   local first_fingerprint, was_whole, first_answer = requests.recall(context, request)
   if first_fingerprint == fingerprint then return first_answer, was_whole end
   if first_fingerprint then return protocol.REUSED, false end
   context.has_requests = true
-  local answer, is_whole, any_valid = run(kind, items)
-  if any_valid then requests.remember(context, request, fingerprint, is_whole, answer) end
-  if kind == 'select' and any_valid then
+  local answer, is_whole, matters = run(job)
+  if matters then requests.remember(context, request, fingerprint, is_whole, answer) end
+  if kind == 'select' and matters then
     requests.note_selections(context, request)
     if requests.is_withdrawn(context, request) then server_of('cancel')(request, answer) end
   end
@@ -77,19 +91,20 @@ local function run_once(kind, request, fingerprint, items)
 end
 
 local answers = {}
-for job = FIRST_JOB, #ARGV, 4 do
-  local answer, is_whole = run_once(ARGV[job], ARGV[job + 1], ARGV[job + 2], ARGV[job + 3])
-  answers[#answers + 1] = answer
+for i, job in ipairs(jobs) do
+  local answer, is_whole = run_once(job)
+  answers[i] = answer
   if not is_whole or context.work >= WORK_PER_CALL then break end
 end
 
-local has_counted = context.ledger.save()
-model.save()
-if has_counted or opened.reward or opened.cancel then
+requests.count_repeats(context)
+local has_counted = model and context.ledger.save()
+if model then model.save() end
+if has_counted or servers.reward or servers.cancel then
   experiment.save_fields(context)
 elseif context.unsaved.requests then
-  require('requests').save_what_fits(context)
+  requests.save_what_fits(context)
 end
 -- A demoted primary may lack a decision only because it lags, so it must fail rather than say so.
-if context.found_lost then require('server').write_even_when_full() end
+if context.found_lost then experiment.write_even_when_full() end
 return answers

@@ -62,9 +62,7 @@ async def serve(
     confirmed that the definition is current.
     """
     jobs, sizes, refusals = _write_jobs(stored, lists)
-    args: list[str | int] = [stored.serve_settings, _NONCES.getrandbits(32), seeds.getrandbits(31)]
-    for job in jobs:
-        args += job.kind, job.memo, job.fingerprint, " ".join(job.items)
+    args = stored.serve_settings, _NONCES.getrandbits(32), seeds.getrandbits(31), _as_json(jobs)
     answers = await stored.run(script("serve", stored.experiment.policy), args, durable=True)
 
     is_reused, results = answers[-1] == protocol.REUSED, list[Any]()
@@ -123,6 +121,11 @@ def _write_jobs(
         sizes.append(len(piece))
         earlier += len(piece)
     return jobs, sizes, refusals
+
+
+def _as_json(jobs: Sequence[_Job]) -> str:
+    lists = ('","'.join([job.kind, job.memo, job.fingerprint, *job.items]) for job in jobs)
+    return '[["' + '"],["'.join(lists) + '"]]'
 
 
 def _read_answer(

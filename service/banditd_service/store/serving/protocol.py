@@ -12,7 +12,7 @@ Its twin is lua/modules/protocol.lua. Arms are numbered from 1 and times are in 
     ODDS        SHARE,ACTIVE_ARMS            all that a propensity needs besides its letter
     POSITION    ROUNDS-EVENTS                the decisions, and the other events, so far
 
-Items, sent with spaces between them:
+Items, none of which needs escaping in JSON:
 
     -                   a selection for anyone
     @UNIT               a selection for a unit, by its keyed hash
@@ -128,6 +128,8 @@ def settings_table(experiment: Experiment) -> dict[str, object]:
         "groups": history.group_budget(experiment),
         "group_lease": max(history.widest_unsettled_ms(experiment), history.LONGEST_PERIOD_MS),
     }
+    if len(experiment.active_arms) < len(experiment.arms):
+        values["has_retired"] = True
     if experiment.ignore_missing:
         values["ignore_missing"] = True
     if experiment.remembers_reports or experiment.clip:

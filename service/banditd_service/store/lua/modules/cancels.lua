@@ -8,7 +8,7 @@ local selections = require('selections')
 local format, match = string.format, string.match
 
 local WORK_PER_CANCEL, WORK_PER_SEARCH = 60, 200
-local PIECE = 250 -- as in serving/jobs.py: a longer batch starts a job here
+local PIECE = 250 -- as in store/serving.py: a longer batch starts a job here
 
 -- Takes the context of serve.lua. Returns a function from an item to its answer's token.
 return function(context, model)
@@ -49,11 +49,11 @@ return function(context, model)
   local function never() return false end
 
   local function was_given_once(round, time)
-    return requests.is_recent(context, time) and not requests.was_repeated(context, round)
+    return requests.is_recent(context, time) and not requests.holders(context, round)
   end
 
   local function was_last_holder(round, time)
-    return requests.is_recent(context, time) and requests.holders(context, round, time, -1) == 0
+    return requests.is_recent(context, time) and requests.let_go(context, round, time)
   end
 
   -- Adds the decisions in an answer to selections to a list.
@@ -79,12 +79,12 @@ return function(context, model)
     if answer then return add_decisions({}, answer) end
     if not requests.is_batch(context, request) then return {} end
     context.work = context.work + WORK_PER_SEARCH
-    local jobs, list, unsaved = {}, {}, context.unsaved.requests or {}
+    local jobs, list = {}, {}
     for i = 1, PIECE do jobs[i] = request .. ':' .. protocol.numerals[i - 1] end
-    for i, memo in ipairs(redis.call('HMGET', context.key.requests, unpack(jobs))) do
-      if memo or unsaved[jobs[i]] then
-        add_decisions(list, select(3, requests.recall(context, jobs[i])) or '')
-      end
+    experiment.prefetch(context, 'requests', jobs)
+    for _, job in ipairs(jobs) do
+      local _, _, its_answer = requests.recall(context, job)
+      if its_answer then add_decisions(list, its_answer) end
     end
     return list, requests.recall(context, request .. ':' .. PIECE)
   end

@@ -7,12 +7,39 @@
 --           `cancelled`; when a request was last `withdrawn`
 --
 -- KEYS are the nine that every experiment has, in the order of keys.py, then those of its features.
+-- After the ARGV that it describes, every script gets the time that the replica expects of Redis,
+-- or 0. It is taken off here. `Clock` in store/scripts.py says why it is sent.
 local protocol = require('protocol')
-local server = require('server')
 local NEWEST_FORMAT = require('newest_format')
 
 local COMMON_KEYS, ARGUMENTS_AT_ONCE = 9, 4000
 local CATCH_UP_PACE, LONGEST_UNTIDIED = 0.9, 120000
+local STEP = 5000 -- as in store/scripts.py
+local expected = tonumber(table.remove(ARGV))
+
+-- The time in milliseconds, and whether it is Redis's own: just after a step, it is not.
+local function server_time()
+  local time = redis.call('TIME')
+  local now = time[1] * 1000 + math.floor(time[2] / 1000)
+  if expected > 0 and (now > expected + STEP or now < expected - STEP) then
+    return expected, false
+  end
+  return now, true
+end
+
+-- A full Redis refuses a script only if its first write is of a kind that takes memory. Upkeep
+-- and the kill switch must work then too, so they open with one of the other kind, a no-op.
+local function write_even_when_full()
+  redis.call('PERSIST', KEYS[1])
+end
+
+-- Makes each key a hash that holds only a placeholder, which keeps it from ever being empty.
+local function start_hashes(...)
+  for _, hash in ipairs({...}) do
+    redis.call('UNLINK', hash)
+    redis.call('HSET', hash, '-', '-')
+  end
+end
 
 local function keys()
   local key = {
@@ -28,7 +55,7 @@ end
 -- An experiment's time never goes back, though Redis's may. Nor does it stand still: while it is
 -- ahead, it runs on slowly from the last tidying, when it was `tidied` and Redis's was `tidied_at`.
 local function time_of(clock, tidied, tidied_at)
-  local now, is_redis_time = server.now()
+  local now, is_redis_time = server_time()
   if tidied and tidied_at and tidied > tidied_at and is_redis_time and now > tidied_at then
     tidied = tidied + math.floor(math.min(now - tidied_at, LONGEST_UNTIDIED) * CATCH_UP_PACE)
   end
@@ -60,7 +87,7 @@ local function open(etag, key_count)
     withdrawn = withdrawn and number('meta', withdrawn),
   }
   local now = time_of(head.clock, tonumber(tidied), tonumber(tidied_at))
-  return {key = keys(), now = now, head = head, unsaved = {}}
+  return {key = keys(), now = now, head = head, stored = {}, unsaved = {}}
 end
 
 -- Stores the log's new end, and any more fields and values of key.meta. From then on earlier
@@ -71,10 +98,21 @@ local function save_head(context, ...)
     'rounds', head.rounds, 'events', head.events, 'clock', context.now, ...)
 end
 
+-- Reads many fields of one of the hashes at once, which costs a third as much as one by one.
+local function prefetch(context, part, fields)
+  if #fields < 2 then return end
+  local stored = context.stored[part] or {}
+  local values = redis.call('HMGET', context.key[part], unpack(fields))
+  for i = 1, #fields do stored[fields[i]] = values[i] end
+  context.stored[part] = stored
+end
+
 -- A field of one of the hashes, as this call has left it so far.
 local function get(context, part, field)
-  local unsaved = context.unsaved[part]
-  return unsaved and unsaved[field] or redis.call('HGET', context.key[part], field)
+  local unsaved, stored = context.unsaved[part], context.stored[part]
+  local value = unsaved and unsaved[field] or stored and stored[field]
+  if value == nil then return redis.call('HGET', context.key[part], field) end
+  return value
 end
 
 -- All the stored fields and values of one of them, in one list. HGETALL is not in the users' ACLs.
@@ -114,5 +152,8 @@ end
 
 return {
   COMMON_KEYS = COMMON_KEYS, keys = keys, open = open, save_head = save_head,
-  get = get, get_all = get_all, set = set, count = count, save_fields = save_fields,
+  prefetch = prefetch, get = get, get_all = get_all, set = set, count = count,
+  save_fields = save_fields,
+  server_time = server_time, write_even_when_full = write_even_when_full,
+  start_hashes = start_hashes,
 }

@@ -46,16 +46,18 @@ local protocol = {
   EXTRAS_FIELD = 'extras:%d', GROUP_FIELD = 'group:%d', LATE_FIELD = 'late:%d',
   HISTORY_FIELD = 'recorded:%d', REPLACED_FIELD = 'replaced:%d', COUNTS_FIELD = 'counts:%d',
   UNMEASURED_FIELD = 'unmeasured:%d', EARNERS_FIELD = 'earners:%d:%d', -- by measure and arm
-  CANCELLED_FIELD = 'c%d', DEFAULTED_FIELD = 'd%d', TRACES_FIELD = 't%d', HOLDERS_FIELD = '#%d',
+  CANCELLED_FIELD = 'c%d', DEFAULTED_FIELD = 'd%d', TRACES_FIELD = 't%d', HOLDERS = '#',
   VALUE_FIELD = '%d %s', SEGMENT = '%d/%s', -- attribute, and its value or that value's number
 
   -- For `read`, with what they capture where that differs from the above.
+  READ_UNITS = '@([^"=]+)', -- each unit among the jobs, but those with exclusions
   READ_REWARD_ITEM = '^(.)([^=]*)=([^=]*)=?(%d*)=?(.*)$', -- sign, target, reward, measure, event
   READ_CANCEL_ITEM = '^(.)([^=]*)(=?)$', -- sign, target, whether only if it was given once
   READ_EXCLUDING_ITEM = '^.([^:]*):(%d+):(%d+):(.*)$', -- unit, set, stand-in, arms
   READ_CONTEXT_ITEM = '^.([^=]*)=(.*)$', -- context, item
   -- Stamp, time, the start of a logged reward, round, arm, kind, values.
   READ_DECISION = '^((%d+),%d+),((%d+),(%d+),)(%d+)(/?%x*)$',
+  READ_DECISION_TIME = '^(%d+),', READ_DECISION_ROUND = '^(%d+),%d+,(%d+),', -- time, and round
   READ_DECISIONS_HEADER = '^(%d+,%d+),(%d+) %S+(.*)$', -- stamp, rounds before, the tokens
   READ_PULL = '^([pbutTPU])(%d+)[*%d]*:?(%d*)[^/]*(.*)', -- letter, arm, group, values
   READ_TIMED = '^(%d+) (%d+)$',

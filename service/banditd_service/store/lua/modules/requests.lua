@@ -3,7 +3,6 @@
 -- serve.lua.
 local experiment = require('experiment')
 local protocol = require('protocol')
-local server = require('server')
 local format = string.format
 
 local requests = {}
@@ -61,29 +60,51 @@ function requests.withdraw(context, request)
   experiment.set(context, 'requests', withdrawal(request), context.now)
 end
 
--- How many selections were given a recent decision and not withdrawn, after a change by so many.
-function requests.holders(context, round, time, change)
-  local field = format(protocol.HOLDERS_FIELD, round)
-  local text = experiment.get(context, 'requests', field)
-  local _, holders = protocol.read('requests', protocol.READ_TIMED, text or '0 1')
-  holders = holders + change
-  if change > 0 or text then
-    experiment.set(context, 'requests', field, format(protocol.TIMED, time, holders))
-  end
-  return holders
-end
-
-function requests.was_repeated(context, round)
-  return experiment.get(context, 'requests', format(protocol.HOLDERS_FIELD, round))
-end
-
 -- A unit was given its recent decision again, which a caller who withdraws an earlier request must
 -- not cancel. Where no request is remembered, none can be withdrawn.
-function requests.note_repeat(context, round, time)
+local repeats = {}
+
+function requests.note_repeat(context, decision)
   if context.has_requests == nil then
     context.has_requests = redis.call('HLEN', context.key.requests) > 1
   end
-  if context.has_requests then requests.holders(context, round, time, 1) end
+  if context.has_requests then repeats[#repeats + 1] = decision end
+end
+
+local function holders_in(text)
+  return text and tonumber((select(2, protocol.read('requests', protocol.READ_TIMED, text))))
+end
+
+-- Adds the repeats that were noted to their decisions' holders, with one read for them all.
+function requests.count_repeats(context)
+  if #repeats == 0 then return end
+  local fields, times = {}, {}
+  for i, decision in ipairs(repeats) do
+    local time, round = protocol.read('units', protocol.READ_DECISION_ROUND, decision)
+    fields[i], times[i] = protocol.HOLDERS .. round, time
+  end
+  experiment.prefetch(context, 'requests', fields)
+  for i, field in ipairs(fields) do
+    local holders = holders_in(experiment.get(context, 'requests', field)) or 1
+    experiment.set(context, 'requests', field, times[i] .. ' ' .. protocol.numerals[holders + 1])
+  end
+  repeats = {}
+end
+
+-- How many selections were given a recent decision and not withdrawn. Nil if only its first was.
+function requests.holders(context, round)
+  requests.count_repeats(context)
+  return holders_in(experiment.get(context, 'requests', protocol.HOLDERS .. format('%d', round)))
+end
+
+-- Takes one from them, and says whether it was the last.
+function requests.let_go(context, round, time)
+  local holders = requests.holders(context, round)
+  if holders then
+    experiment.set(context, 'requests',
+      protocol.HOLDERS .. format('%d', round), format(protocol.TIMED, time, holders - 1))
+  end
+  return (holders or 1) == 1
 end
 
 -- For a call that only selected and counted nothing, so that units keep their arms while Redis is
@@ -95,7 +116,7 @@ function requests.save_what_fits(context)
     if string.find(value, protocol.READ_TIMED) then holders[field] = value end
   end
   context.unsaved = {requests = next(holders) and holders}
-  server.write_even_when_full()
+  experiment.write_even_when_full()
   experiment.save_fields(context)
 end
 

@@ -1,140 +1,73 @@
--- Serves selections.
+-- Serves selections. Those that need a new decision go on to pulls.lua.
 local experiment = require('experiment')
 local protocol = require('protocol')
-local format, random, numerals = string.format, math.random, protocol.numerals
-
-local MANY_ARMS, FIRST_NOTED_ROUND = 100, 32
+local requests = require('requests')
+local match, sub, tonumber = string.match, string.sub, tonumber
 
 local selections = {}
 
--- A unit's latest decision, cancelled or not, with its arm, round and time, unless it is too old.
-function selections.latest_of(context, unit)
+-- A unit's latest decision, cancelled or not, and its time, unless it is too old.
+local function latest_of(context, unit)
   local decision = experiment.get(context, 'units', unit)
   if not decision then return nil end
-  local _, time, _, round, arm = protocol.read('units', protocol.READ_DECISION, decision)
-  time = tonumber(time)
-  if context.now < time + context.settings.unit_ttl then
-    return decision, tonumber(arm), tonumber(round), time
-  end
+  local time = tonumber(match(decision, protocol.READ_DECISION_TIME) or protocol.damaged('units'))
+  if context.now < time + context.settings.unit_ttl then return decision, time end
 end
+selections.latest_of = latest_of
 
--- Takes the context of serve.lua. Returns a function from an item to its answer's token.
-function selections.open(context, model, policy)
-  local settings, ledger, share = context.settings, context.ledger, context.settings.share
-  local view_for, on_pull, count_pull = model.view, model.on_pull, ledger.pull
+-- Takes the context of serve.lua, and a function that gives the model. Returns a function from an
+-- item to its answer's token, and whether that is only a unit's old decision.
+function selections.open(context, open_model)
+  local settings, head = context.settings, context.head
+  local halted, recent_since = settings.halted, context.now - settings.request_ttl
+  local pull, read_exclusions
 
-  local function chosen_in(view, arms)
-    context.work = context.work + #arms * policy.cost
-    local candidates = {policy.choose(view, settings.parameters)}
-    return candidates, #candidates
+  function pull(...)
+    pull = require('pulls')(context, open_model())
+    return pull(...)
   end
 
-  -- Gives a list that starts with the arms that the policy draws lots among, and how many they are.
-  local candidates_in = policy.index and require('ranking').open(context, policy) or chosen_in
-  if settings.arms >= MANY_ARMS and policy.rises_with_t and model.is_ledger then
-    candidates_in = require('shortlist')(context, policy, candidates_in)
-  end
-
-  local its_letter = policy.is_random and protocol.BY_RANDOM_POLICY or protocol.BY_POLICY
-
-  -- These two give an arm, and the letter and the size of the lot that tell its propensity.
-  local function ask_policy(view)
-    if view.untried then return view.untried, protocol.BY_POLICY, 1 end
-    local candidates, count = candidates_in(view, view.eligible)
-    if count == 1 then return candidates[1], its_letter, 1 end
-    return candidates[random(count)], protocol.BY_LOT, count
-  end
-
-  local function draw_uniformly(view)
-    local arm = view.eligible[random(#view.eligible)]
-    if share == 1 then return arm, protocol.BY_CHANCE, 1 end
-    if view.untried then
-      return arm, arm == view.untried and protocol.BY_BOTH or protocol.BY_CHANCE, 1
+  -- Whether a unit may keep this decision, and its arm.
+  local function stands(decision)
+    local _, _, _, round, arm = protocol.read('units', protocol.READ_DECISION, decision)
+    arm = tonumber(arm)
+    if settings.has_retired and open_model() and not context.ledger.load_arm(arm) then
+      return false
     end
-    if policy.is_random then return arm, protocol.BESIDE_RANDOM_POLICY, 1 end
-    local candidates, count = candidates_in(view, view.eligible)
-    for i = 1, count do
-      if candidates[i] == arm then
-        return arm, count == 1 and protocol.BY_BOTH or protocol.BESIDE_LOT, count
-      end
-    end
-    return arm, protocol.BY_CHANCE, 1
-  end
-
-  local values_of = settings.attributes and require('contexts')(context).values_of
-
-  -- With no chance in its choices, an experiment stays in step with any other that has its counts
-  -- and its visitors. To find those, the counts are noted each time that the rounds have doubled.
-  local head, noted_at = context.head, FIRST_NOTED_ROUND
-  while noted_at < head.rounds do noted_at = 2 * noted_at end
-
-  local function note_counts()
-    local digest = 0
-    for arm, pulls in ipairs(ledger.pulls) do
-      digest = (digest * 65599 + pulls * 257 + math.floor(ledger.sums[arm] * 16)) % 2 ^ 31
-    end
-    experiment.set(context, 'meta',
-      format(protocol.COUNTS_FIELD, noted_at), format(protocol.TIMED, context.now, digest))
-  end
-
-  local function pull(unit, excluded, who)
-    local values = who and values_of(who)
-    local kind = share > 0 and random() < share and 1 or 0
-    local view = view_for(excluded and excluded.arms, values)
-    local arm, letter, among = (kind == 1 and draw_uniformly or ask_policy)(view)
-    if head.rounds == noted_at and not (view.outstanding or policy.is_random or share > 0) then
-      note_counts()
-    end
-    local token = among > 2 and letter .. numerals[arm] .. protocol.AMONG .. numerals[among]
-      or letter .. numerals[arm]
-    if excluded then
-      local group = excluded.group()
-      kind, token = kind + 2 * group, token .. format(protocol.EXCLUSIONS, group, excluded.listed)
-    end
-    if values then token = token .. values end
-    count_pull(arm, kind, token)
-    on_pull(arm, values, kind)
-    if unit then
-      experiment.set(context, 'units', unit,
-        format(protocol.DECISION, context.stamp, head.rounds, arm, kind, values or ''))
-    end
-    return token
+    return head.cancelled == 0 or not require('decisions')(context).cancelled(tonumber(round)), arm
   end
 
   local function for_unit(unit, excluded, who)
-    local decision, arm, round, time = selections.latest_of(context, unit)
-    if not (decision and ledger.load_arm(arm))
-        or head.cancelled > 0 and require('decisions')(context).cancelled(round) then
-      return pull(unit, excluded, who)
+    local decision, time = latest_of(context, unit)
+    if not decision then return pull(unit, excluded, who) end
+    if excluded or settings.has_retired or head.cancelled > 0 then
+      local is_kept, arm = stands(decision)
+      if not is_kept then return pull(unit, excluded, who) end
+      if excluded and excluded.arms[arm] then return protocol.STAND_IN .. excluded.stand_in end
     end
-    if excluded and excluded.arms[arm] then return protocol.STAND_IN .. excluded.stand_in end
-    if context.now < time + settings.request_ttl then
-      require('requests').note_repeat(context, round, time)
-    end
-    return protocol.STICKY .. decision
+    if time > recent_since then requests.note_repeat(context, decision) end
+    return protocol.STICKY .. decision, time <= recent_since
   end
-
-  local read_exclusions
 
   local function with_exclusions(item, who)
     read_exclusions = read_exclusions or require('exclusions')(context)
     local unit, excluded = read_exclusions(item)
-    local halted = settings.halted
     if not halted then return (unit and for_unit or pull)(unit, excluded, who) end
-    local is_excluded = excluded.arms[tonumber(string.sub(halted, 2))]
+    local is_excluded = excluded.arms[tonumber(sub(halted, 2))]
     return is_excluded and protocol.STAND_IN .. excluded.stand_in or halted
   end
 
   -- `who` is its CONTEXT, if the experiment has segments.
   local function serve(item, who)
-    if item == protocol.ANYONE then return settings.halted or pull(nil, nil, who) end
-    local sign = string.sub(item, 1, 1)
+    if item == protocol.ANYONE then return halted or pull(nil, nil, who) end
+    local sign = sub(item, 1, 1)
     if sign == protocol.UNIT then
-      return settings.halted or for_unit(string.sub(item, 2), nil, who)
+      if halted then return halted end
+      return for_unit(sub(item, 2), nil, who)
     end
-    if sign == protocol.ARM then return protocol.FORCED .. string.sub(item, 2) end
+    if sign == protocol.ARM then return protocol.FORCED .. sub(item, 2) end
     if sign == protocol.EXCLUDING then return with_exclusions(item, who) end
-    who, item = string.match(item, protocol.READ_CONTEXT_ITEM)
+    who, item = match(item, protocol.READ_CONTEXT_ITEM)
     return serve(item, who)
   end
 

@@ -1,5 +1,5 @@
 -- Carries a model over a change, which keeps what it has learnt. Its twin is in
--- stats/verification/learnt.py. It writes only through experiment.set.
+-- stats/verification.py. It writes only through experiment.set.
 local experiment = require('experiment')
 
 -- Takes the context of experiment.lua, and:
