@@ -164,8 +164,8 @@ class Harm(NamedTuple):
 
     arm: str
     metric: str
-    may_be_sales: bool  # its reward's lift is as large
-    is_pardoned: bool
+    may_be_sales: bool  # its reward is up by as much, and selling more brings more refunds
+    is_pardoned: bool  # it was retired for this metric before, and the owner brought it back
 
     @property
     def calls_for_retiring(self) -> bool:

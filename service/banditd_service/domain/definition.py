@@ -10,6 +10,7 @@ from banditd_service.domain.experiment import Aggregation, AutoConclude, Experim
 from banditd_service.domain.settings import check_settings, settings_of
 
 _SHARE_WITH_SEGMENTS = 0.05
+# The defaults of `defaults_version` 1 that have changed since.
 _FIRST_DEFAULTS: dict[str, Any] = dict.fromkeys(
     ("reward_window_ms", "log_retention_ms"), limits.DAY_MS
 )
@@ -21,7 +22,7 @@ def define(**settings: Any) -> Experiment:
 
 
 def with_defaults_of(stored: Experiment, asked: Experiment) -> Experiment:
-    """What `asked` leaves out matches the default that the stored experiment was made with."""
+    """`asked` with an earlier release's defaults where `stored` has them, so that the two match."""
     if stored.defaults_version > 1:
         return asked
     kept = (each for each in asked.unstated if getattr(stored, each) == _FIRST_DEFAULTS[each])

@@ -32,7 +32,7 @@ class Policy:
     # The settings of the kind Parameter that it takes, each with its default.
     parameters: Mapping[str, Callable[[Rewards], float]] = field(default_factory=dict, hash=False)
     needs_range: bool = True
-    needs_spread: bool = False  # of the rewards, in its view
+    needs_spread: bool = False  # whether its view must say how noisy the rewards are
     is_random: bool = False
     tosses_coin: bool = False  # its only chance is a fair coin between two rankings
 
@@ -62,7 +62,7 @@ class Aggregation(StrEnum):
     SUM = "sum"
 
 
-# These three hold for the reward and for each metric alike.
+# The kind and help of three settings that the reward and each metric have alike.
 _AGGREGATION = (
     kinds.Choice(Aggregation, unspecified=Aggregation.FIRST),
     "What a decision with several reports is worth.",
@@ -244,7 +244,8 @@ class Experiment:
     arm_changes: tuple[ArmChange, ...] = ()
     had_half_life: bool = False  # until it was removed; what had faded by then stays faded
     defaults_version: int = DEFAULTS_VERSION  # of the defaults that it was made with
-    unstated: frozenset[str] = field(default=frozenset(), compare=False)  # attributes, by `define`
+    # Of the settings whose default has changed between releases, those that `define` was not given.
+    unstated: frozenset[str] = field(default=frozenset(), compare=False)
 
     @cached_property
     def rewards(self) -> Rewards:
@@ -273,6 +274,7 @@ class Experiment:
 
     @cached_property
     def counts_earners(self) -> bool:
+        """Whether the decisions that earned a reward are counted, for a metric's mean over them."""
         return any(metric.per_reward for metric in self.metrics)
 
     @property

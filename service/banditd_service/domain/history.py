@@ -1,8 +1,12 @@
 """An experiment's totals split into buckets of time, and how their number stays bounded.
 
-Arms are compared within *periods*: runs of buckets that are too short for the level of rewards to
-move much. A settled period is *folded* into sums for each pair of arms, and only then may its
-buckets merge into longer ones.
+    stretch   a time with a fixed set of active arms
+    period    a run of buckets that is too short for the level of rewards to move much
+    ripe      old enough to count with its rewards so far: settled, or a day old
+    settled   past its reward window, and so final
+    folded    added to the stored sums for each pair of arms, as a period is once it has settled
+
+Arms are compared within periods, so only folded buckets may merge into longer ones.
 """
 
 from bisect import bisect_left
@@ -29,8 +33,8 @@ NARROWEST_MS = 250
 FIRST_HOUR_MS = HOUR_MS  # what a decision earns after this is its late part
 
 LONGEST_PERIOD_MS = HOUR_MS
-# A pair of arms loses the evidence of about one decision in each period, so none ends needlessly
-# before it has this many.
+# Each period costs a pair of arms about one decision's worth of evidence, so a period is not ended
+# for its size before it has this many.
 PERIOD_DECISIONS = 1000
 _PERIOD_DECISIONS_PER_ARM = 25
 
@@ -44,7 +48,7 @@ UNMATCHED = 1
 _MOST_GROUPS = 126
 _FEWEST_GROUPS = 4
 
-_SLOTS_UNTIL_RIPE = 4
+_SLOTS_UNTIL_RIPE = 4  # see `slot_ms`
 _MOST_BUCKETS = 96
 _FEWEST_BUCKETS = 32
 _CELLS_TO_AIM_FOR = 200_000
@@ -215,7 +219,7 @@ class Outline:
         return bucket.first_round < self.folded_before
 
     def may_be_joined(self, earlier: Bucket, later: Bucket) -> bool:
-        """Whether they had the same arms and metrics, and lie on one side of `reshared_at`."""
+        """Whether they had the same arms and metrics and, with segments, one uniform share."""
         return earlier.stretch == later.stretch and not any(
             earlier.first_round <= at < later.first_round
             for at in (*self.metric_starts.values(), self.reshared_at)
@@ -267,7 +271,7 @@ class Snapshot(Outline):
     memory: Memory | None = None  # the model's, with only the segments below
     segments: tuple[Segment, ...] = ()  # each attribute's commonest
     crowded: tuple[str, ...] = ()  # the attributes with more values than are told apart
-    twin: str = ""  # an experiment that has been in step with it; see store/twins.py
+    twin: str = ""  # an experiment that has been in step with it; see store/history.py
 
     @cached_property
     def has_exclusions(self) -> bool:
@@ -365,6 +369,7 @@ def plan_merges(outline: Outline) -> Iterator[tuple[Bucket, Bucket]]:
         settled -= outline.is_settled(closed[at])
         closed[at : at + 2] = [replace(closed[at], end_ms=closed[at + 1].end_ms)]
         del spans[at]
-        # A merge bears on its neighbours alone, until the settled buckets are down to their half.
+        # A merge changes only its neighbours' spans, unless it leaves the settled buckets at half
+        # the budget, which ends all merges among those.
         stale = slice(None) if settled == budget // 2 else slice(max(at - 1, 0), at + 1)
         spans[stale] = map(span_at, range(len(spans))[stale])

@@ -17,14 +17,16 @@ OTHER_NAME = "(other)"
 RESERVED = {OTHER_NAME: OTHER, "": _MISSING}
 NUMBERS = MAX_VALUES + 2
 
-PRIOR = 3  # in Memory.arms
+PRIOR = 3  # in Memory.arms, the row of the priors' weights
 EVERYONE = 0  # in Memory.segments, the row of all decisions
 
 _PACES_KEPT = 50
-_MOST_DOUBLINGS = 30
+_MOST_DOUBLINGS = 30  # of a new decision's weight, before all sums are scaled down
 
 
 class Pace(NamedTuple):
+    """How fast weights have faded since a change of half-life."""
+
     since_ms: int
     half_life_ms: int  # 0 for none
     elapsed: float  # half-lives, before `since_ms`

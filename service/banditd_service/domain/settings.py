@@ -57,7 +57,8 @@ def check_settings(group: Any, path: str = "") -> None:
 
 def first_difference(stored: Any, asked: Any, path: str = "") -> str | None:
     """The first way in which the settings of two groups differ, in words."""
-    unstated = getattr(asked, "unstated", ())  # last, since they may only follow another setting
+    # A setting that was left out may differ only because it follows another, so those come last.
+    unstated = getattr(asked, "unstated", ())
     for each in sorted(settings_of(stored.__class__), key=lambda one: one.attribute in unstated):
         name, kind = path + each.name, each.kind
         ours, theirs = getattr(stored, each.attribute), getattr(asked, each.attribute)

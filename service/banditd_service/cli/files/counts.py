@@ -128,20 +128,21 @@ class _Label(NamedTuple):
 
 
 class _Rows:
-    """A file's rows as arrays, each with the number of its label."""
+    """A file's rows as arrays: each one's line, pulls, reward, and the number of its label."""
 
     def __init__(self, path: Path, columns: Columns, *, counts_successes: bool) -> None:
         self._table, self._columns = Table(path, columns.all), columns
         self._counts_successes = counts_successes
         *cells, says_total = self._read_cells()
         self._pulls, self._reward = self._read_numbers(*cells)
-        self._kept = ~_is_empty(self._pulls)  # such as a day without traffic
+        self._kept = ~_is_empty(self._pulls)  # which leaves out a day without traffic
         self._drop_totals(says_total)
 
     def _read_cells(self) -> tuple[list[str], list[str], list[int]]:
         """Sets the labels and lines. Gives the pulls, the rewards and the rows that say "total"."""
         table, columns = self._table, self._columns
         has_test = "test" in set(table.keys) - {column_key(each.name) for each in columns.all}
+        # Without a test, the arm stands in its place, so that a label's cells are always a tuple.
         names = columns.arm.name, "test" if has_test else columns.arm.name
         places = [*map(table.place, (*names, *(each.name for each in columns.segments)))]
         label_cells, reward_place = itemgetter(*places), table.place(columns.reward.name)
@@ -191,11 +192,12 @@ class _Rows:
             readings.append((pulls, _until_unreadable(read, reward_cells)))
 
         def fit(reading: tuple[Floats, Floats]) -> tuple[int, int]:
-            """How far it gets, in cells: to the first row in excess, and to the first failure."""
+            """How many cells it reads before a row is in excess, and before a cell fails."""
             cells = min(2 * len(reading[0]), 2 * len(reading[1]) + 1)
             excess = np.flatnonzero(self._excess(*(each[: cells // 2] for each in reading)))
             return 2 * excess[0] + 1 if len(excess) else cells, cells
 
+        # These two differ only if both notations fit equally well.
         (pulls, reward), other = max(readings, key=fit), max(readings[::-1], key=fit)
         if (row := min(len(pulls), len(reward))) < rows:
             if columns.pulls and row == len(pulls):
@@ -304,7 +306,7 @@ class _Rows:
 
     def _test(self, name: str, rows: Ints) -> PastTest:
         columns = self._columns
-        used, firsts, label = np.unique(self._label[rows], return_index=True, return_inverse=True)
+        used, firsts, of_row = np.unique(self._label[rows], return_index=True, return_inverse=True)
         labels = [self._labels[number] for number in used]
         for (_, arm, context), row in zip(labels, rows[firsts], strict=True):
             place = f"{self._table.path}, line {self._lines[row]}"
@@ -312,9 +314,8 @@ class _Rows:
             for column, value in zip(columns.segments, context, strict=True):
                 checks.check_size(f"{place}: {column.name}", value, limits.MAX_VALUE_BYTES)
 
-        arms, contexts = (
-            _numbered(getattr(one, of) for one in labels) for of in ("arm", "context")
-        )
+        arms = _numbered(label.arm for label in labels)
+        contexts = _numbered(label.context for label in labels)
         subject = f"test {quote(name)}" if name else "the file"
         most = limits.MAX_ARMS_WITH_SEGMENTS if columns.segments else limits.MAX_ARMS
         if not limits.MIN_ARMS <= len(arms) <= most:
@@ -327,14 +328,12 @@ class _Rows:
                 "name the number of decisions with --pulls-column",
             )
 
-        cell = np.array([contexts[one.context] * len(arms) + arms[one.arm] for one in labels])[
-            label
-        ]
-        by_row = self._pulls[rows], self._reward[rows]
+        cells = [contexts[label.context] * len(arms) + arms[label.arm] for label in labels]
+        cell, by_row = np.array(cells)[of_row], (self._pulls[rows], self._reward[rows])
         pulls, reward = (
             sum_by(cell, each, len(contexts) * len(arms)).reshape(-1, len(arms)) for each in by_row
         )
-        # A row may have more successes than pulls, but not all those of an arm in a context.
+        # One row may have more successes than pulls, but an arm's sum in a context may not.
         if columns.pulls and (excess := self._excess(pulls, reward)).any():
             row = rows[(excess.flat[cell] & self._excess(*by_row)).argmax()]
             found = f"{columns.reward.name} is {self._reward[row]:,.0f}"
@@ -363,11 +362,12 @@ class _Rows:
 
 
 def _until_unreadable(read: Callable[[str], float], cells: Iterable[str]) -> Floats:
+    """The cells' values, up to the first that is none."""
     return np.fromiter(takewhile(math.isfinite, map(lru_cache(10_000)(read), cells)), np.float64)
 
 
 def _is_empty(values: Floats) -> Mask:
-    is_empty: Mask = np.signbit(values) & (values == 0)  # see EMPTY
+    is_empty: Mask = np.signbit(values) & (values == 0)  # see EMPTY in table.py
     return is_empty
 
 

@@ -86,7 +86,7 @@ def describe_warning(warning: AuditWarning) -> str:
 
 
 def _print_lifts(arms: Sequence[ArmAudit], interval: str, is_early_look: bool) -> None:
-    rows = [(_name(arm), *_margins(arm)) for arm in arms if arm.difference]
+    rows = [(_name(arm), *_contrast(arm)) for arm in arms if arm.difference]
     if rows:
         print_table(("against the control", "lift", interval, "difference", interval), rows)
         if is_early_look:
@@ -100,7 +100,7 @@ def _print_metrics(arms: Sequence[ArmAudit], metrics: Sequence[Metric], interval
         means = [denoised(each.mean, *ranges.get(each.name, ())) for each in by_arm]
         show = format_for(means, digits=_DIGITS)
         rows = [
-            (_name(arm), f"{each.observations:,}", show(mean), *_margins(each))
+            (_name(arm), f"{each.observations:,}", show(mean), *_contrast(each))
             for arm, each, mean in zip(arms, by_arm, means, strict=True)
         ]
         headers = ("reports", "mean", "lift", interval, "difference", interval)
@@ -128,12 +128,12 @@ def _segment_rows(segment: SegmentAudit, warned: Collection[str]) -> Iterator[tu
     favourite, *others = sorted(segment.arms, key=rank)[:_ARMS_SHOWN_IN_SEGMENT]
     value = segment.value or "(missing)"
     marks = "favourite, has a guardrail warning" if favourite.name in warned else "favourite"
-    yield value, f"{favourite.name} ({marks})", f"{favourite.pulls:,}", *_margins(favourite)
+    yield value, f"{favourite.name} ({marks})", f"{favourite.pulls:,}", *_contrast(favourite)
     for arm in others:
-        yield "", arm.name, f"{arm.pulls:,}", *_margins(arm)
+        yield "", arm.name, f"{arm.pulls:,}", *_contrast(arm)
 
 
-def _margins(of: ArmAudit | MetricAudit | SegmentArmAudit) -> tuple[str, ...]:
+def _contrast(of: ArmAudit | MetricAudit | SegmentArmAudit) -> tuple[str, ...]:
     lift = _with_interval(of.lift, signed(lift_format(of.lift))) if of.lift else ("-", "-")
     return *lift, *(_with_interval(of.difference) if of.difference else ("-", "-"))
 

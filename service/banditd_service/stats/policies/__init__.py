@@ -26,8 +26,9 @@ class Rule(Protocol):
 
         No arm's score may depend on another arm that is not eligible.
 
-        Unless the policy needs the spread, verification relies on a score without chance never
-        falling as t grows, and depending on other arms only by never rising with their best mean.
+        Verification relies on two more things, unless the policy is random or needs the spread: a
+        score never falls as t grows, and depends on the other arms only through their best mean,
+        with which it never rises.
         """
 
     def index(self, scores: Floats, rewards: Rewards) -> Floats:
@@ -45,7 +46,7 @@ _ROUNDING = 1e-12  # an arm must clear a bar by more than this
 
 
 class Bar(NamedTuple):
-    """What an arm would be after one more pending pull."""
+    """An arm's n, mean and score as they would be after one more pending pull."""
 
     n: Floats
     mean: Floats
@@ -112,7 +113,7 @@ def best_of(scores: Floats, view: View) -> Ints:
 
 
 def bars(policy: Policy, view: View, parameters: dict[str, float], arms: Ints) -> Bar:
-    """Of each bandit's `arms`. All else stays: t, and what the policy takes from all the arms."""
+    """For each bandit's `arms`. Neither t changes, nor what the policy takes from all the arms."""
     ns, means, eligible = np.broadcast_arrays(view.n, view.mean, view.eligible)
     n, mean = (np.take_along_axis(each, arms, -1) for each in (ns, means))
     worth = np.asarray(view.pull_worth)[..., np.newaxis]
