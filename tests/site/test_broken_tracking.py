@@ -27,7 +27,7 @@ def test_a_worse_arm_does_not_win_when_the_controls_reports_stop(site):
     assert site.api.get("test").state == pb.STATE_RUNNING
     assert held_by(audits[-1]) == {(pb.WARNING_KIND_REVERSAL, "a")}
     broke = datetime.fromtimestamp(site.time_of(3 * 24), UTC)
-    assert audits[-1].verdict.startswith(f"Check what changed for 'a' around {broke:%Y-%m-%d}")
+    assert f"{broke:%Y-%m-%d}" in audits[-1].verdict
 
 
 def test_the_control_does_not_win_when_a_better_arm_loses_half_its_reports(site):

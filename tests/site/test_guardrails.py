@@ -3,10 +3,13 @@
 import pytest
 
 from banditd.v1 import banditd_pb2 as pb
+from banditd_service.stats.audit.warnings import HARM
 from tests.support.server import verified
 
 REFUNDS = {"name": "refunds", "lower_is_better": True, "guardrail": True}
 BY_ITSELF = {"basis": pb.WINNER_BASIS_ADAPTIVE}
+RETIRE = HARM.raised("b", metric="'refunds'", margin="")
+HARMED = RETIRE.happened.removesuffix(".")  # up to the figures
 
 
 def shoppers(site, refunded):
@@ -25,13 +28,10 @@ def is_flagged(audit):
     return audit.arms[1].metrics[0].difference.lower > 0
 
 
-def until_it_says(site, words):
-    """The first verdict that has them, while b's sales come back."""
+def audits_with_refunds(site):
     for audits in site.run(21, 4000, shoppers(site, {"a": 0.08, "b": 0.4}), every_hours=6):
         assert audits["test"].winner != "b"
-        if words in audits["test"].verdict:
-            return audits["test"].verdict
-    raise AssertionError(audits["test"].verdict)
+        yield audits["test"]
 
 
 @pytest.mark.parametrize("seed", [1, 2, 3])
@@ -40,15 +40,15 @@ def test_under_bayes_ucb_it_is_retired_as_soon_as_it_is_flagged(site, seed):
     site.create(
         "test", metrics=[REFUNDS], policy=pb.POLICY_BAYES_UCB, reward_window={"seconds": 14 * 86400}
     )
-    verdict = until_it_says(site, "is clearly worse than the control on the guardrail")
-    assert verdict.startswith("Retire 'b'")
+    flagged = next(each for each in audits_with_refunds(site) if HARMED in each.verdict)
+    assert flagged.verdict.startswith(RETIRE.step)
     site.upkeep()
     assert [arm.retired for arm in site.api.get("test").arms] == [False, True]
 
 
 def test_an_arm_whose_sales_come_back_is_retired_and_never_wins(site):
     site.create("test", metrics=[REFUNDS], auto_conclude=BY_ITSELF)
-    until_it_says(site, "Retire 'b'")
+    assert any(each.verdict.startswith(RETIRE.step) for each in audits_with_refunds(site))
     site.upkeep()
     experiment = site.api.get("test")
     assert [arm.retired for arm in experiment.arms] == [False, True]

@@ -94,7 +94,8 @@ def test_the_shop_gets_only_true_winners_and_an_export_of_all_that_happened(site
         if site.hour % 12 == 0:
             audits = site.audits()
             named |= {(name, audit.winner) for name, audit in audits.items() if audit.winner}
-            if site.hour % (7 * 24) == 0 or audits["sizing"].verdict.startswith("Retire"):
+            kinds = {each.kind for each in audits["sizing"].warnings if each.holds_winner_back}
+            if site.hour % (7 * 24) == 0 or pb.WARNING_KIND_GUARDRAIL in kinds:
                 site.upkeep()
 
     assert named == TRUE_WINNERS

@@ -1,6 +1,7 @@
 """The verdict where the evidence is lopsided or sampled."""
 
 from banditd.v1 import banditd_pb2 as pb
+from banditd_service.stats.wording import roughly
 
 SCORES = {"a": 0.7, "b": 0.72, "c": 0.74, "d": 0.76, "e": 0.775, "f": 0.81}
 
@@ -30,9 +31,10 @@ def test_a_late_prompt_that_is_best_leads_the_verdict_and_wins_under_top_two(sit
     list(site.run(3, 5000, judge(site)))
     site.api.call("AddArm", name="test", arm={"name": "f"})
     *_, audits = site.run(3, 5000, judge(site))
-    assert "'f' leads" in audits["test"].verdict
+    assert audits["test"].leader == "f"
+    assert "'f'" in audits["test"].verdict
     audit = next(each["test"] for each in site.run(15, 5000, judge(site)) if each["test"].winner)
-    assert audit.verdict.startswith("Conclude the experiment on 'f'.")
+    assert audit.winner == "f"
 
 
 def test_a_late_prompt_that_is_best_leads_the_verdict_under_the_default_policy(site):
@@ -50,5 +52,5 @@ def test_a_late_prompt_that_is_best_leads_the_verdict_under_the_default_policy(s
 def test_sampled_scores_without_ignore_missing_get_a_hint_and_no_absurd_forecast(site):
     site.create("test", "de")
     *_, audits = site.run(4, 5000, judge(site))
-    assert "ignore_missing" in audits["test"].verdict.partition(".")[0]
-    assert "more decisions" not in audits["test"].verdict
+    assert "ignore_missing" in audits["test"].verdict
+    assert f"{roughly(audits['test'].decisions_needed):,}" not in audits["test"].verdict

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from banditd_service.domain.definition import define
-from banditd_service.domain.experiment import Arm, Experiment
+from banditd_service.domain.experiment import Arm, Experiment, Metric
 from banditd_service.domain.history import Bucket, Cells, Extras, Snapshot, Tallies
 from banditd_service.stats.policies import DEFAULT_POLICY
 
@@ -91,6 +91,17 @@ def cells_beside(state: Snapshot, sums: ArrayLike, reported: ArrayLike | None = 
     return replace(
         cells, tallies=Tallies(cells.tallies.pulls, reports, 1.0 * ones), squares=1.0 * ones
     )
+
+
+def with_refunded_sales(latest: Sequence[int], refunds: int) -> Snapshot:
+    """a1 sells 40% more, and has so many refunds to a0's 400. The second hour has these pulls."""
+    of = experiment(2, metrics=(Metric("refund", lower_is_better=True, guardrail=True),))
+    pulls = np.array([[5000, 5000], latest])
+    sales, refunded = (
+        [Hour(each, each * rates) for each in pulls]
+        for rates in ([0.1, 0.14], [400 / 5000, refunds / 5000])
+    )
+    return snapshot(of, sales, settled=True, metric_cells=(snapshot(of, refunded).cells,))
 
 
 def no_extras(of: Experiment) -> Extras:

@@ -10,7 +10,14 @@ from banditd_service.domain.events import Change, ChangeKind
 from banditd_service.domain.experiment import Arm, ArmChange, Metric
 from banditd_service.domain.history import TimedChange
 from banditd_service.stats.audit import audit
-from tests.stats.snapshots import HOUR_MS, Hour, cells_beside, experiment, snapshot
+from tests.stats.snapshots import (
+    HOUR_MS,
+    Hour,
+    cells_beside,
+    experiment,
+    snapshot,
+    with_refunded_sales,
+)
 
 TWO_WEEKS = 14 * 24
 CLEAR = Hour([5000] * 2, [500, 700])
@@ -187,24 +194,17 @@ def test_refunds_that_grow_with_sales_hold_the_winner_back_and_retire_nothing():
 
 
 @pytest.mark.parametrize(
-    ("latest", "refunds", "step"),
+    ("latest", "refunds", "is_sales"),
     [
-        ([0, 5000], 660, "Retire"),
-        ([0, 5000], 600, "Set a uniform share"),
-        ([1000, 1000], 660, "Judge 'refund' for each buyer"),
+        ([0, 5000], 660, False),
+        ([0, 5000], 600, True),
+        ([1000, 1000], 660, True),
     ],
     ids=["starved", "starved, and sales explain it", "more evidence will come"],
 )
-def test_where_the_control_is_starved_one_look_says_if_sales_explain_a_harm(latest, refunds, step):
-    sales = Hour(latest, [0.1 * latest[0], 0.14 * latest[1]])
-    state = snapshot(experiment(2, metrics=(REFUND,)), [CLEAR, sales], settled=True)
-    refunded = [
-        Hour(each.pulls, [400 / 5000 * each.pulls[0], refunds / 5000 * each.pulls[1]])
-        for each in (CLEAR, sales)
-    ]
-    state = replace(state, metric_cells=(snapshot(state.experiment, refunded).cells,))
-    assert [each.calls_for_retiring for each in harms(state)] == [step == "Retire"]
-    assert audit(state, AuditOptions()).verdict.startswith(step)
+def test_with_a_starved_control_one_look_says_if_sales_explain_a_harm(latest, refunds, is_sales):
+    state = with_refunded_sales(latest, refunds)
+    assert [each.calls_for_retiring for each in harms(state)] == [not is_sales]
 
 
 @pytest.mark.parametrize(("refunds", "expected"), [(280, WINS), (560, held("guardrail", "a1"))])

@@ -11,7 +11,14 @@ from banditd_service.domain.experiment import Arm, ArmChange, AutoConclude, Metr
 from banditd_service.domain.history import TimedChange
 from banditd_service.stats.audit import audit
 from banditd_service.stats.wording import format_for, lift_format
-from tests.stats.snapshots import HOUR_MS, Hour, cells_beside, experiment, snapshot
+from tests.stats.snapshots import (
+    HOUR_MS,
+    Hour,
+    cells_beside,
+    experiment,
+    snapshot,
+    with_refunded_sales,
+)
 
 RUNNING = experiment(2)
 SIGMA = experiment(2, sigma=1.0, default_reward=0.0)
@@ -112,6 +119,15 @@ CASES = {
         "Retire 'a1', or widen the margin .* on the guardrail 'refund': higher by ",
     ),
     "harm that sales explain": (with_refunds([100, 200]), "Judge 'refund' .* per_reward"),
+    "harm, with a starved control": (with_refunded_sales([0, 5000], 660), "Retire 'a1'"),
+    "harm that sales may explain, with a starved control": (
+        with_refunded_sales([0, 5000], 600),
+        "Set a uniform share",
+    ),
+    "harm that sales may explain, with more evidence to come": (
+        with_refunded_sales([1000, 1000], 660),
+        "Judge 'refund' for each buyer",
+    ),
     "refunds to come": (
         with_refunds([0, 0]),
         "Keep it running until 1970-01-15 00:00 UTC at the latest, to give 'refund' time",
