@@ -228,8 +228,6 @@ class Model:
         view = ledger_view(self.experiment.measures[0], tallies, 1, np.array(True))
         return self._spread(tallies, view)
 
-    moments = spread  # SHIM
-
     def of_first(self, bandits: int) -> "Model":
         """A model of the first so many bandits, which shares their state with this one."""
         ledger = Tallies(*(column[:bandits] for column in self.ledger.columns))
@@ -324,6 +322,3 @@ def _remembered(weights: Numbers) -> Floats:
 def _divided(total: Floats, weight: Numbers, otherwise: float | Floats) -> Floats:
     has_any = weight > 0
     return np.where(has_any, total / np.where(has_any, weight, 1), otherwise)
-
-
-load_model = Model  # SHIM
