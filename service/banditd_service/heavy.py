@@ -97,9 +97,7 @@ class _Child:
         finally:
             answers, self._answers, self._outbox = self._answers, {}, None
         problem = f"the process for audits and other heavy work {end}"
-        log.error(
-            "%s during %s; the next job starts another", problem, ", ".join(answers) or "a rest"
-        )
+        log.error("%s; the next job starts another. Its jobs: %s", problem, list(answers))
         for answer in answers.values():
             answer.set_result(pickle.dumps((None, Internal(f"{problem}; try again"))))
 
@@ -107,8 +105,9 @@ class _Child:
         reader, writer = await asyncio.open_unix_connection(sock=connection)
 
         async def send_all() -> None:
-            while True:
-                writer.write(await outbox.get())
+            while (message := await outbox.get()) and not writer.is_closing():
+                writer.write(message)
+                del message  # which may be megabytes, and the next may be long in coming
 
         sending = asyncio.create_task(send_all())
         try:

@@ -16,6 +16,7 @@ from banditd_service import heavy
 from banditd_service.domain import errors
 from banditd_service.store.damage import damaged
 from tests.support.api import refused
+from tests.support.http import scrape
 from tests.support.server import Server
 from tests.support.waiting import wait_for
 
@@ -90,6 +91,18 @@ def test_it_ignores_signals_to_stop_and_ends_with_the_service(end):
         assert server.process.wait(30) == (-end if end is signal.SIGKILL else 0)
         wait_for(lambda: has_ended(child), "the child's end")
         assert "heavy work" not in server.log
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="--workers needs Linux")
+@pytest.mark.parametrize("end", [signal.SIGTERM, signal.SIGKILL])
+def test_those_of_workers_and_of_their_parent_end_with_the_replica(redis, end):
+    with Server(redis.url, "--workers", 2, fresh=True) as server:
+        child_after_an_audit(server)
+        wait_for(lambda: ("banditd_experiment_pulls_total", "shop") in scrape(server))
+        children = heavy_children(server.process.pid)
+        assert len(children) == 2
+        server.process.send_signal(end)
+        wait_for(lambda: all(map(has_ended, children)), "the children's end")
 
 
 @pytest.mark.parametrize("end", ["return", "os.kill(os.getpid(), 9)"])

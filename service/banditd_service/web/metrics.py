@@ -26,6 +26,9 @@ from banditd_service.store.definitions import Summary
 _FRESH_SECONDS = 5.0
 _PATIENCE_SECONDS = 2.0  # then a scrape takes the last figures, and the next one gets these
 _FIRST_PATIENCE_SECONDS = 5.0  # there are none yet, and the process for audits has to start
+# The instruments take a millisecond or two to write. That is done on the event loop, so that they
+# never wait for heavy work, and after a rest, so that no rate of scrapes can crowd out selections.
+_REST_SECONDS = 0.02
 
 # By the name after "banditd_experiment_": the type, the help, and any label beside the experiment.
 _FAMILIES = {
@@ -85,6 +88,7 @@ class MetricsPage:
         self._text = generate_latest(_Experiments({}, is_truncated=False))
         self._refresh: asyncio.Task[None] | None = None
         self._fresh_until = 0.0
+        self._writing = asyncio.Lock()
 
     async def get(self, _: web.Request) -> web.Response:
         body = await (self._service.metrics.page_from_parent or self.write)()
@@ -95,7 +99,9 @@ class MetricsPage:
             self._refresh = asyncio.create_task(self._audit_all())
         patience = _PATIENCE_SECONDS if self._fresh_until else _FIRST_PATIENCE_SECONDS
         await asyncio.wait([self._refresh], timeout=patience)
-        return generate_latest(self._instruments) + self._text
+        async with self._writing:
+            await asyncio.sleep(_REST_SECONDS)
+            return generate_latest(self._instruments) + self._text
 
     async def _audit_all(self) -> None:
         """While Redis is away the last figures stay, or every alert would end and fire again."""

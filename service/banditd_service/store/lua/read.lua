@@ -33,9 +33,9 @@ function read.ends(arms)
   return {now, start, last, read.values(), string.match(read.meta('origin')[1] or '', '^[^\n]*')}
 end
 
--- The mark where the retained log starts, entries between two positions, and the values. The entries
--- are one text, with a line for each one's id and a line for its events. After the first entry they
--- stop at about so many bytes.
+-- The mark where the retained log starts, entries between two positions, and the values. The
+-- entries are one text, with a line for each one's id and a line for its events. After the first
+-- entry they stop at about so many bytes.
 function read.entries(from, last, bytes)
   local lines, count, room = {}, 0, tonumber(bytes)
   repeat
