@@ -3,7 +3,9 @@
 It adds a policy, a setting with a key of its own, and a setting within a group.
 """
 
+import ast
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -41,31 +43,46 @@ end
 return policy
 """,
 }
-# In each file, new lines and the text that they go before.
+# In each file, a new line for each of some declarations, by their names.
 ADDITIONS = {
     "proto/banditd/v1/banditd.proto": {
-        "POLICY_GREEDY = 99;": "  POLICY_THOMPSON = 4;",
-        "google.protobuf.Duration warm_up = 99;": "  string etag = 18;",
-        "bool quietly = 99;": "  google.protobuf.Duration min_duration = 3;",
+        "Policy": "POLICY_GREEDY = 99;",
+        "Experiment": "google.protobuf.Duration warm_up = 99;",
+        "AutoConclude": "bool quietly = 99;",
     },
     "client/banditd/_experiments.py": {
-        '    GREEDY = "greedy"': '    THOMPSON = "thompson"',
-        "    warm_up: timedelta": "    state: State",
-        "    warm_up: timedelta | float | None": "    uniform_share: float | None",
-        "    quietly: bool = False": "    tolerance: float = 0.0",
+        "Policy": '    GREEDY = "greedy"',
+        "Experiment": "    warm_up: timedelta = timedelta()",
+        "ChangeableSettings": "    warm_up: timedelta | float | None",
+        "AutoConclude": "    quietly: bool = False",
     },
     f"{SERVICE}/domain/experiment.py": {
-        '    warm_up_ms: int = setting(kinds.Duration(high=60_000), "Time to warm up.", default=0,'
-        " may_change=True)": "    state: State = State.RUNNING",
-        '    quietly: bool = setting(kinds.Flag(), "Say nothing.", default=False)': (
-            "@dataclass(frozen=True, slots=True)\nclass ArmChange"
-        ),
+        "Experiment": "    warm_up_ms: int = setting("
+        'kinds.Duration(high=60_000), "Time to warm up.", default=0, may_change=True)',
+        "AutoConclude": '    quietly: bool = setting(kinds.Flag(), "Say nothing.", default=False)',
     },
-    f"{SERVICE}/store/codec.py": {'    "warm_up_ms": 0,': '    "half_life_ms": None,'},
+    f"{SERVICE}/store/codec.py": {"_EARLIER_OMISSIONS": '_EARLIER_OMISSIONS["warm_up_ms"] = 0'},
     f"{SERVICE}/store/keys.py": {
-        '_FEATURE_PARTS["warmth"] = lambda each: each.warm_up_ms > 0': "_REGISTRY_TAG = "
+        "_FEATURE_PARTS": '_FEATURE_PARTS["warmth"] = lambda each: each.warm_up_ms > 0'
     },
 }
+
+
+def add_to(file, name, line):
+    """At the end of a message or an enum, or just after a class or a variable in Python."""
+    text = file.read_text()
+    if file.suffix == ".proto":
+        found = re.search(rf"^(message|enum) {name} {{.*?^}}", text, re.MULTILINE | re.DOTALL)
+        end = text.count("\n", 0, found.end())
+    else:
+        (end,) = (
+            node.end_lineno
+            for node in ast.parse(text).body
+            if (isinstance(node, ast.ClassDef) and node.name == name)
+            or (isinstance(node, ast.AnnAssign) and node.target.id == name)
+        )
+    lines = text.split("\n")
+    file.write_text("\n".join([*lines[:end], line, *lines[end:]]))
 
 
 @pytest.fixture(scope="module")
@@ -76,11 +93,8 @@ def next_release(tmp_path_factory):
     for path, text in NEW_FILES.items():
         (tree / path).write_text(text)
     for path, additions in ADDITIONS.items():
-        text = (tree / path).read_text()
-        for line, before in additions.items():
-            assert text.count(before) == 1, (path, before)
-            text = text.replace(before, f"{line}\n{before}")
-        (tree / path).write_text(text)
+        for name, line in additions.items():
+            add_to(tree / path, name, line)
     protoc = [sys.executable, "-m", "grpc_tools.protoc", "-Iproto", "--python_out=client"]
     subprocess.run([*protoc, "banditd/v1/banditd.proto"], cwd=tree, check=True)
     return tree

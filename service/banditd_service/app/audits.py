@@ -12,7 +12,7 @@ from banditd_service.domain.audit import Audit, AuditOptions, AuditWarning, Warn
 from banditd_service.domain.errors import Overloaded
 from banditd_service.domain.experiment import WinnerBasis
 from banditd_service.domain.history import Snapshot
-from banditd_service.stats.audit.findings import audit
+from banditd_service.stats.audit import audit
 from banditd_service.store.catalog import Catalog, StoredExperiment
 from banditd_service.store.history import find_twin, read_snapshot
 

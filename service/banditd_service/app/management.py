@@ -18,7 +18,7 @@ from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.history import Snapshot
 from banditd_service.domain.lifecycle import Edit
 from banditd_service.domain.settings import first_difference
-from banditd_service.stats.model.spread import noise_of
+from banditd_service.stats.model import noise_of
 from banditd_service.store import definitions
 from banditd_service.store.catalog import Catalog, StoredExperiment
 from banditd_service.store.definitions import Definitions, Summary, Write, is_large

@@ -27,9 +27,16 @@ from numpy.typing import NDArray
 from banditd_service import heavy
 from banditd_service.domain import limits
 from banditd_service.domain.experiment import Experiment
-from banditd_service.domain.history import Snapshot
-from banditd_service.domain.memory import EVERYONE, Memory, Pace, segment_row
-from banditd_service.domain.segments import NUMBERS, OTHER, RESERVED, Segment
+from banditd_service.domain.history import Segment, Snapshot
+from banditd_service.domain.memory import (
+    EVERYONE,
+    NUMBERS,
+    OTHER,
+    RESERVED,
+    Memory,
+    Pace,
+    segment_row,
+)
 from banditd_service.store.catalog import StoredExperiment
 from banditd_service.store.damage import reading
 from banditd_service.store.lua import script
