@@ -135,12 +135,9 @@ def decision_reward(
 def unit_reward(
     experiment: object, unit: object, reward: object, metric: object, event_id: object
 ) -> Item:
-    return {
-        "experiment": name("experiment", experiment),
-        "unit": _unit(unit),
-        "request_id": new_request_id(),  # by a retry, the unit may have another decision
-        **_report(reward, metric, event_id),
-    }
+    item: Item = {"experiment": name("experiment", experiment), "unit": _unit(unit)}
+    item["request_id"] = own_id = new_request_id()  # by a retry, the unit may have another decision
+    return item | _report(reward, metric, own_id if event_id is None else event_id)
 
 
 def _report(reward: object, metric: object, event_id: object) -> Item:
@@ -347,11 +344,11 @@ def context_value(attribute: str, value: object) -> str:
 
 
 def _unit(value: object) -> str:
-    if not isinstance(value, str):
-        return identifier("unit", value)
-    if not value:
+    if type(value) is str and value.isascii() and 0 < len(value) <= _MAX_NAME_LENGTH:
+        return value
+    if isinstance(value, str) and not value:
         raise invalid("unit is empty. To select without a unit, pass None.")
-    return name("unit", value)
+    return identifier("unit", value)
 
 
 def identifier(field: str, value: object) -> str:

@@ -8,7 +8,7 @@ import asyncio
 import random
 import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
@@ -39,10 +39,10 @@ _OUTCOMES = enum_members(Outcome, pb.Outcome.DESCRIPTOR)
 _random = random.SystemRandom()
 
 
-def finish(awaitable: Awaitable[T]) -> T:
+def finish(coroutine: Coroutine[Any, Any, T]) -> T:
     """Runs a coroutine that waits only on a blocking Caller."""
     try:
-        next(awaitable.__await__())
+        coroutine.send(None)
     except StopIteration as stop:
         return stop.value  # type: ignore[no-any-return]
     raise RuntimeError("a blocking call tried to suspend")
@@ -51,8 +51,8 @@ def finish(awaitable: Awaitable[T]) -> T:
 class Batch:
     """Items that travel together, and what has become of them."""
 
-    def __init__(self, items: list[Item]) -> None:
-        self.items = items
+    def __init__(self, items: list[Item], deadline: float) -> None:
+        self.items, self.deadline = items, deadline
         self.results: list[Any] = [None] * len(items)  # each a result or an error, once final
         self.unseen: set[int] = set()  # the items whose callers have given up
         self.failure: BanditError | None = None  # the batch's own, if it was never answered
@@ -142,40 +142,51 @@ class Caller:
         finally:
             cancel()
 
-    async def send_alone(self, item: Item, deadline: float, batch: Batch | None = None) -> Any:
-        """Returns the result or error of a selection or reward, also in a `batch` of only it."""
-        own_id, is_lost = "", True
+    async def send(self, batch: Batch) -> Batch:
+        """Fills in the results. While some items meet an outage, it sends all again unchanged."""
+        items, results, own_id = batch.items, batch.results, _arguments.new_request_id()
+        in_doubt: list[int] = []
+        passing: dict[int, BanditError] = {}  # the latest error of each item without a result
         try:
-            try:
-                if "reward" in item:
-                    request: Any = pb.ReportRewardRequest(**item)
-                    result: Any = _receipt(item, await self.call("ReportReward", request, deadline))
-                else:
-                    request = pb.SelectArmRequest(**item)
-                    if "request_id" not in item:
-                        request.request_id = own_id = _arguments.new_request_id()
-                    result = _decision(item, await self.call("SelectArm", request, deadline))
-            except BanditError as error:
-                result = _as_caller_sees(item, error)
-            if batch:
-                batch.results[0], is_lost = result, False
-                batch.hand_out()
-            is_lost = bool(batch and batch.unseen) if type(result) is Decision else _doubts(result)
-            return result
+            # A cancel needs a batch's id, since by a retry its unit may have a new decision.
+            if len(items) > 1 or "if_given_once" in items[0]:
+                await self._send_together(batch, own_id, passing)
+            elif "reward" in (item := items[0]):
+                reward = pb.ReportRewardRequest(**item)
+                results[0] = _receipt(item, await self.call("ReportReward", reward, batch.deadline))
+            else:
+                request = pb.SelectArmRequest(**item)
+                request.request_id = item.get("request_id", own_id)
+                results[0] = _decision(item, await self.call("SelectArm", request, batch.deadline))
+            batch.hand_out()
+        except BanditError as failure:
+            unanswered = [index for index, result in enumerate(results) if result is None]
+            in_doubt = unanswered if failure._is_in_doubt else []
+            batch.failure = None if passing else failure
+            for index in unanswered:
+                error = passing.get(index) or (_errors.copy_of(failure) if index else failure)
+                results[index] = _as_caller_sees(items[index], error)
+            batch.hand_out()
         except GeneratorExit:  # the collector is freeing a closed loop's task, under any lock
-            is_lost = False
+            batch.unseen.clear()
+            raise
+        except BaseException:
+            in_doubt = [index for index, result in enumerate(results) if result is None]
+            batch.hand_out()
             raise
         finally:
-            if is_lost and own_id and self._abandon:
-                self._abandon(_arguments.cancel_request(item["experiment"], own_id))
+            if self._abandon and (batch.unseen or in_doubt):
+                for cancel in _cancels(batch, own_id, in_doubt):
+                    self._abandon(cancel)
+        return batch
 
-    async def send(self, batch: Batch, deadline: float) -> Batch:
-        """Fills in the results. While some items meet an outage, it sends all again unchanged."""
-        items, results = batch.items, batch.results
+    def _send_together(
+        self, batch: Batch, own_id: str, passing: dict[int, BanditError]
+    ) -> Awaitable[Any]:
+        items, results, request = batch.items, batch.results, pb.BatchRequest(request_id=own_id)
         rewards: list[int] = []
         cancels: list[int] = []
         selects: list[int] = []
-        request = pb.BatchRequest(request_id=_arguments.new_request_id())
         add_reward, add_select = request.rewards.add, request.selects.add
         for index, item in enumerate(items):
             if "reward" in item:
@@ -187,7 +198,6 @@ class Caller:
             else:
                 add_select(**item)
                 selects.append(index)
-        passing: dict[int, BanditError] = {}  # the latest error of each item without a result
 
         def take(indexes: list[int], answers: Any, read: Callable[[Item, Any], object]) -> None:
             for index, answer in zip(indexes, answers, strict=True):
@@ -204,33 +214,12 @@ class Caller:
             take(rewards, response.rewards, _receipt)
             take(cancels, response.cancels, lambda _, answer: answer.cancelled)
             take(selects, response.selects, _decision)
-            batch.hand_out()
             if passing:
+                batch.hand_out()
                 # Overloaded ends the retries, so it is raised only if nothing else is wrong.
                 raise min(passing.values(), key=lambda error: isinstance(error, Overloaded))
 
-        in_doubt: list[int] = []
-        try:
-            await self.call("Batch", request, deadline, accept)
-        except BanditError as failure:
-            unanswered = [index for index, result in enumerate(results) if result is None]
-            in_doubt = unanswered if _doubts(failure) else []
-            batch.failure = None if passing else failure
-            for index in unanswered:
-                results[index] = passing.get(index) or _errors.copy_of(failure)
-            batch.hand_out()
-        except GeneratorExit:  # as in `send_alone`
-            batch.unseen.clear()
-            raise
-        except BaseException:
-            in_doubt = [index for index, result in enumerate(results) if result is None]
-            batch.hand_out()
-            raise
-        finally:
-            if self._abandon and (batch.unseen or in_doubt):
-                for cancel in _cancels(request.request_id, batch, selects, in_doubt):
-                    self._abandon(cancel)
-        return batch
+        return self.call("Batch", request, batch.deadline, accept)
 
     def abandon_results(self, items: list[Item], results: list[Any]) -> None:
         """Cancels the decisions that came for a caller who was then interrupted."""
@@ -291,11 +280,6 @@ def _receipt(_: Item, response: pb.ReportRewardResponse) -> Receipt:
     return Receipt(outcome, response.arm, response.observations, response.mean)
 
 
-def _doubts(result: object) -> bool:
-    """Whether it is the error of a call that the service may have carried out."""
-    return isinstance(result, BanditError) and result._is_in_doubt
-
-
 def _as_caller_sees(item: Item, error: BanditError) -> BanditError:
     """The client never reuses an id of its own. If one is refused as such, an earlier attempt
     was served by a replica of another release, whose answer this one cannot read."""
@@ -304,21 +288,21 @@ def _as_caller_sees(item: Item, error: BanditError) -> BanditError:
     return error
 
 
-def _cancels(batch_id: str, batch: Batch, selects: list[int], doubted: list[int]) -> Iterator[Item]:
+def _cancels(batch: Batch, own_id: str, doubted: list[int]) -> Iterator[Item]:
     """For the selections whose results, if they came, nobody took.
 
-    One cancel for the batch's id does for all of an experiment's, and is exact. If some of those
+    One cancel for the request's id does for all of an experiment's, and is exact. If some of those
     were taken, the others go one by one, which spares any decision that a unit got twice.
     """
     items, results = batch.items, batch.results
     lost = {index for index in batch.unseen if type(results[index]) is Decision}.union(doubted)
     by_experiment = defaultdict(list)
-    for index in selects:
-        if "request_id" not in items[index]:
-            by_experiment[items[index]["experiment"]].append(index)
+    for index, item in enumerate(items):
+        if item.keys().isdisjoint(("reward", "if_given_once", "request_id")):
+            by_experiment[item["experiment"]].append(index)
     for experiment, indexes in by_experiment.items():
         if lost.issuperset(indexes):
-            yield _arguments.cancel_request(experiment, batch_id)
+            yield _arguments.cancel_request(experiment, own_id)
         else:
             unseen = (_arguments.cancel_unseen(items[i], results[i]) for i in indexes if i in lost)
             yield from filter(None, unseen)

@@ -23,6 +23,9 @@ from banditd._gevent import lock_stalls_greenlets
 # For threads, one batch can be at the service while the next gathers. With more, batches are
 # smaller and gain less. Tasks fill theirs, and need more to keep client, service and Redis busy.
 _THREAD_TURNS, _TASK_TURNS = 2, 4
+# Once a batch holds this many threads' calls, they keep to one turn for this long. A few of them
+# would go round alone in the other, at the cost of a whole call each.
+_CROWD, _CROWD_TIME = 8, 0.05
 # The longest that threads wait for a turn, so that slow calls hold up no others.
 _MAX_QUEUE_TIME = 0.005
 # Deadlines of tasks this close together share one wake-up.
@@ -34,7 +37,8 @@ _Call = tuple[list[Item], Any, float]
 
 class _Merged(Batch):
     def __init__(self, calls: list[_Call], lock: threading.RLock) -> None:
-        super().__init__([item for call in calls for item in call[0]])
+        items = [item for call in calls for item in call[0]]
+        super().__init__(items, max(map(itemgetter(2), calls), default=0.0))
         self.calls = calls
         self._lock = lock
 
@@ -82,13 +86,6 @@ class MergeQueue(ABC):
             reach += 1
         return _Merged(calls, self._lock), reach
 
-    async def _send(self, batch: _Merged) -> None:
-        deadline = max(map(itemgetter(2), batch.calls))
-        if len(batch.items) == 1:
-            await self._caller.send_alone(batch.items[0], deadline, batch)
-        else:
-            await self._caller.send(batch, deadline)
-
 
 def _time_out(call: _Call) -> None:
     items, waiter, _ = call
@@ -133,33 +130,30 @@ class ThreadQueue(MergeQueue):
         # The calls in flight that others wait for, by the id() of each sender's items. A batch that
         # is sent with no turn free takes that of the oldest call, which may be hanging.
         self._turns: deque[int] = deque(maxlen=_THREAD_TURNS)
+        self._crowded_until = 0.0
 
     async def submit(self, items: list[Item], deadline: float) -> list[Any]:
-        sleeper = None
+        sleeper: _Sleeper | None = None
+        results: list[Any] | None = None
         try:
             with self._lock:
-                if len(self._turns) < _THREAD_TURNS or lock_stalls_greenlets():
+                if self._has_free_turn() or lock_stalls_greenlets():
                     self._turns.append(id(items))
                 else:
-                    sleeper = _Sleeper()
                     is_first = not self._waiting
-                    self._waiting.append((items, sleeper, deadline))
-            if sleeper:
-                if batch := self._wait(sleeper, deadline, is_first):
-                    await self._send(batch)
-                elif sleeper.results:
-                    return sleeper.results
-                results = sleeper.results
-            elif len(items) == 1:
-                results = [await self._caller.send_alone(items[0], deadline)]
-            else:
-                results = (await self._caller.send(Batch(items), deadline)).results
+                    self._waiting.append((items, sleeper := _Sleeper(), deadline))
+            if sleeper is None:
+                results = (alone := Batch(items, deadline)).results
+                await self._caller.send(alone)
+            elif batch := self._wait(sleeper, deadline, is_first):
+                await self._caller.send(batch)
+            elif sleeper.results:
+                return sleeper.results
             self._leave(items, sleeper)
-            return results or [_errors.too_slow() for _ in items]
+            return results or (sleeper and sleeper.results) or [_errors.too_slow() for _ in items]
         except BaseException:  # such as KeyboardInterrupt, or gevent's Timeout
             self._leave(items, sleeper)
-            if sleeper and sleeper.results:
-                self._caller.abandon_results(items, sleeper.results)
+            self._caller.abandon_results(items, results or (sleeper and sleeper.results) or [])
             raise
 
     def _wait(self, sleeper: _Sleeper, deadline: float, is_first: bool) -> _Merged | None:
@@ -189,6 +183,12 @@ class ThreadQueue(MergeQueue):
             sender.sends, self._waiting = True, self._waiting[reach:]
             sender.alarm.release()
             self._turns.append(id(items))
+            if len(batch.calls) >= _CROWD:
+                self._crowded_until = time.monotonic() + _CROWD_TIME
+
+    def _has_free_turn(self) -> bool:
+        taken = len(self._turns)
+        return not taken or (taken < _THREAD_TURNS and time.monotonic() > self._crowded_until)
 
     def _leave(self, items: list[Item], sleeper: _Sleeper | None) -> None:
         """Sees to it that no other caller still depends on this one."""
@@ -204,7 +204,7 @@ class ThreadQueue(MergeQueue):
                 self._turns.remove(id(items))
             if self._waiting:
                 kept_time = self._waiting[0][1] is sleeper
-                if stranded or kept_time or len(self._turns) < _THREAD_TURNS:
+                if stranded or kept_time or self._has_free_turn():
                     self._dispatch()
 
 
@@ -215,7 +215,7 @@ class TaskQueue(MergeQueue):
     def __init__(self, caller: Caller) -> None:
         super().__init__(caller)
         self._loop = asyncio.get_running_loop()
-        self._in_flight: dict[asyncio.Task[None], _Merged] = {}
+        self._in_flight: dict[asyncio.Task[Batch], _Merged] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_deadline = math.inf
 
@@ -243,11 +243,11 @@ class TaskQueue(MergeQueue):
             batch, reach = self._next_batch()
             del self._waiting[:reach]
             if batch.calls:
-                task = self._loop.create_task(self._send(batch))
+                task = self._loop.create_task(self._caller.send(batch))
                 self._in_flight[task] = batch
                 task.add_done_callback(self._end)
 
-    def _end(self, task: "asyncio.Task[None]") -> None:
+    def _end(self, task: asyncio.Task[Batch]) -> None:
         """Leaves no caller waiting, even if the batch's task was cancelled."""
         batch = self._in_flight.pop(task)
         if not all(batch.results) or task.cancelled():

@@ -70,26 +70,25 @@ class Outbox:
         self._closed = False
 
     def add_reward(self, item: Item) -> None:
-        is_alone = will_end_unannounced()
+        sends_itself = will_end_unannounced()
         with self._lock:
-            if is_refused := self._closed or len(self.rewards) >= self._options.buffer_size:
-                refusal = _errors.closed() if self._closed else _FULL
-            else:
+            is_refused = self._closed or len(self.rewards) >= self._options.buffer_size
+            if not is_refused:
                 if not self.rewards:
                     self._call_off_exit = self._call_off_exit or at_exit(self._drain)
                     self._rewards_due = time.monotonic() + _REWARD_LINGER
-                    if not is_alone:
+                    if not sends_itself:
                         self._wake()
                 self._arrivals += 1
                 self.rewards[self._arrivals] = item
         if is_refused:
-            self.dropped(item["experiment"], refusal)
-        elif is_alone or not self._start():
+            self.dropped(item["experiment"], _errors.closed() if self._closed else _FULL)
+        elif sends_itself or not self._start():
             # In an outage, a job with many rewards must not wait out the timeout for each.
-            if time.monotonic() >= self._caller_retries_at:
+            if len(self.rewards) == 1 or time.monotonic() >= self._caller_retries_at:
                 if self._send_rewards(time.monotonic() + self._options.timeout):
                     return
-                self._caller_retries_at = time.monotonic() + _REWARD_RETRY_PAUSE
+                self._rewards_due = self._caller_retries_at = time.monotonic() + _REWARD_RETRY_PAUSE
             self._held(item["experiment"], _NO_THREAD)
             self._wake()
             self._start()
@@ -133,6 +132,7 @@ class Outbox:
         self.flush(timeout)
         with self._lock:
             self._closed = True
+            self._unwatch_exit()
         self._drain(0)
         self._wake()
 
@@ -156,6 +156,12 @@ class Outbox:
         if lost:
             self.dropped(lost[0]["experiment"], _errors.closed(), len(lost))
 
+    def _unwatch_exit(self) -> None:
+        """The exit handler would keep a client that nobody uses, and its connections."""
+        if self._call_off_exit:
+            self._call_off_exit()
+        self._call_off_exit = None
+
     def _wake(self) -> None:
         with suppress(RuntimeError):  # it is awake
             self._alarm.release()
@@ -175,9 +181,7 @@ class Outbox:
                 due = min(rewards_due, self._cancels_due if self._cancels else math.inf)
                 now = time.monotonic()
                 if due == math.inf and (self._closed or now >= idle_until):
-                    if self._call_off_exit:
-                        self._call_off_exit()
-                    self._call_off_exit = None
+                    self._unwatch_exit()
                     return
                 if now - rewards_due > _SUSPENSION:
                     self._held(next(iter(self.rewards.values()))["experiment"], _SUSPENDED)
@@ -208,7 +212,7 @@ class Outbox:
             deadline = min(time.monotonic() + _SEND_TIMEOUT, end)
             tried, self._last_tried = self._last_tried, max(self._last_tried, numbers[-1])
             retries = self.caller.retries
-            batch = finish(self.caller.send(Batch(list(items)), deadline))
+            batch = finish(self.caller.send(Batch(list(items), deadline)))
             was_retried = self.caller.retries > retries
             for number, item, result in zip(numbers, items, batch.results, strict=True):
                 # A refused token may be in the middle of its rotation.
@@ -245,7 +249,7 @@ class Outbox:
         useful = {number: item for number, (item, expiry) in oldest if expiry > now}
         again = set()
         if useful:
-            results = finish(self.caller.send(Batch(list(useful.values())), deadline)).results
+            results = finish(self.caller.send(Batch(list(useful.values()), deadline))).results
             again = {n for n, one in zip(useful, results, strict=True) if _errors.is_passing(one)}
         with self._lock:
             for number, _ in oldest:

@@ -59,9 +59,10 @@ class Serving:
 
     async def select(self, item: Item, fallback: str | Arm | None, timeout: object) -> Decision:
         seconds = self._timeout if timeout is None else _arguments.timeout("timeout", timeout)
-        began, cache, circuits = time.monotonic(), self.cache, self._breaker.circuits
+        began, cache = time.monotonic(), self.cache
         if cache and (cached := cache.get(item, began)):
             return cached
+        circuits = self._breaker.circuits
         result: Decision | BanditError | None = None
         if circuits and fallback is not None:
             result = self._breaker.refusal(item["experiment"], began)
@@ -97,8 +98,7 @@ class Serving:
             return False
         deadline = time.monotonic() + self._seconds(timeout)
         try:
-            # In a batch, whose id makes a retry safe even if the unit has a new decision by then.
-            (result,) = (await self.caller.send(Batch([item]), deadline)).results
+            (result,) = (await self.caller.send(Batch([item], deadline))).results
         finally:
             if self.cache:
                 self.cache.forget_cancelled(item)
@@ -132,7 +132,8 @@ class Serving:
 
     async def report_many(self, slots: list[Any], timeout: object) -> list[Any]:
         for index, item in await self._fill(slots, timeout):
-            self._learn(item, slots[index], self._seconds(timeout), None)
+            if type(slots[index]) is not Receipt or self._breaker.circuits:
+                self._learn(item, slots[index], self._seconds(timeout), None)
         return slots
 
     async def drop_unwanted(self) -> None:
@@ -179,7 +180,7 @@ class Serving:
             results = await self._queue(items, seconds).submit(items, deadline)
         try:
             while rest := items[len(results) : len(results) + MAX_ITEMS]:
-                batch = await self.caller.send(Batch(rest), deadline)
+                batch = await self.caller.send(Batch(rest, deadline))
                 results += batch.results
                 if batch.failure:
                     results += [_errors.copy_of(batch.failure) for _ in items[len(results) :]]
@@ -238,20 +239,20 @@ class StickyCache:
 
     def get(self, selection: Item, now: float) -> Decision | None:
         """What the service would answer, unless the experiment has changed."""
-        key = _key(selection)
-        entry = self._decisions.get(key) if key else None
-        if entry is None:
-            return None
+        entry = self._decisions.get((selection["experiment"], selection.get("unit", "")))
+        if entry is None or "force_arm" in selection or "request_id" in selection:
+            return None  # a request id must get its first answer, however old
         decision, expires = entry
-        if now >= expires or decision.arm in selection.get("exclude_arms", ()):
-            return None
-        return decision
+        is_excluded = "exclude_arms" in selection and decision.arm in selection["exclude_arms"]
+        return None if is_excluded or now >= expires else decision
 
     def put(self, selection: Item, answer: object, asked_at: float, version: int) -> None:
         """`version` is the cache's when the service was asked."""
-        key = _key(selection)
-        if key is None or type(answer) is not Decision or answer.reason is Reason.EXCLUDED:
+        if "unit" not in selection or "force_arm" in selection or "request_id" in selection:
             return
+        if type(answer) is not Decision or answer.reason is Reason.EXCLUDED:
+            return
+        key = selection["experiment"], selection["unit"]
         with self._lock:
             self._drop(key)
             if answer.reason in _THE_UNITS_OWN and version == self.version:
@@ -281,10 +282,3 @@ class StickyCache:
     def _drop(self, key: tuple[str, str]) -> None:
         if entry := self._decisions.pop(key, None):
             self._keys_by_id.pop(entry[0].id, None)
-
-
-def _key(selection: Item) -> tuple[str, str] | None:
-    """None if only the service can answer. A request id must get its first answer, however old."""
-    if "unit" not in selection or "force_arm" in selection or "request_id" in selection:
-        return None
-    return selection["experiment"], selection["unit"]

@@ -44,6 +44,11 @@ class Scripted(pb_grpc.BanditServiceServicer, pb_grpc.ExperimentServiceServicer)
         self.released.set()
         self._server.stop(None).wait()
 
+    def rewards(self):
+        """The values that came, alone or in batches."""
+        items = (one for each in self.requests for one in getattr(each, "rewards", [each]))
+        return [item.reward for item in items if isinstance(item, pb.ReportRewardRequest)]
+
     def hang(self, _=None):
         self.released.wait()
 

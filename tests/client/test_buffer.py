@@ -12,16 +12,12 @@ from tests.support.waiting import wait_for
 OUTAGE = refuse("UNAVAILABLE", "STORE_UNAVAILABLE")
 
 
-def sent(scripted):
-    return [item.reward for request in scripted.requests for item in request.rewards]
-
-
 def test_rewards_travel_in_batches_and_in_order(connect, scripted):
     client = connect(scripted.address)
     for number in range(1000):
         client.report_unit_later("e", "user", number)
     assert client.flush()
-    assert sent(scripted) == list(range(1000))
+    assert scripted.rewards() == list(range(1000))
     assert len(scripted.requests) < 100
     assert client.counters == Counters(rewards_sent=1000)
 
@@ -40,7 +36,7 @@ def test_a_full_buffer_drops_the_newest_and_sends_the_rest_after_the_outage(
 
     scripted.reward = answer
     assert client.flush()
-    assert set(sent(scripted)) == set(range(10))
+    assert set(scripted.rewards()) == set(range(10))
     assert (client.counters.rewards_waiting, client.counters.rewards_sent) == (0, 10)
 
 
@@ -121,7 +117,7 @@ def test_closing_flushes(connect, scripted):
     client = connect(scripted.address)
     client.report_later("e~id", 0.5)
     client.close()
-    assert sent(scripted) == [0.5]
+    assert scripted.rewards() == [0.5]
 
 
 def test_a_program_that_never_closes_flushes_at_exit_and_its_child_resends_nothing(scripted):
@@ -135,7 +131,7 @@ else:
     assert os.wait()[1] == 0
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
-    assert sorted(sent(scripted)) == [1, 2]
+    assert sorted(scripted.rewards()) == [1, 2]
 
 
 def test_a_reward_from_an_exit_handler_is_sent(scripted):
@@ -145,4 +141,4 @@ client = banditd.Client({scripted.address!r}, timeout={PATIENT})
 atexit.register(client.report_later, "e~id", 1)
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
-    assert sent(scripted) == [1]
+    assert scripted.rewards() == [1]

@@ -91,8 +91,7 @@ assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
-    batches = [one for one in scripted.requests if isinstance(one, pb.BatchRequest)]
-    assert sorted(item.reward for batch in batches for item in batch.rewards) == [1, 2]
+    assert sorted(scripted.rewards()) == [1, 2]
 
 
 @pytest.mark.parametrize("has_patched_locks", [True, False])

@@ -101,8 +101,7 @@ def test_children_of_multiprocessing_send_their_own_rewards_as_they_end(scripted
     command = [sys.executable, tmp_path / "children.py", scripted.address, method]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (done.returncode, "rewards_" in done.stderr) == (0, False), done.stderr
-    sent = [item.reward for request in scripted.requests for item in request.rewards]
-    assert sorted(sent) == [0, 1, 2, 3, 4]
+    assert sorted(scripted.rewards()) == [0, 1, 2, 3, 4]
 
 
 def test_a_child_of_multiprocessing_that_cannot_send_its_reward_says_so(scripted):

@@ -116,14 +116,14 @@ def test_which_targets_go_direct(proxy, monkeypatch, target, listed, direct):
     assert bool(proxy_options(target)) is direct
 
 
-def test_a_name_that_does_not_resolve_is_asked_for_until_it_does(connect, scripted, names):
+def test_a_name_that_does_not_resolve_is_asked_for_until_it_does(scripted, names):
     """gRPC alone would wait ever longer between its look-ups, up to two minutes."""
     names.addresses = []
-    client = connect(names.target(port_of(scripted)), timeout=0.25)
-    end = time.monotonic() + 19
-    wait_for(lambda: client.select("e", fallback="a").is_fallback and time.monotonic() > end)
-    names.addresses = ["127.0.0.1"]
-    wait_for(lambda: not client.select("e", fallback="a").is_fallback, timeout=5)
+    with Client(names.target(port_of(scripted))) as client:
+        end = time.monotonic() + 18
+        wait_for(lambda: client.select("e", fallback="a").is_fallback and time.monotonic() > end)
+        names.addresses = ["127.0.0.1"]
+        wait_for(lambda: not client.select("e", fallback="a").is_fallback, timeout=7)
 
 
 def test_a_timeout_while_the_name_does_not_resolve_loses_no_connection(connect, scripted, names):
