@@ -1,5 +1,6 @@
 """The two clients. Each call is written once, as a coroutine of AsyncClient, and Client runs it."""
 
+import builtins  # for annotations in a class whose method `list` hides the type
 import inspect
 import os
 import time
@@ -256,7 +257,7 @@ class AsyncClient(BaseClient):
 
     async def select_many(
         self, selections: Iterable[Selection | str], *, timeout: float | None = None
-    ) -> list[Decision | BanditError]:
+    ) -> builtins.list[Decision | BanditError]:
         """Makes many selections, in order. Each is a Selection or just an experiment's name.
 
         An item that fails has its error in its place. The items travel 200 at a time; `timeout`
@@ -273,7 +274,7 @@ class AsyncClient(BaseClient):
         metric: str | None = None,
         event_id: EventId | None = None,
         timeout: float | None = None,
-    ) -> list[Receipt | BanditError]:
+    ) -> builtins.list[Receipt | BanditError]:
         """Reports many rewards, each as (decision, reward) or as (experiment, unit, reward).
 
         `metric` and `event_id` hold for all of them. Errors and `timeout` are as in `select_many`.
@@ -450,12 +451,12 @@ class AsyncClient(BaseClient):
                 for event in page.events:
                     yield _protobuf.decode_event(name, event)
 
-    async def changes(self, name: str, *, timeout: float | None = None) -> list[Change]:
+    async def changes(self, name: str, *, timeout: float | None = None) -> builtins.list[Change]:
         """Returns the last 1,000 changes, oldest first: who made each, when, and what it did."""
         pages = await self._pages(pb.ListChangesRequest(name=_name(name)), timeout)
         return [decode(Change, one) for page in pages for one in page.changes]
 
-    async def list(self, *, timeout: float | None = None) -> list[Experiment]:
+    async def list(self, *, timeout: float | None = None) -> builtins.list[Experiment]:
         """Returns every experiment, by name and without its arms."""
         pages = await self._pages(pb.ListExperimentsRequest(page_size=_PAGE_SIZE), timeout)
         return [decode(Experiment, one) for page in pages for one in page.experiments]

@@ -50,8 +50,9 @@ kept = []  # with their tracebacks, as an error tracker keeps them
 for turn in range(400):
     try:
         globals()[how](turn)
-        for _ in range(3):
-            client.select(name)
+        client.select(name)
+        client.select_many([name] * 2)
+        client.select(name)
         sys.setprofile(None)
         signal.setitimer(signal.ITIMER_REAL, 0)
     except TimeLimit as interruption:
