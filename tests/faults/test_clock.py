@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 from banditd.v1 import banditd_pb2 as pb
-from banditd_service.store.redis.clock import Clock
+from banditd_service.store.scripts import Clock
 from tests.faults.rig import DAY
 from tests.support.redis_server import RedisServer
 from tests.support.server import Server, verified

@@ -12,7 +12,7 @@ from google.rpc.error_details_pb2 import ErrorInfo
 
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service.domain.errors import BanditError
-from banditd_service.rpc.http.connect import _STATUSES
+from banditd_service.rpc.connect import _STATUSES
 from tests.support.api import METHODS
 from tests.support.http import fetch, path_of, post, scrape
 from tests.support.server import Server, verified

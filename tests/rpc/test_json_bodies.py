@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service.domain.errors import InvalidField
-from banditd_service.rpc.http.json_bodies import read_message, write_message
+from banditd_service.rpc.json_bodies import read_message, write_message
 
 ITEMS = {
     "selects": pb.SelectArmRequest,

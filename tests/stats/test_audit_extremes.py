@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service.domain.audit import AuditOptions, WarningKind
 from banditd_service.domain.experiment import ArmChange
-from banditd_service.rpc.messages.requests import read_audit_options
-from banditd_service.rpc.messages.writing import write
+from banditd_service.rpc.messages import read_audit_options, write
 from banditd_service.stats.audit import audit
 from banditd_service.stats.policies import POLICIES
 from tests.stats.snapshots import HOUR_MS, Hour, experiment, snapshot

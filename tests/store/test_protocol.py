@@ -9,9 +9,8 @@ from fakeredis import FakeRedis
 from banditd_service.domain import errors
 from banditd_service.domain.history import Bucket
 from banditd_service.domain.traffic import Outcome, Reason, Receipt, Report, Select
-from banditd_service.store import lua, records
-from banditd_service.store.serving import protocol
-from banditd_service.store.serving.ids import Signer
+from banditd_service.store import lua, protocol, records
+from banditd_service.store.ids import Signer
 from tests.stats.snapshots import experiment
 
 SECRET = bytes(32)

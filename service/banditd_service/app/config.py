@@ -1,14 +1,19 @@
 """All that an operator can set. `banditd serve` gives each a flag, a variable and its help."""
 
 import errno
+import resource
 import socket
 import ssl
+from contextlib import suppress
 from dataclasses import dataclass, field
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from banditd_service.domain.errors import CannotStart
+
+_ENOUGH_DESCRIPTORS = 65_536
+_MOST_FOR_HTTP = 2048
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,3 +95,24 @@ class Config:
     @property
     def is_loopback(self) -> bool:
         return self.listen.is_loopback and (self.http is None or self.http.is_loopback)
+
+
+class ConnectionLimits(NamedTuple):
+    grpc: int
+    http: int
+
+
+def raise_descriptor_limit() -> None:
+    """The usual 1,024 is a soft limit, which a process may raise by itself."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS has a lower ceiling than it reports
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (max(soft, min(hard, _ENOUGH_DESCRIPTORS)), hard)
+        )
+
+
+def most_connections() -> ConnectionLimits:
+    """Shares out the file descriptors, so that no port can use up those of the other. An eighth is
+    left for Redis and for files."""
+    limit = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], _ENOUGH_DESCRIPTORS)
+    return ConnectionLimits(grpc=limit * 3 // 4, http=min(limit // 8, _MOST_FOR_HTTP))

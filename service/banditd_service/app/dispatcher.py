@@ -22,7 +22,7 @@ from banditd_service.domain import checks, errors, limits
 from banditd_service.domain.errors import BanditError, Overloaded, quote
 from banditd_service.domain.traffic import Answer, Batch, BatchId, Item, Receipt, Result
 from banditd_service.store.catalog import Catalog, StoredExperiment
-from banditd_service.store.serving.jobs import ItemList, serve
+from banditd_service.store.serving import ItemList, serve
 
 log = logging.getLogger(__name__)
 

@@ -16,17 +16,16 @@ from typing import NamedTuple
 
 from aiohttp import web
 
-from banditd_service.app import descriptors
 from banditd_service.app.access import Access
-from banditd_service.app.config import Config, Endpoint
+from banditd_service.app.config import Config, Endpoint, raise_descriptor_limit
 from banditd_service.app.metrics import Metrics
 from banditd_service.app.service import Service, open_service
 from banditd_service.cli.output import printable
 from banditd_service.domain.errors import CannotStart
-from banditd_service.rpc.grpc.server import grpc_server
-from banditd_service.rpc.http.connect import connect_routes, unknown_method_route
-from banditd_service.rpc.http.entrance import Entrance
-from banditd_service.rpc.http.ofrep import ofrep_routes
+from banditd_service.rpc.connect import connect_routes
+from banditd_service.rpc.grpc_server import grpc_server
+from banditd_service.rpc.http_calls import HttpBinding
+from banditd_service.rpc.ofrep import ofrep_routes
 from banditd_service.store.redis.private import find_redis
 from banditd_service.store.redis.url import MEMORY_URL
 from banditd_service.web.listening import http_server
@@ -53,10 +52,10 @@ def _dashboard(config: Config) -> str:
 
 
 def http_application(service: Service, config: Config) -> web.Application:
-    entrance = Entrance(service, config)
-    direct = list(connect_routes(service, entrance))
-    routed = [unknown_method_route(entrance), *ofrep_routes(service, entrance)]
-    return application(service, direct, routed)
+    binding = HttpBinding(service, config)
+    return application(
+        service, [*connect_routes(service, binding), *ofrep_routes(service, binding)]
+    )
 
 
 @asynccontextmanager
@@ -102,7 +101,7 @@ def prepare(config: Config) -> Access:
         )
     if config.tls:
         config.tls.context()  # gRPC's own report of bad files is hard to read
-    descriptors.raise_limit()
+    raise_descriptor_limit()
     return access
 
 

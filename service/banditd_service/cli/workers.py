@@ -30,8 +30,7 @@ from banditd_service.__main__ import prepare_interpreter
 from banditd_service.app.access import Access
 from banditd_service.app.config import Config, Endpoint
 from banditd_service.app.metrics import Metrics
-from banditd_service.app.service import Service
-from banditd_service.app.storage import open_storage, with_redis
+from banditd_service.app.service import Service, open_storage, with_redis
 from banditd_service.cli import hosting
 from banditd_service.cli.commands import run_async
 from banditd_service.domain import limits

@@ -21,8 +21,7 @@ from banditd_service.domain.traffic import (
     Report,
     Select,
 )
-from banditd_service.rpc.messages.errors import write_item_error
-from banditd_service.rpc.messages.writing import OUTCOMES, REASONS
+from banditd_service.rpc.messages import OUTCOMES, REASONS, write_item_error
 
 
 class BanditService:

@@ -12,10 +12,10 @@ from banditd_service.domain import checks
 from banditd_service.domain.errors import ExperimentNotFound
 from banditd_service.domain.experiment import Experiment
 from banditd_service.store.damage import log_once_a_minute, reading
+from banditd_service.store.ids import Signer
 from banditd_service.store.lua import script
 from banditd_service.store.redis.router import Keys, Script
 from banditd_service.store.scripts import Scripts, Stale
-from banditd_service.store.serving.ids import Signer
 
 T = TypeVar("T")
 

@@ -18,13 +18,12 @@ from banditd_service.domain.events import Change, ChangeKind
 from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.limits import MAX_CHANGES_KEPT
 from banditd_service.stats import handover
-from banditd_service.store import codec
+from banditd_service.store import codec, protocol
 from banditd_service.store.catalog import StoredExperiment
 from banditd_service.store.damage import reading
+from banditd_service.store.ids import Signer
 from banditd_service.store.lua import script
 from banditd_service.store.scripts import Scripts
-from banditd_service.store.serving import protocol
-from banditd_service.store.serving.ids import Signer
 
 _BYTES_PER_ARM_OBJECT = 300
 _BYTES_PER_EXPERIMENT = 4000

@@ -7,8 +7,7 @@ from itertools import count
 
 from banditd_service.domain.errors import CannotStart, quote
 from banditd_service.domain.experiment import Experiment
-from banditd_service.store.redis.router import Keys
-from banditd_service.store.redis.topology import Slots
+from banditd_service.store.redis.router import Keys, Slots
 
 # Every experiment has these, in the order of lua/modules/experiment.lua.
 _COMMON_PARTS = (

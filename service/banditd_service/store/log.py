@@ -20,11 +20,11 @@ from banditd_service.stats import handover
 from banditd_service.store import codec, records
 from banditd_service.store.catalog import Catalog, StoredExperiment
 from banditd_service.store.damage import reading
+from banditd_service.store.ids import Signer
 from banditd_service.store.lua import script
 from banditd_service.store.model import Values, read_memory
+from banditd_service.store.protocol import read_pull
 from banditd_service.store.records import Position
-from banditd_service.store.serving.ids import Signer
-from banditd_service.store.serving.protocol import read_pull
 
 _PAGE_BYTES = 48_000  # of stored text, which Redis reads in at most about 2 ms
 _SMALL_BYTES = 600  # which decode in under a millisecond

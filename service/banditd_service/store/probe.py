@@ -6,8 +6,7 @@ from typing import NamedTuple
 from banditd_service.domain import limits
 from banditd_service.domain.errors import BanditError
 from banditd_service.store.redis.connection import Address, describe
-from banditd_service.store.redis.router import Keys
-from banditd_service.store.redis.topology import Slots
+from banditd_service.store.redis.router import Keys, Slots
 from banditd_service.store.redis.url import Layout
 from banditd_service.store.registry import Registry
 from banditd_service.store.scripts import Scripts

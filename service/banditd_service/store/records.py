@@ -1,4 +1,4 @@
-"""What each of an experiment's keys holds, in the terms of serving/protocol.py.
+"""What each of an experiment's keys holds, in the terms of store/protocol.py.
 
     counts        ACTIVE,PULLS,OBSERVATIONS,SUM, for each arm, padded to 59 bytes
     log           entries, each under the POSITION of its last event:
@@ -26,7 +26,7 @@
                   #ROUND → TIME and how many selections hold the decision, unless only its first
     reports       ROUND → TIME REPORTS MEASURE=SUM;… EVENT,…    only with a sum or a metric
 
-memory.py, segments.py and changes.py say how a model, segments and the history of changes are kept.
+model.py and definitions.py say how a model, segments and the history of changes are kept.
 
 Fields of `meta` that an experiment has only once it needs them:
 
@@ -44,7 +44,7 @@ Fields of `meta` that an experiment has only once it needs them:
     late:MEASURE            how many reports of a metric came after the window
     replaced:MEASURE        how many reports took the place of one that was the default
     earners:MEASURE:ARM     DECISIONS OBSERVATIONS SUM, of those that a per_reward metric is over
-    counts:ROUND            TIME DIGEST, of the counts after a round; see twins.py
+    counts:ROUND            TIME DIGEST, of the counts after a round; see history.py
     extras:ARM              CANCELLED CLIPPED, then OBSERVATIONS SUM CLIPPED for each metric
     group:GROUP             TIME SET, the exclusions that have the group, and when they last came
 

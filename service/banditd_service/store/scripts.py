@@ -1,10 +1,13 @@
 """Runs the scripts, and says what their refusals and Redis's failures mean."""
 
 import asyncio
+import logging
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from redis.exceptions import OutOfMemoryError, RedisError, ResponseError
@@ -14,7 +17,6 @@ from banditd_service.domain.errors import BanditError, quote
 from banditd_service.store.damage import damaged, log_once_a_minute, too_new
 from banditd_service.store.keys import KeySpace
 from banditd_service.store.lua import script
-from banditd_service.store.redis.clock import Clock
 from banditd_service.store.redis.connection import Address, describe
 from banditd_service.store.redis.router import Keys, Router, Script
 
@@ -22,10 +24,69 @@ _LOADING_POLL_SECONDS = 0.1
 _FULL = "Redis is full; raise its maxmemory, or delete an experiment"
 # What a script passes on from a Redis that will not take its command: a code, or one of these.
 _NOT_THE_SCRIPTS_FAULT = re.compile(r"[A-Z]{3,} |The user executing|.* the cluster is down")
+log = logging.getLogger(__name__)
+
+STEP_MS = 5000  # as in lua/modules/experiment.lua
+_DOUBT_MS = 60_000
+_SLOWEST_READING_MS = 2000
+
+# Unlike the monotonic clock, Linux's boot time runs on while the machine sleeps.
+_elapsed = partial(time.clock_gettime, getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
 class Stale(Exception):
     """The experiment has changed since it was loaded, so the script did nothing."""
+
+
+class Clock:
+    """What a Redis's clock should say, so that a sudden step in it need not be believed.
+
+    Scripts run on Redis's time. A leap forward would close windows and free data for good, even if
+    it were taken back a moment later. So each script is told the time that the replica expects, and
+    uses that while the two are far apart. The replica's own date plays no part, only time elapsed.
+    """
+
+    def __init__(self, server: str, seconds: Callable[[], float] = _elapsed) -> None:
+        self._server = server
+        self._seconds = seconds
+        self._offset_ms: int | None = None  # Redis's time, less the time elapsed
+        self._doubted_since_ms: int | None = None
+
+    def elapsed_ms(self) -> int:
+        return int(self._seconds() * 1000)
+
+    def expected_ms(self) -> int:
+        """0 before the first reading."""
+        return 0 if self._offset_ms is None else self.elapsed_ms() + self._offset_ms
+
+    def take_reading(self, redis_ms: int, asked_ms: int) -> None:
+        """`asked_ms` is the time elapsed when Redis was asked."""
+        if self.elapsed_ms() - asked_ms > _SLOWEST_READING_MS:
+            return
+        offset_ms = redis_ms - asked_ms
+        step_ms = 0 if self._offset_ms is None else offset_ms - self._offset_ms
+        if abs(step_ms) <= STEP_MS:
+            if self._doubted_since_ms is not None:
+                log.info("the clock of Redis at %s is right again", self._server)
+        elif self._doubted_since_ms is None:
+            self._doubted_since_ms = asked_ms
+            self._warn(step_ms, "that is ignored unless it lasts a minute")
+            return
+        elif asked_ms < self._doubted_since_ms + _DOUBT_MS:
+            return
+        else:
+            self._warn(step_ms, "that has lasted a minute, so experiments now go by it")
+        self._offset_ms, self._doubted_since_ms = offset_ms, None
+
+    def _warn(self, step_ms: int, consequence: str) -> None:
+        way, size = "ahead" if step_ms > 0 else "back", describe_span(abs(step_ms))
+        log.warning(
+            "the clock of Redis at %s stepped %s by %s; %s", self._server, way, size, consequence
+        )
+
+
+def describe_span(milliseconds: int) -> str:
+    return str(timedelta(seconds=round(milliseconds / 1000)))
 
 
 class Scripts:
@@ -43,7 +104,7 @@ class Scripts:
     ) -> Any:
         """Runs a script at most once. A `durable` reply waits for the configured replicas."""
         started = time.perf_counter()
-        args = (*args, self._clock(keys).expected_ms())  # which lua/modules/server.lua takes
+        args = (*args, self._clock(keys).expected_ms())  # which lua/modules/experiment.lua takes
         try:
             reply = await self.router.run(lua, keys, args, durable=durable)
         except RedisError as error:

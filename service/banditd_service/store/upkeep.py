@@ -10,7 +10,7 @@ from banditd_service.domain.history import Bucket
 from banditd_service.store.catalog import StoredExperiment
 from banditd_service.store.lua import script
 from banditd_service.store.records import Table, bucket_member, folded_text
-from banditd_service.store.redis.clock import STEP_MS, describe_span
+from banditd_service.store.scripts import STEP_MS, describe_span
 
 log = logging.getLogger(__name__)
 

@@ -14,9 +14,8 @@ from dataclasses import dataclass, replace
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from banditd_service.app.config import Endpoint, Tls
-from banditd_service.app.descriptors import most_connections
-from banditd_service.app.supervision import in_background
+from banditd_service.app.background import in_background
+from banditd_service.app.config import Endpoint, Tls, most_connections
 from banditd_service.domain import limits
 
 # Longer than load balancers keep an idle connection, since they take a close for a failure.

@@ -17,11 +17,7 @@ _NO_SNIFFING = {"X-Content-Type-Options": "nosniff"}
 _SIGN_IN = "In a browser, reload and give any name, with the viewer or admin token as the password."
 
 
-def application(
-    service: Service,
-    calls: Sequence[web.RouteDef],
-    more: Sequence[web.RouteDef] = (),  # SHIM
-) -> web.Application:
+def application(service: Service, calls: Sequence[web.RouteDef]) -> web.Application:
     """`calls` check their own tokens, and set their own headers."""
 
     async def live(_: web.Request) -> web.Response:
@@ -34,7 +30,7 @@ def application(
         return web.Response(text=text, status=503, headers=_NO_SNIFFING)
 
     own = [web.get("/livez", live), web.get("/readyz", ready), web.get("/healthz", ready)]
-    own += *calls, *more
+    own += calls
     app = web.Application(
         middlewares=[_viewers_only(service.access, but={route.handler for route in own})]
     )

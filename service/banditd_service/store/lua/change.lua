@@ -9,7 +9,6 @@
 -- reply  empty
 local experiment = require('experiment')
 local protocol = require('protocol')
-local server = require('server')
 local format = string.format
 
 local CHANGES_DRAWN = 100 -- on the dashboard's charts
@@ -65,7 +64,7 @@ local starts = new_metrics ~= '' and metric_starts_after()
 local recorded = protocol.read_number('meta', redis.call('HGET', key.meta, 'recorded') or 0) + 1
 local drops_memory = turn ~= '' and require('steer')(context, cjson.decode(turn))
 
-server.write_even_when_full()
+experiment.write_even_when_full()
 head.events = head.events + 1
 redis.call('XADD', key.log, format(protocol.POSITION, head.rounds, head.events), 'e', entry)
 experiment.save_head(context,
@@ -73,7 +72,7 @@ experiment.save_head(context,
   format(protocol.HISTORY_FIELD, recorded),
   format(protocol.HISTORY_ENTRY, context.now, for_history))
 redis.call('HDEL', key.meta, format(protocol.HISTORY_FIELD, recorded - history_size))
-server.start_hashes(unpack(KEYS, key_count + 1))
+experiment.start_hashes(unpack(KEYS, key_count + 1))
 experiment.save_fields(context)
 if drops_memory then redis.call('UNLINK', key.model) end
 if arm then
@@ -88,7 +87,7 @@ if reshared then redis.call('HSET', key.meta, 'reshared_at', head.rounds) end
 if arm or edits or starts or reshared then redis.call('HSET', key.meta, 'bucket_end', 0) end
 -- Nor does a segment's cell, but for an arm that is retired, and so no longer compared.
 if key.value_cells and (active == '1' or edits) then
-  server.start_hashes(key.value_cells)
+  experiment.start_hashes(key.value_cells)
   redis.call('HSET', key.meta, 'cells_since', context.now)
 end
 return {}

@@ -6,7 +6,6 @@
 -- reply  the origin, etag, time of creation, settings and arms of the experiment that now exists
 local experiment = require('experiment')
 local protocol = require('protocol')
-local server = require('server')
 local format = string.format
 
 local etag, secret, settings, arms, origin, change, active, half_life, for_history = unpack(ARGV)
@@ -34,7 +33,7 @@ local function create(now)
   redis.call('ZADD', key.buckets, 0, format(protocol.BUCKET, 0, 0, 0, 0))
   redis.call('HSET', key.cells, format(protocol.CELL_NAME, 0, 0, 0),
     format(protocol.CELL, 0, 0, 0, 0))
-  server.start_hashes(key.rewarded, key.units, key.requests,
+  experiment.start_hashes(key.rewarded, key.units, key.requests,
     unpack(KEYS, experiment.COMMON_KEYS + 1))
   if half_life ~= '0' then
     redis.call('HSET', key.model, 'paces', format('[%d,%s,0]', now, half_life)) -- see memory.lua
@@ -43,7 +42,7 @@ end
 
 local _, refusal = experiment.open('', experiment.COMMON_KEYS)
 if refusal == 'missing' then
-  create(server.now())
+  create(experiment.server_time())
 elseif refusal then
   return refusal
 end

@@ -5,17 +5,17 @@
 -- reply  empty
 --
 -- It does nothing if another replica has folded since, or has merged across the new end.
-local server = require('server')
+local experiment = require('experiment')
 
 local was_before, before, sums = unpack(ARGV, 2, 4)
 
-local context, refusal = require('experiment').open(ARGV[1])
+local context, refusal = experiment.open(ARGV[1])
 if not context then return refusal end
 local key = context.key
 if (redis.call('HGET', key.meta, 'folded_before') or '0') ~= was_before then return {} end
 if #redis.call('ZRANGEBYSCORE', key.buckets, before, before) == 0 then return {} end
 
-server.write_even_when_full()
+experiment.write_even_when_full()
 redis.call('HSET', key.meta, 'format', require('newest_format'),
   'folded_before', before, 'folded', sums)
 return {}

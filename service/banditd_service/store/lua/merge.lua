@@ -9,14 +9,14 @@
 -- by its round, so every state in between is a true one, and any replica can finish the work.
 local history = require('history')
 local protocol = require('protocol')
-local server = require('server')
+local experiment = require('experiment')
 local format = string.format
 
 local CELLS_PER_STEP = 500
 local arms, metrics = tonumber(ARGV[2]), tonumber(ARGV[3])
 local earlier, later, merged = unpack(ARGV, 4, 6)
 
-local context, refusal = require('experiment').open(ARGV[1])
+local context, refusal = experiment.open(ARGV[1])
 if not context then return refusal end
 local key = context.key
 local unfinished, merges, folded_before =
@@ -68,7 +68,7 @@ for i, cell in ipairs(redis.call('HMGET', key.cells, unpack(sources))) do
 end
 local cells = #targets > 0 and history.cells_after(context, targets, additions)
 
-server.write_even_when_full()
+experiment.write_even_when_full()
 if not unfinished then
   redis.call('ZREM', key.buckets, earlier, later)
   redis.call('ZADD', key.buckets, into, merged)

@@ -3,7 +3,7 @@
 -- KEYS   one that nothing else uses
 -- ARGV   how many bytes to write to it and remove again, which tries the disk too
 -- reply  Redis's own time, in seconds and microseconds
-require('server').write_even_when_full()
+require('experiment').write_even_when_full()
 if ARGV[1] ~= '0' then
   redis.call('SET', KEYS[1], string.rep('-', tonumber(ARGV[1])))
   redis.call('UNLINK', KEYS[1])

@@ -10,7 +10,6 @@
 local experiment = require('experiment')
 local history = require('history')
 local protocol = require('protocol')
-local server = require('server')
 local format = string.format
 
 local ENTRIES_PER_STEP, WORDS_PER_STEP, FIELDS_PER_STEP = 500, 1000, 1000
@@ -38,7 +37,7 @@ end
 
 -- Stores both times, from which experiment.lua goes on, and returns what the experiment's gained.
 local function mark_time()
-  local redis_now, is_redis_time = server.now()
+  local redis_now, is_redis_time = experiment.server_time()
   local last = redis.call('HMGET', key.meta, 'tidied', 'tidied_at')
   local tidied, tidied_at = tonumber(last[1]), tonumber(last[2])
   redis.call('HSET', key.meta, 'tidied', now, 'tidied_at', is_redis_time and redis_now or '-')
@@ -134,7 +133,7 @@ local function sweep(part, pattern, lifetime)
   return page[1] ~= '0'
 end
 
-server.write_even_when_full()
+experiment.write_even_when_full()
 local gained = mark_time()
 take_checkpoint()
 local more = trim_log()

@@ -14,7 +14,7 @@ local CALLS = {
   {'UNLINK'},
 }
 
-require('server').write_even_when_full()
+require('experiment').write_even_when_full()
 local failed = {}
 for _, call in ipairs(CALLS) do
   local reply = redis.pcall(call[1], key, unpack(call, 2))

@@ -1,5 +1,5 @@
 -- The ledger's counts with each decision at its weight, which a model sees in their place.
--- Its twin is in stats/model/learner.py.
+-- Its twin is in stats/model.py.
 local protocol = require('protocol')
 
 local PULLS, OBSERVATIONS, SUM, PRIOR = 1, 2, 3, 4 -- an arm's row; the last is its prior's weight

@@ -1,4 +1,4 @@
--- Makes a decision with no report no evidence. Its twin is stats/model/missing.py, which adds in
+-- Makes a decision with no report no evidence. Its twin is stats/model.py, which adds in
 -- the same order.
 --
 -- The ledger's means are then those of the reports. An arm that has none takes the mean of all, and

@@ -1,4 +1,4 @@
--- Turns what has happened into what a policy sees. Its twin is stats/model/. A view is:
+-- Turns what has happened into what a policy sees. Its twin is stats/model.py. A view is:
 --
 --   eligible   the arms to choose among, in order
 --   untried    the first of them with no evidence, if there is one

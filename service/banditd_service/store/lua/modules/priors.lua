@@ -1,4 +1,4 @@
--- Adds each arm's prior to a model's view. Its twin is stats/model/priors.py.
+-- Adds each arm's prior to a model's view. Its twin is stats/model.py.
 local protocol = require('protocol')
 
 -- Takes a model, the context of serve.lua, and the model's tallies.

@@ -1,4 +1,4 @@
--- Every text format that the scripts read or write. Its twin, serving/protocol.py, describes them.
+-- Every text format that the scripts read or write. Its twin, store/protocol.py, describes them.
 --
 -- Lua's own conversion keeps only 14 digits, so numbers are written with %d or %.17g. Each constant
 -- is a plain literal with a comma after it, for the linker to put in place of its uses.
@@ -33,7 +33,7 @@ local protocol = {
   WORKINGS = '%.17g,%d,%s,%s,%s', -- worth, measure, the value sent, the earlier sum, event
   CANCELS_ENTRY = 'x %d', -- time
   CHANGE_ENTRY = 'c %d %s', -- time, change
-  HISTORY_ENTRY = '%d %s', -- time, the rest as in changes.py
+  HISTORY_ENTRY = '%d %s', -- time, the rest as in definitions.py
   BUCKET = '%d %d %d %d', -- first round, start, end, stretch
   CELL_NAME = '%d %d %d', -- first round, arm, kind
   CELL = '%d %d %.17g %.17g', -- pulls, observations, sum, squares

@@ -1,4 +1,4 @@
--- Turns a model's view into the one for a request's context. Its twin, stats/model/segments.py,
+-- Turns a model's view into the one for a request's context. Its twin, stats/model.py,
 -- says how. A row has the pulls and the sum of the scaled rewards, and then for each arm its
 -- expected reward and its own.
 local log, exp = math.log, math.exp

@@ -1,4 +1,4 @@
--- Adds how noisy the rewards are to a model's view. Its twin, stats/model/spread.py, says what the
+-- Adds how noisy the rewards are to a model's view. Its twin, stats/model.py, says what the
 -- two figures are. As in the means, a pull is worth the default until its reward arrives, or is
 -- left out.
 

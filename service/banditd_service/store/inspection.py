@@ -1,14 +1,17 @@
-"""Whether a Redis is set up to keep what it is given."""
+"""Whether a Redis is set up to keep what it is given, and allows the commands that are needed."""
 
 import asyncio
 import re
+from contextlib import suppress
 
 from redis.exceptions import RedisError, ResponseError
 
-from banditd_service.domain.errors import CannotStart
-from banditd_service.store.redis.connection import SharedConnection
-from banditd_service.store.redis.router import Router
+from banditd_service.domain.errors import BanditError, CannotStart
+from banditd_service.store.lua import script
+from banditd_service.store.redis.connection import Address, SharedConnection
+from banditd_service.store.redis.router import Router, Slots
 from banditd_service.store.redis.url import Layout
+from banditd_service.store.scripts import Scripts, redis_failures
 
 _OLDEST_VERSION = (7, 0)
 # OpenSSL's words for certificates that are trusted, yet refused.
@@ -19,6 +22,8 @@ _TLS_ADVICE = {
         "to --redis"
     ),
 }
+# Redis's and Valkey's words for a command that is gone, or that an ACL forbids.
+_REFUSAL = re.compile(r"unknown (redis )?command|can't run this|no permissions to run", re.I)
 
 
 def advice_on(error: str) -> str:
@@ -79,3 +84,27 @@ def _judge(info: dict[str, str], layout: Layout) -> list[str]:
             "for persistence set appendonly yes"
         )
     return warnings
+
+
+async def check_commands(scripts: Scripts) -> None:
+    """At start, since a script that meets a forbidden one stops half-way through its writes."""
+    if scripts.router.url.layout is Layout.MEMORY:
+        return
+    shards = scripts.router.shards.items()
+    found = await asyncio.gather(*(_failures(scripts, *shard) for shard in shards))
+    if refused := {name for each in found for name, error in each if _REFUSAL.search(error)}:
+        raise CannotStart(
+            f"Redis refuses commands that banditd needs; allow {', '.join(sorted(refused))}"
+        )
+
+
+async def _failures(scripts: Scripts, address: Address, slots: Slots) -> list[tuple[str, str]]:
+    failures = []
+    with suppress(BanditError):  # a shard that is down is for the health check to report
+        failures += await scripts.run(script("try_commands"), scripts.key_space.probe_in(slots))
+    try:
+        with redis_failures():
+            await scripts.router.connection(address).send(("SCAN", 0, "COUNT", 1))
+    except BanditError as error:
+        failures.append(("SCAN", str(error)))
+    return failures

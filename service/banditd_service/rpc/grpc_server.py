@@ -15,14 +15,13 @@ from grpc_channelz.v1 import channelz, channelz_pb2
 from grpc_health.v1 import health, health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from banditd_service.app.config import Config, Endpoint
-from banditd_service.app.descriptors import most_connections
+from banditd_service.app.background import in_background
+from banditd_service.app.config import Config, Endpoint, most_connections
 from banditd_service.app.gate import Call, Gate
 from banditd_service.app.service import Service
-from banditd_service.app.supervision import in_background
 from banditd_service.domain import limits
 from banditd_service.domain.errors import BanditError, InvalidField
-from banditd_service.rpc.messages.errors import write_status
+from banditd_service.rpc.messages import write_status
 from banditd_service.rpc.methods import Method, methods, parse, serialize
 
 Context = grpc.aio.ServicerContext[Any, Any]

@@ -16,8 +16,8 @@ from banditd_service.domain import checks, errors, limits
 from banditd_service.domain.errors import BanditError, InvalidField, quote
 from banditd_service.domain.experiment import Arm
 from banditd_service.domain.traffic import Reason, Select
-from banditd_service.rpc.http.entrance import Entrance, media_type
-from banditd_service.rpc.http.json_bodies import JSON, read_json
+from banditd_service.rpc.http_calls import HttpBinding, media_type
+from banditd_service.rpc.json_bodies import JSON, read_json
 
 _FLAGS = "/ofrep/v1/evaluate/flags"
 _REASONS = {Reason.PAUSED: "DISABLED", Reason.CONCLUDED: "STATIC"}
@@ -48,9 +48,9 @@ _FAILURES: dict[type[BanditError], tuple[int, str]] = {
 }
 
 
-def ofrep_routes(service: Service, entrance: Entrance) -> Iterator[web.RouteDef]:
-    yield entrance.route(f"{_FLAGS}/{{key:.*}}", "SelectArm", partial(_evaluate, service), _refuse)
-    yield entrance.route(_FLAGS, "SelectArm", _evaluate_all, _refuse)
+def ofrep_routes(service: Service, binding: HttpBinding) -> Iterator[web.RouteDef]:
+    yield binding.route(f"{_FLAGS}/{{key:.*}}", "SelectArm", partial(_evaluate, service), _refuse)
+    yield binding.route(_FLAGS, "SelectArm", _evaluate_all, _refuse)
 
 
 async def _evaluate(service: Service, request: web.Request, body: bytes) -> web.Response:

@@ -9,10 +9,10 @@ from typing import Any
 from banditd_service.domain import checks, limits
 from banditd_service.domain.errors import BanditError, InvalidField, RequestIdReused, quote
 from banditd_service.domain.traffic import ANYONE, BatchId, Cancel, Item, Report, Result, Select
+from banditd_service.store import protocol
 from banditd_service.store.catalog import StoredExperiment
 from banditd_service.store.damage import damaged
 from banditd_service.store.lua import script
-from banditd_service.store.serving import protocol
 
 # A list goes in pieces that end at multiples of this, whatever a script call got done. A resent
 # batch therefore meets its remembered answers at the same positions, on any replica.

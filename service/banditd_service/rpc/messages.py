@@ -7,12 +7,13 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
+from google.rpc import code_pb2, error_details_pb2, status_pb2
 
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service.domain import kinds, limits
 from banditd_service.domain.audit import AuditOptions
 from banditd_service.domain.definition import define
-from banditd_service.domain.errors import InvalidField
+from banditd_service.domain.errors import BanditError, InvalidField, cut
 from banditd_service.domain.experiment import Arm, Experiment
 from banditd_service.domain.lifecycle import Update
 from banditd_service.domain.settings import settings_of
@@ -22,6 +23,9 @@ from banditd_service.stats.policies import DEFAULT_POLICY, POLICIES
 M = TypeVar("M", bound=Message)
 
 _TIMES = ("google.protobuf.Duration", "google.protobuf.Timestamp")
+_ITEM_MESSAGE_BYTES = limits.MAX_ITEM_ERROR_BYTES - 50  # the rest is its reason and framing
+# A gRPC status travels in a header, twice and escaped, and clients refuse headers over 8 KiB.
+_STATUS_MESSAGE_BYTES = 1200
 
 
 def read_experiment(message: pb.Experiment) -> Experiment:
@@ -149,3 +153,23 @@ def _number(enum: Any, member: Any) -> Any:
 # Decisions and rewards come by the million, so they are written by hand.
 REASONS = {reason: _number(pb.Reason.DESCRIPTOR, reason) for reason in Reason}
 OUTCOMES = {outcome: _number(pb.Outcome.DESCRIPTOR, outcome) for outcome in Outcome}
+
+
+def write_status(error: BanditError) -> Any:
+    """A google.rpc.Status, for a call that fails whole."""
+    status = status_pb2.Status(code=code_pb2.Code.Value(error.code), message=status_message(error))
+    status.details.add().Pack(error_info(error.reason))
+    return status
+
+
+def status_message(error: BanditError) -> str:
+    return cut(str(error), _STATUS_MESSAGE_BYTES)
+
+
+def error_info(reason: str) -> Any:
+    return error_details_pb2.ErrorInfo(reason=reason, domain="banditd")
+
+
+def write_item_error(error: BanditError) -> pb.Error:
+    message = cut(str(error), _ITEM_MESSAGE_BYTES)
+    return pb.Error(code=code_pb2.Code.Value(error.code), reason=error.reason, message=message)

@@ -70,8 +70,8 @@ from banditd_service.domain.errors import (
     quote,
 )
 from banditd_service.domain.experiment import Experiment, State
+from banditd_service.domain.memory import OTHER_NAME
 from banditd_service.domain.rewards import Bounded
-from banditd_service.domain.segments import OTHER_NAME
 from banditd_service.domain.traffic import (
     Cancel,
     Cancellation,
@@ -82,8 +82,8 @@ from banditd_service.domain.traffic import (
     Report,
     Select,
 )
-from banditd_service.stats.model.priors import priors_of
-from banditd_service.store.serving.ids import IdFields, Signer
+from banditd_service.stats.model import priors_of
+from banditd_service.store.ids import IdFields, Signer
 
 SELECT, REWARD, CANCEL = "select", "reward", "cancel"  # the kinds of job
 ANYONE, REFUSED, REUSED = "-", "x", "reused"

@@ -34,7 +34,7 @@ _QUIET_SECONDS = 60  # between log lines on refused origins
 _TOO_LARGE = f"the request is over {limits.MAX_MESSAGE_BYTES // 2**20} MiB; send less at once"
 
 
-class Entrance:
+class HttpBinding:
     def __init__(self, service: Service, config: Config) -> None:
         self._gate, self._health = service.gate, service.health
         self._origins = config.cors_origins

@@ -10,9 +10,9 @@ from google.protobuf.json_format import MessageToDict
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service.app.service import Service
 from banditd_service.domain.errors import BanditError, Unsupported, quote
-from banditd_service.rpc.http.entrance import Entrance, media_type
-from banditd_service.rpc.http.json_bodies import JSON, read_message, write_message
-from banditd_service.rpc.messages.errors import error_info, status_message
+from banditd_service.rpc.http_calls import HttpBinding, media_type
+from banditd_service.rpc.json_bodies import JSON, read_message, write_message
+from banditd_service.rpc.messages import error_info, status_message
 from banditd_service.rpc.methods import Method, methods, parse, serialize
 
 _PROTO = "application/proto"
@@ -34,16 +34,13 @@ class _UnknownContentType(Unsupported):
     """The protocol gives this an HTTP status of its own."""
 
 
-def connect_routes(service: Service, entrance: Entrance) -> Iterator[web.RouteDef]:
+def connect_routes(service: Service, binding: HttpBinding) -> Iterator[web.RouteDef]:
     for name, of_service in methods(service):
         for method in of_service:
             if not method.descriptor.server_streaming:
                 path, answer = f"/{name}/{method.name}", partial(_answer, method)
-                yield entrance.route(path, method.name, answer, _refuse)
-
-
-def unknown_method_route(entrance: Entrance) -> web.RouteDef:
-    return entrance.route(f"/{pb.DESCRIPTOR.package}.{{other:.*}}", None, _no_method, _refuse)
+                yield binding.route(path, method.name, answer, _refuse)
+    yield binding.route(f"/{pb.DESCRIPTOR.package}.{{other:.*}}", None, _no_method, _refuse)
 
 
 async def _answer(method: Method, request: web.Request, body: bytes) -> web.Response:

@@ -1,1 +1,0 @@
-"""The API over HTTP: Connect and OFREP."""

@@ -1,1 +1,0 @@
-from banditd_service.stats.audit import audit as audit  # SHIM

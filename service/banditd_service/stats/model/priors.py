@@ -1,1 +1,0 @@
-from banditd_service.stats.model import priors_of as priors_of  # SHIM

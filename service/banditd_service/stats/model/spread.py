@@ -1,1 +1,0 @@
-from banditd_service.stats.model import noise_of as noise_of  # SHIM

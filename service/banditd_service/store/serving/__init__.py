@@ -1,1 +1,0 @@
-"""Selections, rewards and cancels on their way through lua/serve.lua."""
