@@ -114,6 +114,7 @@ class _Sleeper:
     def set_result(self, results: list[Any]) -> None:
         self.results = results
         if not self.sends:
+            self.batch = None  # or the two would be left for the garbage collector
             self.alarm.release()
 
 

@@ -1,3 +1,0 @@
-from banditd._arguments import DURATION_ADVICE, parse_duration  # SHIM
-
-ADVICE, parse = DURATION_ADVICE, parse_duration  # SHIM
