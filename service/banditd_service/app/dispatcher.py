@@ -1,7 +1,7 @@
 """The request path. A single call is a list of one item, and a batch is a list for each experiment.
 
 Lists wait in their experiment's queue, and those that wait together share a script call, since much
-of its cost is fixed. An experiment has few script calls at Redis, so it cannot starve another.
+of its cost is fixed. An experiment has one script call at Redis, so it cannot starve another.
 """
 
 import asyncio
@@ -48,15 +48,14 @@ class _Waiter(ItemList):
 class _Queue:
     """One experiment's lists. It exists while it has any."""
 
-    __slots__ = ("is_behind", "is_slow", "name", "senders", "sent", "waiting")
+    __slots__ = ("is_behind", "name", "sender", "sent", "waiting")
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.waiting: deque[_Waiter] = deque()
         self.sent = 0  # lists that are at Redis
-        self.senders: set[asyncio.Task[None]] = set()
-        self.is_slow = False  # the latest script call ran out of time before its lists' end
-        self.is_behind = False  # it ran out of time, or had no room for all that were waiting
+        self.sender: asyncio.Task[None] | None = None
+        self.is_behind = False  # the latest script call lacked room or time for all that waited
 
     def take(self) -> list[_Waiter]:
         """The lists for one script call.
@@ -194,11 +193,9 @@ class Dispatcher:
             waiter.done.set_exception(refusal)
             return waiter.done
         queue.waiting.append(waiter)
-        if is_long := len(items) >= _ENOUGH:
+        if len(items) >= _ENOUGH:
             self._linger.flush()
-        # A second script call lets Redis work while the first one's answers are read.
-        if len(queue.senders) < (2 if is_long and queue.sent and not queue.is_slow else 1):
-            queue.senders.add(self._loop.create_task(self._send(queue)))
+        queue.sender = queue.sender or self._loop.create_task(self._send(queue))
         return waiter.done
 
     def _refusal(self, queue: _Queue, new: _Waiter) -> Overloaded | None:
@@ -222,22 +219,18 @@ class Dispatcher:
                     await self._linger.flushed.wait()
                 if taken := queue.take():
                     await self._call_script(queue, taken)
-                if queue.is_slow and len(queue.senders) > 1:
-                    break
         finally:
-            queue.senders.remove(asyncio.current_task())  # type: ignore[arg-type]
-            if not queue.senders:
-                del self._queues[queue.name]
+            del self._queues[queue.name]
 
     async def _call_script(self, queue: _Queue, taken: list[_Waiter]) -> None:
         had_no_room = bool(queue.waiting)
-        queue.sent += len(taken)
+        queue.sent = len(taken)
         try:
-            reached, queue.is_slow = await self._catalog.use(
+            reached, had_no_time = await self._catalog.use(
                 queue.name, partial(serve, taken, self._seeds), field="experiment"
             )
         except Exception as error:
-            queue.is_slow = queue.is_behind = False  # a failure says nothing of the pace
+            queue.is_behind = False  # a failure says nothing of the pace
             reached = len(taken)
             if not isinstance(error, BanditError):
                 log.exception("serving experiment %s failed", quote(queue.name))
@@ -245,8 +238,8 @@ class Dispatcher:
             for each in taken:
                 each.fail_rest(failure)
         else:
-            queue.is_behind = queue.is_slow or had_no_room
-        queue.sent -= len(taken)
+            queue.is_behind = had_no_room or had_no_time
+        queue.sent = 0
         # Those not reached keep their places, and a long list takes turns with the others.
         queue.waiting.extendleft(reversed(taken[reached:]))
         for each in taken[:reached]:

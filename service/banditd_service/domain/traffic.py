@@ -88,8 +88,6 @@ class Decision:
     round: int
     reason: Reason
     propensity: float | None
-    exclude_arms: Sequence[str] = ()  # only in the log, like the context
-    context: Mapping[str, str] | None = None
 
 
 @dataclass(slots=True)

@@ -1,13 +1,11 @@
 """BanditService: selections, rewards and cancels, from their messages and back."""
 
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from functools import lru_cache
+from collections.abc import AsyncIterator, Iterable, Iterator
 from hashlib import blake2b
 from typing import Any
 
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service.app.service import Service
-from banditd_service.domain.errors import BanditError
 from banditd_service.domain.limits import MAX_EXCLUDED_ARMS
 from banditd_service.domain.traffic import (
     ANYONE,
@@ -16,7 +14,6 @@ from banditd_service.domain.traffic import (
     Cancel,
     Cancellation,
     Decision,
-    Reason,
     Receipt,
     Report,
     Select,
@@ -31,7 +28,8 @@ class BanditService:
 
     async def select_arm(self, request: pb.SelectArmRequest) -> pb.SelectArmResponse:
         decision: Any = await self._dispatcher.serve_one(*_select(request))
-        return _write_decision(decision)
+        _write_decision(response := pb.SelectArmResponse(), decision)
+        return response
 
     async def report_reward(self, request: pb.ReportRewardRequest) -> pb.ReportRewardResponse:
         receipt: Any = await self._dispatcher.serve_one(*_report(request))
@@ -57,7 +55,7 @@ class BanditService:
 
     async def _serve_batch(self, request: pb.BatchRequest, response: pb.BatchResponse) -> None:
         receipts, cancels, decisions = await self._dispatcher.serve_batch(_batch(request))
-        add_reward = response.rewards.add
+        add_reward, add_select = response.rewards.add, response.selects.add
         for receipt in receipts:
             if isinstance(receipt, Receipt):
                 _write_receipt(add_reward().response, receipt)
@@ -68,7 +66,11 @@ class BanditService:
                 response.cancels.add(response={"cancelled": cancel.cancelled})
             else:
                 response.cancels.add(error=write_item_error(cancel))
-        _write_decisions(response, decisions)
+        for decision in decisions:
+            if isinstance(decision, Decision):
+                _write_decision(add_select().response, decision)
+            else:
+                add_select(error=write_item_error(decision))
 
 
 def _batch(request: pb.BatchRequest) -> Batch:
@@ -119,46 +121,16 @@ def _cancel(request: pb.CancelDecisionRequest) -> tuple[str, Cancel]:
     return request.experiment, Cancel(*target, request.if_given_once)
 
 
-def _write_decision(decision: Decision) -> pb.SelectArmResponse:
-    response = pb.SelectArmResponse()
-    response.arm = decision.arm.name
+def _write_decision(response: pb.SelectArmResponse, decision: Decision) -> None:
+    arm = decision.arm
+    response.arm = arm.name
     response.decision_id = decision.id
     response.round = decision.round
     response.reason = REASONS[decision.reason]
-    if decision.arm.payload:
-        response.payload = decision.arm.payload
+    if arm.payload:
+        response.payload = arm.payload
     if decision.propensity is not None:
         response.propensity = decision.propensity
-    return response
-
-
-def _write_decisions(response: pb.BatchResponse, results: Sequence[Decision | BanditError]) -> None:
-    """Messages that are parsed one after another add up. So what many decisions have in common is
-    copied in as bytes, which costs far less than to set each field."""
-    forms = [
-        _form(each.arm.name, each.reason, each.propensity)
-        if isinstance(each, Decision)
-        else _in_batch(pb.SelectResult(error=write_item_error(each)))
-        for each in results
-    ]
-    response.MergeFromString(b"".join(forms))
-    for written, each in zip(response.selects, results, strict=True):
-        if isinstance(each, Decision):
-            form = written.response
-            form.decision_id, form.round = each.id, each.round
-            if each.arm.payload:
-                form.payload = each.arm.payload
-
-
-@lru_cache(maxsize=16_384)
-def _form(arm: str, reason: Reason, propensity: float | None) -> bytes:
-    """A decision that is yet to be filled in."""
-    form = pb.SelectArmResponse(arm=arm, reason=REASONS[reason], propensity=propensity)
-    return _in_batch(pb.SelectResult(response=form))
-
-
-def _in_batch(result: pb.SelectResult) -> bytes:
-    return pb.BatchResponse(selects=[result]).SerializeToString()
 
 
 def _write_receipt(response: pb.ReportRewardResponse, receipt: Receipt) -> None:

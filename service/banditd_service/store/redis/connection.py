@@ -254,7 +254,7 @@ class SharedConnection:
         if not (self._sent or self._waiting):
             return
         self._timeout = self._loop.call_later(_TIMEOUT_SECONDS, self._time_out)
-        if not self._link:
+        if self._link is None:
             self._dialling = asyncio.create_task(self._connect())
             return
         if self._wait_replicas and (barrier := max(each.barrier or b"" for each in self._sent)):
