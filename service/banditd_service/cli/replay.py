@@ -11,7 +11,7 @@ from itertools import zip_longest
 from typing import NoReturn
 
 from banditd import ArmCounts, ChangeKind, Checkpoint, LogEvent, LoggedChange, MetricCounts, Totals
-from banditd._messages.decode import decode_event
+from banditd._protobuf import decode_event
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service.domain import limits
 from banditd_service.domain.errors import FormatTooNew, quote

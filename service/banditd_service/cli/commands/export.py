@@ -18,9 +18,9 @@ from typing import Annotated, Any
 
 import typer
 
-from banditd import Client, Experiment, Reason
-from banditd._messages import checks
-from banditd._messages.decode import decode_event, enum_reader, qualify
+from banditd import Client, Experiment, Reason, _arguments
+from banditd._arguments import qualify
+from banditd._protobuf import decode_event, enum_reader
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service.cli.options import Name
 from banditd_service.cli.output import note, plain, printable
@@ -101,7 +101,7 @@ def export(
 
 
 def log_pages(client: Client, name: str, after: str = "") -> Iterator[pb.LogColumns]:
-    name, after = checks.name("name", name), checks.text("after", after)
+    name, after = _arguments.name("name", name), _arguments.text("after", after)
     for response in client._log_pages(pb.ExportLogRequest(name=name, after=after, in_columns=True)):
         if response.events:
             raise WrongState("the server is of an earlier release than this command; upgrade it")

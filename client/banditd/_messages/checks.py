@@ -1,2 +1,0 @@
-from banditd._arguments import name as name  # SHIM
-from banditd._arguments import text as text  # SHIM
