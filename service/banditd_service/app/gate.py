@@ -10,7 +10,7 @@ from collections import Counter, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 from weakref import WeakValueDictionary
 
@@ -38,7 +38,9 @@ _ROLES = {
 }
 # A call that holds no more than this is limited only by count, so large ones cannot lock it out.
 _SMALL_BYTES = 16 * 1024
-_CALLS_PER_TURN = 32
+# The work that one turn of the event loop takes up, which is some 5 ms. A call counts for its
+# request's bytes, and so many more.
+_WORK_PER_TURN, _WORK_PER_CALL = 20_000, 300
 _NO_TIME = "the calls waiting for this replica would outlast the deadline; retry, or add replicas"
 
 
@@ -64,6 +66,12 @@ class Call(ABC):
         """Its one request, whose bytes it must `hold` as they arrive."""
 
 
+class _Waiting(NamedTuple):
+    work: int
+    until: float
+    turn: asyncio.Future[None]
+
+
 class Gate:
     def __init__(self, access: Access, metrics: Metrics, max_calls: int) -> None:
         self._access = access
@@ -75,8 +83,8 @@ class Gate:
         self._read_slots: WeakValueDictionary[object, asyncio.Semaphore] = WeakValueDictionary()
         self._idle: set[asyncio.Timeout] = set()
         self._is_closed = False
-        self._taken_up = 0  # calls, in this turn of the event loop
-        self._next_up: deque[tuple[float, asyncio.Future[None]]] = deque()  # and until when
+        self._taken_up = 0  # work, since this turn began
+        self._next_up: deque[_Waiting] = deque()
 
     async def unary(self, method: str, call: Call, serve: Callable[[bytes], Awaitable[T]]) -> T:
         """Raises only a BanditError, for the transport to send, or CancelledError once the caller
@@ -91,9 +99,11 @@ class Gate:
                 )
             self._calls += 1
             try:
-                self._taken_up += 1
-                if self._taken_up > _CALLS_PER_TURN:
-                    await self._wait_for_turn((started + ends) / 2)
+                work = _WORK_PER_CALL + len(request)
+                if self._taken_up < _WORK_PER_TURN and not self._next_up:
+                    self._taken_up += work
+                else:
+                    await self._wait_for_turn(work, until=(started + ends) / 2)
                 response = await serve(request)
             finally:
                 self._calls -= 1
@@ -108,27 +118,27 @@ class Gate:
             self._metrics.calls(method, code).inc()
             self._metrics.call_seconds(method).observe(time.monotonic() - started)
 
-    def _wait_for_turn(self, until: float) -> asyncio.Future[None]:
+    def _wait_for_turn(self, work: int, until: float) -> asyncio.Future[None]:
         """The event loop reads every connection that has a request before it answers any. Under
         overload it would begin them all, and finish none in time. So it takes up a few in each
         turn, and a call that has waited for half of its time is refused before it costs more."""
         loop = asyncio.get_running_loop()
         if not self._next_up:
             loop.call_soon(self._start_turn)
-        self._next_up.append((until, turn := loop.create_future()))
+        self._next_up.append(_Waiting(work, until, turn := loop.create_future()))
         return turn
 
     def _start_turn(self) -> None:
         self._taken_up, now = 0, time.monotonic()
-        while self._next_up and self._taken_up < _CALLS_PER_TURN:
-            until, turn = self._next_up.popleft()
+        while self._next_up and self._taken_up < _WORK_PER_TURN:
+            work, until, turn = self._next_up.popleft()
             if turn.done():  # its caller has gone
                 continue
             if now > until:
                 turn.set_exception(Overloaded(_NO_TIME))
             else:
                 turn.set_result(None)
-                self._taken_up += 1
+                self._taken_up += work
         if self._next_up:
             asyncio.get_running_loop().call_soon(self._start_turn)
 

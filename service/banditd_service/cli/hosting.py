@@ -107,6 +107,7 @@ def prepare(config: Config) -> Access:
 
 async def serve_until_signal(hosted: Hosted) -> None:
     """And then for as long as a load balancer needs to notice."""
+    gc.set_threshold(20_000)  # by default it would go over the calls in progress again and again
     gc.freeze()  # collections skip all that the imports left
     received = await until_signal(hosted.config)
     hosted.service.health.stop()
