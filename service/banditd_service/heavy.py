@@ -4,8 +4,8 @@ A thread would not do: while one computes, the event loop must wait for the inte
 every system call, some twenty times a decision.
 
 The child starts with the first job, and again with the first job after it has died. It is killed
-when the event loop ends, and exits by itself when its socket closes, so it outlives no kind of end.
-A ProcessPoolExecutor would instead outlive a kill, and make an exit wait for its job.
+if its heartbeat stops or the event loop ends, and exits by itself when its socket closes. A
+ProcessPoolExecutor would instead outlive a kill, and make an exit wait for its job.
 """
 
 import asyncio
@@ -18,6 +18,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from collections import defaultdict
 from collections.abc import Callable
@@ -36,7 +37,8 @@ T = TypeVar("T")
 # automatic conclusions wait for it, so it must get a share however many others are busy.
 _NICENESS = 5
 _LENGTH_BYTES = 8
-_LOG = ""  # in place of a kind of job
+_LOG, _HEARTBEAT = "log", "heartbeat"  # in place of a kind of job
+_BEAT_SECONDS, _MOST_MISSED_BEATS = 1, 10
 
 
 async def run(job: Callable[[*Args], T], *args: *Args, kind: Callable[..., Any] | None = None) -> T:
@@ -67,6 +69,7 @@ class _Child:
         self._answers: dict[str, asyncio.Future[bytes]] = {}  # of the jobs that are running
         self._outbox: asyncio.Queue[bytes] | None = None  # while there is a process
         self._life: asyncio.Task[None] | None = None
+        self._missed_beats = 0
 
     async def run(self, kind: str, job: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         async with self._turns[kind]:
@@ -92,6 +95,8 @@ class _Child:
                     process.kill()  # no change to the status of one that is ending
             status = process.returncode
             end = f"was ended by signal {-status}" if status < 0 else f"ended with status {status}"
+            if self._missed_beats >= _MOST_MISSED_BEATS:
+                end = f"was silent for {_BEAT_SECONDS * _MOST_MISSED_BEATS} s, and was killed"
         except OSError as error:
             end = f"could not start ({error.strerror})"
         finally:
@@ -109,21 +114,31 @@ class _Child:
                 writer.write(message)
                 del message  # which may be megabytes, and the next may be long in coming
 
-        sending = asyncio.create_task(send_all())
+        async def hang_up_when_silent() -> None:
+            """It counts beats, since a timeout would also blame the child for our own pause."""
+            self._missed_beats = 0
+            while self._missed_beats < _MOST_MISSED_BEATS:
+                await asyncio.sleep(_BEAT_SECONDS)
+                self._missed_beats += 1
+            writer.transport.abort()
+
+        tasks = asyncio.create_task(send_all()), asyncio.create_task(hang_up_when_silent())
         try:
             with suppress(EOFError, ConnectionError):
                 while True:
                     length = int.from_bytes(await reader.readexactly(_LENGTH_BYTES))
                     self._receive(*pickle.loads(await reader.readexactly(length)))
         finally:
-            sending.cancel()
+            for task in tasks:
+                task.cancel()
             writer.transport.abort()
 
     def _receive(self, kind: str, content: bytes) -> None:
+        self._missed_beats = 0
         if kind == _LOG:
             name, level, text = pickle.loads(content)
             logging.getLogger(name).log(level, "%s", text)
-        else:
+        elif kind != _HEARTBEAT:
             self._answers.pop(kind).set_result(content)
 
 
@@ -159,6 +174,7 @@ class _Parent(logging.Handler):
 
     def serve(self) -> None:
         """Until the service has gone."""
+        threading.Thread(target=self._beat).start()
         incoming = self._connection.makefile("rb")
         with suppress(EOFError, pickle.UnpicklingError, ConnectionError):
             while incoming.read(_LENGTH_BYTES):
@@ -166,6 +182,11 @@ class _Parent(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self._send(_message(_LOG, (record.name, record.levelno, self.format(record))))
+
+    def _beat(self) -> None:
+        while True:
+            self._send(_message(_HEARTBEAT, None))
+            time.sleep(_BEAT_SECONDS)
 
     def _answer(self, kind: str, content: bytes) -> None:
         try:

@@ -79,6 +79,20 @@ def test_selections_go_on_while_it_is_stuck_and_it_is_replaced_when_it_dies():
         assert "heavy work was ended by signal 9" in server.log
 
 
+def test_a_frozen_one_is_replaced():
+    with Server() as server:
+        child = child_after_an_audit(server)
+        child.suspend()
+        with refused("INTERNAL", "heavy work was silent"):
+            server.api.audit("shop")
+        assert has_ended(child)
+        assert server.api.audit("shop").rounds == 0
+
+
+async def test_a_job_may_take_longer_than_a_silence_may():
+    assert await heavy.run(time.sleep, 12) is None
+
+
 @pytest.mark.parametrize("end", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
 def test_it_ignores_signals_to_stop_and_ends_with_the_service(end):
     with Server(fresh=True) as server:
