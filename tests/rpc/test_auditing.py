@@ -1,5 +1,6 @@
 """The audit and automatic conclusions, over live traffic."""
 
+import math
 import random
 import time
 from collections import deque
@@ -176,3 +177,19 @@ def test_an_idle_experiment_is_seldom_judged_until_its_rule_or_traffic_calls_for
     wait_for(lambda: seconds_between_turns("idle", is_idle=True) == 30)
     api.select("idle")
     wait_for(lambda: seconds_between_turns("idle", is_idle=False) == 3)
+
+
+def test_an_experiment_that_gets_events_after_a_silence_is_judged_without_waiting_for_its_turn(
+    own_server, redis
+):
+    api, due = own_server.api, "banditd:{@}:due"
+    api.create("quiet", uniform_share=1, auto_conclude={}, reward_window={"seconds": 1})
+
+    def is_asleep():
+        redis.client.hset("banditd:{quiet}:meta", "clock", int(time.time() - 3600) * 1000)
+        return redis.client.zscore(due, "quiet") > (time.time() + 20) * 1000
+
+    wait_for(is_asleep, "upkeep to leave it alone")
+    redis.client.zadd(due, {"quiet": math.inf})
+    make_b_win(api, "quiet")
+    wait_for(lambda: api.get("quiet").winner == "b", "the conclusion")

@@ -16,6 +16,7 @@ from itertools import chain, groupby, islice
 from operator import itemgetter
 from typing import Any
 
+from banditd_service.app.config import Config
 from banditd_service.app.gate import Gate, deadline
 from banditd_service.app.metrics import Metrics
 from banditd_service.domain import checks, errors, limits
@@ -120,11 +121,11 @@ class _Linger:
 
 class Dispatcher:
     def __init__(
-        self, catalog: Catalog, gate: Gate, metrics: Metrics, max_calls: int, seed: int | None
+        self, config: Config, catalog: Catalog, gate: Gate, metrics: Metrics, woken: set[str]
     ) -> None:
-        self._catalog, self._gate, self._metrics = catalog, gate, metrics
-        self._most_lists = (max_calls + 1) // 2  # of one experiment
-        self._seeds = random.Random(seed)
+        self._catalog, self._gate, self._metrics, self._woken = catalog, gate, metrics, woken
+        self._most_lists = (config.max_calls + 1) // 2  # of one experiment
+        self._seeds = random.Random(config.seed)
         self._loop = asyncio.get_running_loop()
         self._queues: dict[str, _Queue] = {}
         self._linger = _Linger()
@@ -227,7 +228,7 @@ class Dispatcher:
         queue.sent = len(taken)
         try:
             reached, had_no_time = await self._catalog.use(
-                queue.name, partial(serve, taken, self._seeds), field="experiment"
+                queue.name, partial(serve, taken, self._seeds, self._woken), field="experiment"
             )
         except Exception as error:
             queue.is_behind = False  # a failure says nothing of the pace

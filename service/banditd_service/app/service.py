@@ -41,13 +41,11 @@ class Service:
         self.gate = Gate(access, metrics, config.max_calls)
         definitions, registry = Definitions(scripts), Registry(scripts)
         self.catalog = Catalog(definitions.load, config.cache_mb * 2**20)
-        self.dispatcher = Dispatcher(
-            self.catalog, self.gate, metrics, config.max_calls, config.seed
-        )
         self.management = Management(definitions, registry, self.catalog)
         self.audits = Audits(self.catalog)
         self.health = Health(scripts, registry, metrics)
         upkeep = Upkeep(registry, self.catalog, self.management)
+        self.dispatcher = Dispatcher(config, self.catalog, self.gate, metrics, upkeep.woken)
         self.chores = (
             self.health.follow_redis,
             access.follow_files,

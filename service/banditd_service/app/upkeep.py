@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -23,7 +24,7 @@ from banditd_service.domain.audit import Audit
 from banditd_service.domain.changes import BY_AUTO_CONCLUDE, BY_GUARDRAIL
 from banditd_service.domain.errors import BanditError, ConcurrentChange, ExperimentNotFound
 from banditd_service.domain.events import AUTOMATIC
-from banditd_service.domain.experiment import Experiment, State
+from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.history import Bucket, Outline, Snapshot
 from banditd_service.domain.limits import EARLY_DAYS_MS
 from banditd_service.stats.arrays import Floats
@@ -37,12 +38,11 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
 _LEASE_MS = 4000
-_LEASES_AT_ONCE = 16
+_LEASES_AT_ONCE, _WOKEN_AT_ONCE = 16, 1000
 _STEPS_PER_TURN = 20
 _SOONEST_MS = 500
 _LATEST_MS = 30_000
 _JUDGING_MS = 3000  # with a lost lease and a poll, still under 10 s
-_IDLE_PER_WAIT = 10  # an experiment with no events may wait for a tenth of the time since its last
 # An audit costs time for each bucket. So under traffic the next one waits in proportion, unless
 # the events have grown by a share that could change its answer by much.
 _REST_MS_PER_BUCKET, _GROWTH = 10, 1.01
@@ -64,6 +64,7 @@ class _Judgement(NamedTuple):
 
 class Upkeep:
     def __init__(self, registry: Registry, catalog: Catalog, management: Management) -> None:
+        self.woken: set[str] = set()  # experiments that are to be made due
         self._registry = registry
         self._catalog = catalog
         self._management = management
@@ -77,6 +78,9 @@ class Upkeep:
         while True:
             leases = []
             with suppress(BanditError):  # the health check reports an outage
+                if woken := list(islice(self.woken, _WOKEN_AT_ONCE)):
+                    await self._registry.add(*woken)
+                    self.woken.difference_update(woken)
                 leases = await self._registry.claim(_LEASE_MS, _LEASES_AT_ONCE)
             await asyncio.gather(*map(self._take_turn, leases))
             if not leases:
@@ -109,12 +113,11 @@ class Upkeep:
             self._compacted[stored] = await self._compact(stored), again_ms
 
         delay_ms = min(upkeep.step_interval_ms(experiment), _LATEST_MS)
-        if _is_watched(experiment):
-            await self._act_on_audit(stored, tidied.events, tidied.now_ms)
-            idle_ms = tidied.now_ms - tidied.latest_event_ms
-            wait_ms = min(
-                idle_ms // _IDLE_PER_WAIT, self._judged[stored].holds_until_ms - tidied.now_ms
-            )
+        if upkeep.is_watched(experiment):
+            judged = await self._act_on_audit(stored, tidied.events, tidied.now_ms)
+            is_asleep = tidied.now_ms >= tidied.latest_event_ms + upkeep.ASLEEP_AFTER_MS
+            is_settled = is_asleep and judged.events == tidied.events
+            wait_ms = judged.holds_until_ms - tidied.now_ms if is_settled else 0
             delay_ms = int(min(delay_ms, max(wait_ms, _JUDGING_MS)))
         return 0 if tidied.more_to_do else max(delay_ms, _SOONEST_MS)
 
@@ -129,9 +132,9 @@ class Upkeep:
             await upkeep.merge(stored, earlier, later)
         return left
 
-    async def _act_on_audit(self, stored: StoredExperiment, events: int, now_ms: int) -> None:
+    async def _act_on_audit(self, stored: StoredExperiment, events: int, now_ms: int) -> _Judgement:
         if (judgement := self._judged.get(stored)) and judgement.stands(events, now_ms):
-            return
+            return judgement
         name = stored.experiment.name
         judgement = await self._audits.audit(name, _judge)
         etag = judgement.etag
@@ -140,6 +143,7 @@ class Upkeep:
             for edit, actor in judgement.edits:
                 etag = (await self._management.change(name, edit, actor, etag)).etag
         self._judged[stored] = judgement
+        return judgement
 
 
 def _plan(parse: Callable[[], Outline]) -> tuple[bool, list[tuple[Bucket, Bucket]], int]:
@@ -155,11 +159,6 @@ def _fold(parse: Callable[[], Snapshot]) -> tuple[int, int, Floats]:
     return snapshot.folded_before, snapshot.foldable_before, periods.fold(snapshot)
 
 
-def _is_watched(experiment: Experiment) -> bool:
-    has_rule = experiment.auto_conclude or any(metric.guardrail for metric in experiment.metrics)
-    return bool(has_rule) and experiment.state is State.RUNNING
-
-
 def _judge(snapshot: Snapshot, audit: Audit) -> _Judgement:
     """Harmful arms are retired. Once none is left to retire, a winner concludes the experiment."""
     experiment = snapshot.experiment
@@ -172,7 +171,7 @@ def _judge(snapshot: Snapshot, audit: Audit) -> _Judgement:
         conclude = partial(lifecycle.conclude, winner=audit.winner, note=AUTOMATIC)
         edits.append((conclude, BY_AUTO_CONCLUDE))
     return _Judgement(
-        edits=edits if _is_watched(experiment) else [],
+        edits=edits if upkeep.is_watched(experiment) else [],
         etag=experiment.etag,
         events=snapshot.events,
         rests_until_ms=snapshot.now_ms + _REST_MS_PER_BUCKET * len(snapshot.buckets),

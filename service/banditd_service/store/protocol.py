@@ -48,6 +48,7 @@ pull's token is also in the log, and so part of the storage format.
         C  K                      the decision is cancelled; it is kept
         n                         a failover lost the decision
     reused                              to a job whose request id came before with other items
+    awake                               after them all, if the experiment was asleep; see upkeep.py
 
 store/records.py says what each key holds. A reader of malformed text raises what `damage.reading`
 expects.
@@ -84,9 +85,10 @@ from banditd_service.domain.traffic import (
 )
 from banditd_service.stats.model import priors_of
 from banditd_service.store.ids import IdFields, Signer
+from banditd_service.store.upkeep import ASLEEP_AFTER_MS, is_watched
 
 SELECT, REWARD, CANCEL = "select", "reward", "cancel"  # the kinds of job
-ANYONE, REFUSED, REUSED = "-", "x", "reused"
+ANYONE, REFUSED, REUSED, AWAKE = "-", "x", "reused", "awake"
 
 _EVENT_LENGTH = 12  # of a keyed hash; 72 bits tell one decision's 1,000 events apart
 _NO_PULL = {"f": Reason.FORCED, "h": Reason.PAUSED, "c": Reason.CONCLUDED, "e": Reason.EXCLUDED}
@@ -130,6 +132,8 @@ def settings_table(experiment: Experiment) -> dict[str, object]:
     }
     if len(experiment.active_arms) < len(experiment.arms):
         values["has_retired"] = True
+    if is_watched(experiment):
+        values["asleep_after"] = ASLEEP_AFTER_MS
     if experiment.ignore_missing:
         values["ignore_missing"] = True
     if experiment.remembers_reports or experiment.clip:

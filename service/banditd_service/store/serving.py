@@ -7,12 +7,19 @@ from random import Random
 from typing import Any
 
 from banditd_service.domain import checks, limits
-from banditd_service.domain.errors import BanditError, InvalidField, RequestIdReused, quote
+from banditd_service.domain.errors import (
+    BanditError,
+    InvalidField,
+    RequestIdReused,
+    StoreUnavailable,
+    quote,
+)
 from banditd_service.domain.traffic import ANYONE, BatchId, Cancel, Item, Report, Result, Select
 from banditd_service.store import protocol
 from banditd_service.store.catalog import StoredExperiment
 from banditd_service.store.damage import damaged
 from banditd_service.store.lua import script
+from banditd_service.store.upkeep import is_watched
 
 # A list goes in pieces that end at multiples of this, whatever a script call got done. A resent
 # batch therefore meets its remembered answers at the same positions, on any replica.
@@ -53,17 +60,25 @@ class _Job:
 
 
 async def serve(
-    lists: Sequence[ItemList], seeds: Random, stored: StoredExperiment
+    lists: Sequence[ItemList], seeds: Random, woken: set[str], stored: StoredExperiment
 ) -> tuple[int, bool]:
     """Adds to the lists' results what one script call gets done. Returns how many of the lists it
-    reached, and whether it stopped early.
+    reached, and whether it stopped early. Adds the experiment to `woken` if it may have woken.
 
     Items are checked against a cached definition, so a refusal counts only once the script has
     confirmed that the definition is current.
     """
     jobs, sizes, refusals = _write_jobs(stored, lists)
     args = stored.serve_settings, _NONCES.getrandbits(32), seeds.getrandbits(31), _as_json(jobs)
-    answers = await stored.run(script("serve", stored.experiment.policy), args, durable=True)
+    try:
+        answers = await stored.run(script("serve", stored.experiment.policy), args, durable=True)
+    except StoreUnavailable:  # the call may have run all the same
+        if is_watched(stored.experiment):
+            woken.add(stored.experiment.name)
+        raise
+    if answers[-1] == protocol.AWAKE:
+        woken.add(stored.experiment.name)
+        answers.pop()
 
     is_reused, results = answers[-1] == protocol.REUSED, list[Any]()
     for place, answer in enumerate(answers[: len(answers) - is_reused]):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from banditd_service.domain import limits
-from banditd_service.domain.experiment import Experiment
+from banditd_service.domain.experiment import Experiment, State
 from banditd_service.domain.history import Bucket
 from banditd_service.store.catalog import StoredExperiment
 from banditd_service.store.lua import script
@@ -14,6 +14,9 @@ from banditd_service.store.scripts import STEP_MS, describe_span
 
 log = logging.getLogger(__name__)
 
+# A watched experiment with no event for so long is asleep, and is seldom looked at. The script call
+# that brings its next event says so, and that replica makes its upkeep due.
+ASLEEP_AFTER_MS = 30_000
 _STEPS_PER_LIFETIME = 16
 
 
@@ -23,6 +26,12 @@ class Tidied(NamedTuple):
     now_ms: int
     events: int  # of every kind, so far
     latest_event_ms: int
+
+
+def is_watched(experiment: Experiment) -> bool:
+    """Whether upkeep acts on its audits."""
+    has_rule = experiment.auto_conclude or any(metric.guardrail for metric in experiment.metrics)
+    return bool(has_rule) and experiment.state is State.RUNNING
 
 
 def step_interval_ms(experiment: Experiment) -> int:
