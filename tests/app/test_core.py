@@ -62,6 +62,15 @@ async def test_roles_admission_and_metrics_hold_for_any_transport(caplog):
     assert "a bug" in caplog.text
 
 
+async def test_a_request_that_took_most_of_its_time_to_arrive_is_served_by_an_idle_replica():
+    async with running() as service:
+        large, slow = caller(), caller()
+        large.read = lambda _: asyncio.sleep(0, bytes(1_000_000))
+        slow.read, slow.seconds_left = lambda _: asyncio.sleep(2.1, b"ask"), lambda: 4
+        for each in large, slow:
+            assert await service.gate.unary("Batch", each, lambda _: asyncio.sleep(0, "served"))
+
+
 async def test_batch_rules_hold_for_any_transport():
     async with running() as service:
         await service.management.create(experiment(2), "admin")

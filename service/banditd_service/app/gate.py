@@ -103,7 +103,7 @@ class Gate:
                 if self._taken_up < _WORK_PER_TURN and not self._next_up:
                     self._taken_up += work
                 else:
-                    await self._wait_for_turn(work, until=(started + ends) / 2)
+                    await self._wait_for_turn(work, ends)
                 response = await serve(request)
             finally:
                 self._calls -= 1
@@ -118,13 +118,14 @@ class Gate:
             self._metrics.calls(method, code).inc()
             self._metrics.call_seconds(method).observe(time.monotonic() - started)
 
-    def _wait_for_turn(self, work: int, until: float) -> asyncio.Future[None]:
+    def _wait_for_turn(self, work: int, ends: float) -> asyncio.Future[None]:
         """The event loop reads every connection that has a request before it answers any. Under
         overload it would begin them all, and finish none in time. So it takes up a few in each
         turn, and a call that has waited for half of its time is refused before it costs more."""
         loop = asyncio.get_running_loop()
         if not self._next_up:
             loop.call_soon(self._start_turn)
+        until = (time.monotonic() + ends) / 2  # a request that was slow to arrive is no overload
         self._next_up.append(_Waiting(work, until, turn := loop.create_future()))
         return turn
 
