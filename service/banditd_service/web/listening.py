@@ -9,7 +9,7 @@ import ssl
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -20,6 +20,7 @@ from banditd_service.domain import limits
 
 # Longer than load balancers keep an idle connection, since they take a close for a failure.
 _IDLE_SECONDS = 620
+_SWEEP_SECONDS = 0.5
 _BACKLOG = 4096  # SOMAXCONN is 128 in some builds, and a caller beyond it waits for a second
 
 
@@ -59,6 +60,9 @@ async def http_server(
             async with asyncio.TaskGroup() as group:
                 for each in listeners:
                     group.create_task(connections.accept(each, server, ssl_context))
+                while True:
+                    await asyncio.sleep(_SWEEP_SECONDS)
+                    connections.sweep()
 
         async with in_background(accept):
             yield replace(listen, port=listeners[0].getsockname()[1])
@@ -71,19 +75,13 @@ def _listeners(listen: Endpoint, shared: bool) -> Iterator[socket.socket]:
         yield listener
 
 
-@dataclass(slots=True)
-class _Connection:
-    socket: socket.socket
-    timer: asyncio.TimerHandle
-    ends: float = 0  # if later than its timer, which would cost too much to move at each request
-
-
 class _Connections:
     """At the limit, a new connection takes the place of the one longest without a request."""
 
     def __init__(self, most: int) -> None:
         self._most = most
-        self._known: dict[int, _Connection] = {}  # by descriptor; that one first
+        # By descriptor, each socket and its deadline, in the order of their latest requests.
+        self._known: dict[int, tuple[socket.socket, float]] = {}
         self._handshakes: set[asyncio.Task[None]] = set()
 
     async def accept(
@@ -100,7 +98,6 @@ class _Connections:
 
         def take(accepted: socket.socket) -> None:
             self._add(accepted)
-            self._make_room()
             self._handshakes.add(task := asyncio.create_task(shake_hands(accepted)))
             task.add_done_callback(self._handshakes.remove)
 
@@ -115,36 +112,23 @@ class _Connections:
     def note_request(self, transport: asyncio.BaseTransport) -> None:
         descriptor = transport.get_extra_info("socket").fileno()
         if known := self._known.pop(descriptor, None):
-            self._known[descriptor], known.ends = known, time.monotonic() + _IDLE_SECONDS
+            self._known[descriptor] = known[0], time.monotonic() + _IDLE_SECONDS
 
-    def _add(self, accepted: socket.socket) -> None:
-        self._forget(descriptor := accepted.fileno())
-        timer = self._timer(descriptor, limits.MAX_SENDING_SECONDS)
-        self._known[descriptor] = _Connection(accepted, timer)
-
-    def _timer(self, descriptor: int, seconds: float) -> asyncio.TimerHandle:
-        return asyncio.get_running_loop().call_later(seconds, self._end_if_due, descriptor)
-
-    def _end_if_due(self, descriptor: int) -> None:
-        known = self._known[descriptor]
-        if (left := known.ends - time.monotonic()) > 0:
-            known.timer = self._timer(descriptor, left)
-        else:
+    def sweep(self) -> None:
+        """Ends those that are past their deadlines, and forgets those that have closed."""
+        now, known = time.monotonic(), self._known.items()
+        for descriptor in [key for key, (each, due) in known if due <= now or each.fileno() < 0]:
             self._end(descriptor)
 
-    def _make_room(self) -> None:
+    def _add(self, accepted: socket.socket) -> None:
+        self._known.pop(accepted.fileno(), None)  # a closed one may have had this descriptor
+        self._known[accepted.fileno()] = accepted, time.monotonic() + limits.MAX_SENDING_SECONDS
         if len(self._known) > self._most:
-            for closed in [key for key, each in self._known.items() if each.socket.fileno() < 0]:
-                self._forget(closed)
+            self.sweep()
         if len(self._known) > self._most:
             self._end(next(iter(self._known)))
 
     def _end(self, descriptor: int) -> None:
         """Its transport sees the end, and closes it."""
         with suppress(OSError):  # it has closed already
-            self._known[descriptor].socket.shutdown(socket.SHUT_RDWR)
-        self._forget(descriptor)
-
-    def _forget(self, descriptor: int) -> None:
-        if known := self._known.pop(descriptor, None):
-            known.timer.cancel()
+            self._known.pop(descriptor)[0].shutdown(socket.SHUT_RDWR)
