@@ -1,5 +1,11 @@
 import time
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
+from prometheus_client import CollectorRegistry
+
+from banditd_service.domain.errors import StateDamaged
+from banditd_service.web.metrics import MetricsPage
 from tests.support.api import refused
 from tests.support.guarded import awaiting_refunds, retired_for_refunds
 from tests.support.http import fetch, scrape
@@ -17,6 +23,7 @@ def test_metrics_count_what_happened_and_take_no_label_from_a_caller():
         api.call("Batch", selects=[{"experiment": "invented"}])
         with refused("NOT_FOUND"):
             api.select("invented")
+        wait_for(lambda: figures_of(server, "shop"))
         metrics, regret = scrape(server), api.audit("shop").regret
 
     assert metrics["banditd_calls_total", "OK", "Batch"] == 3
@@ -78,12 +85,27 @@ def test_an_experiments_state_winner_and_warnings_are_series_that_outlast_an_out
     assert figures_of(own_server, "won") == won
 
 
+async def test_an_audit_that_fails_unforeseen_keeps_no_series_from_the_others(caplog):
+    service = SimpleNamespace(
+        management=SimpleNamespace(names=AsyncMock(return_value=["first", "second"])),
+        catalog=SimpleNamespace(use=AsyncMock(side_effect=[ZeroDivisionError, StateDamaged])),
+    )
+    page = MetricsPage(service, CollectorRegistry())
+    for _ in range(20):  # a scrape waits only so long for the figures
+        if b"second" in (text := await page.write()):
+            break
+    for name in ("first", "second"):
+        assert f'_state{{experiment="{name}",state="unreadable"}} 1.0' in text.decode()
+    assert "ZeroDivisionError" in caplog.text
+
+
 def test_a_wait_for_a_guardrail_is_not_counted_as_harm(own_server):
     def warnings(name):
         return [key[1:] for key in figures_of(own_server, name) if key[0] == "warning"]
 
     awaiting_refunds(own_server.api, "waits")
     retired_for_refunds(own_server.api, "harmed")
+    wait_for(lambda: warnings("waits"))
     assert warnings("waits") == [("true", "guardrail_wait")]
     assert warnings("harmed") == [("false", "guardrail")]
 

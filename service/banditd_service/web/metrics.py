@@ -1,14 +1,16 @@
 """The Prometheus page: this replica's instruments, and figures for each experiment."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import asdict
 from typing import NamedTuple
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from banditd_service import heavy
@@ -23,6 +25,8 @@ from banditd_service.domain.history import Snapshot
 from banditd_service.domain.lifecycle import AFTER_A_PAUSE
 from banditd_service.store.definitions import Summary
 
+log = logging.getLogger(__name__)
+
 _FRESH_SECONDS = 5.0
 _PATIENCE_SECONDS = 2.0  # then a scrape takes the last figures, and the next one gets these
 _FIRST_PATIENCE_SECONDS = 5.0  # there are none yet, and the process for audits has to start
@@ -30,30 +34,19 @@ _FIRST_PATIENCE_SECONDS = 5.0  # there are none yet, and the process for audits 
 # never wait for heavy work, and after a rest, so that no rate of scrapes can crowd out selections.
 _REST_SECONDS = 0.02
 
-# By the name after "banditd_experiment_": the type, the help, and any label beside the experiment.
+# By the name of its samples after "banditd_experiment_", each family's help.
 _FAMILIES = {
-    "pulls": (CounterMetricFamily, "Pulls through all replicas.", ()),
-    "rewards": (CounterMetricFamily, "Pulls that have a reward.", ()),
-    "regret": (GaugeMetricFamily, "Regret with its 95% interval.", ("figure",)),
-    "state": (GaugeMetricFamily, "1 for the state that it is in.", ("state",)),
-    "winner": (GaugeMetricFamily, "1 for the winner that its audit names.", ("arm",)),
-    "warning": (
-        GaugeMetricFamily,
-        "1 for each kind of warning that it has.",
-        ("kind", "holds_winner_back"),
-    ),
-    "concluded_timestamp_seconds": (
-        GaugeMetricFamily,
-        "When it was concluded, until it is reopened.",
-        (),
-    ),
+    "pulls_total": "Pulls through all replicas.",
+    "rewards_total": "Pulls that have a reward.",
+    "regret": "Regret with its 95% interval.",
+    "state": "1 for the state that it is in.",
+    "winner": "1 for the winner that its audit names.",
+    "warning": "1 for each kind of warning that it has.",
+    "concluded_timestamp_seconds": "When it was concluded, until it is reopened.",
 }
 
-
-class _Figure(NamedTuple):
-    family: str
-    value: float
-    labels: tuple[str, ...] = ()
+_Figure = tuple[str, float, dict[str, str]]  # a family, a value, and labels beside the experiment
+_UNREADABLE: _Figure = "state", 1, {"state": "unreadable"}
 
 
 class _Experiments(NamedTuple):
@@ -63,19 +56,18 @@ class _Experiments(NamedTuple):
     is_truncated: bool
 
     def collect(self) -> Iterator[Metric]:
-        families = {
-            name: kind(f"banditd_experiment_{name}", help_, labels=["experiment", *labels])
-            for name, (kind, help_, labels) in _FAMILIES.items()
-        }
-        for name, figures in self.figures.items():
-            for family, value, labels in figures:
-                families[family].add_metric([name, *labels], value)
-        yield from families.values()
-        yield GaugeMetricFamily(
-            "banditd_experiments_truncated",
-            "1 if there are more experiments than get figures.",
-            value=self.is_truncated,
-        )
+        for family, help_ in _FAMILIES.items():
+            name, kind = (
+                f"banditd_experiment_{family}",
+                "counter" if "_total" in family else "gauge",
+            )
+            metric = Metric(name.removesuffix("_total"), help_, kind)
+            for experiment, figures in self.figures.items():
+                for _, value, labels in (each for each in figures if each[0] == family):
+                    metric.add_sample(name, {"experiment": experiment, **labels}, value)
+            yield metric
+        help_ = "1 if there are more experiments than get figures."
+        yield GaugeMetricFamily("banditd_experiments_truncated", help_, self.is_truncated)
 
 
 class MetricsPage:
@@ -122,9 +114,12 @@ class MetricsPage:
         except errors.ExperimentNotFound:
             return []
         except (errors.StateDamaged, errors.FormatTooNew):
-            return [_Figure("state", 1, ("unreadable",))]
+            return [_UNREADABLE]
         except BanditError:
             return self._figures.get(name, [])
+        except Exception:  # or one experiment would freeze the figures of all the others
+            log.exception("the audit of %s failed", name)
+            return [_UNREADABLE]
 
 
 def _rank(summary: Summary | BaseException) -> tuple[bool, int]:
@@ -135,24 +130,24 @@ def _rank(summary: Summary | BaseException) -> tuple[bool, int]:
 
 
 def _figures(snapshot: Snapshot, audit: Audit) -> list[_Figure]:
-    ends = "estimate", "lower", "upper"
-    figures = [
-        _Figure("pulls", snapshot.last_round),  # which never falls
-        _Figure("rewards", int(snapshot.totals.observations.sum())),
-        *(_Figure("regret", getattr(audit.regret, end), (end,)) for end in ends),
-        _Figure("state", 1, (snapshot.experiment.state.value,)),
+    figures: list[_Figure] = [
+        ("pulls_total", snapshot.last_round, {}),  # which, unlike the audit's rounds, never falls
+        ("rewards_total", int(snapshot.totals.observations.sum()), {}),
+        *(("regret", value, {"figure": end}) for end, value in asdict(audit.regret).items()),
+        ("state", 1, {"state": snapshot.experiment.state.value}),
     ]
     if audit.winner:
-        figures.append(_Figure("winner", 1, (audit.winner,)))
+        figures.append(("winner", 1, {"arm": audit.winner}))
     holds: dict[str, bool] = {}
     for topic, warning in by_topic(audit):
         holds[topic] = holds.get(topic, False) or warning.holds_winner_back
-    figures += (_Figure("warning", 1, (topic, str(each).lower())) for topic, each in holds.items())
+    for topic, does_hold in holds.items():
+        figures.append(("warning", 1, {"kind": topic, "holds_winner_back": str(does_hold).lower()}))
     if snapshot.experiment.winner:  # a pause does not undo a conclusion, nor its end make a new one
         times = (
             at
             for at, change in snapshot.changes
             if change.kind is ChangeKind.CONCLUDED and change.note != AFTER_A_PAUSE
         )
-        figures.append(_Figure("concluded_timestamp_seconds", max(times, default=0) / 1000))
+        figures.append(("concluded_timestamp_seconds", max(times, default=0) / 1000, {}))
     return figures
