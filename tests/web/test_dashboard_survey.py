@@ -6,7 +6,7 @@ import selectors
 import pytest
 
 from banditd_service.domain.errors import StoreUnavailable
-from banditd_service.web.dashboard.listing import Row, Survey
+from banditd_service.web.dashboard.listing import UNREADABLE, Row, Survey
 
 NAMES = [f"{number:04}" for number in range(2000)]
 SECONDS_PER_READ = 0.01
@@ -40,7 +40,7 @@ class Bench:
             raise StoreUnavailable("away")
         await asyncio.sleep(SECONDS_PER_READ)
         self.reads.append(name)
-        return Row(name, problem="read")
+        return Row(name, UNREADABLE, "read")
 
     def watch(self, seconds, pages=(0,)):
         """A viewer for each of these pages."""

@@ -4,8 +4,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from colorsys import hls_to_rgb
-from enum import StrEnum
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from statistics import median_low
 from typing import Any, NamedTuple
 
@@ -50,17 +49,13 @@ def _shortened(name: str, names: Collection[str]) -> str:
     if len(name) <= _LONGEST_NAME:
         return name
     kept = set(range(_HEAD))
-    forks = [_fork(name, other) for other in names if other != name]
+    # How many letters it shares with the start of each other name.
+    forks = [sum(takewhile(bool, map(str.__eq__, name, each))) for each in names if each != name]
     for fork in [fork for fork in forks if fork >= _HEAD - 1] or [len(name) - 2 * _AROUND]:
         kept.update(range(fork - _AROUND, fork + 2 * _AROUND))
     return "".join(
         letter if at in kept else "…" if at - 1 in kept else "" for at, letter in enumerate(name)
     )
-
-
-def _fork(name: str, other: str) -> int:
-    pairs = list(zip(name, other, strict=False))
-    return next((at for at, (ours, theirs) in enumerate(pairs) if ours != theirs), len(pairs))
 
 
 # The arms on one page against the control, on an axis with zero in its middle.
@@ -214,19 +209,11 @@ _ALWAYS_A_LULL = 1 / 10
 _NARROWEST = 1 / 150
 _LONGEST_TAIL = 1 / 5  # or an experiment that ended long ago would be a sliver
 
-
-class _Kind(StrEnum):
-    TRAFFIC = "traffic"
-    IDLE = "idle"
-    PAUSED = "paused"
-    CONCLUDED = "concluded"
-
-
-_HALTS = {ChangeKind.PAUSED: _Kind.PAUSED, ChangeKind.CONCLUDED: _Kind.CONCLUDED}
+_HALTS = {ChangeKind.PAUSED, ChangeKind.CONCLUDED}
 
 
 class _Phase(NamedTuple):
-    kind: _Kind
+    kind: str  # "traffic", "idle", or one of the halts
     start_ms: int
     end_ms: int | None  # None while it lasts
     buckets: range = range(0)
@@ -253,7 +240,7 @@ def _lay_out(
         # A halt wins, since a bucket that was merged from two may reach across one.
         phase = _at(halts, left) or _at(steps, left)
         if phase is None and right - left >= width * _SHORTEST_LULL:
-            phase = _Phase(_Kind.IDLE, left, None if right == end else right)
+            phase = _Phase("idle", left, None if right == end else right)
         if phase and phase not in phases[-1:]:
             phases.append(phase)
             edges.append(left)
@@ -270,19 +257,19 @@ def _steps(
     lull = width * min(
         max(_MISSED_DECISIONS / max(sum(decisions), 1), _SHORTEST_LULL), _ALWAYS_A_LULL
     )
-    for run in _runs(snapshot, named, lull):
+    for run in _unbroken(snapshot, named, lull):
         begun, taken, remaining = run.start, 0, sum(decisions[run.start : run.stop])
         for index in run:
             is_wide = starts[index] - starts[begun] >= width * _STEP
             if is_wide and min(taken, remaining) >= _FEWEST_DECISIONS:
-                yield _Phase(_Kind.TRAFFIC, starts[begun], starts[index], range(begun, index))
+                yield _Phase("traffic", starts[begun], starts[index], range(begun, index))
                 begun, taken = index, 0
             taken, remaining = taken + decisions[index], remaining - decisions[index]
         end_ms = max(snapshot.ends_ms[run[-1]], starts[begun] + 1)
-        yield _Phase(_Kind.TRAFFIC, starts[begun], end_ms, range(begun, run.stop))
+        yield _Phase("traffic", starts[begun], end_ms, range(begun, run.stop))
 
 
-def _runs(snapshot: Snapshot, named: Collection[int], lull_ms: float) -> Iterator[range]:
+def _unbroken(snapshot: Snapshot, named: Collection[int], lull_ms: float) -> Iterator[range]:
     """Buckets with no lull and no change between them."""
     buckets, arm_changes = snapshot.buckets, snapshot.experiment.arm_changes
     starts = [bucket.start_ms for bucket in buckets]
@@ -301,7 +288,7 @@ def _halts(snapshot: Snapshot) -> Iterator[_Phase]:
     ends = [*(turn.time_ms for turn in turns[1:]), None]
     for turn, end_ms in zip(turns, ends, strict=False):
         if turn.change.kind in _HALTS:
-            yield _Phase(_HALTS[turn.change.kind], turn.time_ms, end_ms)
+            yield _Phase(turn.change.kind, turn.time_ms, end_ms)
 
 
 def _at(phases: Sequence[_Phase], time_ms: int) -> _Phase | None:
@@ -323,7 +310,7 @@ def _widen_slivers(
     def has_room(index: int) -> bool:
         return (
             0 <= index < len(phases)
-            and phases[index].kind is not _Kind.TRAFFIC
+            and phases[index].kind != "traffic"
             and edges[index + 1] - edges[index] > 2 * narrowest
         )
 

@@ -5,8 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
-from enum import IntEnum, auto
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from banditd_service.app.audits import TOPICS, by_topic
 from banditd_service.domain.audit import Audit, WarningKind
@@ -17,7 +16,7 @@ from banditd_service.domain.history import Snapshot
 # These do not put a winner or a lift in doubt.
 MILD_WARNINGS = {WarningKind.DRIFT, WarningKind.POLICY_ADVICE}
 
-_UNREADABLE = "unreadable"
+UNREADABLE = "unreadable"
 _ANY_WARNING = "any"
 
 _BUSY_SHARE = 0.2  # of the time, at most
@@ -25,54 +24,60 @@ _BURST_SECONDS = 0.5  # of reading without a rest, which is enough for a short l
 _PATIENCE_SECONDS = 1.0  # then a page takes the rows as they are
 _WATCHED_SECONDS = 10.0  # after a request; an open page asks every 3 s
 _FRESH_SECONDS = 5.0
-_KEPT_PER_SECOND_SPENT = 50
+_KEPT_PER_SECOND_SPENT = 50  # so a row that is costly to read stays fresh for longer
 _REREADS_PER_SECOND = 20  # of rows that are on nobody's screen
 _FORGOTTEN_SECONDS = 600.0  # without a viewer; rows so old would mislead
 
 
-class _Attention(IntEnum):
-    """Most urgent first."""
-
-    UNREADABLE = auto()
-    SERIOUS_WARNING = auto()
-    WINNER = auto()
-    PAUSED = auto()
-    MILD_WARNING = auto()
-    RUNNING = auto()
-    UNREAD = auto()
-    CONCLUDED = auto()
-
-
-class Summary(NamedTuple):
-    time_ms: int
-    state: State
-    arms: int
-    rounds: int
-    leader: str
-    has_won: bool
-    concluded_on: str
-    warnings: tuple[str, ...]  # their topics, the serious ones first
-
-
 class Row(NamedTuple):
-    """It has a summary or a problem, or neither until the experiment has been read."""
+    """An experiment in the list. Until it has been read, it has only its name."""
 
     name: str
-    summary: Summary | None = None
-    problem: str = ""
+    state: str = ""  # a State, or UNREADABLE
+    problem: str = ""  # why it is unreadable
+    time_ms: int | None = None  # of its audit, from which the rest comes
+    arms: int = 0
+    rounds: int = 0
+    leader: str = ""
+    has_won: bool = False
+    concluded_on: str = ""
+    warnings: tuple[str, ...] = ()  # their topics, the serious ones first
 
-    @property
-    def state(self) -> str:
-        """The value of the `state` filter that finds it."""
-        if self.summary:
-            return self.summary.state
-        return _UNREADABLE if self.problem else ""
+    @classmethod
+    def of(cls, snapshot: Snapshot, audit: Audit) -> Self:
+        experiment = snapshot.experiment
+        topics = dict.fromkeys(topic for topic, _ in by_topic(audit))
+        return cls(
+            experiment.name,
+            experiment.state,
+            time_ms=snapshot.now_ms,
+            arms=len(experiment.active_arms),
+            rounds=audit.rounds,
+            leader=audit.leader,
+            has_won=bool(audit.winner),
+            concluded_on=experiment.winner if experiment.state is State.CONCLUDED else "",
+            warnings=tuple(sorted(topics, key=lambda topic: topic in MILD_WARNINGS)),
+        )
 
-    @property
-    def warnings(self) -> tuple[str, ...]:
-        """The values of the `warning` filter that find it."""
-        kinds = self.summary.warnings if self.summary else ()
-        return (_ANY_WARNING, *kinds) if kinds else ()
+    def passes(self, state: str, warning: str) -> bool:
+        """An empty filter lets every row through."""
+        has_warning = self.warnings if warning == _ANY_WARNING else warning in ("", *self.warnings)
+        return state in ("", self.state) and bool(has_warning)
+
+    def place(self) -> tuple[int, str]:
+        """What needs attention comes first, and then they go by name."""
+        is_running = self.state == State.RUNNING
+        most_urgent_first = [
+            self.state == UNREADABLE,
+            is_running and not MILD_WARNINGS.issuperset(self.warnings),
+            is_running and self.has_won,
+            self.state == State.PAUSED,
+            is_running and bool(self.warnings),
+            is_running,
+            self.state == "",
+            self.state == State.CONCLUDED,
+        ]
+        return most_urgent_first.index(True), self.name
 
 
 class Overview(NamedTuple):
@@ -86,56 +91,24 @@ class Overview(NamedTuple):
 
 
 class Listing:
-    """Every experiment, with what needs attention first, and then by name."""
+    """Every experiment's row, in order."""
 
     def __init__(self, rows: Iterable[Row]) -> None:
-        self.rows = sorted(rows, key=lambda row: (_attention(row), row.name))
+        self.rows = sorted(rows, key=Row.place)
         states = Counter(row.state for row in self.rows)
-        warnings = Counter(kind for row in self.rows for kind in row.warnings)
+        warnings = Counter(topic for row in self.rows for topic in row.warnings)
+        warnings[_ANY_WARNING] = sum(bool(row.warnings) for row in self.rows)
         self.overview = Overview(
             total=len(self.rows),
             unread=states[""],
-            states={state: states[state] for state in (*State, _UNREADABLE)},
-            warnings={kind: warnings[kind] for kind in (_ANY_WARNING, *TOPICS)},
+            states={state: states[state] for state in (*State, UNREADABLE)},
+            warnings={topic: warnings[topic] for topic in (_ANY_WARNING, *TOPICS)},
             oldest_ms=oldest_ms(self.rows),
         )
 
-    def having(self, state: str, warning: str) -> Sequence[Row]:
-        """An empty filter lets every row through."""
-        rows = [row for row in self.rows if state in ("", row.state)]
-        return [row for row in rows if warning in row.warnings] if warning else rows
-
-
-def summarize(snapshot: Snapshot, audit: Audit) -> Summary:
-    experiment = snapshot.experiment
-    topics = dict.fromkeys(topic for topic, _ in by_topic(audit))
-    return Summary(
-        time_ms=snapshot.now_ms,
-        state=experiment.state,
-        arms=len(experiment.active_arms),
-        rounds=audit.rounds,
-        leader=audit.leader,
-        has_won=bool(audit.winner),
-        concluded_on=experiment.winner if experiment.state is State.CONCLUDED else "",
-        warnings=tuple(sorted(topics, key=lambda topic: topic in MILD_WARNINGS)),
-    )
-
 
 def oldest_ms(rows: Iterable[Row]) -> int | None:
-    return min((row.summary.time_ms for row in rows if row.summary), default=None)
-
-
-def _attention(row: Row) -> _Attention:
-    summary = row.summary
-    if summary is None:
-        return _Attention.UNREADABLE if row.problem else _Attention.UNREAD
-    if summary.state is not State.RUNNING:
-        return _Attention.PAUSED if summary.state is State.PAUSED else _Attention.CONCLUDED
-    if not MILD_WARNINGS.issuperset(summary.warnings):
-        return _Attention.SERIOUS_WARNING
-    if summary.has_won:
-        return _Attention.WINNER
-    return _Attention.MILD_WARNING if summary.warnings else _Attention.RUNNING
+    return min((row.time_ms for row in rows if row.time_ms is not None), default=None)
 
 
 class _Reading(NamedTuple):
@@ -205,6 +178,7 @@ class Survey:
 
     async def _read_if_due(self, name: str) -> None:
         if self._fresh_until(name) <= _now():
+            # A leaky bucket: `_rested` is when all reading so far will have been rested for.
             allowance = _BURST_SECONDS / _BUSY_SHARE
             await asyncio.sleep(self._rested - allowance - _now())
             began = _now()

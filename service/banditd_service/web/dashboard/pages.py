@@ -24,7 +24,7 @@ from banditd_service.domain import errors
 from banditd_service.domain.audit import AuditOptions
 from banditd_service.store.definitions import ChangePage, read_changes
 from banditd_service.web.dashboard import rendering
-from banditd_service.web.dashboard.listing import Row, Survey, oldest_ms, summarize
+from banditd_service.web.dashboard.listing import UNREADABLE, Row, Survey, oldest_ms
 
 log = logging.getLogger(__name__)
 
@@ -77,9 +77,10 @@ class Dashboard:
 
     async def _list(self, query: dict[str, str]) -> bytes:
         filters = {key: query.get(key, "").lower() for key in ("state", "warning")}
+        state, warning = filters.values()
 
-        def page_now() -> rendering.Page:
-            rows = self._survey.listing().having(**filters)
+        def page_now() -> rendering.SearchPage:
+            rows = [row for row in self._survey.listing().rows if row.passes(state, warning)]
             return rendering.find_page(rows, query, _EXPERIMENTS_PER_PAGE)
 
         self._survey.follow(await self._names.get(""))
@@ -91,18 +92,17 @@ class Dashboard:
 
     async def _read_row(self, name: str) -> Row | None:
         try:
-            return Row(name, await self._audits.audit(name, summarize))
+            return await self._audits.audit(name, Row.of)
         except errors.ExperimentNotFound:
             return None
-        except errors.StoreUnavailable as error:
-            # Raises in turn if all of Redis is away, which is no fault of this experiment.
-            await self._management.page(size=1)
-            return Row(name, problem=str(error))
         except errors.BanditError as error:
-            return Row(name, problem=str(error))
+            if isinstance(error, errors.StoreUnavailable):
+                # Raises in turn if all of Redis is away, which is no fault of this experiment.
+                await self._management.page(size=1)
+            return Row(name, UNREADABLE, str(error))
         except Exception:  # or one experiment would keep all those after it from being read
             log.exception("the audit of %s failed", name)
-            return Row(name, problem="its audit failed; the service's log says why")
+            return Row(name, UNREADABLE, "its audit failed; the service's log says why")
 
     async def _experiment(self, query: dict[str, str]) -> bytes:
         details, history = await self._details.get(query.get("name", ""))
@@ -120,8 +120,8 @@ def _page(write: Callable[[dict[str, str]], Awaitable[bytes]]) -> Handler:
 
     async def get(request: web.Request) -> web.Response:
         try:
-            # A reading is kept for longer the longer it took, so the start of the process for heavy
-            # work, and its imports, must come first.
+            # A trivial job starts the process for heavy work and has it import the dashboard. That
+            # time must not count towards a reading, which is kept for longer the longer it took.
             await heavy.run(rendering.version_of, "icon.svg")
             status, html = HTTPStatus.OK, await write(dict(request.query))
         except errors.BanditError as error:

@@ -47,7 +47,7 @@ _WARNING_TITLES: dict[str, str] = {
 }
 
 
-class Page(NamedTuple):
+class SearchPage(NamedTuple):
     """One page of the things in a long list that a search finds."""
 
     items: Sequence[Any]
@@ -57,12 +57,8 @@ class Page(NamedTuple):
     matches: int
     total: int
 
-    @property
-    def has_next(self) -> bool:
-        return self.skipped + len(self.items) < self.matches
 
-
-def find_page(items: Sequence[Any], query: Mapping[str, str], size: int) -> Page:
+def find_page(items: Sequence[Any], query: Mapping[str, str], size: int) -> SearchPage:
     """Items whose names hold every word of `q`. A `page` out of range gives the nearest one."""
     search = query.get("q", "")
     found = items
@@ -73,8 +69,8 @@ def find_page(items: Sequence[Any], query: Mapping[str, str], size: int) -> Page
     except ValueError:
         asked = 1
     number = max(1, min(asked, (len(found) + size - 1) // size))
-    skipped = (number - 1) * size
-    return Page(found[skipped : skipped + size], search, number, skipped, len(found), len(items))
+    start = (number - 1) * size
+    return SearchPage(found[start : start + size], search, number, start, len(found), len(items))
 
 
 def render(template: str, values: Mapping[str, object]) -> bytes:
@@ -82,8 +78,7 @@ def render(template: str, values: Mapping[str, object]) -> bytes:
 
 
 def details(snapshot: Snapshot, audit: Audit) -> bytes:
-    """All that the viewers of an experiment's page share. The service only keeps it for
-    `render_experiment`, so it stays pickled."""
+    """What all viewers of an experiment share. It stays pickled until `render_experiment`."""
     experiment = snapshot.experiment
 
     def rank(arm: ArmAudit) -> tuple[bool, bool, bool, float, float, int]:
@@ -96,7 +91,7 @@ def details(snapshot: Snapshot, audit: Audit) -> bytes:
     # A plain A/B test, in which no bandit has a say.
     is_even = experiment.uniform_share == 1 and bool(snapshot.cells.uniform.all())
     has_costs = not snapshot.has_exclusions or bool(snapshot.is_costed.any())
-    has_regret = has_costs and pending < audit.rounds
+    timeline = audit.timeline if has_costs and pending < audit.rounds else ()
     values = {
         "experiment": experiment,
         "audit": replace(audit, timeline=()),  # which is long, and is in the chart
@@ -110,9 +105,7 @@ def details(snapshot: Snapshot, audit: Audit) -> bytes:
         "has_costs": has_costs,
         "ranking": sorted(audit.arms, key=rank),
         "share_chart": charts.share_chart(snapshot, audit.leader),
-        "regret_chart": charts.regret_chart(audit.timeline, is_even=is_even)
-        if has_regret
-        else None,
+        "regret_chart": charts.regret_chart(timeline, is_even=is_even),
         "other_settings": _other_settings(experiment),
         "warnings": by_topic(audit),
         "harming": {harm.arm for harm in audit.harms},
