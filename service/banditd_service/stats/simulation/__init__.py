@@ -9,8 +9,7 @@ import numpy as np
 
 from banditd_service.domain.audit import Bounds, Standard
 from banditd_service.domain.experiment import Experiment
-from banditd_service.stats.arrays import Floats, Ints, Mask
-from banditd_service.stats.audit.comparisons import NOBODY
+from banditd_service.stats.arrays import Floats, Ints
 from banditd_service.stats.audit.regret import Theory
 from banditd_service.stats.simulation.runs import Judge, Runs
 from banditd_service.stats.simulation.scenario import Scenario
@@ -78,36 +77,31 @@ def simulate(
     `progress` gets the number of decisions made since it was last called.
     """
     rng = np.random.default_rng([study.seed, *experiment.policy.name.encode()])
-    results = _Results(study)
+    # By run, numbered through all scenarios: scenario × runs + run.
+    pseudo, realized, winner_round, is_wrong = np.zeros((4, len(study.scenarios) * study.runs))
+    curve = np.zeros(len(study.looks))
     for batch in _batches(study):
-        _play(experiment, study, batch, rng, results, progress)
+        scenarios = [study.scenarios[place] for place in batch // study.runs]
+        runs = Runs(experiment, scenarios, min(study.delay, scenarios[0].horizon), rng)
+        judge = Judge(runs, study.standard)
+        curve += list(_play(runs, judge, study.looks, progress))
+        pseudo[batch], winner_round[batch] = runs.pseudo_regret, judge.winner_round
+        realized[batch] = [scenario.best_reward for scenario in scenarios] - runs.earned
+        is_wrong[batch] = judge.is_wrong()
 
-    pseudo = _measure(results.pseudo_regret, study)
-    named = results.winner_round[results.winner_round > 0]
+    regret, named = _measure(pseudo, study), winner_round[winner_round > 0]
     bounds = tuple(_bounds_curve(experiment, study))
     return Performance(
-        pseudo_regret=pseudo,
-        realized_regret=_measure(results.realized_regret, study),
-        gain=Measured(study.even_split_regret() - pseudo.mean, pseudo.standard_error),
+        pseudo_regret=regret,
+        realized_regret=_measure(realized, study),
+        gain=Measured(study.even_split_regret() - regret.mean, regret.standard_error),
         bounds=bounds[-1],
-        winner_share=len(named) / len(results.winner_round),
-        wrong_winner_share=float(results.wrong_winner.mean()),
+        winner_share=len(named) / len(winner_round),
+        wrong_winner_share=float(is_wrong.mean()),
         median_winner_round=int(np.median(named)) if len(named) else None,
-        regret_curve=tuple((results.curve / study.runs).tolist()),
+        regret_curve=tuple((curve / study.runs).tolist()),
         bounds_curve=bounds,
     )
-
-
-class _Results:
-    """By run, numbered through all scenarios: scenario × runs + run."""
-
-    def __init__(self, study: Study) -> None:
-        runs = len(study.scenarios) * study.runs
-        self.pseudo_regret = np.zeros(runs)
-        self.realized_regret = np.zeros(runs)
-        self.winner_round = np.zeros(runs, dtype=np.int64)  # 0 until one is named
-        self.wrong_winner = np.zeros(runs, dtype=bool)
-        self.curve = np.zeros(len(study.looks))
 
 
 def _batches(study: Study) -> Iterator[Ints]:
@@ -122,50 +116,23 @@ def _batches(study: Study) -> Iterator[Ints]:
 
 
 def _play(
-    experiment: Experiment,
-    study: Study,
-    batch: Ints,
-    rng: np.random.Generator,
-    results: _Results,
-    progress: Callable[[int], object],
-) -> None:
-    scenarios = [study.scenarios[place] for place in batch // study.runs]
-    means = np.array([scenario.steady_means for scenario in scenarios], dtype=np.float64)
-    horizons = np.array([scenario.horizon for scenario in scenarios])
-    runs = Runs(experiment, scenarios, min(study.delay, int(horizons[0])), rng)
-    steady = min(scenarios[0].changes, default=int(horizons[0]))  # the last round to be audited
-    judge = Judge(experiment, study.standard, runs)
-    looks = {rounds: place for place, rounds in enumerate(study.looks)}
-
+    runs: Runs, judge: Judge, looks: Sequence[int], progress: Callable[[int], object]
+) -> Iterator[float]:
+    """Plays each run to its horizon, and yields the sum of their pseudo-regrets at each look."""
+    horizons = np.array([scenario.horizon for scenario in runs.scenarios])
+    steady = min(runs.scenarios[0].changes, default=math.inf)  # the last round to be judged
     for stop in sorted({*looks, *horizons.tolist()}):
-        live = int((horizons >= stop).sum())
-        while live and runs.rounds < stop:
+        is_live = horizons >= stop
+        while (live := int(is_live.sum())) and runs.rounds < stop:
             rounds = min(min(stop, judge.period_end) - runs.rounds, _PROGRESS_ROUNDS)
             runs.play(rounds, live)
             progress(rounds * live)
             if runs.rounds == judge.period_end:
-                judge.end_period(np.flatnonzero(results.winner_round[batch[:live]] == 0))
+                judge.end_period(is_live)
+        if stop <= steady:
+            judge.look(is_live if stop in looks else horizons == stop)
         if stop in looks:
-            results.curve[looks[stop]] += runs.pseudo_regret.sum()
-        due = horizons >= stop if stop in looks else horizons == stop
-        audited = np.flatnonzero(due & (results.winner_round[batch] == 0))
-        if len(audited) and stop <= steady:
-            best = judge.winners(audited)
-            named, best = audited[best != NOBODY], best[best != NOBODY]
-            results.winner_round[batch[named]] = stop
-            results.wrong_winner[batch[named]] = _is_wrong(means[named], best, study.standard)
-
-    results.pseudo_regret[batch] = runs.pseudo_regret
-    results.realized_regret[batch] = [scenario.best_reward for scenario in scenarios] - runs.earned
-
-
-def _is_wrong(means: Floats, best: Ints, standard: Standard) -> Mask:
-    """A winner claims that every other arm's mean is below its own plus the tolerance."""
-    run = np.arange(len(best))
-    rivals = means.copy()
-    rivals[run, best] = -np.inf
-    wrong: Mask = rivals.max(axis=1) >= means[run, best] + standard.tolerance
-    return wrong
+            yield runs.pseudo_regret.sum()
 
 
 def _measure(by_run: Floats, study: Study) -> Measured:

@@ -11,13 +11,7 @@ from banditd_service.domain.history import SHARE_OF_AGE, Tallies, period_decisio
 from banditd_service.stats import policies
 from banditd_service.stats.arrays import Floats, Ints, Mask
 from banditd_service.stats.audit import comparisons
-from banditd_service.stats.audit.comparisons import (
-    Comparisons,
-    Moments,
-    Standings,
-    own_intervals,
-    pair_sums,
-)
+from banditd_service.stats.audit.comparisons import NOBODY, Comparisons, Moments, Standings
 from banditd_service.stats.audit.evidence import scaled_total
 from banditd_service.stats.audit.intervals import Evidence
 from banditd_service.stats.model import Model, Occasion
@@ -84,7 +78,7 @@ class Runs:
         delay: int,
         rng: np.random.Generator,
     ) -> None:
-        self._experiment, self.delay, self._rng = experiment, delay, rng
+        self.experiment, self.scenarios, self.delay, self._rng = experiment, scenarios, delay, rng
         self._outcomes, self._situations = scenarios[0].outcomes, _Situations(scenarios)
         self._runs, self._arms = shape = len(scenarios), scenarios[0].arms
         self._all = _Ledger(*shape)
@@ -114,7 +108,7 @@ class Runs:
                 self._deliver(live)
 
     def _decide(self, live: Ints) -> None:
-        experiment, rng, runs = self._experiment, self._rng, len(live)
+        experiment, rng, runs = self.experiment, self._rng, len(live)
         slot = self.rounds % (self.delay + 1)
         met = self._met[slot, :runs] = self._situations.draw(self.rounds, runs, rng)
         occasion = Occasion(self.rounds * ROUND_MS, self._situations.values(met))
@@ -158,38 +152,57 @@ class Judge:
     their number of decisions alone, as they do under heavy traffic.
     """
 
-    def __init__(self, experiment: Experiment, standard: Standard, runs: Runs) -> None:
-        self._rewards, self._standard, self._runs = experiment.rewards, standard, runs
+    def __init__(self, runs: Runs, standard: Standard) -> None:
+        self._runs, self._standard = runs, standard
+        count, arms = len(runs.scenarios), len(runs.active)
         self._pairs = comparisons.pairs_to_compare(runs.active, control=0)
-        count = len(runs.earned)
         self._folded = np.zeros((comparisons.SUMS, count, self._pairs.shape[1]))
-        self._at_period_start = np.zeros((3, count, len(runs.active)))
-        self.period_end = runs.delay + period_decisions(len(runs.active))  # a round
+        self._at_period_start = np.zeros((3, count, arms))
+        self.period_end = runs.delay + period_decisions(arms)  # a round
+        # Each run's first winner, and the round in which it was named, which is 0 until then.
+        self._winner, self.winner_round = np.full(count, NOBODY), np.zeros(count)
 
-    def end_period(self, undecided: Ints) -> None:
+    def end_period(self, is_live: Mask) -> None:
+        undecided = np.flatnonzero(is_live & (self._winner == NOBODY))
         moments = self._runs.on_basis.of(undecided)[1:]
         self._folded[:, undecided] = self._sums(undecided, moments)
         self._at_period_start[:, undecided] = moments
         fewest = period_decisions(len(self._runs.active))
         self.period_end += max(fewest, int(SHARE_OF_AGE * self.period_end))
 
-    def winners(self, undecided: Ints) -> Ints:
-        (confidence, tolerance), active = self._standard, self._runs.active
-        error = comparisons.pair_error(confidence, len(active))
-        ledger, is_randomized = self._runs.on_basis.of(undecided), self._runs.is_randomized
+    def look(self, is_due: Mask) -> None:
+        """Looks for a winner in those of these runs that have none yet."""
+        if not len(undecided := np.flatnonzero(is_due & (self._winner == NOBODY))):
+            return
+        runs, (confidence, tolerance) = self._runs, self._standard
+        rewards, ledger = runs.experiment.rewards, runs.on_basis.of(undecided)
+        error = comparisons.pair_error(confidence, len(runs.active))
         pulls, moments = ledger[0], Moments(*ledger[1:])
+        as_one = comparisons.pair_sums(moments, self._pairs)
         direct, overall = (
-            Comparisons.both_ways(self._pairs, sums, error, is_randomized=is_randomized)
-            for sums in (self._sums(undecided, ledger[1:]), pair_sums(moments, self._pairs))
+            Comparisons.both_ways(self._pairs, sums, error, is_randomized=runs.is_randomized)
+            for sums in (self._sums(undecided, ledger[1:]), as_one)
         )
         # As if the reward window closed just after each reward arrived.
-        total = scaled_total(self._rewards, moments.total, moments.n, np.zeros(1))
+        total = scaled_total(rewards, moments.total, moments.n, np.zeros(1))
         seen = Evidence(pulls, pulls - moments.n, total, moments.n, total)
-        own = own_intervals(seen, confidence, self._rewards)
-        return Standings(direct, None if is_randomized else overall, own).winner(active, tolerance)
+        own = comparisons.own_intervals(seen, confidence, rewards)
+        standings = Standings(direct, None if runs.is_randomized else overall, own)
+        self._winner[undecided] = winners = standings.winner(runs.active, tolerance)
+        self.winner_round[undecided[winners != NOBODY]] = runs.rounds
+
+    def is_wrong(self) -> Mask:
+        """A winner claims that every other arm's mean is below its own plus the tolerance."""
+        means = np.array([scenario.steady_means for scenario in self._runs.scenarios])
+        is_winner = np.arange(means.shape[1]) == self._winner[:, np.newaxis]
+        own = means.min(axis=1, where=is_winner, initial=np.inf)  # infinite without a winner
+        wrong: Mask = (
+            np.where(is_winner, -np.inf, means).max(axis=1) >= own + self._standard.tolerance
+        )
+        return wrong
 
     def _sums(self, runs: Ints, moments: Floats) -> Floats:
         """The sums of the ended periods, and of the rewards that the current one has so far."""
         period = Moments(*(moments - self._at_period_start[:, runs]))
-        sums: Floats = self._folded[:, runs] + pair_sums(period, self._pairs)
+        sums: Floats = self._folded[:, runs] + comparisons.pair_sums(period, self._pairs)
         return sums
