@@ -148,10 +148,17 @@ class _Rows:
         label_cells, reward_place = itemgetter(*places), table.place(columns.reward.name)
         pulls_place = table.place(columns.pulls.name) if columns.pulls else None
 
-        spellings: dict[tuple[str, ...], int] = {}
-        spelling, lines, pulls, rewards, says_total = array("i"), array("i"), [], [], []
+        numbers: dict[_Label, int] = {}
+
+        @lru_cache(_MAX_LABELS)
+        def number_of(cells: tuple[str, ...]) -> int:
+            arm, test, *context = map(clean, cells)
+            label = _Label(test if has_test else None, arm, tuple(context))
+            return numbers.setdefault(label, len(numbers))
+
+        labels, lines, pulls, rewards, says_total = array("i"), array("i"), [], [], []
         for line, cells in table.rows(telling=places[0]):
-            spelling.append(number := spellings.setdefault(label_cells(cells), len(spellings)))
+            labels.append(number := number_of(label_cells(cells)))
             if number == _MAX_LABELS:
                 raise table.error(
                     line,
@@ -165,14 +172,7 @@ class _Rows:
             rewards.append(cells[reward_place])
             if pulls_place is not None:
                 pulls.append(cells[pulls_place])
-
-        cleaned = [
-            _Label(clean(test) if has_test else None, clean(arm), tuple(map(clean, context)))
-            for arm, test, *context in spellings
-        ]
-        numbers = _numbered(cleaned)
-        self._labels, self._lines = list(numbers), lines
-        self._label = np.array([numbers[label] for label in cleaned], np.int32)[spelling]
+        self._labels, self._label, self._lines = list(numbers), np.array(labels, np.int32), lines
         return pulls, rewards, says_total
 
     def _read_numbers(
