@@ -191,7 +191,7 @@ def test_the_timeline_is_bounded_and_ends_at_the_totals():
 
 def test_cells_that_are_ahead_of_the_totals_change_no_count_and_no_regret():
     exact = snapshot(experiment(3), [WORKED, WORKED])
-    pulls, observations, sums = astuple(exact.cells.tallies)
+    pulls, observations, sums = exact.cells.tallies
     more = 5 * exact.cells.bucket
     cells = replace(exact.cells, tallies=Tallies(pulls + more, observations + more, sums + more))
     options = AuditOptions(include_timeline=True)

@@ -185,18 +185,19 @@ class TimelinePoint:
 @dataclass(frozen=True)
 class Audit:
     rounds: int
-    winner: str
-    winner_basis: WinnerBasis | None  # None while there is no winner
+    confidence: float
+    leader: str
     arms: tuple[ArmAudit, ...]
     regret: Estimate
     gain: Estimate
     true_regret: float | None
     bounds: Bounds
-    warnings: tuple[AuditWarning, ...]
     timeline: tuple[TimelinePoint, ...]
-    verdict: str
-    leader: str
-    confidence: float
-    decisions_needed: int | None
-    segments: tuple[SegmentAudit, ...] = ()
-    harms: tuple[Harm, ...] = ()  # not in the proto, which has their warnings
+    segments: tuple[SegmentAudit, ...]
+    harms: tuple[Harm, ...]  # not in the proto, which has their warnings
+    # The judgement, which is made from the figures above.
+    warnings: tuple[AuditWarning, ...] = ()
+    winner: str = ""
+    winner_basis: WinnerBasis | None = None
+    decisions_needed: int | None = None
+    verdict: str = ""

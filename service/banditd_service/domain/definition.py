@@ -61,10 +61,14 @@ def _with_defaults(asked: Experiment) -> Experiment:
     experiment = replace(
         asked, control=control, reward_window_ms=window_ms, **_reward_defaults(asked)
     )
-    experiment = replace(experiment, **_parameter_defaults(experiment))
-    if experiment.segment_by:
-        return replace(experiment, uniform_share=asked.uniform_share or _SHARE_WITH_SEGMENTS)
-    return experiment
+    derived: dict[str, Any] = {
+        name: default(experiment.rewards)
+        for name, default in asked.policy.parameters.items()
+        if getattr(asked, name) is None
+    }
+    if asked.segment_by and not asked.uniform_share:
+        derived["uniform_share"] = _SHARE_WITH_SEGMENTS
+    return replace(experiment, **derived)
 
 
 def _window_ms(asked: Experiment) -> int:
@@ -109,14 +113,6 @@ def _reward_defaults(asked: Experiment) -> dict[str, Any]:
     if default is None:
         default = 0.0 if asked.aggregation is Aggregation.SUM else low
     return {"reward_min": low, "reward_max": high, "default_reward": default}
-
-
-def _parameter_defaults(experiment: Experiment) -> dict[str, Any]:
-    return {
-        name: default(experiment.rewards)
-        for name, default in experiment.policy.parameters.items()
-        if getattr(experiment, name) is None
-    }
 
 
 def _check_measures(experiment: Experiment) -> None:

@@ -67,21 +67,13 @@ class Bucket:
     end_ms: int
     stretch: int
 
-    def is_settled(self, now_ms: int, window_ms: int) -> bool:
-        return self.end_ms + window_ms <= now_ms
 
-
-@dataclass(frozen=True)
-class Tallies:
+class Tallies(NamedTuple):
     """Arrays of one shape. `reward_sum` adds up the reported rewards, unscaled."""
 
     pulls: NDArray[Any]
     observations: NDArray[Any]
     reward_sum: NDArray[np.float64]
-
-    @property
-    def columns(self) -> tuple[NDArray[Any], ...]:
-        return self.pulls, self.observations, self.reward_sum
 
 
 @dataclass(frozen=True)
@@ -213,7 +205,7 @@ class Outline:
         return before
 
     def is_settled(self, bucket: Bucket) -> bool:
-        return bucket.is_settled(self.now_ms, self.experiment.reward_window_ms)
+        return bucket.end_ms + self.experiment.reward_window_ms <= self.now_ms
 
     def is_folded(self, bucket: Bucket) -> bool:
         return bucket.first_round < self.folded_before
@@ -227,14 +219,12 @@ class Outline:
 
     def are_alike(self, earlier: Bucket, later: Bucket) -> bool:
         """Whether they may be joined, had the same payloads, and both or neither are folded."""
+        edits = self._edit_rounds
         return (
             self.may_be_joined(earlier, later)
             and self.is_folded(earlier) == self.is_folded(later)
-            and self._edits_before(earlier) == self._edits_before(later)
+            and bisect_left(edits, earlier.first_round) == bisect_left(edits, later.first_round)
         )
-
-    def _edits_before(self, bucket: Bucket) -> int:
-        return bisect_left(self._edit_rounds, bucket.first_round)
 
     @cached_property
     def _edit_rounds(self) -> list[int]:

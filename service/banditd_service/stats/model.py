@@ -67,7 +67,7 @@ def means(measure: Measure, ledger: Tallies) -> Floats:
     Under `ignore_missing` such a pull is left out, and an arm with no report takes the mean of all
     arms, retired ones too.
     """
-    (pulls, observations, sums), default = ledger.columns, measure.rewards.default
+    (pulls, observations, sums), default = ledger, measure.rewards.default
     if not measure.ignore_missing:
         return _divided(sums + (pulls - observations) * default, pulls, default)
     reports = observations.sum(axis=-1, keepdims=True)
@@ -230,7 +230,7 @@ class Model:
 
     def of_first(self, bandits: int) -> "Model":
         """A model of the first so many bandits, which shares their state with this one."""
-        ledger = Tallies(*(column[:bandits] for column in self.ledger.columns))
+        ledger = Tallies(*(column[:bandits] for column in self.ledger))
         return Model(self.experiment, ledger, self.memory.of_first(bandits))
 
     def _tallies(self, unit: float) -> Tallies:

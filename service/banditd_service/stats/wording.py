@@ -1,11 +1,15 @@
-"""Numbers and settings as they stand in sentences."""
+"""Numbers and settings as they stand in sentences.
+
+An argument typed `Any` is an object of the service's, or the client's of the same name.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
+from banditd_service.domain.audit import Estimate
 from banditd_service.domain.limits import DAY_MS, HOUR_MS, SECOND_MS
 
 Format = Callable[[float], str]
@@ -13,17 +17,6 @@ Format = Callable[[float], str]
 _FEWEST_DIGITS = 3
 _MOST_DIGITS = 12  # values that agree further differ only by rounding
 _TIME_UNITS = {"year": 365 * DAY_MS, "day": DAY_MS, "hour": HOUR_MS, "minute": 60 * SECOND_MS}
-
-
-class _Estimate(Protocol):
-    """The service's or the client's."""
-
-    @property
-    def estimate(self) -> float: ...
-    @property
-    def lower(self) -> float: ...
-    @property
-    def upper(self) -> float: ...
 
 
 def amount(value: float, digits: int = _FEWEST_DIGITS) -> str:
@@ -41,7 +34,7 @@ def format_for(*groups: Iterable[float], digits: int = _FEWEST_DIGITS) -> Format
     return partial(amount, digits=digits)
 
 
-def lift_format(lift: _Estimate) -> Format:
+def lift_format(lift: Any) -> Format:
     """Whole percentages, or as many decimals as tell the three figures from each other and 0."""
     values, decimals = {0.0, lift.estimate, lift.lower, lift.upper}, 0
     if abs(lift.estimate) < (lift.upper - lift.lower) / 100:  # next to nothing may read as 0
@@ -56,7 +49,7 @@ def signed(show: Format) -> Format:
     return lambda value: "+" * (value > 0) + show(value)
 
 
-def magnitude(figure: _Estimate, *, is_relative: bool) -> str:
+def magnitude(figure: Estimate, *, is_relative: bool) -> str:
     """The size of a lift or a difference whose interval is on one side of zero."""
     values = (figure.lower, figure.estimate, figure.upper)
     show = lift_format(figure) if is_relative else format_for(values)
@@ -83,7 +76,7 @@ def rough_share(share: float) -> str:
 
 
 def traits(of: Any) -> list[str]:
-    """How an experiment or a metric, the service's or the client's, departs from the plain case."""
+    """How an experiment or a metric departs from the plain case."""
     words = {
         "summed": of.aggregation == "sum",
         "clipped": of.clip,
@@ -106,7 +99,7 @@ def describe_guardrail(metric: Any) -> str:
 
 
 def describe_cuts(arms: Sequence[Any]) -> str:
-    """What an audit's arms, the service's or the client's, had cancelled or clipped."""
+    """What an audit's arms had cancelled or clipped."""
     cancelled, clipped = sum(arm.cancelled for arm in arms), Counter[str]()
     for arm in arms:
         clipped["the reward"] += arm.clipped

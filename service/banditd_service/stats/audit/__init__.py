@@ -32,16 +32,8 @@ from banditd_service.domain.history import Segment, Snapshot, Tallies, ripe_ms, 
 from banditd_service.domain.memory import EVERYONE, segment_row
 from banditd_service.stats import model, policies
 from banditd_service.stats.arrays import Floats, Mask, finite
-from banditd_service.stats.audit import evidence, regret
-from banditd_service.stats.audit.comparisons import (
-    NOBODY,
-    Comparisons,
-    Moments,
-    Standings,
-    pair_error,
-    pair_sums,
-    pairs_with,
-)
+from banditd_service.stats.audit import comparisons, evidence, regret
+from banditd_service.stats.audit.comparisons import NOBODY, Comparisons, Moments, Standings
 from banditd_service.stats.audit.contest import Contest, Contrast, contrasts_of
 from banditd_service.stats.audit.regret import Cost, Theory
 from banditd_service.stats.audit.verdict import verdict
@@ -70,24 +62,19 @@ def audit(snapshot: Snapshot, options: AuditOptions) -> Audit:
     notes = theory.note(rounds, true_gaps=bool(given)), regret.coverage(snapshot)
     pull_bounds = np.where(covered, theory.pull_bounds(rounds, for_gaps), np.inf)
 
-    ledger = Tallies(*np.array(snapshot.totals.columns)[:, None])
+    ledger = Tallies(*np.array(snapshot.totals)[:, None])
     learnt = Model(experiment, ledger, snapshot.memory)
     arms = partial(_arms, contest, learnt, for_gaps, pull_bounds)
     result = Audit(
         rounds=rounds,
-        winner="",
-        winner_basis=None,
         arms=arms(is_early_look=False),
         regret=cost.regret,
         gain=cost.gain,
         true_regret=cost.true_regret.estimate if given else None,
         bounds=replace(theory.at(rounds), note=" ".join(notes).strip()),
-        warnings=(),
         timeline=tuple(_timeline(snapshot, course, theory)) if options.include_timeline else (),
-        verdict="",
         leader="" if contest.leader == NOBODY else experiment.arms[contest.leader].name,
         confidence=confidence,
-        decisions_needed=None,
         segments=tuple(_segments(snapshot, learnt, confidence)),
         harms=tuple(contest.harms()),
     )
@@ -182,7 +169,9 @@ def _segments(
     Every segment shown is another chance of a false lift, so they share the chance of error.
     """
     experiment, active = snapshot.experiment, evidence.active_arms(snapshot)
-    error = pair_error(confidence, len(experiment.arms)) / max(len(snapshot.segments), 1)
+    error = comparisons.pair_error(confidence, len(experiment.arms)) / max(
+        len(snapshot.segments), 1
+    )
     t, names = int(snapshot.totals.pulls.sum()) + 1, list(experiment.arm_index)
     for segment in snapshot.segments:
         rows = np.array([[EVERYONE, segment_row(segment.attribute, segment.number)]])
@@ -205,7 +194,7 @@ def _segment_contrasts(
     """Uniform decisions treat all arms alike at every moment, so they need no periods."""
     experiment, totals = snapshot.experiment, snapshot.totals
     control, rewards = experiment.control_index, experiment.rewards
-    pairs = pairs_with(control, np.setdiff1d(experiment.active_arms, [control]))[::-1]
+    pairs = comparisons.pairs_with(control, np.setdiff1d(experiment.active_arms, [control]))[::-1]
     # A slot that ends later than any of today's can is a longer one, of format 2.
     age_ms = snapshot.now_ms - segment.slot_ends_ms
     ripe = (age_ms >= ripe_ms(experiment)) | (age_ms < -slot_ms(experiment)) | is_early
@@ -218,7 +207,7 @@ def _segment_contrasts(
         pulls, *reports = np.moveaxis(segment.uniform[counted], -1, 0)
         missing = (pulls - reports[0]) * (is_final[counted, None] & (not experiment.ignore_missing))
         by_slot = Moments(*reports).plus(missing, rewards.default)
-        sums = pair_sums(Moments(*np.sum(by_slot, axis=1)), pairs)
+        sums = comparisons.pair_sums(Moments(*np.sum(by_slot, axis=1)), pairs)
         return Comparisons(pairs[0], pairs[1], sums, error, is_randomized=True)
 
     direct = replace(compare(ripe), if_unreported=compare(counted))

@@ -87,7 +87,7 @@ def final_cells(snapshot: Snapshot, number: int = 0) -> Cells:
         tallies = Tallies(tallies.pulls, tallies.observations * ripe, tallies.reward_sum * ripe)
         cells = replace(cells, squares=cells.squares * ripe)
     if measure.ignore_missing:
-        tallies = replace(tallies, pulls=np.where(ripe, tallies.observations, tallies.pulls))
+        tallies = tallies._replace(pulls=np.where(ripe, tallies.observations, tallies.pulls))
     return replace(cells, tallies=tallies)
 
 
@@ -101,11 +101,11 @@ def first_hour(snapshot: Snapshot) -> Snapshot:
     if is_timeless or ripe_ms(experiment) == experiment.reward_window_ms:
         return snapshot
     if late:
-        default, (_, firsts, parts) = experiment.rewards.default, late.tallies.columns
-        pulls, observations, sums = cells.tallies.columns
-        early = Tallies(
-            pulls, np.maximum(observations - firsts, 0), sums - parts - firsts * default
-        )
+        (pulls, observations, sums), (_, firsts, parts) = cells.tallies, late.tallies
+        default = experiment.rewards.default
+        # A decision whose first report came late goes back to being unreported.
+        reported = np.maximum(observations - firsts, 0)
+        early = Tallies(pulls, reported, sums - parts - firsts * default)
         squares = cells.squares - late.squares - 2 * default * parts - firsts * default**2
         cells = replace(cells, tallies=early, squares=squares)
     experiment = replace(experiment, reward_window_ms=FIRST_HOUR_MS)
@@ -136,7 +136,7 @@ def with_only(snapshot: Snapshot, is_kept: Mask) -> Snapshot:
     """As if only the decisions in these rows of its cells had been made."""
 
     def kept(cells: Cells) -> Cells:
-        tallies = Tallies(*(column * is_kept for column in cells.tallies.columns))
+        tallies = Tallies(*(column * is_kept for column in cells.tallies))
         return replace(cells, tallies=tallies, squares=cells.squares * is_kept)
 
     if is_kept.all():
@@ -171,10 +171,6 @@ def all_decisions(snapshot: Snapshot) -> Evidence:
 
 
 def by_arm(snapshot: Snapshot, cells: Cells, rows: Mask | slice = _ALL) -> Tallies:
-    arm, tallies = cells.arm[rows], cells.tallies
-    arms = len(snapshot.experiment.arms)
-    return Tallies(
-        sum_by(arm, tallies.pulls[rows], arms).astype(np.int64),
-        sum_by(arm, tallies.observations[rows], arms).astype(np.int64),
-        sum_by(arm, tallies.reward_sum[rows], arms),
-    )
+    arm, arms = cells.arm[rows], len(snapshot.experiment.arms)
+    pulls, observations, sums = (sum_by(arm, each[rows], arms) for each in cells.tallies)
+    return Tallies(pulls.astype(np.int64), observations.astype(np.int64), sums)

@@ -50,7 +50,7 @@ def fold(snapshot: Snapshot) -> Floats:
     return np.concatenate([Periods(snapshot, measure=number).fold() for number in measures])
 
 
-@dataclass(frozen=True)
+@dataclass
 class Periods:
     """One measure of the decisions on the experiment's basis."""
 
@@ -60,6 +60,17 @@ class Periods:
     pending: Pending = Pending.LEFT_OUT
     drifts: bool = False
     other: Cells | None = None  # in place of the measure's: values that are 0 unless reported
+
+    def __post_init__(self) -> None:
+        snapshot, experiment = self.snapshot, self.snapshot.experiment
+        self.is_randomized = experiment.basis is WinnerBasis.RANDOMIZED
+        self._arms = len(experiment.arms)
+        self._error = comparisons.pair_error(self.standard.confidence, self._arms)
+        self._has_default = not experiment.measures[self.measure].ignore_missing
+        self._first_buckets = [period.start for period in snapshot.periods]
+        # For each arm, the round after which it has had its present payload.
+        self._edits = np.zeros(self._arms, dtype=np.int64)
+        self._edits[list(snapshot.edits)] = list(snapshot.edits.values())
 
     @cached_property
     def compared(self) -> Comparisons:
@@ -116,10 +127,6 @@ class Periods:
         table = np.zeros((3, len(self.snapshot.periods), self._arms))
         table[:, period[is_usual]] = np.array(self.moments)[:, is_usual]
         return Moments(*table)
-
-    @property
-    def is_randomized(self) -> bool:
-        return self.snapshot.experiment.basis is WinnerBasis.RANDOMIZED
 
     @property
     def is_long(self) -> Mask:
@@ -207,7 +214,7 @@ class Periods:
         )
 
     def _moments(self, only_uniform: bool) -> Moments:
-        cells, (pulls, observations, sums) = self._cells, self._cells.tallies.columns
+        cells, (pulls, observations, sums) = self._cells, self._cells.tallies
         rows = self._counts & (self.snapshot.first_rounds[cells.bucket] > self._edits[cells.arm])
         rows &= (cells.group != UNMATCHED) & (cells.uniform | (not only_uniform))
         missing = np.maximum(pulls - observations, 0) * ~self._is_left_out * self._has_default
@@ -231,30 +238,7 @@ class Periods:
         """For each cell, whether its decisions that have no report are left out."""
         return ~self.snapshot.ripe[self._cells.bucket] & (self.pending is Pending.LEFT_OUT)
 
-    @property
-    def _has_default(self) -> bool:
-        return not self.snapshot.experiment.measures[self.measure].ignore_missing
-
-    @property
-    def _arms(self) -> int:
-        return len(self.snapshot.experiment.arms)
-
-    @property
-    def _error(self) -> float:
-        return comparisons.pair_error(self.standard.confidence, self._arms)
-
     @cached_property
     def _pairs(self) -> Ints:
         active = evidence.active_arms(self.snapshot)
         return comparisons.pairs_to_compare(active, self.snapshot.experiment.control_index)
-
-    @cached_property
-    def _first_buckets(self) -> list[int]:
-        return [period.start for period in self.snapshot.periods]
-
-    @cached_property
-    def _edits(self) -> Ints:
-        """For each arm, the round after which it has had its present payload."""
-        edits = np.zeros(self._arms, dtype=np.int64)
-        edits[list(self.snapshot.edits)] = list(self.snapshot.edits.values())
-        return edits

@@ -125,7 +125,7 @@ def _personalised(
     error, cells = error_rate(confidence, len(snapshot.experiment.arms)), snapshot.cells
     overall, uniform = _pooled(snapshot, error), _pooled(evidence.of_arms(snapshot), error)
     buckets = len(snapshot.buckets)
-    table = np.array([sum_by(cells.bucket, each, buckets) for each in cells.tallies.columns])
+    table = np.array([sum_by(cells.bucket, each, buckets) for each in cells.tallies])
 
     def cost(span: slice, pulls: Floats, means: Means) -> tuple[Estimate, Estimate]:
         # The stretch's mean reward gets an interval as wide as that of the overall mean.
@@ -143,7 +143,7 @@ def _pooled(snapshot: Snapshot, error: float) -> Estimate:
     as_one = Evidence(*np.sum(seen, axis=1, keepdims=True))
     ends, _ = arm_intervals(as_one, error, snapshot.experiment.rewards)
     lower, upper = float(ends.lower[0]), float(ends.upper[0])
-    mean = _mean(snapshot, np.array(totals.columns))
+    mean = _mean(snapshot, np.array(totals))
     return Estimate(min(max(mean, lower), upper), lower, upper)
 
 

@@ -30,11 +30,8 @@ _ENOUGH_IN_FIRST_HOUR = 1 / 3  # of the rewards
 def rates_drift(snapshot: Snapshot) -> bool:
     """A chi-square test of whether each arm's rate has been steady, pooled over the arms."""
     cells, rewards = evidence.final_cells(snapshot), snapshot.experiment.rewards
-    tallies, ripe, usable = (
-        cells.tallies,
-        snapshot.ripe,
-        evidence.nearly_complete(snapshot, 0, snapshot.ripe),
-    )
+    tallies, ripe = cells.tallies, snapshot.ripe
+    usable = evidence.nearly_complete(snapshot, 0, ripe)
     spans = min(int(usable.sum()), _MAX_SPANS)
     if spans < 2:
         return False
@@ -106,7 +103,7 @@ def find_reversal(
 
 
 def _above_default(snapshot: Snapshot) -> float:
-    _, observations, sums = (column.sum() for column in snapshot.cells.tallies.columns)
+    _, observations, sums = (column.sum() for column in snapshot.cells.tallies)
     return abs(float(sums - observations * snapshot.experiment.rewards.default))
 
 
@@ -149,7 +146,7 @@ def _fallen_alone(
     A policy may long have stopped giving the rivals, and then no comparison shows that it broke.
     Where no winner is at stake its mean must have halved, or the nightly dip in sales would warn.
     """
-    table = np.array(periods.moments_in_usual_group(leader))[:, ::-1]
+    table = np.array(periods.moments_in_usual_group(leader))[:, ::-1]  # the latest period first
     own = table[..., leader].cumsum(axis=1)
     after = Moments(*own[:, :-1])
     fall, error = _fall(Moments(*own[:, -1:] - own[:, :-1]), after)

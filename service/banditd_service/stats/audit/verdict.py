@@ -142,7 +142,7 @@ class _Verdict:
         """A hint if few decisions have a report, and those are high and varied like scores."""
         snapshot, rewards = self._snapshot, self._experiment.rewards
         ripe = snapshot.ripe[snapshot.cells.bucket]
-        pulls, *reported = snapshot.cells.tallies.columns
+        pulls, *reported = snapshot.cells.tallies
         seen = Moments(*(each[ripe].sum() for each in (*reported, snapshot.cells.squares)))
         if (
             not (self._experiment.ignore_missing or self._experiment.measures[0].is_sum)
