@@ -808,7 +808,8 @@ class SelectArmRequest(_message.Message):
     """
     request_id: _builtins.str
     """Up to 128 bytes, unique within the experiment. Repeating it gets the first answer again for
-    at least a minute; repeating it with other arguments is INVALID_ARGUMENT.
+    at least a minute; repeating it with other arguments is INVALID_ARGUMENT. A selection that only
+    gets its unit's decision of over a minute ago has no effect, so its id is not remembered.
     """
     force_arm: _builtins.str
     """Returns this active arm without counting a pull, for previews."""
