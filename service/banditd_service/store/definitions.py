@@ -144,7 +144,7 @@ def prepare_change(
         " ".join(map(str, new_metrics)),
         json.dumps(turn) if turn else "",
         int(is_reshared),
-        *(_for_history(change.kind, authorship), MAX_CHANGES_KEPT),
+        _for_history(change.kind, authorship),
     ]
     for added in changed.arm_changes[len(old.arm_changes) :]:
         args += added.arm + 1, int(added.active)

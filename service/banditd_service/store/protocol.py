@@ -106,9 +106,9 @@ def settings(experiment: Experiment) -> str:
 
 
 def settings_table(experiment: Experiment) -> dict[str, object]:
-    """What the serving modules find in `context.settings`."""
+    """What the serving modules find in `context.settings`. Every call parses it, so what is
+    false or unused is left out."""
     rewards, state = experiment.rewards, experiment.state
-    letter, arm = ("h", experiment.control) if state is State.PAUSED else ("c", experiment.winner)
     values: dict[str, object] = {
         "arms": len(experiment.arms),
         "default": rewards.default,
@@ -118,32 +118,29 @@ def settings_table(experiment: Experiment) -> dict[str, object]:
         "parameters": experiment.parameters,
         "share": experiment.uniform_share,
         "odds": f"{_number(experiment.uniform_share)},{len(experiment.active_arms)}",
-        "halted": state is not State.RUNNING and f"{letter}{experiment.arm_index[arm] + 1}",
         "window": experiment.reward_window_ms,
         "unit_ttl": experiment.unit_ttl_ms,
-        "request_ttl": limits.REQUEST_ID_TTL_MS,
         "stretch": len(experiment.arm_changes),
-        "bucket_share": history.SHARE_OF_AGE,
-        "narrowest": history.NARROWEST_MS,
-        "burst": history.PERIOD_DECISIONS,
         "widest": history.widest_unsettled_ms(experiment),
         "groups": history.group_budget(experiment),
         "group_lease": max(history.widest_unsettled_ms(experiment), history.LONGEST_PERIOD_MS),
     }
+    if state is State.PAUSED:
+        values["halted"] = f"h{experiment.arm_index[experiment.control] + 1}"
+    elif state is not State.RUNNING:
+        values["halted"] = f"c{experiment.arm_index[experiment.winner] + 1}"
     if len(experiment.active_arms) < len(experiment.arms):
         values["has_retired"] = True
     if is_watched(experiment):
         values["asleep_after"] = ASLEEP_AFTER_MS
-    if experiment.ignore_missing:
-        values["ignore_missing"] = True
     if experiment.remembers_reports or experiment.clip:
-        values["most_reports"] = limits.MAX_REPORTS_PER_DECISION
         values["measures"] = [
             {name: getattr(each, name) for name in ("is_sum", "ignore_missing", "per_reward")}
             | {name: getattr(each.rewards, name) for name in ("low", "high", "default")}
             for each in experiment.measures
         ]
-    values |= {name: True for name in ("fades", "needs_spread") if getattr(experiment, name)}
+    flags = "ignore_missing", "fades", "needs_spread"
+    values |= {name: True for name in flags if getattr(experiment, name)}
     if experiment.segment_by:
         values["attributes"] = len(experiment.segment_by)
         values |= {"slot": history.slot_ms(experiment), "ripe": history.ripe_ms(experiment)}

@@ -66,7 +66,7 @@ from banditd_service.domain.history import Bucket, Extras, TimedChange
 from banditd_service.store.codec import decode_change
 
 KINDS = 256  # of cell, for each measure
-LATE_PART, TAKEN_BACK = 9, 10  # these two have cells as a measure does
+LATE_PART, TAKEN_BACK = 9, 10  # in the place of a measure; see Snapshot in domain/history.py
 
 Table = NDArray[np.float64]
 

@@ -16,7 +16,7 @@ from banditd_service.domain import errors
 from banditd_service.domain.errors import BanditError, quote
 from banditd_service.store.damage import damaged, log_once_a_minute, too_new
 from banditd_service.store.keys import KeySpace
-from banditd_service.store.lua import script
+from banditd_service.store.lua import STEP_MS, script
 from banditd_service.store.redis.connection import Address, describe
 from banditd_service.store.redis.router import Keys, Router, Script
 
@@ -26,7 +26,6 @@ _FULL = "Redis is full; raise its maxmemory, or delete an experiment"
 _NOT_THE_SCRIPTS_FAULT = re.compile(r"[A-Z]{3,} |The user executing|.* the cluster is down")
 log = logging.getLogger(__name__)
 
-STEP_MS = 5000  # as in lua/modules/experiment.lua
 _DOUBT_MS = 60_000
 _SLOWEST_READING_MS = 2000
 

@@ -18,12 +18,8 @@ from banditd_service.domain.traffic import ANYONE, BatchId, Cancel, Item, Report
 from banditd_service.store import protocol
 from banditd_service.store.catalog import StoredExperiment
 from banditd_service.store.damage import damaged
-from banditd_service.store.lua import script
+from banditd_service.store.lua import PIECE, script
 from banditd_service.store.upkeep import is_watched
-
-# A list goes in pieces that end at multiples of this, whatever a script call got done. A resent
-# batch therefore meets its remembered answers at the same positions, on any replica.
-_PIECE = 250
 
 # A nonce need only differ from other calls': it is the signature that makes ids unguessable.
 _NONCES = Random()
@@ -108,7 +104,7 @@ def _write_jobs(
     open_kind, written, earlier = "", list[str](), 0  # the last job's, if it can take more items
     for each in lists:
         start, batch = len(each.results), each.batch
-        piece = each.items[start : start + _PIECE - start % _PIECE]
+        piece = each.items[start : start + PIECE - start % PIECE]
         if batch:
             open_kind = ""
         for position, item in enumerate(piece, start):

@@ -8,9 +8,9 @@ from banditd_service.domain import limits
 from banditd_service.domain.experiment import Experiment, State
 from banditd_service.domain.history import Bucket
 from banditd_service.store.catalog import StoredExperiment
-from banditd_service.store.lua import script
+from banditd_service.store.lua import STEP_MS, script
 from banditd_service.store.records import Table, bucket_member, folded_text
-from banditd_service.store.scripts import STEP_MS, describe_span
+from banditd_service.store.scripts import describe_span
 
 log = logging.getLogger(__name__)
 
@@ -52,13 +52,8 @@ def _log_bound(experiment: Experiment) -> tuple[int, int]:
 async def tidy(stored: StoredExperiment) -> Tidied:
     """One short step. Any number of replicas may take steps at once."""
     experiment = stored.experiment
-    args = (
-        len(experiment.arms),
-        *_log_bound(experiment),
-        experiment.unit_ttl_ms,
-        limits.REQUEST_ID_TTL_MS,
-        experiment.reward_window_ms,
-    )
+    lifetimes = experiment.unit_ttl_ms, experiment.reward_window_ms
+    args = len(experiment.arms), *_log_bound(experiment), *lifetimes
     more_to_do, buckets, gained_ms, *rest = await stored.run(script("tidy"), args)
     if gained_ms > STEP_MS:
         log.warning(

@@ -10,9 +10,32 @@ import re
 from functools import cache
 from importlib.resources import files
 
+from banditd_service.domain import history, limits
 from banditd_service.domain.experiment import Policy
-from banditd_service.store.codec import NEWEST_FORMAT
+from banditd_service.store import codec, records
 from banditd_service.store.redis.router import Script
+
+STEP_MS = 5000  # how far Redis's clock may leap and be believed at once
+# A list goes in pieces that end at multiples of this, whatever a script call got done. A resent
+# batch therefore meets its remembered answers at the same positions, on any replica.
+PIECE = 250
+
+# The scripts have these too, among the constants of modules/protocol.lua. Times are in ms.
+_SHARED = {
+    "NEWEST_FORMAT": codec.NEWEST_FORMAT,
+    "STEP": STEP_MS,
+    "PIECE": PIECE,
+    "REQUEST_TTL": limits.REQUEST_ID_TTL_MS,
+    "MOST_REPORTS": limits.MAX_REPORTS_PER_DECISION,
+    "CHANGES_KEPT": limits.MAX_CHANGES_KEPT,
+    "FIRST_HOUR": history.FIRST_HOUR_MS,
+    "SHARE_OF_AGE": history.SHARE_OF_AGE,
+    "NARROWEST": history.NARROWEST_MS,
+    "PERIOD_DECISIONS": history.PERIOD_DECISIONS,
+    "KINDS": records.KINDS,
+    "LATE_PART": records.LATE_PART,
+    "TAKEN_BACK": records.TAKEN_BACK,
+}
 
 _REQUIRE = re.compile(r"require\('(\w+)'\)")
 # One function holds all the modules, since Redis would make a closure for each in every call.
@@ -34,10 +57,9 @@ def script(name: str, policy: Policy | None = None) -> Script:
 
 
 def link(entry: str, source: str, policy: Policy | None = None) -> Script:
-    """`require('policy')` gives this policy, and `require('newest_format')` that number."""
+    """`require('policy')` gives this policy."""
     protocol = _read("modules/protocol.lua")
-    constants = dict(_CONSTANT.findall(protocol))
-    ready = {"protocol": _CONSTANT.sub("", protocol), "newest_format": f"return {NEWEST_FORMAT}\n"}
+    constants = dict(_CONSTANT.findall(protocol)) | _SHARED
     chunks: dict[str, str] = {}  # by file
 
     def resolve(text: str) -> str:
@@ -45,9 +67,9 @@ def link(entry: str, source: str, policy: Policy | None = None) -> Script:
             path = f"policies/{policy.name}" if policy and name == "policy" else f"modules/{name}"
             if (file := f"{path}.lua") not in chunks:
                 chunks[file] = ""  # so that those that are nearest to the entry are found soonest
-                body = resolve(ready.get(name) or _read(file))
+                body = resolve(_CONSTANT.sub("", protocol) if name == "protocol" else _read(file))
                 chunks[file] = _MODULE.format(name=name, body=body)
-        return _USE_OF_CONSTANT.sub(lambda use: constants[use[1]], text)
+        return _USE_OF_CONSTANT.sub(lambda use: str(constants[use[1]]), text)
 
     main = _EPILOGUE + resolve(source)
     chunks[entry] = main

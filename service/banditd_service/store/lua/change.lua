@@ -4,8 +4,8 @@
 -- ARGV   its etag, and how many keys and arms it has; the new etag, settings and arms; the change
 --        for the log; the arms whose payloads change; the metrics that are added; what steer.lua
 --        takes, or ''; a 1 if it has segments and its uniform share changes, or a 0; the entry for
---        the history, and how many that keeps; if an arm is added or retired, its number and a 1 or
---        a 0 for whether it is now active
+--        the history; if an arm is added or retired, its number and a 1 or a 0 for whether it is
+--        now active
 -- reply  empty
 local experiment = require('experiment')
 local protocol = require('protocol')
@@ -14,8 +14,7 @@ local format = string.format
 local CHANGES_DRAWN = 100 -- on the dashboard's charts
 local key_count, arm_count = tonumber(ARGV[2]), tonumber(ARGV[3])
 local etag, settings, arms, change, edited, new_metrics, turn = unpack(ARGV, 4, 10)
-local reshared, for_history, history_size = ARGV[11] == '1', ARGV[12], tonumber(ARGV[13])
-local arm, active = tonumber(ARGV[14]), ARGV[15]
+local reshared, for_history, arm, active = ARGV[11] == '1', ARGV[12], tonumber(ARGV[13]), ARGV[14]
 
 local context, refusal = experiment.open(ARGV[1], key_count)
 if not context then return refusal end
@@ -71,7 +70,7 @@ experiment.save_head(context,
   'etag', etag, 'settings', settings, 'arms', arms, 'changes', changes, 'recorded', recorded,
   format(protocol.HISTORY_FIELD, recorded),
   format(protocol.HISTORY_ENTRY, context.now, for_history))
-redis.call('HDEL', key.meta, format(protocol.HISTORY_FIELD, recorded - history_size))
+redis.call('HDEL', key.meta, format(protocol.HISTORY_FIELD, recorded - protocol.CHANGES_KEPT))
 experiment.start_hashes(unpack(KEYS, key_count + 1))
 experiment.save_fields(context)
 if drops_memory then redis.call('UNLINK', key.model) end

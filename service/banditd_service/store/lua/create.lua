@@ -13,7 +13,7 @@ local key = experiment.keys()
 
 local function create(now)
   local start = format(protocol.MARK, now, 0, 0)
-  redis.call('HSET', key.meta, 'format', require('newest_format'), 'etag', etag, 'secret', secret,
+  redis.call('HSET', key.meta, 'format', protocol.NEWEST_FORMAT, 'etag', etag, 'secret', secret,
     'created', now, 'settings', settings, 'arms', arms, 'origin', origin, 'rounds', 0,
     'events', 1, 'clock', now, 'late', 0, 'bucket', 0, 'bucket_end', 0, 'merges', 0,
     'log_start', start, 'checkpoint_at', '0-0', 'checkpoint_time', now, 'rewarded_from', 0,

@@ -6,6 +6,7 @@
 --
 -- It does nothing if another replica has folded since, or has merged across the new end.
 local experiment = require('experiment')
+local protocol = require('protocol')
 
 local was_before, before, sums = unpack(ARGV, 2, 4)
 
@@ -16,6 +17,6 @@ if (redis.call('HGET', key.meta, 'folded_before') or '0') ~= was_before then ret
 if #redis.call('ZRANGEBYSCORE', key.buckets, before, before) == 0 then return {} end
 
 experiment.write_even_when_full()
-redis.call('HSET', key.meta, 'format', require('newest_format'),
+redis.call('HSET', key.meta, 'format', protocol.NEWEST_FORMAT,
   'folded_before', before, 'folded', sums)
 return {}

@@ -78,7 +78,7 @@ if cells then
   redis.call('HDEL', key.cells, unpack(sources))
 end
 -- The count tells a reader between pages to start again.
-redis.call('HSET', key.meta, 'format', require('newest_format'), 'merges', merges + 1)
+redis.call('HSET', key.meta, 'format', protocol.NEWEST_FORMAT, 'merges', merges + 1)
 if last < arms then
   redis.call('HSET', key.meta, 'merging', format(protocol.MERGE, into, from, last + 1))
   return {0}

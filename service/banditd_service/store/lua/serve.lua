@@ -22,7 +22,7 @@ local WORK_PER_ITEM, WORK_PER_CALL = 20, 30000 -- 1 is UCB1 scoring one arm
 
 local context, refusal = experiment.open(ARGV[1])
 if not context then return refusal end
--- The serving modules also find these in the context, and `ledger` once there is a model.
+-- The serving modules also find these in the context, and `ledger` once it is open.
 context.settings = cjson.decode(ARGV[2])
 context.stamp = format(protocol.STAMP, context.now, ARGV[3])
 context.work = 0
@@ -38,8 +38,7 @@ local model, servers = nil, {}
 local function open_model()
   if model then return model end
   math.randomseed(tonumber(ARGV[4]))
-  context.ledger = require('ledger').open(context)
-  model = require('model').load(context)
+  model = require('model')(context)
   if context.settings.attributes then model = require('breakdown')(model, context) end
   return model
 end
@@ -82,10 +81,10 @@ local function run_once(job)
   if first_fingerprint then return protocol.REUSED, false end
   context.has_requests = true
   local answer, is_whole, matters = run(job)
-  if matters then requests.remember(context, request, fingerprint, is_whole, answer) end
-  if kind == 'select' and matters then
-    requests.note_selections(context, request)
-    if requests.is_withdrawn(context, request) then server_of('cancel')(request, answer) end
+  if not matters then return answer, is_whole end
+  requests.remember(context, kind, request, fingerprint, is_whole, answer)
+  if kind == 'select' and requests.is_withdrawn(context, request) then
+    server_of('cancel')(request, answer)
   end
   return answer, is_whole
 end
@@ -102,8 +101,15 @@ local has_counted = model and context.ledger.save()
 if model then model.save() end
 if has_counted or servers.reward or servers.cancel then
   experiment.save_fields(context)
-elseif context.unsaved.requests then
-  requests.save_what_fits(context)
+elseif context.unsaved.requests and not pcall(experiment.save_fields, context) then
+  -- Redis is full, but units must keep their arms. This call only selected and counted nothing, so
+  -- it is harmless to forget its answers. Its holders are saved all the same.
+  for field, value in pairs(context.unsaved.requests) do
+    if not string.find(value, protocol.READ_HOLDERS) then context.unsaved.requests[field] = nil end
+  end
+  context.unsaved = {requests = context.unsaved.requests}
+  experiment.write_even_when_full()
+  experiment.save_fields(context)
 end
 local asleep_after = has_counted and context.settings.asleep_after
 if asleep_after and context.now >= context.head.clock + asleep_after then

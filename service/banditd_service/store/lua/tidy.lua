@@ -2,8 +2,7 @@
 --
 -- KEYS   the experiment's
 -- ARGV   its etag; its number of arms; how many events the log keeps at least; in milliseconds, how
---        long it keeps them at least, and the lifetimes of a unit, of a request id and of a
---        decision's reports
+--        long it keeps them at least, and the lifetimes of a unit and of a decision's reports
 -- reply  1 if there is more to do, else 0; the number of buckets; how many milliseconds the
 --        experiment's time has gained on Redis's since the last step; that time; its events so far;
 --        the time of the latest
@@ -17,7 +16,7 @@ local ENTRIES_PER_STEP, WORDS_PER_STEP, FIELDS_PER_STEP = 500, 1000, 1000
 local CHECKPOINTS = 16
 local PASSES_PER_LIFETIME, UNITS_PER_SPARED_WORD = 8, 8
 local arms, events_kept, keep_for = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
-local unit_ttl, request_ttl, window = tonumber(ARGV[5]), tonumber(ARGV[6]), tonumber(ARGV[7])
+local unit_ttl, window = tonumber(ARGV[5]), tonumber(ARGV[6])
 
 local context, refusal = experiment.open(ARGV[1])
 if not context then return refusal end
@@ -138,7 +137,7 @@ local gained = mark_time()
 take_checkpoint()
 local more = trim_log()
 more = sweep('units', '*', unit_ttl) or more
-more = sweep('requests', '*', request_ttl) or more
+more = sweep('requests', '*', protocol.REQUEST_TTL) or more
 if key.reports then more = sweep('reports', '*', window) or more end
 if context.head.cancelled > 0 then -- no unit may outlive the mark that cancels its decision
   local has_units = redis.call('HLEN', key.units) > 1

@@ -8,7 +8,6 @@ local selections = require('selections')
 local format, match = string.format, string.match
 
 local WORK_PER_CANCEL, WORK_PER_SEARCH = 60, 200
-local PIECE = 250 -- as in store/serving.py: a longer batch starts a job here
 
 -- Takes the context of serve.lua. Returns a function from an item to its answer's token.
 return function(context, model)
@@ -20,13 +19,10 @@ return function(context, model)
     context.work = context.work + WORK_PER_CANCEL
     local stamp, time, _, round_text, arm, kind, values =
       protocol.read('requests', protocol.READ_DECISION, decision)
-    local round, bucket = tonumber(round_text), decisions.buckets[stamp]
     arm, time = tonumber(arm), tonumber(time)
-    if ledger.load_arm(arm) == nil then return decisions.lost() end
-    if not bucket and context.now < time + context.settings.window then
-      bucket = decisions.find_bucket(stamp, round_text, is_stored)
-      if not bucket then return decisions.lost() end
-    end
+    local round = tonumber(round_text)
+    local bucket, is_lost = decisions.locate(stamp, time, round_text, arm, is_stored)
+    if is_lost then return decisions.lost() end
     if decisions.cancelled(round) then return protocol.CANCELLED end
     local has_report = decisions.rewarded(round)
       or reports and experiment.get(context, 'reports', round)
@@ -48,12 +44,23 @@ return function(context, model)
 
   local function never() return false end
 
-  local function was_given_once(round, time)
-    return requests.is_recent(context, time) and not requests.holders(context, round)
+  local function holders_of(round)
+    local field = protocol.HOLDERS .. format('%d', round)
+    requests.count_repeats(context)
+    return requests.holders(context, field), field
   end
 
+  local function was_given_once(round, time)
+    return requests.is_recent(context, time) and not holders_of(round)
+  end
+
+  -- Also takes one from its holders.
   local function was_last_holder(round, time)
-    return requests.is_recent(context, time) and requests.let_go(context, round, time)
+    if not requests.is_recent(context, time) then return false end
+    local holders, field = holders_of(round)
+    if not holders then return true end
+    experiment.set(context, 'requests', field, format(protocol.TIMED, time, holders - 1))
+    return holders == 1
   end
 
   -- Adds the decisions in an answer to selections to a list.
@@ -80,19 +87,22 @@ return function(context, model)
     if not requests.is_batch(context, request) then return {} end
     context.work = context.work + WORK_PER_SEARCH
     local jobs, list = {}, {}
-    for i = 1, PIECE do jobs[i] = request .. ':' .. protocol.numerals[i - 1] end
+    for i = 1, protocol.PIECE do jobs[i] = request .. ':' .. protocol.numerals[i - 1] end
     experiment.prefetch(context, 'requests', jobs)
     for _, job in ipairs(jobs) do
       local _, _, its_answer = requests.recall(context, job)
       if its_answer then add_decisions(list, its_answer) end
     end
-    return list, requests.recall(context, request .. ':' .. PIECE)
+    return list, requests.recall(context, request .. ':' .. protocol.PIECE)
   end
 
   -- A request lets go of its decisions only once, however often it is withdrawn. A unit may be in
   -- it twice, so what became of each is known only after all are let go.
   local function withdraw(request, held, is_first)
-    requests.withdraw(context, request)
+    context.head.withdrawn = context.now
+    experiment.set(context, 'meta', 'withdrawn', context.now)
+    experiment.set(context, 'requests',
+      match(request, protocol.READ_REQUEST_ID) .. protocol.WITHDRAWN, context.now)
     if is_first then
       for _, decision in ipairs(held) do cancel(decision, true, was_last_holder) end
     end

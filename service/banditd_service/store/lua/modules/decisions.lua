@@ -37,11 +37,16 @@ local function open(context)
     return string.find(traces, history.trace_of(string.match(stamp, '%d+$')), 1, true)
   end
 
-  -- For a decision in its window. Nil if a failover lost it: its round is then absent, or has
-  -- another call's stamp. One that `is_stored` was read from Redis, and so cannot have been lost.
-  local function find_bucket(stamp, round_text, is_stored)
+  -- A decision's bucket, unless its window has closed, and whether a failover lost it. Its arm or
+  -- its round is then absent, or the round has another call's stamp. One that `is_stored` was read
+  -- from Redis, and so its round cannot have been lost.
+  local function locate(stamp, time, round_text, arm, is_stored)
+    if context.ledger.load_arm(arm) == nil then return nil, true end
+    if buckets[stamp] or context.now >= time + context.settings.window then
+      return buckets[stamp]
+    end
     context.work = context.work + WORK_PER_LOOKUP
-    if not (is_stored or was_made(stamp, round_text)) then return nil end
+    if not (is_stored or was_made(stamp, round_text)) then return nil, true end
     buckets[stamp] = history.bucket_of(context, tonumber(round_text))
     return buckets[stamp]
   end
@@ -94,7 +99,7 @@ local function open(context)
   end)
 
   return {
-    buckets = buckets, find_bucket = find_bucket, origin = origin, lost = lost,
+    locate = locate, origin = origin, lost = lost,
     rewarded = rewarded, note_reward = note_reward, has_earned = has_earned, cancelled = cancelled,
   }
 end

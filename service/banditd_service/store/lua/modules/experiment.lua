@@ -10,20 +10,16 @@
 -- After the ARGV that it describes, every script gets the time that the replica expects of Redis,
 -- or 0. It is taken off here. `Clock` in store/scripts.py says why it is sent.
 local protocol = require('protocol')
-local NEWEST_FORMAT = require('newest_format')
 
 local COMMON_KEYS, ARGUMENTS_AT_ONCE = 9, 4000
 local CATCH_UP_PACE, LONGEST_UNTIDIED = 0.9, 120000
-local STEP = 5000 -- as in store/scripts.py
 local expected = tonumber(table.remove(ARGV))
 
 -- The time in milliseconds, and whether it is Redis's own: just after a step, it is not.
 local function server_time()
   local time = redis.call('TIME')
   local now = time[1] * 1000 + math.floor(time[2] / 1000)
-  if expected > 0 and (now > expected + STEP or now < expected - STEP) then
-    return expected, false
-  end
+  if expected > 0 and math.abs(now - expected) > protocol.STEP then return expected, false end
   return now, true
 end
 
@@ -71,7 +67,7 @@ local function open(etag, key_count)
       'events', 'clock', 'bucket', 'bucket_end', 'first_decision', 'tidied', 'tidied_at',
       'cancelled', 'withdrawn'))
   format = tonumber(format)
-  if format and format > NEWEST_FORMAT then return nil, 'newer' end
+  if format and format > protocol.NEWEST_FORMAT then return nil, 'newer' end
   local present = redis.call('EXISTS', unpack(KEYS, 1, key_count))
   if present == 0 then return nil, 'missing' end
   if not (format and current) then return nil, 'lost' end
@@ -94,7 +90,7 @@ end
 -- releases refuse the experiment.
 local function save_head(context, ...)
   local head = context.head
-  redis.call('HSET', context.key.meta, 'format', NEWEST_FORMAT,
+  redis.call('HSET', context.key.meta, 'format', protocol.NEWEST_FORMAT,
     'rounds', head.rounds, 'events', head.events, 'clock', context.now, ...)
 end
 

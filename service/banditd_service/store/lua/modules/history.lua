@@ -10,13 +10,13 @@ local history = {}
 -- The bucket for a round that is decided now. If it is a new one, also its entry for key.buckets.
 function history.bucket_for_new(context, round)
   local head, now, settings = context.head, context.now, context.settings
-  local is_full = round - head.bucket >= math.max(settings.burst, round * settings.bucket_share)
-  if now < head.bucket_end and not is_full then return head.bucket end
+  local room = math.max(protocol.PERIOD_DECISIONS, round * protocol.SHARE_OF_AGE)
+  if now < head.bucket_end and round - head.bucket < room then return head.bucket end
   redis.call('ZCARD', context.key.buckets) -- fails now, not half-way through saving, if overwritten
   head.began = head.began or now
-  local width = math.floor((now - head.began) * settings.bucket_share)
+  local width = math.floor((now - head.began) * protocol.SHARE_OF_AGE)
   head.bucket = round
-  head.bucket_end = now + math.min(math.max(width, settings.narrowest), settings.widest)
+  head.bucket_end = now + math.min(math.max(width, protocol.NARROWEST), settings.widest)
   return round, format(protocol.BUCKET, round, now, head.bucket_end, settings.stretch)
 end
 

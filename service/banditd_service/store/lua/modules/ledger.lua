@@ -5,7 +5,6 @@ local history = require('history')
 local protocol = require('protocol')
 local format = string.format
 
--- Takes the context of experiment.lua, with `settings` and `stamp`.
 local function open(context)
   local key, head, settings = context.key, context.head, context.settings
   local default, ignore_missing = settings.default, settings.ignore_missing
@@ -193,4 +192,8 @@ local function open(context)
   }
 end
 
-return {open = open}
+-- Takes the context of experiment.lua, with `settings` and `stamp`, and keeps the ledger there.
+return function(context)
+  context.ledger = context.ledger or open(context)
+  return context.ledger
+end

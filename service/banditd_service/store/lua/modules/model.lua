@@ -20,7 +20,6 @@
 --              `on_change(arm)` that is put there
 --
 -- The model of a plain experiment is its ledger. Each setting wraps that in another model.
-local model = {}
 
 -- `tallies` are the ledger or its faded counts.
 local function plain(context, tallies, memory)
@@ -99,11 +98,11 @@ local function plain(context, tallies, memory)
 end
 
 -- Takes the context of serve.lua. Also gives the model's memory and faded counts, if it has them.
-function model.load(context)
-  local settings = context.settings
+return function(context)
+  local settings, ledger = context.settings, require('ledger')(context)
   local memory = (settings.fades or settings.needs_spread) and require('memory')(context)
   local faded = settings.fades and require('faded')(context, memory)
-  local tallies = faded or context.ledger
+  local tallies = faded or ledger
   local loaded = plain(context, tallies, memory)
   loaded.is_ledger = not (memory or settings.ignore_missing or settings.priors)
   if faded then loaded = faded.kept_by(loaded) end
@@ -113,5 +112,3 @@ function model.load(context)
   if settings.priors then loaded = require('priors')(loaded, context, tallies) end
   return loaded, memory, faded
 end
-
-return model

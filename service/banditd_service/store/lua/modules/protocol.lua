@@ -1,7 +1,8 @@
 -- Every text format that the scripts read or write. Its twin, store/protocol.py, describes them.
 --
 -- Lua's own conversion keeps only 14 digits, so numbers are written with %d or %.17g. Each constant
--- is a plain literal with a comma after it, for the linker to put in place of its uses.
+-- is a plain literal with a comma after it, for the linker to put in place of its uses. The
+-- linker, __init__.py, adds those that Python needs too.
 local protocol = {
   -- What starts an item.
   ANYONE = '-', UNIT = '@', ARM = '!', REFUSED = 'x', EXCLUDING = '~', REQUEST = '?',
@@ -48,6 +49,7 @@ local protocol = {
   HISTORY_FIELD = 'recorded:%d', REPLACED_FIELD = 'replaced:%d', COUNTS_FIELD = 'counts:%d',
   UNMEASURED_FIELD = 'unmeasured:%d', EARNERS_FIELD = 'earners:%d:%d', -- by measure and arm
   CANCELLED_FIELD = 'c%d', DEFAULTED_FIELD = 'd%d', TRACES_FIELD = 't%d', HOLDERS = '#',
+  WITHDRAWN = '!', -- after a request id
   VALUE_FIELD = '%d %s', SEGMENT = '%d/%s', -- attribute, and its value or that value's number
 
   -- For `read`, with what they capture where that differs from the above.
@@ -61,7 +63,8 @@ local protocol = {
   READ_DECISION_TIME = '^(%d+),', READ_DECISION_ROUND = '^(%d+),%d+,(%d+),', -- time, and round
   READ_DECISIONS_HEADER = '^(%d+,%d+),(%d+) %S+(.*)$', -- stamp, rounds before, the tokens
   READ_PULL = '^([pbutTPU])(%d+)[*%d]*:?(%d*)[^/]*(.*)', -- letter, arm, group, values
-  READ_TIMED = '^(%d+) (%d+)$',
+  READ_TIMED = '^(%d+) (%d+)$', READ_HOLDERS = '^%d+ (%d+)$',
+  READ_REQUEST_ID = '^[^:]*', -- without a job's position
   READ_TRACES = '^(%d+) (%x*)$', -- the latest decision's time, a TRACE for each call
   READ_DECISIONS_ENTRY = '^d (%d+),(%d+) %S+(.*)$', -- time, nonce, the tokens
   READ_REPORTS = '^%d+ (%d+) (%S+) (%S*)$', -- all but the time
@@ -78,9 +81,7 @@ local protocol = {
   RECORD_BYTES = 59,
   ROUNDS_PER_WORD = 48, -- a bit each, in a number that Lua holds exactly
   -- A cell's kind is 1 if its decisions were uniform, + 2 × their group, + KINDS × its measure.
-  KINDS = 256, UNMATCHED = 1, FIRST_GROUP = 2, LAST_GROUP = 127,
-  LATE_PART = 9, TAKEN_BACK = 10, -- in the place of a measure; see Snapshot in domain/history.py
-  FIRST_HOUR = 3600000,
+  UNMATCHED = 1, FIRST_GROUP = 2, LAST_GROUP = 127,
   OTHER_VALUE = 0, MOST_VALUES = 200, MISSING_VALUE = 201, -- the numbers of an attribute's values
   LEAST_WEIGHT = 0.001, -- what has faded below this is forgotten
 }

@@ -130,7 +130,7 @@ return function(context)
           or not rule.is_sum and earlier and (earlier ~= rule.default or total == earlier) then
         return protocol.DUPLICATE
       end
-      if count >= settings.most_reports then return protocol.TOO_MANY end
+      if count >= protocol.MOST_REPORTS then return protocol.TOO_MANY end
       if rule.is_sum then total = (earlier or 0) + total end
       if early and measure == 0 then
         early = sums[protocol.LATE_PART] or earlier and held(rule, earlier) or early

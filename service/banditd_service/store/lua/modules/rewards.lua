@@ -7,9 +7,9 @@ local format, match, tonumber = string.format, string.match, tonumber
 
 -- Takes the context of serve.lua. Returns a function from an item to its answer's token.
 return function(context, model)
-  local ledger, head, window = context.ledger, context.head, context.settings.window
+  local ledger, head = context.ledger, context.head
   local decisions = require('decisions')(context)
-  local buckets, note_reward, origin = decisions.buckets, decisions.note_reward, decisions.origin
+  local locate, note_reward, origin = decisions.locate, decisions.note_reward, decisions.origin
   local reports = context.settings.measures and require('reports')(context)
   local default, count = context.settings.default, experiment.count
 
@@ -33,13 +33,10 @@ return function(context, model)
   local function credit(decision, is_stored, text, measure, event)
     local stamp, time, logged, round_text, arm, kind, values =
       match(decision, protocol.READ_DECISION)
-    local round, bucket = tonumber(round_text), buckets[stamp]
     arm = tonumber(arm)
-    if ledger.load_arm(arm) == nil then return decisions.lost() end
-    if not bucket and context.now < time + window then
-      bucket = decisions.find_bucket(stamp, round_text, is_stored)
-      if not bucket then return decisions.lost() end
-    end
+    local round = tonumber(round_text)
+    local bucket, is_lost = locate(stamp, time, round_text, arm, is_stored)
+    if is_lost then return decisions.lost() end
     if head.cancelled > 0 and decisions.cancelled(round)
         or measure and not reports.is_measured(round, measure) then
       return receipt(protocol.IGNORED, arm, measure)

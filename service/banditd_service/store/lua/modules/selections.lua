@@ -19,7 +19,7 @@ selections.latest_of = latest_of
 -- item to its answer's token, and whether that is only a unit's old decision.
 function selections.open(context, open_model)
   local settings, head = context.settings, context.head
-  local halted, recent_since = settings.halted, context.now - settings.request_ttl
+  local halted, recent_since = settings.halted, context.now - protocol.REQUEST_TTL
   local pull, read_exclusions
 
   function pull(...)
@@ -31,9 +31,7 @@ function selections.open(context, open_model)
   local function stands(decision)
     local _, _, _, round, arm = protocol.read('units', protocol.READ_DECISION, decision)
     arm = tonumber(arm)
-    if settings.has_retired and open_model() and not context.ledger.load_arm(arm) then
-      return false
-    end
+    if settings.has_retired and not require('ledger')(context).load_arm(arm) then return false end
     return head.cancelled == 0 or not require('decisions')(context).cancelled(tonumber(round)), arm
   end
 

@@ -15,8 +15,7 @@ local experiment = require('experiment')
 return function(context, turn)
   local settings = turn.settings
   context.settings, context.work = settings, 0
-  context.ledger = require('ledger').open(context)
-  local model, memory, faded = require('model').load(context)
+  local model, memory, faded = require('model')(context)
   if turn.steering then
     experiment.set(context, 'meta', 'steering', turn.steering)
     experiment.set(context, 'meta', 'steered_at', context.head.rounds)
