@@ -12,8 +12,7 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import chain, groupby, islice
-from operator import itemgetter
+from itertools import chain, islice
 from typing import Any
 
 from banditd_service.app.config import Config
@@ -35,8 +34,6 @@ _EXPERIMENTS_AT_ONCE = 32  # of one batch, so that its thousands do not queue ah
 _DECISION_BYTES = 100  # all of a decision's answer but its arm's name and payload
 _LARGEST_DECISION = limits.MAX_ARM_NAME_BYTES + limits.MAX_PAYLOAD_BYTES + _DECISION_BYTES
 _ANSWER_BUDGET = limits.MAX_MESSAGE_BYTES - 16  # a stream wraps the answer
-
-_Runs = list[tuple[str, int]]  # of consecutive items: their experiment, and how many
 
 
 class _Waiter(ItemList):
@@ -150,14 +147,13 @@ class Dispatcher:
             checks.check_size("request_id", batch.id.request_id, limits.MAX_REQUEST_ID_BYTES)
         with self._gate.holding(batch.size * limits.BYTES_PER_ITEM), self._linger:
             items: dict[str, list[Item]] = defaultdict(list)
-            runs = [
-                _sort_into(items, each) for each in (batch.reports, batch.cancels, batch.selects)
-            ]
+            kinds = batch.reports, batch.cancels, batch.selects
+            names = [_sort_into(items, each) for each in kinds]
             if batch.size * _LARGEST_DECISION > _ANSWER_BUDGET:
-                await self._check_answer_fits(batch.size, runs[-1])
+                await self._check_answer_fits(batch.size, Counter(names[-1]))
             self._metrics.batch_items.observe(batch.size)
             served = await self._serve_each(items, batch.id)
-        results = [_take(served, each) if each else [] for each in runs]
+        results = [[next(served[name]) for name in each] for each in names]
         self._count(*results)
         return results
 
@@ -249,11 +245,8 @@ class Dispatcher:
             elif not each.done.done():
                 each.done.set_result(each.results)
 
-    async def _check_answer_fits(self, size: int, selecting: _Runs) -> None:
+    async def _check_answer_fits(self, size: int, selects: Counter[str]) -> None:
         """Assumes the largest arms allowed, and looks up the real ones until it would fit."""
-        selects: Counter[str] = Counter()
-        for name, count in selecting:
-            selects[name] += count
         most = (size - selects.total()) * limits.MAX_ITEM_ERROR_BYTES
         most += selects.total() * _LARGEST_DECISION
         unmeasured = iter(selects.most_common())
@@ -294,15 +287,10 @@ class Dispatcher:
                 self._metrics.batch_item_errors.labels(kind.code).inc(count)
 
 
-def _sort_into(items: dict[str, list[Item]], named: Iterable[tuple[str, Item]]) -> _Runs:
-    """Adds each item to its experiment's list."""
-    runs = []
-    for name, run in groupby(named, itemgetter(0)):
-        items[name] += (some := list(map(itemgetter(1), run)))
-        runs.append((name, len(some)))
-    return runs
-
-
-def _take(results: Mapping[str, Iterator[Result]], runs: _Runs) -> list[Any]:
-    """Results in the order in which their items came."""
-    return list(chain.from_iterable(islice(results[name], count) for name, count in runs))
+def _sort_into(items: dict[str, list[Item]], named: Iterable[tuple[str, Item]]) -> list[str]:
+    """Adds each item to its experiment's list, and returns each one's experiment."""
+    names = []
+    for name, item in named:
+        items[name].append(item)
+        names.append(name)
+    return names

@@ -20,7 +20,7 @@ from banditd_service.domain.lifecycle import Edit
 from banditd_service.domain.settings import first_difference
 from banditd_service.stats.model import noise_of
 from banditd_service.store import definitions
-from banditd_service.store.catalog import Catalog, StoredExperiment
+from banditd_service.store.catalog import Catalog, StoredExperiment, start_task
 from banditd_service.store.definitions import Definitions, Summary, Write, is_large
 from banditd_service.store.history import read_snapshot
 from banditd_service.store.registry import Registry
@@ -40,7 +40,6 @@ class Management:
         self._definitions = stored
         self._registry = registry
         self._catalog = catalog
-        self._writes: set[asyncio.Task[Any]] = set()
 
     async def create(self, asked: Experiment, actor: str) -> Experiment:
         name, is_heavy = asked.name, is_large(asked)
@@ -54,7 +53,7 @@ class Management:
                 _log(name, write.kind, write.authorship)
             return decode
 
-        decode = await self._finish(store())
+        decode = await _finish(store())
         await self._registry.add(name)  # again, in case the grace ran out
         return await heavy.run_if(is_heavy, _as_asked, decode, asked)
 
@@ -120,7 +119,7 @@ class Management:
             if edited is None:
                 await stored.confirm(durable=True)
                 return old
-            return await self._finish(store(old, *edited))
+            return await _finish(store(old, *edited))
 
         async def store(old: Experiment, changed: Experiment, write: Write) -> Experiment:
             await self._definitions.change(old, changed, write)
@@ -137,25 +136,17 @@ class Management:
             _log(name, "deleted", Authorship(actor, ()))
 
         checks.check_name("name", name)
-        await self._finish(remove())
+        await _finish(remove())
         await self._hasten_upkeep(name)  # which takes it off the list
-
-    async def _finish(self, write: Coroutine[Any, Any, T]) -> T:
-        """A write that has begun is finished and logged, even if its caller has gone."""
-
-        def forget(task: asyncio.Task[T]) -> None:
-            self._writes.remove(task)
-            if not task.cancelled():
-                task.exception()  # or asyncio would log it, if nobody is left to be told
-
-        self._writes.add(task := asyncio.create_task(write))
-        task.add_done_callback(forget)
-        await asyncio.wait([task])
-        return task.result()
 
     async def _hasten_upkeep(self, name: str) -> None:
         with suppress(BanditError):  # the change itself is stored, and upkeep comes in time
             await self._registry.add(name)
+
+
+def _finish(write: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
+    """A write that has begun is finished and logged, even if its caller has gone."""
+    return asyncio.shield(start_task(write))
 
 
 def _as_asked(decode: Callable[[], tuple[Experiment, Experiment]], asked: Experiment) -> Experiment:

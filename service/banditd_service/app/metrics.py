@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from functools import cache
+from functools import cache, partial
 
 from prometheus_client import (
     CollectorRegistry,
@@ -28,42 +28,30 @@ class Metrics:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         registry = self.registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        calls = Counter("banditd_calls", "Finished calls.", ["method", "code"], registry=registry)
-        in_handler = Histogram(
-            "banditd_call_seconds",
-            "Time in the handler of a unary call.",
-            ["method"],
-            buckets=_SECONDS,
-            registry=registry,
+        counter = partial(Counter, registry=registry)
+        histogram = partial(Histogram, registry=registry, buckets=_SECONDS)
+        calls = counter("banditd_calls", "Finished calls.", ["method", "code"])
+        seconds = histogram(
+            "banditd_call_seconds", "Time in the handler of a unary call.", ["method"]
         )
         # Finding a series by its labels would cost more than counting in it.
-        self.calls = cache(calls.labels)
-        self.call_seconds = cache(in_handler.labels)
-        self.redis_seconds = Histogram(
-            "banditd_redis_seconds",
-            "Round trip of a script call.",
-            buckets=_SECONDS,
-            registry=registry,
+        self.calls, self.call_seconds = cache(calls.labels), cache(seconds.labels)
+        self.redis_seconds = histogram("banditd_redis_seconds", "Round trip of a script call.")
+        self.batch_items = histogram("banditd_batch_items", "Items in a batch.", buckets=_SIZES)
+        self.batch_item_errors = counter(
+            "banditd_batch_item_errors", "Batch items that failed.", ["code"]
         )
-        self.batch_items = Histogram(
-            "banditd_batch_items", "Items in a batch.", buckets=_SIZES, registry=registry
-        )
-        self.batch_item_errors = Counter(
-            "banditd_batch_item_errors", "Batch items that failed.", ["code"], registry=registry
-        )
-        rewards = Counter("banditd_rewards", "Answered rewards.", ["outcome"], registry=registry)
+        rewards = counter("banditd_rewards", "Answered rewards.", ["outcome"])
         self.rewards = {outcome: rewards.labels(outcome) for outcome in Outcome}
         self.redis_up = Gauge("banditd_redis_up", "Whether Redis takes writes.", registry=registry)
-        self.calls_shed = Counter(
+        self.calls_shed = counter(
             "banditd_calls_shed",
             "Calls that gRPC shed, or that ended while they waited to be taken up.",
-            registry=registry,
         )
-        self._loop_lag = Histogram(
+        self._loop_lag = histogram(
             "banditd_loop_lag_seconds",
             "How late the event loop ran a timer.",
             buckets=_SECONDS[1:],  # timers are kept to the millisecond
-            registry=registry,
         )
 
     async def follow_loop_lag(self) -> None:

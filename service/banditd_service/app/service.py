@@ -21,7 +21,7 @@ from banditd_service.store.definitions import Definitions
 from banditd_service.store.inspection import advice_on, check_commands, inspect
 from banditd_service.store.keys import KeySpace
 from banditd_service.store.redis.private import find_redis, private_redis
-from banditd_service.store.redis.router import Router
+from banditd_service.store.redis.router import router_for
 from banditd_service.store.redis.url import MEMORY_URL, Layout, parse_url
 from banditd_service.store.registry import Registry
 from banditd_service.store.scripts import Scripts
@@ -80,7 +80,7 @@ async def open_storage(config: Config, observe: Callable[[float], None]) -> Asyn
             raise CannotStart(
                 f"workers cannot share {MEMORY_URL}; pass another --redis, or leave out --workers"
             )
-        router = Router(url, config.wait_replicas)
+        router = router_for(url, config.wait_replicas)
         stack.push_async_callback(router.close)
         scripts = Scripts(router, KeySpace(config.key_prefix), observe)
         try:

@@ -1,6 +1,7 @@
 """ExperimentService: management, the log and the audit."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
 from functools import partial
 from typing import Any
 
@@ -14,11 +15,14 @@ from banditd_service.domain import lifecycle
 from banditd_service.domain.audit import Audit
 from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.history import Snapshot
-from banditd_service.rpc import export, messages
+from banditd_service.domain.limits import MAX_MESSAGE_BYTES
+from banditd_service.rpc import messages
 from banditd_service.store.definitions import FEW_ARMS, is_large
+from banditd_service.store.log import Page, read_log
 
 # So many are written in about a millisecond.
 _FEW_LISTED, _FEW_FIELDS = 25, 300
+_EVENTS_PER_MESSAGE = 100  # so many of the largest decisions fit one message
 
 
 class ExperimentService:
@@ -77,8 +81,12 @@ class ExperimentService:
         is_long = sum(len(change.fields) for change in changes) > _FEW_FIELDS
         return await _respond(request, is_long, changes=changes, next_page_token=token)
 
-    def export_log(self, request: pb.ExportLogRequest) -> AsyncIterator[bytes]:
-        return export.export_log(self._service, request)
+    async def export_log(self, request: pb.ExportLogRequest) -> AsyncIterator[bytes]:
+        encode = _in_columns if request.in_columns else _in_events
+        async with aclosing(read_log(self._service.catalog, request.name, request.after)) as pages:
+            async for page in pages:
+                for message in await heavy.run_if(page.is_large, _transcode, page.decode, encode):
+                    yield message
 
     async def audit_regret(self, request: pb.AuditRegretRequest) -> bytes:
         is_long = len(request.true_means) > FEW_ARMS
@@ -107,3 +115,39 @@ def _serialize(response_type: type[Message], value: object) -> bytes:
 
 def _serialize_audit(_: Snapshot, audit: Audit) -> bytes:
     return _serialize(pb.AuditRegretResponse, audit)
+
+
+def _transcode(decode: Callable[[], Page], encode: Callable[[Page], list[bytes]]) -> list[bytes]:
+    page = decode()
+    return encode(page) if page.cursors else []
+
+
+def _in_columns(page: Page) -> list[bytes]:
+    message = pb.ExportLogResponse(columns=pb.LogColumns(**page._asdict())).SerializeToString()
+    if len(message) <= MAX_MESSAGE_BYTES or not (half := len(page.cursors) // 2):
+        return [message]
+    return _in_columns(page.part(slice(half))) + _in_columns(page.part(slice(half, None)))
+
+
+def _in_events(page: Page) -> list[bytes]:
+    templates = [pb.LogEvent(**fields) for fields in page.templates]
+    responses: list[pb.ExportLogResponse] = []
+    for place, (index, cursor, time_ms, round_, value, id_) in enumerate(
+        zip(*page[1:], strict=True)
+    ):
+        if place % _EVENTS_PER_MESSAGE == 0:
+            responses.append(pb.ExportLogResponse())
+        event = responses[-1].events.add()
+        event.CopyFrom(templates[index])
+        event.cursor = cursor
+        event.time.seconds, event.time.nanos = time_ms // 1000, time_ms % 1000 * 1_000_000
+        match event.WhichOneof("event"):
+            case "decision":
+                event.decision.round, event.decision.decision_id = round_, id_
+            case "reward":
+                event.reward.round, event.reward.reward = round_, value
+            case "metric":
+                event.metric.round, event.metric.value = round_, value
+            case "cancel":
+                event.cancel.round = round_
+    return [each.SerializeToString() for each in responses]

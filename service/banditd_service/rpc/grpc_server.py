@@ -39,7 +39,7 @@ async def grpc_server(service: Service, config: Config) -> AsyncIterator[Endpoin
     handlers = _standard_handlers(service, list(api))
     for name, of_service in api.items():
         for method in of_service:
-            handlers[f"/{name}/{method.name}"] = _Binding(method, service.gate).handler()
+            handlers[f"/{name}/{method.name}"] = _bind(method, service.gate)
     counted, most_waiting = _Handlers(handlers), config.max_waiting_calls * 16 // 15
     server = grpc.aio.server(handlers=[counted], options=[*_options(config, most_waiting).items()])
 
@@ -152,64 +152,58 @@ class _Call(Call):
         return data
 
 
-class _Binding:
-    """Wraps the handler itself, because a grpc.aio interceptor would add a third to its cost."""
+def _bind(method: Method, gate: Gate) -> Any:
+    """Wraps the handler itself, because a grpc.aio interceptor would add a third to its cost.
 
-    def __init__(self, method: Method, gate: Gate) -> None:
-        self._name, self._request_type, _, self._handler, self._descriptor = method
-        self._gate = gate
+    Every method takes its request as a stream, which is the same on the wire. gRPC would otherwise
+    read it before the gate could refuse it, and wait for it without end.
+    """
+    name, request_type, _, handler, descriptor = method
 
-    def handler(self) -> Any:
-        """Every method takes its request as a stream, which is the same on the wire. gRPC would
-        otherwise read it before the gate could refuse it, and wait for it without end."""
-        if self._descriptor.server_streaming:
-            return grpc.stream_stream_rpc_method_handler(self._stream)
-        return grpc.stream_unary_rpc_method_handler(self._unary)
+    def serve(data: bytes) -> Any:
+        return handler(parse(request_type, data))
 
-    async def _unary(self, _: object, context: Context) -> bytes:
-        try:
-            response: Message = await self._gate.unary(self._name, _Call(context), self._serve)
-        except BanditError as error:
-            await _refuse(context, error)
-            return b""
-        return serialize(response)
+    def unary(_: object, context: Context) -> Awaitable[Message | bytes]:
+        return gate.unary(name, _Call(context), serve)
 
-    async def _stream(self, _: object, context: Context) -> None:
-        call = _Call(context)
-        try:
-            with self._gate.stream(self._name, call):
-                await self._write_answers(call, context)
-        except BanditError as error:
-            await _refuse(context, error)
-
-    async def _write_answers(self, call: _Call, context: Context) -> None:
-        if self._descriptor.client_streaming:
-            responses = self._handler(self._requests(context))
-        else:
-            responses = self._serve(await self._gate.read(call))
-        try:
-            async for response in responses:
-                await context.write(serialize(response))
-        except grpc.aio.BaseError:  # the caller has gone
-            raise asyncio.CancelledError from None
-
-    async def _requests(self, context: Context) -> AsyncIterator[Message]:
+    async def requests(context: Context) -> AsyncIterator[Message]:
         while True:
-            async with self._gate.idling():
+            async with gate.idling():
                 data = await context.read()
             if not isinstance(data, bytes):
                 return
-            yield parse(self._request_type, data)
+            yield parse(request_type, data)
 
-    def _serve(self, data: bytes) -> Any:
-        return self._handler(parse(self._request_type, data))
+    async def stream(_: object, context: Context) -> None:
+        with gate.stream(name, call := _Call(context)):
+            has_one = not descriptor.client_streaming
+            responses = serve(await gate.read(call)) if has_one else handler(requests(context))
+            try:
+                async for response in responses:
+                    await context.write(response)
+            except grpc.aio.BaseError:  # the caller has gone
+                raise asyncio.CancelledError from None
+
+    return _answering(stream, is_stream=True) if descriptor.server_streaming else _answering(unary)
 
 
-async def _refuse(context: Context, error: BanditError) -> None:
-    """Ends the call with this error."""
-    status = write_status(error.detached())
-    details = ("grpc-status-details-bin", status.SerializeToString())
-    await _abort(context, grpc.StatusCode[error.code], status.message, details)
+def _answering(
+    handler: _Handler, *, is_stream: bool = False, read: Callable[[bytes], Any] | None = None
+) -> Any:
+    """gRPC's handler for one of ours, which may raise a BanditError to end its call."""
+
+    async def handle(requests: AsyncIterator[Any], context: Context) -> Any:
+        try:
+            return await handler(requests, context)
+        except BanditError as error:
+            status = write_status(error.detached())
+            details = ("grpc-status-details-bin", status.SerializeToString())
+            await _abort(context, grpc.StatusCode[error.code], status.message, details)
+            return b""
+
+    if is_stream:
+        return grpc.stream_stream_rpc_method_handler(handle, read, serialize)
+    return grpc.stream_unary_rpc_method_handler(handle, read, serialize)
 
 
 async def _abort(
@@ -243,11 +237,11 @@ def _standard_handlers(service: Service, names: list[str]) -> dict[str, Any]:
             return _Status(status=_Status.SERVICE_UNKNOWN)
         return _Status(status=_Status.SERVING if service.health.serving else _Status.NOT_SERVING)
 
-    async def check(_: object, context: Context) -> _Status | None:
+    async def check(_: object, context: Context) -> _Status | bytes:
         if await asks_of_ours(context):
             return status(is_ours=True)
         await _abort(context, grpc.StatusCode.NOT_FOUND)
-        return None
+        return b""
 
     async def watch(_: object, context: Context) -> None:
         is_ours = await asks_of_ours(context)
@@ -264,27 +258,11 @@ def _standard_handlers(service: Service, names: list[str]) -> dict[str, Any]:
                 async for response in reflector.ServerReflectionInfo(requests, context):
                     await context.write(response)
 
-    write_status = _Status.SerializeToString
+    read = reflection_pb2.ServerReflectionRequest.FromString
     return {
-        f"/{health.SERVICE_NAME}/Check": grpc.stream_unary_rpc_method_handler(
-            _refusing(check), None, write_status
-        ),
-        f"/{health.SERVICE_NAME}/Watch": grpc.stream_stream_rpc_method_handler(
-            _refusing(watch), None, write_status
-        ),
-        f"/{reflection.SERVICE_NAME}/ServerReflectionInfo": grpc.stream_stream_rpc_method_handler(
-            _refusing(reflect),
-            reflection_pb2.ServerReflectionRequest.FromString,
-            reflection_pb2.ServerReflectionResponse.SerializeToString,
+        f"/{health.SERVICE_NAME}/Check": _answering(check),
+        f"/{health.SERVICE_NAME}/Watch": _answering(watch, is_stream=True),
+        f"/{reflection.SERVICE_NAME}/ServerReflectionInfo": _answering(
+            reflect, is_stream=True, read=read
         ),
     }
-
-
-def _refusing(handler: _Handler) -> _Handler:
-    async def handle(requests: AsyncIterator[Any], context: Context) -> Any:
-        try:
-            return await handler(requests, context)
-        except BanditError as error:
-            return await _refuse(context, error)
-
-    return handle

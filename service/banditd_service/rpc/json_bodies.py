@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.json_format import MessageToDict, ParseDict
@@ -26,7 +26,7 @@ M = TypeVar("M", bound=Message)
 JSON = "application/json"
 
 # Each is converted within about 10 ms, by protobuf and here. Anything longer is heavy work.
-_SHORT_BYTES, _SHORT_BATCH_BYTES = 16_000, 256_000
+_SHORT_BYTES, _SHORT_BATCH_BYTES, _SHORT_BATCH_VALUES = 16_000, 256_000, 20_000
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
 _TRAFFIC_RESPONSES = {
     pb.SelectArmResponse,
@@ -40,9 +40,7 @@ _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 async def read_json(data: bytes, convert: Callable[[dict[str, Any]], T]) -> T:
     """What `convert` makes of the object in a body."""
-    if len(data) <= _SHORT_BYTES:
-        return convert(_load(data))
-    return await heavy.run(_convert_body, data, convert)
+    return await heavy.run_if(len(data) > _SHORT_BYTES, _convert_body, data, convert)
 
 
 def _convert_body(data: bytes, convert: Callable[[dict[str, Any]], T]) -> T:
@@ -51,11 +49,12 @@ def _convert_body(data: bytes, convert: Callable[[dict[str, Any]], T]) -> T:
 
 async def read_message(kind: type[M], data: bytes) -> M:
     is_short = len(data) <= _SHORT_BYTES
-    if is_short or (kind is pb.BatchRequest and len(data) <= _SHORT_BATCH_BYTES):
+    is_batch = kind is pb.BatchRequest and len(data) <= _SHORT_BATCH_BYTES
+    if is_short or (is_batch and _marks(data) <= _SHORT_BATCH_VALUES):
         request = _read(kind, data, only_if_usual=not is_short)
         if request is not None:
             return request
-    return kind.FromString(await heavy.run(_to_binary, kind.__name__, data))
+    return kind.FromString(await heavy.run(_to_binary, kind, data))
 
 
 async def write_message(kind: type[Message], message: Message | bytes) -> bytes:
@@ -63,19 +62,15 @@ async def write_message(kind: type[Message], message: Message | bytes) -> bytes:
     if kind in _TRAFFIC_RESPONSES:
         return _encode(_plain_values(message)).encode()
     data = message if isinstance(message, bytes) else message.SerializeToString()
-    if len(data) <= _SHORT_BYTES:
-        return _from_binary(kind.__name__, data)
-    return await heavy.run(_from_binary, kind.__name__, data)
+    return await heavy.run_if(len(data) > _SHORT_BYTES, _from_binary, kind, data)
 
 
-def _to_binary(type_name: str, data: bytes) -> bytes:
-    request: Message | None = _read(getattr(pb, type_name), data)
-    assert request is not None
-    return request.SerializeToString()
+def _to_binary(kind: type[Message], data: bytes) -> bytes:
+    return cast(Message, _read(kind, data)).SerializeToString()
 
 
-def _from_binary(type_name: str, data: bytes) -> bytes:
-    message = getattr(pb, type_name).FromString(data)
+def _from_binary(kind: type[Message], data: bytes) -> bytes:
+    message = kind.FromString(data)
     return _encode(MessageToDict(message, always_print_fields_with_no_presence=True)).encode()
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -84,8 +84,7 @@ class Catalog:
         if stored := self._known.get(name):
             return stored
         if name not in self._loading:
-            task = self._loading[name] = asyncio.create_task(self._load(name))
-            task.add_done_callback(_ignore_failure)
+            self._loading[name] = start_task(self._load(name))
         return await asyncio.shield(self._loading[name])
 
     async def _load(self, name: str) -> StoredExperiment:
@@ -105,7 +104,17 @@ class Catalog:
             self._bytes -= stored.size
 
 
-def _ignore_failure(task: asyncio.Task[StoredExperiment]) -> None:
-    """Whoever still waits is told; if all have gone, there is nothing to report."""
-    if not task.cancelled():
-        task.exception()
+_started: set[asyncio.Task[Any]] = set()  # the event loop holds tasks only weakly
+
+
+def start_task(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """For work whose callers may go. Whoever still waits is told of a failure, and else nobody."""
+
+    def forget(task: asyncio.Task[T]) -> None:
+        _started.remove(task)
+        if not task.cancelled():
+            task.exception()  # or asyncio would log it
+
+    _started.add(task := asyncio.create_task(work))
+    task.add_done_callback(forget)
+    return task

@@ -18,7 +18,7 @@ from banditd_service.domain.errors import CursorExpired, InvalidField, quote
 from banditd_service.domain.experiment import Arm, Experiment
 from banditd_service.stats import handover
 from banditd_service.store import codec, records
-from banditd_service.store.catalog import Catalog, StoredExperiment
+from banditd_service.store.catalog import Catalog, StoredExperiment, start_task
 from banditd_service.store.damage import reading
 from banditd_service.store.ids import Signer
 from banditd_service.store.lua import script
@@ -64,7 +64,7 @@ async def read_log(catalog: Catalog, name: str, after: str) -> AsyncGenerator[Un
         yield checkpoint
 
     def fetch(cursor: str) -> asyncio.Task[tuple[Undecoded, str]]:
-        return asyncio.create_task(catalog.use(name, partial(_fetch_page, after=cursor, last=end)))
+        return start_task(catalog.use(name, partial(_fetch_page, after=cursor, last=end)))
 
     cursor = after or start
     fetching = fetch(cursor) if cursor != end else None
@@ -75,8 +75,8 @@ async def read_log(catalog: Catalog, name: str, after: str) -> AsyncGenerator[Un
             fetching = fetch(cursor) if cursor not in (end, previous) else None
             yield page
     finally:
-        if fetching and not fetching.cancel() and not fetching.cancelled():
-            fetching.exception()  # nobody is left to be told of it
+        if fetching:
+            fetching.cancel()
     yield totals
 
 

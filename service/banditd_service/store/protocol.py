@@ -55,10 +55,10 @@ expects.
 """
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from hashlib import blake2b
-from itertools import chain, compress, filterfalse
+from itertools import chain, filterfalse
 from urllib import parse
 
 from banditd_service.domain import checks, history, limits
@@ -262,7 +262,8 @@ def read_decisions(experiment: Experiment, signer: Signer, answer: str) -> list[
     header, odds, *tokens = answer.split(" ")
     values: list[bytes] = []
     if experiment.segment_by:
-        tokens, values = split_values(tokens)
+        values = [bytes.fromhex(token.partition("/")[2]) for token in tokens if token != REFUSED]
+        tokens = [token.partition("/")[0] for token in tokens]
     time_ms, nonce, round_ = map(int, header.split(","))
     arms, read = experiment.arms, read_pull if ":" in answer else _read_pull
     decisions: list[Decision | None] = []
@@ -282,24 +283,12 @@ def read_decisions(experiment: Experiment, signer: Signer, answer: str) -> list[
         else:
             unsigned.append((time_ms, nonce, 0, arm := int(token[1:]), 0))
             decisions.append(Decision(arms[arm - 1], "", 0, _NO_PULL[letter], None))
-    ids = issue_ids(signer, unsigned, list(compress(values, decisions)))
+    if values:
+        unsigned = [(*fields[:5], own) for fields, own in zip(unsigned, values, strict=True)]
+    ids = signer.issue(unsigned, with_values=bool(values))
     for decision, id_ in zip(filter(None, decisions), ids, strict=True):
         decision.id = id_
     return decisions
-
-
-def split_values(tokens: Iterable[str]) -> tuple[list[str], list[bytes]]:
-    """Each token without its VALUES, and their numbers."""
-    parts = [token.partition("/") for token in tokens]
-    return [token for token, _, _ in parts], [bytes.fromhex(digits) for _, _, digits in parts]
-
-
-def issue_ids(signer: Signer, decisions: Iterable[IdFields], values: Sequence[bytes]) -> list[str]:
-    """`values` has those of each decision, or is empty."""
-    if not values:
-        return signer.issue(decisions)
-    joined = ((*fields[:5], own) for fields, own in zip(decisions, values, strict=True))
-    return signer.issue(joined, with_values=True)
 
 
 def read_pull(token: str, odds: str) -> tuple[int, int, Reason, float | None]:

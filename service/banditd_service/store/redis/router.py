@@ -29,17 +29,11 @@ from redis.exceptions import ConnectionError as RedisConnectionError
 from banditd_service.store.redis.connection import Address, Command, SharedConnection, describe
 from banditd_service.store.redis.url import Connector, Layout, RedisUrl
 
-_REFRESH_SECONDS = 0.5
-_MOST_TRIES = 40
-_MIGRATION_PAUSE_SECONDS = 0.025
 Slots = tuple[range, ...]
-InUse = Callable[[Address], SharedConnection]  # the connection that calls go by
-
-_EVERY_SLOT = range(REDIS_CLUSTER_HASH_SLOTS)
-_COMPARE_SECONDS = 3.0
 View = TypeVar("View")
 
-_ASK_SECONDS = 1.0
+_REFRESH_SECONDS, _COMPARE_SECONDS, _ASK_SECONDS = 0.5, 3.0, 1.0
+_MOST_TRIES, _MIGRATION_PAUSE_SECONDS = 40, 0.025
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,47 +61,88 @@ class Keys:
         return cls(tag, tuple(name.encode() for name in names), key_slot(tag.encode()))
 
 
-class _Topology:
-    """A single server that stays where it is."""
+class Router:
+    """For a single server that stays where it is. Its methods raise RedisError."""
 
-    def __init__(self, url: RedisUrl, in_use: InUse) -> None:
-        self._url = url
-        self._in_use = in_use
+    def __init__(self, url: RedisUrl, wait_replicas: int) -> None:
+        self.url = url
         self.primaries: list[Address] = [url.seeds[0]]
+        self._wait_replicas = wait_replicas
+        self._connections: dict[Address, SharedConnection] = {}
 
     @property
     def shards(self) -> dict[Address, Slots]:
         """Where the calls for each slot go."""
-        return {self.primaries[0]: (_EVERY_SLOT,)}
+        return {self.primaries[0]: (range(REDIS_CLUSTER_HASH_SLOTS),)}
 
-    def address(self, slot: int) -> Address:
+    def address(self, keys: Keys) -> Address:
         return self.primaries[0]
 
-    def moved(self, slot: int, address: Address) -> None:
+    def connection(self, address: Address) -> SharedConnection:
+        """The one that calls go by."""
+        if address not in self._connections:
+            dial = self.url.connect(address)
+            self._connections[address] = SharedConnection(dial, self._wait_replicas)
+        return self._connections[address]
+
+    async def run(
+        self, script: Script, keys: Keys, args: Sequence[str | int], *, durable: bool
+    ) -> Any:
+        """Tries again only after the replies that say the script did not run."""
+        arguments = (len(keys.names), *keys.names, *args)
+        barrier = keys.names[0] + b":barrier" if durable and self._wait_replicas else None
+        call: Command = ("EVALSHA", script.sha)
+        asked: Address | None = None
+        for _ in range(_MOST_TRIES):
+            address = asked or self.address(keys)
+            commands = (("ASKING",), call + arguments) if asked else (call + arguments,)
+            try:
+                return await self.connection(address).send(*commands, barrier=barrier)
+            except NoScriptError:
+                call = ("EVAL", script.source)
+            except MovedError as redirect:
+                self._moved(keys.slot, (redirect.host or address[0], redirect.port))
+                asked = None
+            except AskError as redirect:
+                asked = (redirect.host or address[0], redirect.port)
+            except TryAgainError:
+                asked = None
+                await asyncio.sleep(_MIGRATION_PAUSE_SECONDS)
+        raise TryAgainError("the keys' slot is still migrating")
+
+    def _moved(self, slot: int, address: Address) -> None:
         raise RedisConnectionError("it is a Cluster; use a redis+cluster:// URL")
 
     async def refresh(self) -> None:
         """Asks where the primaries are now."""
 
+    async def follow_failovers(self) -> None:
+        """While no guide answers, the primaries that were last known stay in use."""
+        while True:
+            await asyncio.sleep(_REFRESH_SECONDS)
+            with suppress(RedisError):
+                await self.refresh()
+
     async def close(self) -> None:
-        """Hangs up on whoever was asked."""
+        for connection in self._connections.values():
+            await connection.close()
 
 
-class _OneAddress(_Topology):
+class _OneAddress(Router):
     """A DNS name or a proxy may be pointed at a new primary while the old one still takes writes.
 
     Only a new connection shows that.
     """
 
-    def __init__(self, url: RedisUrl, in_use: InUse) -> None:
-        super().__init__(url, in_use)
+    def __init__(self, url: RedisUrl, wait_replicas: int) -> None:
+        super().__init__(url, wait_replicas)
         self._compared = time.monotonic()
 
     async def refresh(self) -> None:
         if time.monotonic() < self._compared + _COMPARE_SECONDS:
             return
         self._compared, address = time.monotonic(), self.primaries[0]
-        old, new = self._in_use(address), SharedConnection(self._url.connect(address))
+        old, new = self.connection(address), SharedConnection(self.url.connect(address))
         try:
             with suppress(RedisError):
                 there, here = await new.info(), await old.info()
@@ -123,10 +158,10 @@ class _SentinelView(NamedTuple):
     sentinels: list[Address]
 
 
-class _Sentinel(_Topology):
-    def __init__(self, url: RedisUrl, in_use: InUse, connect: Connector) -> None:
-        super().__init__(url, in_use)
-        self._guides = _Guides(url.seeds, connect, self._read_view)
+class _Sentinel(Router):
+    def __init__(self, url: RedisUrl, wait_replicas: int) -> None:
+        super().__init__(url, wait_replicas)
+        self._guides = _Guides(url.seeds, url.connect_sentinel or url.connect, self._read_view)
         self._epoch = 0
 
     async def refresh(self) -> None:
@@ -146,6 +181,7 @@ class _Sentinel(_Topology):
 
     async def close(self) -> None:
         await self._guides.close()
+        await super().close()
 
     async def _latest_view(self) -> _SentinelView:
         views = await self._guides.ask_all()
@@ -153,7 +189,7 @@ class _Sentinel(_Topology):
         return max(views, key=lambda view: (view.epoch, votes[view.primary]))
 
     async def _read_view(self, guide: Address, sentinel: SharedConnection) -> _SentinelView:
-        name, epoch, others = self._url.master_name, 0, []
+        name, epoch, others = self.url.master_name, 0, []
         with suppress(ResponseError):  # where an ACL forbids these two, votes alone decide
             # Before the address, so that the address is at least as new.
             epoch = int(_fields(await sentinel.send(("SENTINEL", "MASTER", name)))["config-epoch"])
@@ -166,7 +202,7 @@ class _Sentinel(_Topology):
     async def _is_primary(self, address: Address) -> bool:
         """By INFO, as the documented ACL lacks ROLE. Raises if the server cannot be reached."""
         try:
-            return (await self._in_use(address).info()).get("role") != "slave"
+            return (await self.connection(address).info()).get("role") != "slave"
         except ResponseError:
             return True
 
@@ -181,11 +217,11 @@ class _ClusterView(NamedTuple):
     is_from_primary: bool
 
 
-class _Cluster(_Topology):
+class _Cluster(Router):
     """One node is asked at a time, and all of them when its answer is not the known one."""
 
-    def __init__(self, url: RedisUrl, in_use: InUse) -> None:
-        super().__init__(url, in_use)
+    def __init__(self, url: RedisUrl, wait_replicas: int) -> None:
+        super().__init__(url, wait_replicas)
         self._guides = _Guides(url.seeds, url.connect, self._read_view)
         self._owners = [url.seeds[0]] * REDIS_CLUSTER_HASH_SLOTS
         self._shards = super().shards
@@ -195,10 +231,10 @@ class _Cluster(_Topology):
     def shards(self) -> dict[Address, Slots]:
         return self._shards
 
-    def address(self, slot: int) -> Address:
-        return self._owners[slot]
+    def address(self, keys: Keys) -> Address:
+        return self._owners[keys.slot]
 
-    def moved(self, slot: int, address: Address) -> None:
+    def _moved(self, slot: int, address: Address) -> None:
         self._owners[slot], self._agreed = address, None
 
     async def refresh(self) -> None:
@@ -212,6 +248,7 @@ class _Cluster(_Topology):
 
     async def close(self) -> None:
         await self._guides.close()
+        await super().close()
 
     async def _majority_view(self) -> _ClusterView:
         """It is the primaries who elect in a Cluster, so the other nodes only break a tie."""
@@ -241,13 +278,10 @@ class _Cluster(_Topology):
         self.primaries, self._agreed = sorted({owner for _, owner in view.owners}), view
 
 
-def _topology_of(url: RedisUrl, in_use: InUse) -> _Topology:
-    if url.layout is Layout.SENTINEL and url.connect_sentinel:
-        return _Sentinel(url, in_use, url.connect_sentinel)
-    if url.layout is Layout.CLUSTER:
-        return _Cluster(url, in_use)
+def router_for(url: RedisUrl, wait_replicas: int) -> Router:
     _, port = url.seeds[0]
-    return _OneAddress(url, in_use) if port else _Topology(url, in_use)
+    kinds = {Layout.SENTINEL: _Sentinel, Layout.CLUSTER: _Cluster}
+    return kinds.get(url.layout, _OneAddress if port else Router)(url, wait_replicas)
 
 
 class _Guides(Generic[View]):
@@ -300,72 +334,3 @@ class _Guides(Generic[View]):
             return error
         except TimeoutError:
             return RedisConnectionError("no reply")
-
-
-class Router:
-    """Its methods raise RedisError."""
-
-    def __init__(self, url: RedisUrl, wait_replicas: int = 0) -> None:
-        self.url = url
-        self._wait_replicas = wait_replicas
-        self._connections: dict[Address, SharedConnection] = {}
-        self._topology = _topology_of(url, self.connection)
-
-    @property
-    def primaries(self) -> list[Address]:
-        return self._topology.primaries
-
-    @property
-    def shards(self) -> dict[Address, Slots]:
-        return self._topology.shards
-
-    def address(self, keys: Keys) -> Address:
-        return self._topology.address(keys.slot)
-
-    def connection(self, address: Address) -> SharedConnection:
-        """For commands that concern one server and no key."""
-        if address not in self._connections:
-            self._connections[address] = SharedConnection(
-                self.url.connect(address), self._wait_replicas
-            )
-        return self._connections[address]
-
-    async def refresh(self) -> None:
-        await self._topology.refresh()
-
-    async def follow_failovers(self) -> None:
-        """While no guide answers, the primaries that were last known stay in use."""
-        while True:
-            await asyncio.sleep(_REFRESH_SECONDS)
-            with suppress(RedisError):
-                await self._topology.refresh()
-
-    async def run(
-        self, script: Script, keys: Keys, args: Sequence[str | int], *, durable: bool
-    ) -> Any:
-        """Tries again only after the replies that say the script did not run."""
-        arguments = (len(keys.names), *keys.names, *args)
-        barrier = keys.names[0] + b":barrier" if durable and self._wait_replicas else None
-        call: Command = ("EVALSHA", script.sha)
-        asked: Address | None = None
-        for _ in range(_MOST_TRIES):
-            address = asked or self._topology.address(keys.slot)
-            commands = (("ASKING",), call + arguments) if asked else (call + arguments,)
-            try:
-                return await self.connection(address).send(*commands, barrier=barrier)
-            except NoScriptError:
-                call = ("EVAL", script.source)
-            except MovedError as redirect:
-                self._topology.moved(keys.slot, (redirect.host or address[0], redirect.port))
-                asked = None
-            except AskError as redirect:
-                asked = (redirect.host or address[0], redirect.port)
-            except TryAgainError:
-                asked = None
-                await asyncio.sleep(_MIGRATION_PAUSE_SECONDS)
-        raise TryAgainError("the keys' slot is still migrating")
-
-    async def close(self) -> None:
-        await self._topology.close()
-        for connection in self._connections.values():
-            await connection.close()
