@@ -5,8 +5,7 @@ import logging
 
 from banditd_service.app.metrics import Metrics
 from banditd_service.domain.errors import ShuttingDown
-from banditd_service.store.probe import Outage, Probe
-from banditd_service.store.registry import Registry
+from banditd_service.store.inspection import Outage, Probe
 from banditd_service.store.scripts import Scripts
 
 log = logging.getLogger(__name__)
@@ -17,8 +16,8 @@ _PROBE_SECONDS = 0.5
 class Health:
     """Healthy while Redis takes writes, until the replica starts to stop."""
 
-    def __init__(self, scripts: Scripts, registry: Registry, metrics: Metrics) -> None:
-        self._probe = Probe(scripts, registry)
+    def __init__(self, scripts: Scripts, metrics: Metrics) -> None:
+        self._probe = Probe(scripts)
         self._outages: list[Outage] = []
         self._logged: set[Outage] = set()  # since Redis was last well
         self.is_stopping = False

@@ -1,13 +1,15 @@
-"""Creating, listing, changing and deleting experiments."""
+"""Creating, listing, changing and deleting experiments.
+
+A write runs as a task of its own, so that it is finished and logged even if its caller has gone.
+"""
 
 import asyncio
 import logging
 import re
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
 
 from banditd_service import heavy
 from banditd_service.domain import checks, errors, limits
@@ -20,26 +22,24 @@ from banditd_service.domain.lifecycle import Edit
 from banditd_service.domain.settings import first_difference
 from banditd_service.stats.model import noise_of
 from banditd_service.store import definitions
-from banditd_service.store.catalog import Catalog, StoredExperiment, start_task
-from banditd_service.store.definitions import Definitions, Summary, Write, is_large
+from banditd_service.store.catalog import Catalog, StoredExperiment, outcome_of, start_task
+from banditd_service.store.definitions import Summary, Write, is_large
 from banditd_service.store.history import read_snapshot
 from banditd_service.store.registry import Registry
+from banditd_service.store.scripts import Scripts
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 # Upkeep forgets names that have no experiment, so it must leave a new name time to get one.
 _CREATION_GRACE_MS = 10_000
 _SUMMARIES_AT_ONCE = 25  # few enough that a selection never waits long behind them
+_NAMES_AT_ONCE = 1000
 _CHANGE_NUMBER = re.compile(r"[0-9]{1,15}")
 
 
 class Management:
-    def __init__(self, stored: Definitions, registry: Registry, catalog: Catalog) -> None:
-        self._definitions = stored
-        self._registry = registry
-        self._catalog = catalog
+    def __init__(self, scripts: Scripts, catalog: Catalog) -> None:
+        self._scripts, self._registry, self._catalog = scripts, Registry(scripts), catalog
 
     async def create(self, asked: Experiment, actor: str) -> Experiment:
         name, is_heavy = asked.name, is_large(asked)
@@ -48,12 +48,12 @@ class Management:
         await self._registry.add(name, upkeep_in_ms=_CREATION_GRACE_MS, durable=True)
 
         async def store() -> Callable[[], tuple[Experiment, Experiment]]:
-            is_new, decode = await self._definitions.create(asked, write)
+            is_new, decode = await definitions.create(self._scripts, asked, write)
             if is_new:
                 _log(name, write.kind, write.authorship)
             return decode
 
-        decode = await _finish(store())
+        decode = await outcome_of(start_task(store()))
         await self._registry.add(name)  # again, in case the grace ran out
         return await heavy.run_if(is_heavy, _as_asked, decode, asked)
 
@@ -81,15 +81,16 @@ class Management:
         return found, names[size - 1] if len(names) > size else ""
 
     async def names(self) -> list[str]:
-        return await self._registry.names()
+        return [name async for page in self._registry.pages(_NAMES_AT_ONCE) for name in page]
 
     async def summaries(
         self, names: Sequence[str]
     ) -> AsyncIterator[tuple[str, Summary | BaseException]]:
         for start in range(0, len(names), _SUMMARIES_AT_ONCE):
             some = names[start : start + _SUMMARIES_AT_ONCE]
-            reads = asyncio.gather(*map(self._definitions.summarize, some), return_exceptions=True)
-            for each in zip(some, await reads, strict=True):
+            reads = (definitions.summarize(self._scripts, name) for name in some)
+            found = await asyncio.gather(*reads, return_exceptions=True)
+            for each in zip(some, found, strict=True):
                 yield each
 
     async def changes(self, name: str, size: int, token: str) -> tuple[list[RecordedChange], str]:
@@ -119,10 +120,10 @@ class Management:
             if edited is None:
                 await stored.confirm(durable=True)
                 return old
-            return await _finish(store(old, *edited))
+            return await outcome_of(start_task(store(stored, *edited)))
 
-        async def store(old: Experiment, changed: Experiment, write: Write) -> Experiment:
-            await self._definitions.change(old, changed, write)
+        async def store(stored: StoredExperiment, changed: Experiment, write: Write) -> Experiment:
+            await definitions.change(stored, changed, write)
             _log(name, write.kind, write.authorship)
             return replace(changed, etag=write.etag)
 
@@ -132,21 +133,16 @@ class Management:
 
     async def delete(self, name: str, actor: str) -> None:
         async def remove() -> None:
-            await self._definitions.delete(name)
+            await definitions.delete(self._scripts, name)
             _log(name, "deleted", Authorship(actor, ()))
 
         checks.check_name("name", name)
-        await _finish(remove())
+        await outcome_of(start_task(remove()))
         await self._hasten_upkeep(name)  # which takes it off the list
 
     async def _hasten_upkeep(self, name: str) -> None:
         with suppress(BanditError):  # the change itself is stored, and upkeep comes in time
             await self._registry.add(name)
-
-
-def _finish(write: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
-    """A write that has begun is finished and logged, even if its caller has gone."""
-    return asyncio.shield(start_task(write))
 
 
 def _as_asked(decode: Callable[[], tuple[Experiment, Experiment]], asked: Experiment) -> Experiment:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
+from functools import partial
 
 from banditd_service.app.access import Access
 from banditd_service.app.audits import Audits
@@ -16,8 +17,8 @@ from banditd_service.app.management import Management
 from banditd_service.app.metrics import Metrics
 from banditd_service.app.upkeep import Upkeep
 from banditd_service.domain.errors import BanditError, CannotStart
+from banditd_service.store import definitions
 from banditd_service.store.catalog import Catalog
-from banditd_service.store.definitions import Definitions
 from banditd_service.store.inspection import advice_on, check_commands, inspect
 from banditd_service.store.keys import KeySpace
 from banditd_service.store.redis.private import find_redis, private_redis
@@ -39,12 +40,11 @@ class Service:
         self.access = access
         self.metrics = metrics
         self.gate = Gate(access, metrics, config.max_calls)
-        definitions, registry = Definitions(scripts), Registry(scripts)
-        self.catalog = Catalog(definitions.load, config.cache_mb * 2**20)
-        self.management = Management(definitions, registry, self.catalog)
+        self.catalog = Catalog(partial(definitions.load, scripts), config.cache_mb * 2**20)
+        self.management = Management(scripts, self.catalog)
         self.audits = Audits(self.catalog)
-        self.health = Health(scripts, registry, metrics)
-        upkeep = Upkeep(registry, self.catalog, self.management)
+        self.health = Health(scripts, metrics)
+        upkeep = Upkeep(Registry(scripts), self.catalog, self.management)
         self.dispatcher = Dispatcher(config, self.catalog, self.gate, metrics, upkeep.woken)
         self.chores = (
             self.health.follow_redis,

@@ -80,12 +80,12 @@ class Catalog:
         """Callers that miss together share one read."""
         if name in self._loading:
             with suppress(ExperimentNotFound):  # that read may be older than a create we know of
-                return await asyncio.shield(self._loading[name])
+                return await outcome_of(self._loading[name])
         if stored := self._known.get(name):
             return stored
         if name not in self._loading:
             self._loading[name] = start_task(self._load(name))
-        return await asyncio.shield(self._loading[name])
+        return await outcome_of(self._loading[name])
 
     async def _load(self, name: str) -> StoredExperiment:
         try:
@@ -118,3 +118,9 @@ def start_task(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     _started.add(task := asyncio.create_task(work))
     task.add_done_callback(forget)
     return task
+
+
+async def outcome_of(task: asyncio.Task[T]) -> T:
+    """The task goes on if its caller is cancelled, and its failure is then not logged."""
+    await asyncio.wait([task])
+    return task.result()

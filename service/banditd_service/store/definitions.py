@@ -11,7 +11,7 @@ import secrets
 from collections.abc import Callable
 from dataclasses import astuple, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from banditd_service.domain.changes import Authorship, FieldChange, RecordedChange
 from banditd_service.domain.events import Change, ChangeKind
@@ -25,6 +25,7 @@ from banditd_service.store.ids import Signer
 from banditd_service.store.lua import script
 from banditd_service.store.scripts import Scripts
 
+_DEFINITION = "etag", "created", "settings"  # the fields of `meta` that it needs besides its arms
 _BYTES_PER_ARM_OBJECT = 300
 _BYTES_PER_EXPERIMENT = 4000
 # Up to these, checking, encoding or comparing a definition takes about a millisecond.
@@ -51,52 +52,42 @@ class ChangePage(NamedTuple):
     kept: range  # the numbers of all changes that are still kept
 
 
-class Definitions:
-    def __init__(self, scripts: Scripts) -> None:
-        self._scripts = scripts
-        self._keys = scripts.key_space
+async def create(
+    scripts: Scripts, experiment: Experiment, write: Write
+) -> tuple[bool, Callable[[], tuple[Experiment, Experiment]]]:
+    """Stores it unless the name is taken, and says whether it did. The function decodes the
+    experiment that holds the name: as it was created, and as it is now."""
+    keys = scripts.key_space.used_by(experiment)
+    origin, *now = await scripts.run(script("create"), keys, write.args, durable=True)
+    return now[0] == write.etag, partial(_then_and_now, experiment.name, str(origin), *now)
 
-    async def create(
-        self, experiment: Experiment, write: Write
-    ) -> tuple[bool, Callable[[], tuple[Experiment, Experiment]]]:
-        """Stores it unless the name is taken, and says whether it did. The function decodes the
-        experiment that holds the name: as it was created, and as it is now."""
-        keys = self._keys.used_by(experiment)
-        origin, *now = await self._scripts.run(script("create"), keys, write.args, durable=True)
-        return now[0] == write.etag, partial(_then_and_now, experiment.name, str(origin), *now)
 
-    async def load(self, name: str) -> StoredExperiment:
-        """Decoding is no job for `heavy`: selections wait for it, and the result would take half as
-        long to unpickle."""
-        *fields, secret = await self._read(name, "arms", "secret")
-        experiment = codec.decode(name, *fields)
-        with reading(name, "meta"):
-            signer, settings = Signer(bytes.fromhex(secret)), protocol.settings(experiment)
-            largest_arm = max(arm.size for arm in experiment.arms)
-        size = (
-            _BYTES_PER_EXPERIMENT + len(fields[-1]) + _BYTES_PER_ARM_OBJECT * len(experiment.arms)
-        )
-        keys = self._keys.used_by(experiment)
-        return StoredExperiment(
-            experiment, signer, keys, self._scripts, settings, size, largest_arm
-        )
+async def load(scripts: Scripts, name: str) -> StoredExperiment:
+    """Decoding is no job for `heavy`: selections wait for it, and the result would take half as
+    long to unpickle."""
+    *fields, secret = await scripts.read_meta(name, *_DEFINITION, "arms", "secret")
+    experiment = codec.decode(name, *fields)
+    with reading(name, "meta"):
+        signer, settings = Signer(bytes.fromhex(secret)), protocol.settings(experiment)
+        largest_arm = max(arm.size for arm in experiment.arms)
+    size = _BYTES_PER_EXPERIMENT + len(fields[-1]) + _BYTES_PER_ARM_OBJECT * len(experiment.arms)
+    keys = scripts.key_space.used_by(experiment)
+    return StoredExperiment(experiment, signer, keys, scripts, settings, size, largest_arm)
 
-    async def summarize(self, name: str) -> Summary:
-        *fields, clock = await self._read(name, "clock")
-        return Summary(codec.decode(name, *fields), int(float(clock)))
 
-    async def change(self, old: Experiment, changed: Experiment, write: Write) -> None:
-        args = (old.etag, len(self._keys.used_by(old).names), *write.args)
-        keys = self._keys.used_by(old, changed)
-        await self._scripts.run(script("change"), keys, args, durable=True)
+async def summarize(scripts: Scripts, name: str) -> Summary:
+    *fields, clock = await scripts.read_meta(name, *_DEFINITION, "clock")
+    return Summary(codec.decode(name, *fields), int(float(clock)))
 
-    async def delete(self, name: str) -> None:
-        await self._scripts.run(script("delete"), self._keys.possible(name), durable=True)
 
-    async def _read(self, name: str, *more: str) -> Any:
-        """The fields of the meta key that every definition needs, and then these."""
-        args = ("", "meta", "etag", "created", "settings", *more)
-        return await self._scripts.run(script("read"), self._keys.common(name), args)
+async def change(stored: StoredExperiment, changed: Experiment, write: Write) -> None:
+    args = (stored.experiment.etag, len(stored.keys.names), *write.args)
+    keys = stored.scripts.key_space.used_by(stored.experiment, changed)
+    await stored.scripts.run(script("change"), keys, args, durable=True)
+
+
+async def delete(scripts: Scripts, name: str) -> None:
+    await scripts.run(script("delete"), scripts.key_space.possible(name), durable=True)
 
 
 def is_large(experiment: Experiment) -> bool:

@@ -105,8 +105,8 @@ def _outline(experiment: Experiment, reply: Any) -> Outline:
             events=last_round + other_events,
             buckets=buckets,
             folded_before=int(folded_before or 0),
-            edits=records.read_edits(experiment, edits),
-            metric_starts=records.read_metric_starts(experiment, metric_starts),
+            edits=records.read_rounds(range(1, len(experiment.arms) + 1), edits),
+            metric_starts=records.read_rounds(range(len(experiment.measures)), metric_starts),
             reshared_at=int(reshared_at or 0),
         )
 
@@ -189,20 +189,18 @@ async def find_twin(stored: StoredExperiment, rounds: int) -> str:
 
 
 async def _search(stored: StoredExperiment, notes: dict[str, _Note]) -> str:
-    registry, last = Registry(stored.scripts), ""
-    while names := await registry.names_after(last, _NOTES_AT_ONCE):
+    async for names in Registry(stored.scripts).pages(_NOTES_AT_ONCE):
         reads = (_read_notes(stored.scripts, name, list(notes)) for name in names)
-        for last, theirs in zip(names, await asyncio.gather(*reads), strict=True):
+        for name, theirs in zip(names, await asyncio.gather(*reads), strict=True):
             agrees = any(note.agrees_with(notes[field]) for field, note in theirs.items())
-            if agrees and last != stored.experiment.name:
-                return last
+            if agrees and name != stored.experiment.name:
+                return name
     return ""
 
 
 async def _read_notes(scripts: Scripts, name: str, fields: list[str]) -> dict[str, _Note]:
     with suppress(errors.ExperimentNotFound, errors.FormatTooNew, errors.StateDamaged):
-        args = ("", "meta", "first_decision", *fields)
-        began, *texts = await scripts.run(script("read"), scripts.key_space.common(name), args)
+        began, *texts = await scripts.read_meta(name, "first_decision", *fields)
         with reading(name, "meta"):
             noted = zip(fields, texts, strict=True)
             return {at: _Note(int(began), *map(int, text.split())) for at, text in noted if text}

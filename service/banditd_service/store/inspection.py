@@ -1,19 +1,26 @@
-"""Whether a Redis is set up to keep what it is given, and allows the commands that are needed."""
+"""Whether Redis is fit for use. At the start: whether it is set up to keep what it is given, and
+allows the commands that are needed. From then on: whether it takes writes wherever they may go."""
 
 import asyncio
 import re
 from contextlib import suppress
+from typing import NamedTuple
 
 from redis.exceptions import RedisError, ResponseError
 
+from banditd_service.domain import limits
 from banditd_service.domain.errors import BanditError, CannotStart
 from banditd_service.store.lua import script
-from banditd_service.store.redis.connection import Address, SharedConnection
+from banditd_service.store.redis.connection import Address, SharedConnection, describe
 from banditd_service.store.redis.router import Router, Slots
 from banditd_service.store.redis.url import Layout
+from banditd_service.store.registry import Registry
 from banditd_service.store.scripts import Scripts, redis_failures
 
 _OLDEST_VERSION = (7, 0)
+# A Redis that ends when its disk is full comes back looking well, until it has to write again.
+_PROOF_BYTES = 64 * 1024
+_RANGES_SHOWN = 3
 # OpenSSL's words for certificates that are trusted, yet refused.
 _TLS_ADVICE = {
     "(IP address|Hostname) mismatch": "add ssl_server_hostname=NAME_IN_CERTIFICATE to --redis",
@@ -108,3 +115,66 @@ async def _failures(scripts: Scripts, address: Address, slots: Slots) -> list[tu
     except BanditError as error:
         failures.append(("SCAN", str(error)))
     return failures
+
+
+class Outage(NamedTuple):
+    slots: str  # the shard's, as in "0-5460"; empty unless Redis is a Cluster
+    message: str  # for the log, as it may have addresses
+
+
+class Probe:
+    def __init__(self, scripts: Scripts) -> None:
+        self._scripts = scripts
+        self._proven: set[Address] = set()  # they have taken a real write, and not failed since
+
+    async def outages(self) -> list[Outage]:
+        """One for each failing shard that holds experiments, or the list of them."""
+        shards = self._scripts.router.shards
+        errors = await asyncio.gather(*(self._try(*shard) for shard in shards.items()))
+        failing = {address: error for address, error in zip(shards, errors, strict=True) if error}
+        if not failing:
+            return []
+        if self._scripts.router.url.layout is not Layout.CLUSTER:
+            return [Outage("", str(error)) for error in failing.values()]
+        needed = await self._needed_among({shards[address] for address in failing})
+        return [
+            _of_shard(address, shards[address], error)
+            for address, error in failing.items()
+            if shards[address] in needed
+        ]
+
+    async def _try(self, address: Address, slots: Slots) -> BanditError | None:
+        keys = self._scripts.key_space.probe_in(slots)
+        try:
+            await self._scripts.probe(keys, durable=True)
+            if address not in self._proven:
+                await self._scripts.probe(keys, write_bytes=_PROOF_BYTES)
+        except BanditError as error:
+            self._proven.discard(address)
+            return error
+        self._proven.add(address)
+        return None
+
+    async def _needed_among(self, failing: set[Slots]) -> set[Slots]:
+        """The failing shards that hold an experiment; all, if the list of those cannot be read.
+
+        It goes by slots, as a shard may have moved to another address since it was tried.
+        """
+        key_space, needed = self._scripts.key_space, set[Slots]()
+        if any(key_space.registry.is_in(slots) for slots in failing):
+            return failing
+        try:
+            async for names in Registry(self._scripts).pages(limits.DEFAULT_PAGE_SIZE):
+                for keys in map(key_space.common, names):
+                    needed.update(filter(keys.is_in, failing))
+                if needed == failing:
+                    break
+        except BanditError:
+            return failing
+        return needed
+
+
+def _of_shard(address: Address, slots: Slots, error: BanditError) -> Outage:
+    ranges = [f"{each[0]}-{each[-1]}" for each in slots[:_RANGES_SHOWN]]
+    shown = ", ".join(ranges + ["…"] * (len(slots) > _RANGES_SHOWN))
+    return Outage(shown, f"the shard at {describe(address)}, with slots {shown}: {error}")

@@ -70,4 +70,4 @@ class KeySpace:
 @lru_cache(maxsize=1024)
 def _tag_within(slots: Slots) -> str:
     candidates = (Keys.tagged(f"{_REGISTRY_TAG}{number or ''}", ()) for number in count())
-    return next(keys.tag for keys in candidates if any(keys.slot in each for each in slots))
+    return next(keys.tag for keys in candidates if keys.is_in(slots))

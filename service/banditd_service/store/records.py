@@ -134,15 +134,9 @@ def bucket_member(bucket: Bucket) -> str:
     return " ".join(map(str, astuple(bucket)))
 
 
-def read_edits(experiment: Experiment, text: str | None) -> dict[int, int]:
-    arms = range(1, len(experiment.arms) + 1)
-    return {arms.index(int(arm)): int(at) for arm, at in json.loads(text or "{}").items()}
-
-
-def read_metric_starts(experiment: Experiment, text: str | None) -> dict[int, int]:
-    """For each metric that was added later, by its measure: the last round before that."""
-    measures = range(len(experiment.measures))
-    return {measures.index(int(each)): int(at) for each, at in json.loads(text or "{}").items()}
+def read_rounds(numbers: range, text: str | None) -> dict[int, int]:
+    """`edits` or `metric_starts`, by the place of each stored number among these."""
+    return {numbers.index(int(each)): int(at) for each, at in json.loads(text or "{}").items()}
 
 
 def read_changes(text: str | None) -> tuple[TimedChange, ...]:

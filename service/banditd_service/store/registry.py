@@ -4,6 +4,7 @@ It lies in a slot of its own, so it cannot change atomically with an experiment.
 experiment that is gone, and it is rebuilt from the keys themselves if it is lost.
 """
 
+from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
 
 from banditd_service.domain.errors import StoreUnavailable
@@ -11,7 +12,7 @@ from banditd_service.store.lua import script
 from banditd_service.store.scripts import Scripts, redis_failures
 
 _COMPLETE_MARK = "!"  # as in lua/registry.lua
-_NAMES_PER_PAGE, _KEYS_PER_SCAN = 1000, 2000
+_KEYS_PER_SCAN = 2000
 
 
 class Lease(NamedTuple):
@@ -30,12 +31,11 @@ class Registry:
     async def names_after(self, name: str, count: int) -> list[str]:
         return await self._read("list", name, count)
 
-    async def names(self) -> list[str]:
+    async def pages(self, size: int) -> AsyncIterator[list[str]]:
         """Every name, in order. One that was just deleted may still be among them."""
-        names: list[str] = []
-        while page := await self.names_after(names[-1] if names else "", _NAMES_PER_PAGE):
-            names += page
-        return names
+        page = [""]
+        while page := await self.names_after(page[-1], size):
+            yield page
 
     async def claim(self, lease_ms: int, count: int) -> list[Lease]:
         end_ms, names = await self._read("claim", lease_ms, count)

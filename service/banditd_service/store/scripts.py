@@ -114,6 +114,10 @@ class Scripts:
             raise _REFUSALS[reply](keys.tag)
         return reply
 
+    async def read_meta(self, name: str, *fields: str) -> Any:
+        """Of whatever version the experiment has."""
+        return await self.run(script("read"), self.key_space.common(name), ("", "meta", *fields))
+
     async def probe(self, keys: Keys, *, write_bytes: int = 0, durable: bool = False) -> None:
         """Raises unless the keys' server takes writes, and reads its clock.
 

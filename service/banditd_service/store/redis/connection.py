@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, TypeAlias
 
 import hiredis
 from redis import exceptions
@@ -23,6 +23,9 @@ Address = tuple[str, int]  # a Unix socket has its path, and port 0
 Command = tuple[str | bytes | int, ...]
 # Gets a reply or a RedisError for each command, or one error if the link has failed.
 OnReplies = Callable[[list[Any] | RedisError], None]
+# An open way to a server, which carries one pipeline at a time.
+Link: TypeAlias = "_Socket | MemoryLink"
+Dial = Callable[[], Awaitable[Link]]
 
 _TIMEOUT_SECONDS = 3.0
 _WAIT_MS = 1000
@@ -46,20 +49,6 @@ _ERRORS: dict[str, type[RedisError]] = {
 def describe(address: Address) -> str:
     host, port = address
     return f"{host}:{port}" if port else host
-
-
-class Link(Protocol):
-    """An open way to a server, which carries one pipeline at a time."""
-
-    def is_closing(self) -> bool: ...
-
-    def exchange(self, commands: Sequence[Command], on_replies: OnReplies) -> None: ...
-
-    def close(self) -> None:
-        """Any pipeline in flight gets no call of its `on_replies`."""
-
-
-Dial = Callable[[], Awaitable[Link]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,6 +119,7 @@ class _Socket(asyncio.Protocol):
         return self._transport.write(packed)
 
     def close(self) -> None:
+        """Any pipeline in flight gets no call of its `on_replies`."""
         self._on_replies = None
         self._transport.abort()
 

@@ -60,6 +60,9 @@ class Keys:
     def tagged(cls, tag: str, names: Sequence[str]) -> "Keys":
         return cls(tag, tuple(name.encode() for name in names), key_slot(tag.encode()))
 
+    def is_in(self, slots: Slots) -> bool:
+        return any(self.slot in each for each in slots)
+
 
 class Router:
     """For a single server that stays where it is. Its methods raise RedisError."""
