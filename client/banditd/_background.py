@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable
-from multiprocessing import util
+from multiprocessing import current_process, util
 
 
 class Background:
@@ -49,7 +49,12 @@ def at_exit(handler: Callable[[], None]) -> Callable[[], None]:
 
 
 def will_end_unannounced() -> bool:
-    """Whether `at_exit` is of no use: its handlers have run, or this is a job of RQ, which forks
-    for each job and ends by `os._exit`."""
+    """Whether `at_exit` is of no use in this process.
+
+    It is not if its handlers have run; in a pool of `multiprocessing` or Celery, whose processes
+    are killed or end by `os._exit`; or in a job of RQ, which has a fork that ends in that way too.
+    """
+    if util.is_exiting() or "PoolWorker" in current_process().name:
+        return True
     current_job = getattr(sys.modules.get("rq"), "get_current_job", None)
-    return util.is_exiting() or bool(current_job and current_job())
+    return bool(current_job and current_job())

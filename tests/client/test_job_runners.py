@@ -92,6 +92,8 @@ if __name__ == "__main__":
     child.join()
     with ProcessPoolExecutor(2, context) as pool:
         list(pool.map(job, [2, 3, 4]))
+    with context.Pool(2) as pool:  # whose end kills its processes
+        pool.map(job, [5, 6, 7])
 """
 
 
@@ -101,7 +103,7 @@ def test_children_of_multiprocessing_send_their_own_rewards_as_they_end(scripted
     command = [sys.executable, tmp_path / "children.py", scripted.address, method]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (done.returncode, "rewards_" in done.stderr) == (0, False), done.stderr
-    assert sorted(scripted.rewards()) == [0, 1, 2, 3, 4]
+    assert sorted(scripted.rewards()) == list(range(8))
 
 
 def test_a_child_of_multiprocessing_that_cannot_send_its_reward_says_so(scripted):
