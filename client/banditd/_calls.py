@@ -5,7 +5,6 @@ of a blocking `Caller` never suspend, so they need no event loop.
 """
 
 import asyncio
-import random
 import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
@@ -17,7 +16,7 @@ from banditd import _arguments, _errors
 from banditd._arguments import Item
 from banditd._decisions import Decision, Outcome, Reason, Receipt
 from banditd._errors import BanditError, Conflict, DeadlineExceeded, Overloaded, Unavailable
-from banditd._health import Breaker
+from banditd._health import Breaker, jittered
 from banditd._protobuf import enum_members
 from banditd._transport import Replica
 from banditd.v1 import banditd_pb2 as pb
@@ -36,7 +35,6 @@ _MAX_RETRY_AGE = 50.0
 
 _REASONS = enum_members(Reason, pb.Reason.DESCRIPTOR)
 _OUTCOMES = enum_members(Outcome, pb.Outcome.DESCRIPTOR)
-_random = random.SystemRandom()
 
 
 def finish(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -113,7 +111,7 @@ class Caller:
                     if is_swamped or pause is None or left <= 0:
                         raise
                     lost = replica if error.reason == _errors.UNREACHABLE else None
-                    await self._sleep(min(pause * _random.uniform(0.75, 1.25), left * 0.75), lost)
+                    await self._sleep(min(jittered(pause), left * 0.75), lost)
                 now = time.monotonic()
                 if now >= last_start:
                     raise

@@ -3,8 +3,8 @@
 import itertools
 import logging
 import math
+import random
 import reprlib
-import secrets
 import threading
 import time
 from collections import Counter
@@ -40,6 +40,11 @@ _LOG_INTERVAL = 10.0
 _log = logging.getLogger("banditd")
 _short = reprlib.Repr()
 _short.maxstring = 300
+_random = random.SystemRandom()  # the application's own may be seeded
+
+
+def jittered(seconds: float) -> float:
+    return seconds * _random.uniform(0.75, 1.25)
 
 
 @dataclass(slots=True)
@@ -65,7 +70,7 @@ class Breaker:
         # Empty in good times, which is all that a call needs to know then.
         self.circuits: dict[Replica | str, _Circuit] = {}
         self._lock = threading.RLock()
-        self._turns = itertools.count(secrets.randbelow(len(replicas)))
+        self._turns = itertools.count(_random.randrange(len(replicas)))
         self._probes = {replica: Background("banditd-probe") for replica in replicas}
         self._probe_timeout = min(max(timeout, _MIN_PROBE_TIMEOUT), _MAX_PROBE_TIMEOUT)
         self._last_used = 0.0
@@ -113,7 +118,9 @@ class Breaker:
             # Calls that were in flight together met the same hiccup, and count as one.
             if began is not None and (not last.strikes or began >= last.struck_at):
                 strikes = last.strikes + 1
-                until = now + _REST if strikes >= _STRIKES else 0.0
+                # The experiments of one list fail together. If their trials came together too,
+                # one that hangs would fail the others' for as long as it does.
+                until = now + jittered(_REST) if strikes >= _STRIKES else 0.0
                 self.circuits[experiment] = _Circuit(_errors.copy_of(error), now, strikes, until)
 
     def answered(self, experiment: str, *, is_report: bool) -> None:

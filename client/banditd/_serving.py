@@ -22,10 +22,9 @@ from banditd._transport import Replica
 
 # A longer list is a batch worth sending by itself.
 _MAX_MERGED_ITEMS = 50
-# When more experiments than this are in trouble the cause is common to them, and a batch for each
-# would add to it.
+# When more experiments than this are in trouble the cause may be common to them, and a batch for
+# each would add to it. They are then dealt into so many groups, and those of a sound one recover.
 _MOST_TRAVELLING_ALONE = 16
-_ALL_TROUBLED = "~"  # no experiment's name
 # Timeouts within a fifth of each other (2 ** 0.25) count as alike.
 _TIMEOUT_CLASSES_PER_DOUBLING = 4
 _MAX_QUEUES = 256
@@ -156,9 +155,9 @@ class Serving:
         # A batch is as slow as its slowest item, so an experiment in trouble travels alone.
         troubled: Hashable = ()
         if circuits := self._breaker.circuits:
-            troubled = tuple({item["experiment"] for item in items} & circuits.keys())
+            troubled = tuple(sorted({item["experiment"] for item in items} & circuits.keys()))
             if troubled and len(circuits) > _MOST_TRAVELLING_ALONE:
-                troubled = _ALL_TROUBLED
+                troubled = hash(troubled) % _MOST_TRAVELLING_ALONE
         # Timeouts must be alike too. A patient call may be slow with no trouble at all, and a batch
         # waits for a silent replica for half of its longest timeout before it tries another.
         alike = self._timeout_class if seconds == self._timeout else _class_of(seconds)

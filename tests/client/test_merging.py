@@ -15,6 +15,7 @@ from banditd import (
 )
 from tests.client.conftest import PATIENT
 from tests.client.scripted import Refusal, refuse
+from tests.support.waiting import wait_for
 
 
 @pytest.fixture
@@ -173,3 +174,24 @@ def test_one_client_serves_one_event_loop_after_another_without_leaking(scripted
     gc.collect()
     assert psutil.Process().num_fds() < before + 15
     asyncio.run(client.close())
+
+
+async def test_a_slow_experiment_stops_holding_up_many_neighbours(scripted):
+    answer = scripted.select
+    scripted.select = lambda one: (one.experiment == "slow" and scripted.hang()) or answer(one)
+    names = ["slow", *(f"quick-{number}" for number in range(40))]
+    async with AsyncClient(scripted.address, timeout=0.4) as client:
+        for _ in range(10):
+            calls = (client.select(name) for name in names)
+            _, *quick = await asyncio.gather(*calls, return_exceptions=True)
+            if not any(isinstance(result, BanditError) for result in quick):
+                return
+    pytest.fail("the quick experiments go on failing")
+
+
+def test_a_slow_experiment_stops_costing_the_others_of_its_list_their_answers(connect, scripted):
+    answer = scripted.select
+    scripted.select = lambda one: (one.experiment == "slow" and scripted.hang()) or answer(one)
+    client = connect(scripted.address, timeout=0.3)
+    page = [Selection(name, fallback="a") for name in ("slow", "quick")]
+    wait_for(lambda: not client.select_many(page)[1].is_fallback, "an answer for the quick one")
