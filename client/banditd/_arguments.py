@@ -9,9 +9,10 @@ import os
 import re
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import timedelta
 from numbers import Real
+from operator import attrgetter
 from typing import Any, SupportsFloat, SupportsIndex, TypeAlias
 from urllib.parse import quote
 from uuid import UUID
@@ -28,6 +29,7 @@ Item: TypeAlias = dict[str, Any]
 IGNORED = Receipt(Outcome.IGNORED, "", 0, 0.0)
 _FALLBACK = "fallback"  # in place of the id that the service would have given
 _PULLS = (Reason.POLICY, Reason.UNIFORM)
+_arguments_of = attrgetter(*(field.name for field in fields(Selection)))  # in `selection`'s order
 
 # No name or id that the service accepts is longer, and a batch of such fits in one message.
 _MAX_NAME_LENGTH = 1024
@@ -183,21 +185,12 @@ def listed_selection(one: object) -> tuple[Item | BanditError, str | Arm | None]
     """One of `select_many`'s, with its fallback."""
     try:
         if isinstance(one, str):
-            return selection(one, None, None, None, None, None, None), None
+            return {"experiment": name("experiment", one)}, None
         if not isinstance(one, Selection):
             raise wrong_type("A selection", "a Selection or an experiment's name", one)
-        item = selection(
-            one.experiment,
-            one.unit,
-            one.fallback,
-            one.force_arm,
-            one.request_id,
-            one.exclude_arms,
-            one.context,
-        )
+        return selection(*_arguments_of(one)), one.fallback
     except InvalidArgument as error:
         return error, None
-    return item, one.fallback
 
 
 def listed_reward(one: object, metric: object, event_id: object) -> Item | Receipt | BanditError:
@@ -228,32 +221,24 @@ def fallback_decision(experiment: str, fallback: str | Arm, error: BanditError) 
 
 
 def _target(decision: object, experiment: str | None) -> Item | None:
+    """The experiment and the service's own id, from either form of id. None for a fallback."""
     if isinstance(decision, Decision):
         decision = decision.id
     elif not isinstance(decision, str):
         raise wrong_type("decision", "a Decision or its id", decision)
-    experiment, wire_id = _split(decision, experiment)
-    if wire_id == _FALLBACK:
-        return None
-    return {
-        "experiment": name("experiment", experiment),
-        "decision_id": name("decision id", wire_id),
-    }
-
-
-def _split(decision_id: str, experiment: str | None) -> tuple[str, str]:
-    """The experiment and the service's own id, from either form of id."""
-    named, tilde, wire_id = decision_id.partition("~")
+    named, tilde, wire_id = decision.partition("~")
     if not tilde:
         if experiment is None:
             raise invalid(
                 "The decision id does not name its experiment. Pass `Decision.id` unchanged, "
                 "or give the experiment as well."
             )
-        return experiment, decision_id
-    if experiment not in (None, named):
+        named, wire_id = experiment, decision
+    elif experiment not in (None, named):
         raise invalid(f"The decision is of experiment {named!r}, not {experiment!r}.")
-    return named, wire_id
+    if wire_id == _FALLBACK:
+        return None
+    return {"experiment": name("experiment", named), "decision_id": name("decision id", wire_id)}
 
 
 def new_request_id() -> str:

@@ -17,7 +17,7 @@ from banditd._arguments import Item
 from banditd._decisions import Decision, Outcome, Reason, Receipt
 from banditd._errors import BanditError, Conflict, DeadlineExceeded, Overloaded, Unavailable
 from banditd._health import Breaker, jittered
-from banditd._protobuf import enum_members
+from banditd._protobuf import enum_reader
 from banditd._transport import Replica
 from banditd.v1 import banditd_pb2 as pb
 
@@ -33,8 +33,8 @@ _MIN_RETRY_TIME = 0.01
 # The service remembers a request id for a minute. A later repeat could count twice.
 _MAX_RETRY_AGE = 50.0
 
-_REASONS = enum_members(Reason, pb.Reason.DESCRIPTOR)
-_OUTCOMES = enum_members(Outcome, pb.Outcome.DESCRIPTOR)
+read_reason = enum_reader(Reason, pb.Reason.DESCRIPTOR)
+_read_outcome = enum_reader(Outcome, pb.Outcome.DESCRIPTOR)
 
 
 def finish(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -266,7 +266,7 @@ def _decision(item: Item, response: pb.SelectArmResponse) -> Decision:
     draft.payload = response.payload
     draft.id = _arguments.qualify(experiment, response.decision_id)
     draft.round = response.round
-    draft.reason = _REASONS.get(response.reason) or Reason.UNKNOWN
+    draft.reason = read_reason(response.reason)
     draft.propensity = response.propensity if response.HasField("propensity") else None
     draft.is_fallback, draft.error = False, ""
     draft.__class__ = Decision
@@ -274,8 +274,9 @@ def _decision(item: Item, response: pb.SelectArmResponse) -> Decision:
 
 
 def _receipt(_: Item, response: pb.ReportRewardResponse) -> Receipt:
-    outcome = _OUTCOMES.get(response.outcome) or Outcome.UNKNOWN
-    return Receipt(outcome, response.arm, response.observations, response.mean)
+    return Receipt(
+        _read_outcome(response.outcome), response.arm, response.observations, response.mean
+    )
 
 
 def _as_caller_sees(item: Item, error: BanditError) -> BanditError:

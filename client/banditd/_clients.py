@@ -281,7 +281,7 @@ class AsyncClient(BaseClient):
         """
         listed = _arguments.listed("rewards", rewards)
         slots = [_arguments.listed_reward(one, metric, event_id) for one in listed]
-        return await self._serving().report_many(slots, timeout)
+        return await self._serving().fill(slots, timeout)
 
     async def flush(self, *, timeout: float = FLUSH_TIMEOUT) -> bool:
         """Waits for the rewards buffered so far. Returns False if some are still unsent.

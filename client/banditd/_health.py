@@ -108,15 +108,15 @@ class Breaker:
         # Only first attempts take a turn, or retries would skew the rotation.
         return best[0 if tried else next(self._turns) % len(best)], len(trusted) > 1
 
-    def failed(self, experiment: str, error: BanditError, began: float | None) -> None:
-        """`began` is None for a report, which is no strike: only selections stop selections."""
+    def failed(self, experiment: str, error: BanditError, began: float, *, is_report: bool) -> None:
+        """A report is no strike: only selections stop selections."""
         now = time.monotonic()
         with self._lock:
             if len(self.circuits) >= _MAX_CIRCUITS:
                 self.circuits.clear()
             last = self.circuits.setdefault(experiment, _Circuit(_errors.copy_of(error), now, 0))
             # Calls that were in flight together met the same hiccup, and count as one.
-            if began is not None and (not last.strikes or began >= last.struck_at):
+            if not is_report and (not last.strikes or began >= last.struck_at):
                 strikes = last.strikes + 1
                 # The experiments of one list fail together. If their trials came together too,
                 # one that hangs would fail the others' for as long as it does.

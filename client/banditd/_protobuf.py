@@ -1,5 +1,6 @@
 """Settings into protobuf messages, and messages into the dataclasses with the same field names."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
 from datetime import UTC, timedelta
@@ -83,9 +84,7 @@ def _field(field: Any, value: object) -> object:
     if field.enum_type:
         return _member(field, value)
     if field.message_type is Duration.DESCRIPTOR:
-        duration = Duration()
-        duration.FromTimedelta(_arguments.duration(field.name, value))
-        return duration
+        return _arguments.duration(field.name, value)
     if field.message_type:
         return _group(field, value)
     check = {field.TYPE_STRING: _arguments.text, field.TYPE_BOOL: _arguments.flag}
@@ -109,11 +108,7 @@ def _metric(field: Any, value: object) -> dict[str, Any] | None:
 
 def _member(field: Any, value: object) -> int:
     """An enum's number, from its name in any case and with hyphens or underscores."""
-    unspecified, *known = field.enum_type.values
-    prefix = unspecified.name.removesuffix("UNSPECIFIED")
-    numbers: dict[str, int] = {
-        _spelling(each.name.removeprefix(prefix)): each.number for each in known
-    }
+    numbers = {_spelling(name): number for name, number in _numbers(field.enum_type).items()}
     name = _arguments.name(field.name, value)
     if _spelling(name) not in numbers:
         raise invalid(f"{field.name} is {name!r}. Choose one of {', '.join(numbers)}.")
@@ -152,16 +147,18 @@ def decode_event(experiment: str, event: pb.LogEvent) -> _events.LogEvent:
     return decode(_EVENTS[which], getattr(event, which), **given)
 
 
-def enum_members(kind: type[E], descriptor: Any) -> dict[int, E]:
-    """By their numbers on the wire. Any other number, as from a newer server, means UNKNOWN."""
-    prefix = descriptor.values_by_number[0].name.removesuffix("UNSPECIFIED")
-    names = {value.number: value.name.removeprefix(prefix) for value in descriptor.values}
-    return {number: kind[name] for number, name in names.items() if name in kind.__members__}
-
-
 def enum_reader(kind: type[E], descriptor: Any) -> Callable[[int], E]:
-    members, unknown = enum_members(kind, descriptor), kind["UNKNOWN"]
-    return lambda number: members.get(number, unknown)
+    """Gives the member for a number on the wire; UNKNOWN for any other, as from a newer server."""
+    named = ((number, kind.__members__.get(name)) for name, number in _numbers(descriptor).items())
+    known = {number: member for number, member in named if member}
+    return defaultdict(lambda: kind["UNKNOWN"], known).__getitem__
+
+
+def _numbers(enum: Any) -> dict[str, int]:
+    """By name, without the prefix that all of an enum's names have."""
+    unspecified, *values = enum.values
+    prefix = unspecified.name.removesuffix("UNSPECIFIED")
+    return {value.name.removeprefix(prefix): value.number for value in values}
 
 
 @cache

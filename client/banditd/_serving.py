@@ -83,11 +83,11 @@ class Serving:
         if item is None:  # it is for a fallback
             return _arguments.IGNORED
         seconds = self._timeout if timeout is None else _arguments.timeout("timeout", timeout)
-        items = [item]
+        began, items = time.monotonic(), [item]
         result: Receipt | BanditError
-        (result,) = await self._queue(items, seconds).submit(items, time.monotonic() + seconds)
+        (result,) = await self._queue(items, seconds).submit(items, began + seconds)
         if type(result) is not Receipt or self._breaker.circuits:
-            self._learn(item, result, seconds, None)
+            self._learn(item, result, seconds, began)
         if isinstance(result, BanditError):
             raise result
         return result
@@ -107,32 +107,36 @@ class Serving:
 
     async def select_many(self, asked: list[tuple[Any, Any]], timeout: object) -> list[Any]:
         """Takes pairs of an item, or the error in its place, and a fallback."""
-        began, seconds = time.monotonic(), self._seconds(timeout)
-        cache, breaker = self.cache, self._breaker
-        version = cache.version if cache else 0
+        now, cache, breaker = time.monotonic(), self.cache, self._breaker
         slots: list[Any] = [item for item, _ in asked]
         if cache or breaker.circuits:
             for index, (item, fallback) in enumerate(asked):
                 if isinstance(item, BanditError):
                     continue
-                if cache and (cached := cache.get(item, began)):
+                if cache and (cached := cache.get(item, now)):
                     slots[index] = cached
                 elif fallback is not None and breaker.circuits:
-                    slots[index] = breaker.refusal(item["experiment"], began) or item
-        for index, item in await self._fill(slots, timeout):
-            if cache:
-                cache.put(item, slots[index], began, version)
-            if type(slots[index]) is not Decision or breaker.circuits:
-                self._learn(item, slots[index], seconds, began)
+                    slots[index] = breaker.refusal(item["experiment"], now) or item
         return [
             result if type(result) is Decision else self._or_fallback(item, result, fallback)
-            for result, (item, fallback) in zip(slots, asked, strict=True)
+            for result, (item, fallback) in zip(await self.fill(slots, timeout), asked, strict=True)
         ]
 
-    async def report_many(self, slots: list[Any], timeout: object) -> list[Any]:
-        for index, item in await self._fill(slots, timeout):
-            if type(slots[index]) is not Receipt or self._breaker.circuits:
-                self._learn(item, slots[index], self._seconds(timeout), None)
+    async def fill(self, slots: list[Any], timeout: object) -> list[Any]:
+        """Replaces each slot that holds an item with its result."""
+        began, seconds, cache = time.monotonic(), self._seconds(timeout), self.cache
+        places = [index for index, slot in enumerate(slots) if type(slot) is dict]
+        items, version = [slots[index] for index in places], cache.version if cache else 0
+        if 0 < len(items) <= _MAX_MERGED_ITEMS:
+            results = await self._queue(items, seconds).submit(items, began + seconds)
+        else:
+            results = await self._send_in_batches(items, seconds, for_each=timeout is None)
+        for index, item, result in zip(places, items, results, strict=True):
+            slots[index] = result
+            if cache:
+                cache.put(item, result, began, version)
+            if self._breaker.circuits or isinstance(result, BanditError):
+                self._learn(item, result, seconds, began)
         return slots
 
     async def drop_unwanted(self) -> None:
@@ -170,40 +174,34 @@ class Serving:
             queue = self._queues.setdefault(key, kind(self.caller))
         return queue
 
-    async def _fill(self, slots: list[Any], timeout: object) -> list[tuple[int, Item]]:
-        """Replaces each slot that holds an item with its result. Returns those items, by index."""
-        unsent = [(index, slot) for index, slot in enumerate(slots) if type(slot) is dict]
-        items, seconds = [item for _, item in unsent], self._seconds(timeout)
-        deadline, results = time.monotonic() + seconds, []
-        if 0 < len(items) <= _MAX_MERGED_ITEMS:
-            results = await self._queue(items, seconds).submit(items, deadline)
+    async def _send_in_batches(
+        self, items: list[Item], seconds: float, *, for_each: bool
+    ) -> list[Any]:
+        """`seconds` are for each batch, or else for all. It stops at one that gets no answer."""
+        deadline = time.monotonic() + seconds
+        results: list[Any] = []
         try:
             while rest := items[len(results) : len(results) + MAX_ITEMS]:
                 batch = await self.caller.send(Batch(rest, deadline))
                 results += batch.results
                 if batch.failure:
                     results += [_errors.copy_of(batch.failure) for _ in items[len(results) :]]
-                if timeout is None:
+                if for_each:
                     deadline = time.monotonic() + seconds
         except GeneratorExit:  # the collector is freeing a closed loop's task, under any lock
             raise
         except BaseException:  # whatever interrupts it, the answers of earlier batches are lost
             self.caller.abandon_results(items, results)
             raise
-        for (index, _), result in zip(unsent, results, strict=True):
-            slots[index] = result
-        return unsent
+        return results
 
-    def _learn(self, item: Item, result: object, seconds: float, began: float | None) -> None:
-        """Tells the breaker how it went, unless that says nothing about the experiment.
-
-        `began` is None for a report.
-        """
+    def _learn(self, item: Item, result: object, seconds: float, began: float) -> None:
+        """Tells the breaker how it went, unless that says nothing about the experiment."""
         was_hasty = isinstance(result, DeadlineExceeded) and seconds < self._timeout
         if not _errors.is_passing(result):
-            self._breaker.answered(item["experiment"], is_report=began is None)
+            self._breaker.answered(item["experiment"], is_report="reward" in item)
         elif not was_hasty and result.reason != _errors.UNREACHABLE:
-            self._breaker.failed(item["experiment"], result, began)
+            self._breaker.failed(item["experiment"], result, began, is_report="reward" in item)
 
     def _or_fallback(
         self, item: Any, result: Decision | BanditError, fallback: str | Arm | None

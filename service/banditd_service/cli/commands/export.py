@@ -10,17 +10,17 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from datetime import timedelta
-from enum import StrEnum
 from functools import lru_cache
 from itertools import chain
 from operator import add
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
-from banditd import Client, Experiment, Reason, _arguments
+from banditd import Client, Experiment, _arguments
 from banditd._arguments import qualify
-from banditd._protobuf import decode_event, enum_reader
+from banditd._calls import read_reason
+from banditd._protobuf import decode_event
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service.cli.options import Name
 from banditd_service.cli.output import note, plain, printable
@@ -45,19 +45,14 @@ _NEEDS_QUOTES = re.compile('[",\r\n]')
 _BLOCK_ROUNDS = 4096
 _REWARD, _CANCEL, _OTHER = 0, -1, -2  # what an event says of a decision; metrics count from 1
 
-_read_reason = enum_reader(Reason, pb.Reason.DESCRIPTOR)
-
-
-class Format(StrEnum):
-    JSONL = "jsonl"
-    CSV = "csv"
+_Format = Literal["jsonl", "csv"]
 
 
 def export(
     client: Client,
     context: typer.Context,
     name: Name,
-    format_: Annotated[Format, typer.Option("--format", help="What to write.")] = Format.JSONL,
+    format_: Annotated[_Format, typer.Option("--format", help="What to write.")] = "jsonl",
     spreadsheet: Annotated[
         bool, typer.Option("--spreadsheet", help="CSV with the byte-order mark that Excel needs.")
     ] = False,
@@ -73,12 +68,12 @@ def export(
     as_json: Annotated[bool, typer.Option("--json", help="The same as --format jsonl.")] = False,
 ) -> None:
     """Write each decision with its reward to standard output."""
-    is_csv = format_ is Format.CSV or spreadsheet
+    is_csv = format_ == "csv" or spreadsheet
     if is_csv and (events or as_json):
         asked = "--spreadsheet" if spreadsheet else "--format csv"
         raise InvalidField(f"--events and --json write JSON Lines; drop them, or {asked}")
     source = context.get_parameter_source("format_")
-    if spreadsheet and format_ is Format.JSONL and source and source.name != "DEFAULT":
+    if spreadsheet and format_ == "jsonl" and source and source.name != "DEFAULT":
         raise InvalidField("--spreadsheet writes CSV; drop it, or --format jsonl")
     if events and settled:
         raise InvalidField("--settled picks rows of decisions, not events; drop it, or --events")
@@ -157,7 +152,7 @@ class _Layout:
             word("%s"),
             "%s",
             self._text(decision.arm),
-            word(_read_reason(decision.reason)),
+            word(read_reason(decision.reason)),
             repr(decision.propensity) if decision.HasField("propensity") else self.absent,
             "%s",
             "%s",
