@@ -38,18 +38,6 @@ class Hosted(NamedTuple):
     service: Service
     config: Config  # with the ports that were taken
 
-    @property
-    def address(self) -> str:
-        return str(self.config.listen)
-
-    @property
-    def dashboard(self) -> str:
-        return _dashboard(self.config)
-
-
-def _dashboard(config: Config) -> str:
-    return f"{'https' if config.tls else 'http'}://{config.http}"
-
 
 def http_application(service: Service, config: Config) -> web.Application:
     binding = HttpBinding(service, config)
@@ -75,7 +63,7 @@ async def host(
 
 
 @asynccontextmanager
-async def throwaway_service(seed: int) -> AsyncIterator[tuple[Hosted, str]]:
+async def throwaway_service(seed: int) -> AsyncIterator[tuple[Config, str]]:
     """On free loopback ports, leaving nothing behind. Also yields the name of its store."""
     anywhere, program = Endpoint("127.0.0.1", 0), find_redis()
     with tempfile.TemporaryDirectory(prefix="banditd-demo-") as folder:
@@ -83,7 +71,7 @@ async def throwaway_service(seed: int) -> AsyncIterator[tuple[Hosted, str]]:
             anywhere, anywhere, None if program else MEMORY_URL, Path(folder), seed=seed
         )
         async with host(config, Access({})) as hosted:
-            yield hosted, Path(program).name if program else "fakeredis"
+            yield hosted.config, Path(program).name if program else "fakeredis"
 
 
 async def run_replica(config: Config) -> None:
@@ -122,7 +110,8 @@ async def until_signal(config: Config) -> signal.Signals:
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     level = logging.DEBUG if config.is_worker else logging.INFO
     workers = f" with {config.workers} workers" if config.workers > 1 else ""
-    dashboard = f", dashboard on {_dashboard(config)}" if config.http else ""
+    scheme = "https" if config.tls else "http"
+    dashboard = f", dashboard on {scheme}://{config.http}" if config.http else ""
     log.log(level, "serving gRPC on %s%s%s", config.listen, workers, dashboard)
     received = await signals.get()
     log.log(level, "stopping on %s", received.name)

@@ -98,8 +98,8 @@ async def _run(visitors: "Visitors", policy: str, seed: int, keep: bool, as_json
 
     notes, total = console(stderr=True), visitors.scenario.horizon
     async with (
-        throwaway_service(seed) as (service, store),
-        AsyncClient(service.address, timeout=20) as client,
+        throwaway_service(seed) as (config, store),
+        AsyncClient(str(config.listen), timeout=20) as client,
     ):
         await client.create(
             _NAME,
@@ -109,7 +109,7 @@ async def _run(visitors: "Visitors", policy: str, seed: int, keep: bool, as_json
             log_retention=3600,
             **visitors.settings,
         )
-        notes.print(f"Serving gRPC on {service.address}, with state in {store}.\n")
+        notes.print(f"Serving gRPC on {config.listen}, with state in {store}.\n")
         deadline = time.monotonic() + _MOST_SECONDS
         with Progress(console=notes, transient=notes.is_terminal) as progress:
             bar = progress.add_task(f"{total:,} visitors", total=total)
@@ -124,8 +124,9 @@ async def _run(visitors: "Visitors", policy: str, seed: int, keep: bool, as_json
 
         if keep:
             sys.stdout.flush()
-            notes.print(f"\nDashboard: {service.dashboard}/experiment?name={_NAME}", soft_wrap=True)
-            notes.print(f"Try: banditd audit {_NAME} --server {service.address}", soft_wrap=True)
+            notes.print()
+            note(f"Dashboard: http://{config.http}/experiment?name={_NAME}")
+            note(f"Try: banditd audit {_NAME} --server {config.listen}")
             notes.print("Visitors keep coming until Ctrl-C.")
         while keep:
             with suppress(NotFound):  # the user may try `banditd delete`

@@ -107,7 +107,7 @@ def load(
         raise InvalidField(
             f"--arms is {arms:,}; with --attributes give at most {limits.MAX_ARMS_WITH_SEGMENTS}"
         )
-    workload = _Workload(
+    generator = _Generator(
         experiment=f"load-{secrets.token_hex(6)}",
         means={f"arm-{index}": 0.1 + 0.4 * index / (arms - 1) for index in range(arms)},
         seconds=_seconds("--duration", duration_, least_ms=1),
@@ -119,22 +119,23 @@ def load(
         attributes=[f"attribute-{index}" for index in range(attributes)],
     )
     concurrency = concurrency or (64 if mode == "unary" else 4)
-    window = workload.reward_delay + _WINDOW_MARGIN_SECONDS
+    window = generator.reward_delay + _WINDOW_MARGIN_SECONDS
     with remote.client() as client:
         client.create(
-            workload.experiment,
-            list(workload.means),
+            generator.experiment,
+            list(generator.means),
             policy=policy,
             reward_window=window,
             log_retention=0,
-            segment_by=workload.attributes,
+            segment_by=generator.attributes,
         )
         try:
-            generator = _Generator(workload)
             run_interruptibly(generator.run(remote, http, mode, concurrency))
-            result = generator.result(client.audit(workload.experiment, true_means=workload.means))
+            result = generator.result(
+                client.audit(generator.experiment, true_means=generator.means)
+            )
         finally:
-            client.delete(workload.experiment)
+            client.delete(generator.experiment)
     if as_json:
         print_json(result)
     else:  # with segments, regret rests on the few uniform decisions
@@ -149,8 +150,20 @@ def _seconds(flag: str, text: str, least_ms: int) -> float:
     return seconds
 
 
-@dataclass(frozen=True, slots=True)
-class _Workload:
+class _Owed(NamedTuple):
+    due: float
+    request: pb.BatchRequest
+    are_pulls: Sequence[bool]  # by report
+
+
+@dataclass
+class _Generator:
+    """Sends selections and their rewards, and keeps count of what was acknowledged.
+
+    Every answer gets a report, but only a pull's is counted. A unit that returns reports the same
+    reward again, so the totals are the same whichever of its reports arrives first.
+    """
+
     experiment: str
     means: Mapping[str, float]
     seconds: float
@@ -161,27 +174,12 @@ class _Workload:
     units: int | None  # how many there are to draw from
     attributes: Sequence[str]
 
-
-class _Owed(NamedTuple):
-    due: float
-    request: pb.BatchRequest
-    are_pulls: Sequence[bool]  # by report
-
-
-class _Generator:
-    """Sends selections and their rewards, and keeps count of what was acknowledged.
-
-    Every answer gets a report, but only a pull's is counted. A unit that returns reports the same
-    reward again, so the totals are the same whichever of its reports arrives first.
-    """
-
-    def __init__(self, workload: _Workload) -> None:
-        self._workload = workload
-        self._chance = random.Random(workload.seed)
-        self._blank = [pb.SelectArmRequest(experiment=workload.experiment)] * workload.batch_size
+    def __post_init__(self) -> None:
+        self._chance = random.Random(self.seed)
+        self._blank = [pb.SelectArmRequest(experiment=self.experiment)] * self.batch_size
         self._numbers = count()
         self._owed: deque[_Owed] = deque()
-        self._start, self._seconds, self._sticky = 0.0, workload.seconds, 0
+        self._start, self._elapsed, self._sticky = 0.0, self.seconds, 0
         self._pulls, self._observations, self._successes = (Counter[str]() for _ in range(3))
         self._errors = Counter[str]()  # failed tries, by status
         self._select_seconds, self._reward_seconds = array("f"), array("f")
@@ -198,13 +196,11 @@ class _Generator:
             await asyncio.gather(*(self._work(getattr(caller, mode)) for caller in callers))
 
     async def _work(self, send: _Send) -> None:
-        workload, end = self._workload, self._start + self._workload.seconds
+        end = self._start + self.seconds
         while (now := time.perf_counter()) < end:
             number = next(self._numbers)
             # Latency counts from the intended start, so a server that falls behind cannot hide it.
-            intended = (
-                self._start + number * workload.batch_size / workload.rate if workload.rate else now
-            )
+            intended = self._start + number * self.batch_size / self.rate if self.rate else now
             if intended >= end:
                 break
             if intended > now:
@@ -218,11 +214,11 @@ class _Generator:
             await self._reward(send, owed)
 
     async def _select(self, send: _Send, number: int, intended: float) -> None:
-        workload, request = self._workload, self._selections(number)
+        request = self._selections(number)
         answer = await self._send_until_known(send, request)
         now = time.perf_counter()
         self._select_seconds.append(now - intended)
-        self._seconds = max(self._seconds, now - self._start)
+        self._elapsed = max(self._elapsed, now - self._start)
         rewards, are_pulls = pb.BatchRequest(), []
         for sent, result in zip(request.selects, answer.selects, strict=False):
             if not (arm := (decision := result.response).arm):
@@ -233,19 +229,19 @@ class _Generator:
             else:
                 self._sticky += 1
             rewards.rewards.add(
-                experiment=workload.experiment,
+                experiment=self.experiment,
                 decision_id=decision.decision_id,
-                reward=self._luck(sent.unit) < workload.means[arm],
+                reward=self._luck(sent.unit) < self.means[arm],
             )
         if are_pulls:
-            self._owed.append(_Owed(now + workload.reward_delay, rewards, are_pulls))
+            self._owed.append(_Owed(now + self.reward_delay, rewards, are_pulls))
 
     def _selections(self, number: int) -> pb.BatchRequest:
         request = pb.BatchRequest(selects=self._blank, request_id=f"s{number}")
-        if units := self._workload.units:
+        if units := self.units:
             for select in request.selects:
                 select.unit = f"unit-{self._chance.randrange(units)}"
-        for attribute in self._workload.attributes:
+        for attribute in self.attributes:
             for select in request.selects:
                 select.context[attribute] = self._chance.choice(_VALUES)
         return request
@@ -254,14 +250,14 @@ class _Generator:
         """Uniform from 0 to 1, and for a unit the same at every visit."""
         if not unit:
             return self._chance.random()
-        digest = blake2b(f"{self._workload.seed} {unit}".encode(), digest_size=6).digest()
+        digest = blake2b(f"{self.seed} {unit}".encode(), digest_size=6).digest()
         return int.from_bytes(digest) / 2**48
 
     async def _reward(self, send: _Send, owed: _Owed) -> None:
         started = time.perf_counter()
         answer = await self._send_until_known(send, owed.request)
         self._reward_seconds.append(time.perf_counter() - started)
-        if not answer.rewards and started > self._start + self._workload.seconds:
+        if not answer.rewards and started > self._start + self.seconds:
             self._owed.clear()  # the service is gone, and the test is to end
         for sent, is_pull, result in zip(
             owed.request.rewards, owed.are_pulls, answer.rewards, strict=False
@@ -300,11 +296,11 @@ class _Generator:
                     mismatches.append(f"{arm.name} has {theirs} {what}, {ours} acknowledged")
         decisions = self._pulls.total() + self._sticky
         return {
-            "seconds": self._seconds,
+            "seconds": self._elapsed,
             "decisions": decisions,
             "sticky": self._sticky,
             "rewards": self._observations.total(),
-            "decisions_per_second": decisions / self._seconds,
+            "decisions_per_second": decisions / self._elapsed,
             "select_latency_ms": _percentiles(self._select_seconds),
             "reward_latency_ms": _percentiles(self._reward_seconds),
             "errors": dict(self._errors),
