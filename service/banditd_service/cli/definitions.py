@@ -200,7 +200,7 @@ def _overtaken(plan: _Plan) -> errors.ConcurrentChange:
 
 def _live(client: banditd.Client, name: str) -> Experiment | None:
     try:
-        return _from_client(client.get(name))
+        return from_client(client.get(name))
     except banditd.NotFound:
         return None
 
@@ -228,7 +228,7 @@ def _print_plan(plan: _Plan, is_check: bool) -> None:
 
 def as_toml_file(live: banditd.Experiment) -> str:
     """Without the settings that are at their defaults, or characters that steer a terminal."""
-    experiment = _from_client(live)
+    experiment = from_client(live)
     table = _table(as_stated(experiment))
     if experiment.auto_conclude and not experiment.uniform_share:
         del table["auto_conclude"]["basis"]  # there is only one that it can be
@@ -268,12 +268,13 @@ def _to_arguments(experiment: Experiment) -> dict[str, Any]:
     return _settings(decode(banditd.Experiment, write(pb.Experiment, experiment)))
 
 
-def _from_client(live: banditd.Experiment) -> Experiment:
+def from_client(live: banditd.Experiment) -> Experiment:
     defined = _from_arguments(_settings(live))
     both = zip(defined.arms, live.arms, strict=True)
     arms = tuple(replace(arm, retired_for=its.retired_for) for arm, its in both)
     kept = {name: getattr(live, name) for name in ("winner", "etag", "defaults_version")}
-    return replace(defined, arms=arms, state=State(live.state), **kept)
+    created_ms = round(live.create_time.timestamp() * 1000)
+    return replace(defined, arms=arms, state=State(live.state), create_time_ms=created_ms, **kept)
 
 
 def _settings(experiment: banditd.Experiment) -> dict[str, Any]:

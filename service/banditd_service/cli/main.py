@@ -18,7 +18,6 @@ from banditd_service.cli.commands.export import export
 from banditd_service.cli.commands.load import load
 from banditd_service.cli.commands.serve import serve
 from banditd_service.cli.commands.simulate import simulate
-from banditd_service.cli.commands.verify import verify
 from banditd_service.cli.options import is_fixed
 from banditd_service.cli.output import printable
 from banditd_service.cli.remote import remote_command
@@ -30,7 +29,7 @@ _REMOTE: tuple[Any, ...] = (
     *(experiments.create, experiments.apply, experiments.list_, experiments.show),
     *(experiments.history, select, reward, cancel, experiments.audit, experiments.update),
     *(experiments.add_arm, experiments.retire_arm, experiments.pause, experiments.resume),
-    *(experiments.conclude, experiments.delete, export, verify, load),
+    *(experiments.conclude, experiments.delete, export, experiments.verify, load),
 )
 _VALUE_NAMES = {"int": "N", "float": "NUMBER", "str": "TEXT", "list[str]": "TEXT", "path": "PATH"}
 _HINTS = {

@@ -5,14 +5,17 @@ import math
 from array import array
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import NoReturn
 
+import banditd
 from banditd import ArmCounts, ChangeKind, Checkpoint, LogEvent, LoggedChange, MetricCounts, Totals
 from banditd._protobuf import decode_event
 from banditd.v1 import banditd_pb2 as pb
+from banditd_service.cli.commands.export import log_pages
+from banditd_service.cli.definitions import from_client
 from banditd_service.domain import limits
 from banditd_service.domain.errors import FormatTooNew, quote
 from banditd_service.domain.experiment import Experiment
@@ -25,6 +28,7 @@ from banditd_service.stats.verification import ChoiceChecker, Mismatch, Origin
 _DEFAULTED, _REWARDED, _CANCELLED, _STATE, _ARM = 0x4000, 0x8000, 0xC000, 0xC000, 0x3FFF
 _EARLY_ROUNDS = 4096  # in one array, of those before the checkpoint
 _NO_ORIGIN: Origin = 0, {}
+_MOST_TRIES = 5
 
 _Step = Callable[[int, int, float], None]  # takes an event's round, time and value
 
@@ -51,6 +55,38 @@ class _Reported:
     events: set[str] = field(default_factory=set)
 
 
+def replay_live(client: banditd.Client, name: str) -> tuple[banditd.Experiment, Verified]:
+    """Starts again if the log is trimmed faster than it is read."""
+    for _ in range(_MOST_TRIES - 1):
+        try:
+            return _fetch_and_replay(client, name)
+        except banditd.BanditError as error:
+            if error.reason != "CURSOR_EXPIRED":
+                raise
+    return _fetch_and_replay(client, name)
+
+
+def _fetch_and_replay(client: banditd.Client, name: str) -> tuple[banditd.Experiment, Verified]:
+    earlier = client.get(name)  # whose policy is the log's, unless the log says otherwise
+    first = next(pages := log_pages(client, name))
+    live = client.get(name)  # only now, so that it has every metric that the log has
+    if earlier.policy is banditd.Policy.UNKNOWN:
+        raise _too_new()
+    steering = {each: getattr(earlier, each) for each in ("policy", "alpha", "half_life")}
+    experiment = from_client(replace(live, **steering))
+    return live, replay(experiment, chain([first], pages), _share_since_ms(client.changes(name)))
+
+
+def _share_since_ms(changes: Sequence[banditd.Change]) -> float:
+    """After when the uniform share is known to be the present one. The log does not give it."""
+    for change in reversed(changes):
+        if change.kind is ChangeKind.CREATED:
+            return -math.inf
+        if change is changes[0] or any(each.name == "uniform_share" for each in change.fields):
+            return round(change.time.timestamp() * 1000)
+    return math.inf
+
+
 def replay(
     experiment: Experiment, pages: Iterable[pb.LogColumns], share_since_ms: float = -math.inf
 ) -> Verified:
@@ -66,11 +102,11 @@ def replay(
         for index, round, time_ms, value in zip(*columns, strict=True):
             steps[index](round, time_ms, value)
     if not (log and log.result):
-        raise too_new()
+        raise _too_new()
     return log.result
 
 
-def too_new() -> FormatTooNew:
+def _too_new() -> FormatTooNew:
     return FormatTooNew("the log holds something that this release does not know; upgrade banditd")
 
 
@@ -79,7 +115,7 @@ class _Replay:
 
     def __init__(self, experiment: Experiment, first: pb.LogEvent, share_since_ms: float) -> None:
         if not isinstance(checkpoint := decode_event(experiment.name, first), Checkpoint):
-            raise too_new()
+            raise _too_new()
         arms = checkpoint.arms
         start = json.loads(checkpoint.model or "{}") or handover.steering_of(experiment)
         counts = {a.name: (not a.retired, (a.pulls, a.observations, a.reward_sum)) for a in arms}
@@ -247,7 +283,7 @@ class _Replay:
             case Checkpoint():
                 pass
             case _:
-                raise too_new()
+                raise _too_new()
 
     def _compare_with(self, totals: Totals) -> Verified:
         """Sums were added in the same order as in Redis, so they must be equal."""

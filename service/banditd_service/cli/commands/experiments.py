@@ -1,4 +1,4 @@
-"""The commands that define experiments, read them and steer them."""
+"""The commands that define experiments, read them, steer them and verify them."""
 
 import sys
 from contextlib import suppress
@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from banditd import Arm, AuditWarning, BanditError, Client, Experiment, State, WarningKind
+from banditd import Arm, AuditWarning, BanditError, Client, Experiment, Policy, State, WarningKind
 from banditd_service.cli.files.experiment import read_experiment_file
 from banditd_service.cli.options import (
     AT_CREATION,
@@ -21,7 +21,7 @@ from banditd_service.cli.options import (
     read_priors,
     with_flags,
 )
-from banditd_service.cli.output import AsJson, note, print_json, print_table, printable, say
+from banditd_service.cli.output import AsJson, note, plain, print_json, print_table, printable, say
 from banditd_service.cli.output.audits import describe_warning, print_audit
 from banditd_service.cli.output.experiments import (
     EDIT_WARNING,
@@ -31,6 +31,7 @@ from banditd_service.cli.output.experiments import (
 )
 from banditd_service.domain.changes import describe
 from banditd_service.domain.errors import InvalidField, quote
+from banditd_service.stats.wording import count
 
 
 @with_flags(AT_CREATION, show_defaults=True)
@@ -286,3 +287,31 @@ def delete(
         typer.confirm(f"Delete {printable(name)} for good?", abort=True, err=True)
     client.delete(name)
     return print_json({"deleted": name}) if as_json else say(f"{name} is deleted.")
+
+
+def verify(client: Client, name: Name, as_json: AsJson = False) -> None:
+    """Replay the retained log, and check every decision and the totals."""
+    from banditd_service.cli.replay import replay_live
+    from banditd_service.stats.verification import Mismatch
+
+    try:
+        experiment, result = replay_live(client, name)
+    except Mismatch as mismatch:
+        if as_json:
+            print_json({"ok": False, "round": mismatch.round, "problem": mismatch.problem})
+        else:
+            say(f"{name} differs at {mismatch}.", "bold red")
+        raise typer.Exit(1) from None
+    if as_json:
+        return print_json({"ok": True, **plain(result)})
+    if not result.decisions:
+        return say(f"{name} is sound: its log holds no decisions, and adds up to the totals.")
+    decisions = count(result.recomputed, "decision")
+    checked = f"{decisions} that can be recomputed gave the policy's choice or a near tie"
+    if experiment.policy is Policy.TOP_TWO:
+        checked = f"{decisions} of the policy gave the leader or the challenger"
+    cancels = f", {count(result.cancelled, 'cancel')}" if result.cancelled else ""
+    return say(
+        f"{name} is sound: rounds {result.first_round:,} to {result.last_round:,}{cancels} and "
+        f"{count(result.rewards, 'reward')} add up to the totals, and the {checked}."
+    )
