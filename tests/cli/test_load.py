@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from banditd.v1 import banditd_pb2 as pb
-from banditd_service.cli.callers import Caller, over_grpc
+from banditd_service.cli.callers import LoadCaller, over_grpc
 from banditd_service.cli.remote import Remote
 from tests.support.certificates import write_certificates
 from tests.support.server import BANDITD, Server, banditd, environment
@@ -139,7 +139,7 @@ async def test_a_write_to_a_stream_whose_service_has_just_died_is_unavailable():
     for _ in range(4):  # it races gRPC's own notice of the loss
         with Server() as server:
             async with over_grpc(Remote(), server.address) as transport:
-                caller = Caller(transport)
+                caller = LoadCaller(transport)
                 await caller.stream(pb.BatchRequest())
                 server.kill()
                 with pytest.raises(grpc.RpcError) as failure:

@@ -27,7 +27,7 @@ _SERVICE = pb.DESCRIPTOR.services_by_name["BanditService"].full_name
 _PROXY_STATUSES = (429, 502, 503, 504)  # which the Connect protocol reads as UNAVAILABLE
 
 
-class Caller:
+class LoadCaller:
     """Makes one call at a time. It has a method for each `--mode`."""
 
     def __init__(self, transport: Transport) -> None:

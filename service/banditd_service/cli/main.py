@@ -71,7 +71,7 @@ _PARAMETERS = {
 }
 
 
-class _Group(TyperGroup):
+class _Commands(TyperGroup):
     def format_options(self, ctx: Any, formatter: Any) -> None:
         commands: Iterable[Any] = self.commands.values()
         rows = [(each.rich_help_panel, each.name, each.help.split("\n")[0]) for each in commands]
@@ -172,7 +172,7 @@ def _sentences(option: Any) -> Iterable[str]:
 
 
 app = typer.Typer(
-    cls=_Group,
+    cls=_Commands,
     rich_markup_mode=None,
     no_args_is_help=True,
     add_completion=False,

@@ -86,13 +86,13 @@ def export(
         sys.stdout.writelines("".join(_event_lines(name, page)) for page in pages)
         return
     experiment = client.get(name)  # only now, so that it has every metric that the log has
-    layout = _Layout(experiment, is_csv=is_csv, for_spreadsheet=spreadsheet)
+    style = _RowStyle(experiment, is_csv=is_csv, for_spreadsheet=spreadsheet)
     if is_csv:
         encoding = "utf-8-sig" if spreadsheet else "utf-8"
         sys.stdout.reconfigure(encoding=encoding, newline="")  # type: ignore[union-attr]
-        sys.stdout.write(layout.header())
+        sys.stdout.write(style.header())
     with closing(sqlite3.connect("")) as file:  # "" is a temporary file
-        _Join(experiment, layout, file).write(pages, settled=settled)
+        _Join(experiment, style, file).write(pages, settled=settled)
 
 
 def log_pages(client: Client, name: str, after: str = "") -> Iterator[pb.LogColumns]:
@@ -128,7 +128,7 @@ def _event_lines(name: str, page: pb.LogColumns) -> Iterator[str]:
         yield f"{json.dumps(row)}\n"
 
 
-class _Layout:
+class _RowStyle:
     """How rows are written. What a template's rows share is written once, into a format for `%`."""
 
     def __init__(self, experiment: Experiment, *, is_csv: bool, for_spreadsheet: bool) -> None:
@@ -187,8 +187,8 @@ class _Join:
     They are filed by their block of rounds, which is read back once its last window has closed.
     """
 
-    def __init__(self, experiment: Experiment, layout: _Layout, file: sqlite3.Connection) -> None:
-        self._layout, self._file = layout, file
+    def __init__(self, experiment: Experiment, style: _RowStyle, file: sqlite3.Connection) -> None:
+        self._style, self._file = style, file
         self._window_ms = experiment.reward_window // timedelta(milliseconds=1)
         self._metrics = {metric.name: place for place, metric in enumerate(experiment.metrics, 1)}
         # The time of each waiting block's last decision, the oldest block first.
@@ -236,7 +236,7 @@ class _Join:
         """For a decision, the format of its row."""
         match template.WhichOneof("event"):
             case "decision":
-                return self._layout.row_format(template.decision)
+                return self._style.row_format(template.decision)
             case "reward":
                 return _REWARD
             case "metric":
@@ -249,7 +249,7 @@ class _Join:
         """Gives the number of decisions that it left out."""
         decisions, cancelled, rewards = [], set(), {}
         first_ms: dict[int, int] = {}
-        absent = self._layout.absent
+        absent = self._style.absent
         no_metrics = [absent] * len(self._metrics)
         metrics: dict[int, list[Any]] = defaultdict(no_metrics.copy)
         query = "SELECT events FROM waiting WHERE block = ? ORDER BY rowid"

@@ -20,7 +20,7 @@ import typer
 from banditd import Audit
 from banditd._arguments import parse_targets
 from banditd.v1 import banditd_pb2 as pb
-from banditd_service.cli.callers import Caller, over_grpc, over_http
+from banditd_service.cli.callers import LoadCaller, over_grpc, over_http
 from banditd_service.cli.commands import run_interruptibly
 from banditd_service.cli.options import PolicyName, duration, listed
 from banditd_service.cli.output import AsJson, figure, print_facts, print_json
@@ -191,7 +191,7 @@ class _Generator:
             ways = [over_http(remote, each) for each in listed("--http", [http])]
         async with AsyncExitStack() as stack:
             transports = [await stack.enter_async_context(way) for way in ways[:concurrency]]
-            callers = map(Caller, islice(cycle(transports), concurrency))
+            callers = map(LoadCaller, islice(cycle(transports), concurrency))
             self._start = time.perf_counter()
             await asyncio.gather(*(self._work(getattr(caller, mode)) for caller in callers))
 
