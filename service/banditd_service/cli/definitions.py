@@ -10,6 +10,8 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import timedelta
+from enum import StrEnum
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,6 +31,7 @@ from banditd_service.domain.errors import InvalidField, quote
 from banditd_service.domain.experiment import Arm, Experiment, State
 from banditd_service.domain.settings import settings_of
 from banditd_service.rpc.messages import read_experiment, write
+from banditd_service.stats.policies import POLICIES
 from banditd_service.stats.wording import describe_guardrail
 
 _SINGLE = [each for each in settings_of(Experiment) if type(each.kind) is not kinds.GroupList]
@@ -265,17 +268,39 @@ def _from_arguments(arguments: Mapping[str, Any]) -> Experiment:
 
 
 def _to_arguments(experiment: Experiment) -> dict[str, Any]:
-    return _settings(decode(banditd.Experiment, write(pb.Experiment, experiment)))
+    decoded = decode(banditd.Experiment, write(pb.Experiment, experiment))
+    return {each.name: getattr(decoded, each.name) for each in settings_of(Experiment)}
 
 
 def from_client(live: banditd.Experiment) -> Experiment:
-    defined = _from_arguments(_settings(live))
-    both = zip(defined.arms, live.arms, strict=True)
-    arms = tuple(replace(arm, retired_for=its.retired_for) for arm, its in both)
+    """Unchecked, since what is stored stands even if today's rules would refuse it."""
     kept = {name: getattr(live, name) for name in ("winner", "etag", "defaults_version")}
     created_ms = round(live.create_time.timestamp() * 1000)
-    return replace(defined, arms=arms, state=State(live.state), create_time_ms=created_ms, **kept)
+    settings: Experiment = _in_domain(kinds.Group(Experiment), live)
+    return replace(settings, state=State(live.state), create_time_ms=created_ms, **kept)
 
 
-def _settings(experiment: banditd.Experiment) -> dict[str, Any]:
-    return {each.name: getattr(experiment, each.name) for each in settings_of(Experiment)}
+def _in_domain(kind: kinds.Kind, value: Any) -> Any:
+    """The service's own value for one of the client's."""
+    if value is None:
+        return None
+    if isinstance(value, StrEnum) and value.name == "UNKNOWN":
+        raise errors.FormatTooNew(
+            "the experiment has a setting from a later release; upgrade banditd"
+        )
+    match kind:
+        case kinds.Duration():
+            return value // timedelta(milliseconds=1)
+        case kinds.Choice(members):
+            return members(value)
+        case kinds.PolicyChoice():
+            return POLICIES[value.name.lower()]
+        case kinds.GroupList(of):
+            return tuple(_in_domain(kinds.Group(of), item) for item in value)
+        case kinds.Group(of):
+            parts = {
+                each.attribute: _in_domain(each.kind, getattr(value, each.name))
+                for each in settings_of(of)
+            }
+            return Arm(**parts, retired_for=value.retired_for) if of is Arm else of(**parts)
+    return value

@@ -70,8 +70,6 @@ def _fetch_and_replay(client: banditd.Client, name: str) -> tuple[banditd.Experi
     earlier = client.get(name)  # whose policy is the log's, unless the log says otherwise
     first = next(pages := log_pages(client, name))
     live = client.get(name)  # only now, so that it has every metric that the log has
-    if earlier.policy is banditd.Policy.UNKNOWN:
-        raise _too_new()
     steering = {each: getattr(earlier, each) for each in ("policy", "alpha", "half_life")}
     experiment = from_client(replace(live, **steering))
     return live, replay(experiment, chain([first], pages), _share_since_ms(client.changes(name)))
