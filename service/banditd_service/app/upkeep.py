@@ -44,8 +44,9 @@ _SOONEST_MS = 500
 _LATEST_MS = 30_000
 _JUDGING_MS = 3000  # with a lost lease and a poll, still under 10 s
 # An audit costs time for each bucket. So under traffic the next one waits in proportion, unless
-# the events have grown by a share that could change its answer by much.
-_REST_MS_PER_BUCKET, _GROWTH = 10, 1.01
+# the events have grown by a share that could change its answer by much. The longest rest
+# ends at the second turn, so a winner or a harm is still acted on within 10 s.
+_REST_MS_PER_BUCKET, _LONGEST_REST_MS, _GROWTH = 10, 5000, 1.01
 
 
 class _Judgement(NamedTuple):
@@ -170,11 +171,12 @@ def _judge(snapshot: Snapshot, audit: Audit) -> _Judgement:
     if audit.winner and not edits and snapshot.now_ms >= _earliest_ms(experiment):
         conclude = partial(lifecycle.conclude, winner=audit.winner, note=AUTOMATIC)
         edits.append((conclude, BY_AUTO_CONCLUDE))
+    rest_ms = min(_REST_MS_PER_BUCKET * len(snapshot.buckets), _LONGEST_REST_MS)
     return _Judgement(
         edits=edits if upkeep.is_watched(experiment) else [],
         etag=experiment.etag,
         events=snapshot.events,
-        rests_until_ms=snapshot.now_ms + _REST_MS_PER_BUCKET * len(snapshot.buckets),
+        rests_until_ms=snapshot.now_ms + rest_ms,
         holds_until_ms=_next_turn_ms(snapshot),
     )
 
