@@ -70,14 +70,15 @@ def test_half_sent_bodies_share_one_budget_with_grpc_and_leave_room_for_small_ca
     with Server(fresh=True) as server:
         server.api.create(name)
         process = psutil.Process(server.process.pid)
-        before, callers = process.memory_info().rss, [connect(server) for _ in range(150)]
+        before, callers = process.memory_info().rss, [connect(server) for _ in range(400)]
         for each in callers:
             with suppress(ConnectionError):
                 each.sendall(head(4_000_000) + b" " * 2_000_000)
         # 64 MiB hold 33 of them, and then too little is left for one more.
-        wait_for(lambda: len(select.select(callers, [], [], 0)[0]) >= 150 - 33, "refusals")
+        wait_for(lambda: len(select.select(callers, [], [], 0)[0]) >= 400 - 33, "refusals")
         assert {status_from(each) for each in select.select(callers, [], [], 0)[0]} == {429}
-        assert process.memory_info().rss - before < 150_000_000
+        # With no budget it would hold 800 MB. Each connection also has a buffer, of under 1 MB.
+        assert process.memory_info().rss - before < 500_000_000
 
         def is_refused():
             callers.append(connect(server))

@@ -28,11 +28,13 @@ def frozen(server):
         server.process.send_signal(signal.SIGCONT)
 
 
-def burst(server, name):
-    """3,000 calls from 12 connections, which all arrive at once. Gives how many were answered."""
+def burst(server, name, clients=12):
+    """250 calls from each client, which all arrive at once. Gives how many were answered."""
     head, body = frames.headers("SelectArm"), frames.message(pb.SelectArmRequest(experiment=name))
     with ExitStack() as stack:
-        connections = [stack.enter_context(frames.Connection(server.address)) for _ in range(12)]
+        connections = [
+            stack.enter_context(frames.Connection(server.address)) for _ in range(clients)
+        ]
         with frozen(server):
             waiting = {each: {each.start(head, body) for _ in range(250)} for each in connections}
             for each in connections:
@@ -61,8 +63,9 @@ def test_a_setting_moves_the_point_where_bursts_are_shed(shared_redis, name):
     with Server(shared_redis.url, "--max-waiting-calls", 3000, "--max-calls", 6000) as server:
         server.api.create(name)
         assert burst(server, name) == 3000
-        time.sleep(2)  # for the count to be taken
-        assert scrape(server)[SHED] == 0
+        lost = 12_000 - burst(server, name, clients=48)
+        assert lost > 0
+        wait_for(lambda: scrape(server)[SHED] == lost, "the count of only the second burst's calls")
 
 
 def test_a_burst_on_one_new_connection_is_served_whole(replicas, name):

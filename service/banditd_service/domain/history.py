@@ -254,7 +254,6 @@ class Snapshot(Outline):
     folded: NDArray[np.float64] = field(default_factory=lambda: np.empty((0, FOLDED_COLUMNS)))
     late_rewards: int = 0
     late_metrics: tuple[int, ...] = ()
-    has_units: bool = False
     unit_reports: UnitReports = field(default_factory=UnitReports)
     changes: tuple[TimedChange, ...] = ()  # the latest, oldest first
     steered_at: int = 0  # the last round before the policy, a parameter or the half-life changed

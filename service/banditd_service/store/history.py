@@ -65,7 +65,7 @@ async def read_snapshot(stored: StoredExperiment) -> Callable[[], Snapshot]:
 def _snapshot(
     experiment: Experiment, head: Any, pages: list[str], model: StoredModel | None
 ) -> Snapshot:
-    outline, counts, extras, units, fields = head
+    outline, counts, extras, fields = head
     known, unknown, changes, folded, steered_at, *by_measure = fields
     shape, arms = _outline(experiment, outline), len(experiment.arms)
     with reading(experiment.name, "cells"):
@@ -84,7 +84,6 @@ def _snapshot(
             late_rewards=late[0],
             late_metrics=late[1:],
             replaced=replaced,
-            has_units=units > 0,
             unit_reports=UnitReports(int(known or 0), int(unknown or 0)),
             changes=records.read_changes(changes),
             steered_at=int(steered_at or 0),

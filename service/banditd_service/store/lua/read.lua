@@ -59,14 +59,13 @@ function read.outline()
 end
 
 -- The scan's next cursor, one page of cells as one text, and the number of merge steps so far.
--- The first page also brings the outline, the counts and extras of so many arms, the number of
--- units, and these fields of key.meta.
+-- The first page also brings the outline, the counts and extras of so many arms, and these fields
+-- of key.meta.
 function read.history(cursor, count, arms, ...)
   local page = redis.call('HSCAN', key.cells, cursor, 'COUNT', count)
   local first = cursor == '0' and {
     read.outline(), redis.call('GET', key.counts),
-    require('extras').of_all(context, tonumber(arms)), redis.call('HLEN', key.units) - 1,
-    read.meta(...),
+    require('extras').of_all(context, tonumber(arms)), read.meta(...),
   }
   return {page[1], table.concat(page[2], ' '), read.meta('merges')[1], first}
 end
