@@ -42,6 +42,7 @@ async def http_server(
         app,
         access_log=None,
         auto_decompress=False,  # it would unpack any body, of any size, before a token is checked
+        read_bufsize=16 * 1024,  # what a connection holds before the gate has counted it
         handler_cancellation=True,  # a call whose caller has gone is dropped, as in gRPC
         shutdown_timeout=limits.SHUTDOWN_GRACE_SECONDS / 2,  # which it waits for twice
     )
