@@ -23,13 +23,15 @@ from banditd._gevent import lock_stalls_greenlets
 # For threads, one batch can be at the service while the next gathers. With more, batches are
 # smaller and gain less. Tasks fill theirs, and need more to keep client, service and Redis busy.
 _THREAD_TURNS, _TASK_TURNS = 2, 4
-# Once a batch holds this many threads' calls, they keep to one turn for this long. A few of them
-# would go round alone in the other, at the cost of a whole call each.
+# Once a batch holds this many threads' calls, and for several experiments, they keep to one turn
+# for this long. A few of them would go round in the other, at the cost of a script call for each.
 _CROWD, _CROWD_TIME = 8, 0.05
 # The longest that threads wait for a turn, so that slow calls hold up no others.
 _MAX_QUEUE_TIME = 0.005
 # Deadlines of tasks this close together share one wake-up.
 _TIMER_SLACK = 0.002
+
+_experiment_of = itemgetter("experiment")
 
 # The items; an asyncio future or a _Sleeper, which is given their results; and the deadline.
 _Call = tuple[list[Item], Any, float]
@@ -184,7 +186,7 @@ class ThreadQueue(MergeQueue):
             sender.sends, self._waiting = True, self._waiting[reach:]
             sender.alarm.release()
             self._turns.append(id(items))
-            if len(batch.calls) >= _CROWD:
+            if len(batch.calls) >= _CROWD and len({*map(_experiment_of, batch.items)}) > 1:
                 self._crowded_until = time.monotonic() + _CROWD_TIME
 
     def _has_free_turn(self) -> bool:

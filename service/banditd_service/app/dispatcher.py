@@ -10,7 +10,7 @@ import math
 import random
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -29,7 +29,8 @@ log = logging.getLogger(__name__)
 _FULL_CALL = 200  # items, after which a script call takes no further list
 _FEW_CALLS = 2  # at once, which is no load yet
 _ENOUGH = 32  # calls, or items of one list. To linger for more would save too little
-_LONGEST_LINGER_SECONDS = 0.002
+# The queues linger for 2 ms at most, or for 5 ms at a pace at which one process is nearly busy.
+_LINGER_SECONDS, _LINGER_SECONDS_PER_CALL = 0.002, 0.005 / _ENOUGH
 _EXPERIMENTS_AT_ONCE = 32  # of one batch, so that its thousands do not queue ahead of all others
 _DECISION_BYTES = 100  # all of a decision's answer but its arm's name and payload
 _LARGEST_DECISION = limits.MAX_ARM_NAME_BYTES + limits.MAX_PAYLOAD_BYTES + _DECISION_BYTES
@@ -92,20 +93,21 @@ class _Linger:
         self.since = math.inf  # the lists that came from then on are lingering
         self.flushed = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
-        self._in_progress = self._peak = self._expected = 0
+        self.in_progress = self._peak = self._expected = 0
 
     def __enter__(self) -> None:
-        self._in_progress += 1
-        self._peak = max(self._peak, self._in_progress)
+        self.in_progress += 1
+        self._peak = max(self._peak, self.in_progress)
         self._expected -= 1
         if self._expected <= 0:
             self.flush()
         elif not self._timer:
             self.since = time.monotonic()
-            self._timer = asyncio.get_running_loop().call_later(_LONGEST_LINGER_SECONDS, self.flush)
+            seconds = max(_LINGER_SECONDS, self._expected * _LINGER_SECONDS_PER_CALL)
+            self._timer = asyncio.get_running_loop().call_later(seconds, self.flush)
 
     def __exit__(self, *_: object) -> None:
-        self._in_progress -= 1
+        self.in_progress -= 1
 
     def flush(self) -> None:
         self._expected, self._peak = min(self._peak, _ENOUGH) if self._peak > _FEW_CALLS else 0, 0
@@ -129,12 +131,30 @@ class Dispatcher:
 
     async def serve_one(self, name: str, item: Item) -> Answer:
         with self._linger:
-            (result,) = await self._submit(name, (item,), None)
+            if self._queues or self._linger.in_progress > 1:
+                (result,) = await self._submit(name, (item,), None)
+            else:
+                result = await self._serve_alone(name, item)
         if isinstance(result, BanditError):
             raise type(result)(*result.args)  # a copy, since it would hold this frame, and this it
         if isinstance(result, Receipt):
             self._metrics.rewards[result.outcome].inc()
         return result
+
+    async def _serve_alone(self, name: str, item: Item) -> Result:
+        """In its caller's own task, which spares it two turns of the event loop. Those who come
+        meanwhile queue behind it."""
+        own, queue = ItemList((item,), None), _Queue(name)
+        self._queues[name], queue.sent = queue, 1
+        try:
+            await self._serve(name, [own])
+        finally:
+            queue.sent = 0
+            if queue.waiting:
+                queue.sender = self._loop.create_task(self._send(queue))
+            else:
+                del self._queues[name]
+        return own.results[0]
 
     async def serve_batch(self, batch: Batch) -> list[list[Any]]:
         """The results of its reports, its cancels and its selects, which apply in that order."""
@@ -192,7 +212,8 @@ class Dispatcher:
         queue.waiting.append(waiter)
         if len(items) >= _ENOUGH:
             self._linger.flush()
-        queue.sender = queue.sender or self._loop.create_task(self._send(queue))
+        if not (queue.sender or queue.sent):
+            queue.sender = self._loop.create_task(self._send(queue))
         return waiter.done
 
     def _refusal(self, queue: _Queue, new: _Waiter) -> Overloaded | None:
@@ -223,9 +244,7 @@ class Dispatcher:
         had_no_room = bool(queue.waiting)
         queue.sent = len(taken)
         try:
-            reached, had_no_time = await self._catalog.use(
-                queue.name, partial(serve, taken, self._seeds, self._woken), field="experiment"
-            )
+            reached, had_no_time = await self._serve(queue.name, taken)
         except Exception as error:
             queue.is_behind = False  # a failure says nothing of the pace
             reached = len(taken)
@@ -244,6 +263,10 @@ class Dispatcher:
                 queue.waiting.append(each)
             elif not each.done.done():
                 each.done.set_result(each.results)
+
+    def _serve(self, name: str, lists: Sequence[ItemList]) -> Awaitable[tuple[int, bool]]:
+        script_call = partial(serve, lists, self._seeds, self._woken)
+        return self._catalog.use(name, script_call, field="experiment")
 
     async def _check_answer_fits(self, size: int, selects: Counter[str]) -> None:
         """Assumes the largest arms allowed, and looks up the real ones until it would fit."""

@@ -77,6 +77,7 @@ class Gate:
         self._access = access
         self._metrics = metrics
         self._max_calls = max_calls
+        self._loop = asyncio.get_running_loop()
         self._calls = self._bytes = 0
         self._streams: Counter[str] = Counter()
         self._reading: dict[asyncio.Task[Any], float] = {}  # since when
@@ -115,18 +116,21 @@ class Gate:
             raise _for_transport(error, method) from None
         finally:
             self.release(call)
-            self._metrics.calls(method, code).inc()
-            self._metrics.call_seconds(method).observe(time.monotonic() - started)
+            # Once the answer has been sent, so that the caller need not wait for it.
+            self._loop.call_soon(self._count, method, code, time.monotonic() - started)
+
+    def _count(self, method: str, code: str, seconds: float) -> None:
+        self._metrics.calls(method, code).inc()
+        self._metrics.call_seconds(method).observe(seconds)
 
     def _wait_for_turn(self, work: int, ends: float) -> asyncio.Future[None]:
         """The event loop reads every connection that has a request before it answers any. Under
         overload it would begin them all, and finish none in time. So it takes up a few in each
         turn, and a call that has waited for half of its time is refused before it costs more."""
-        loop = asyncio.get_running_loop()
         if not self._next_up:
-            loop.call_soon(self._start_turn)
+            self._loop.call_soon(self._start_turn)
         until = (time.monotonic() + ends) / 2  # a request that was slow to arrive is no overload
-        self._next_up.append(_Waiting(work, until, turn := loop.create_future()))
+        self._next_up.append(_Waiting(work, until, turn := self._loop.create_future()))
         return turn
 
     def _start_turn(self) -> None:
@@ -141,7 +145,7 @@ class Gate:
                 turn.set_result(None)
                 self._taken_up += work
         if self._next_up:
-            asyncio.get_running_loop().call_soon(self._start_turn)
+            self._loop.call_soon(self._start_turn)
 
     @contextmanager
     def stream(self, method: str, call: Call) -> Iterator[None]:

@@ -52,11 +52,9 @@ local function open(context, policy)
     end
     for i = 1, #arms do
       local arm = arms[i]
-      local its_n = n[arm]
-      local score = index(its_n, mean[arm], top)
+      local score = index(n[arm], mean[arm], top)
       scores[i] = score
-      -- As `wins_tie`, which would cost a tenth of a decision where many arms are alike.
-      if score >= top and (score > top or its_n < n[best] or its_n == n[best] and arm < best) then
+      if score >= top and (score > top or wins_tie(n, arm, best)) then
         best, top, lead = arm, score, i
       end
     end
