@@ -22,7 +22,7 @@ from banditd_service.domain import checks, errors, limits
 from banditd_service.domain.errors import BanditError, Overloaded, quote
 from banditd_service.domain.traffic import Answer, Batch, BatchId, Item, Receipt, Result
 from banditd_service.store.catalog import Catalog, StoredExperiment
-from banditd_service.store.serving import ItemList, serve
+from banditd_service.store.serving import ItemList, Served, serve
 
 log = logging.getLogger(__name__)
 
@@ -67,11 +67,11 @@ class _Queue:
             each = self.waiting.popleft()
             if each.done.done():  # its caller has gone
                 continue
-            if self.is_behind and now - each.came > each.deadline - now and not each.results:
+            if self.is_behind and now - each.came > each.deadline - now and not each.served:
                 each.done.set_exception(self.too_late())
             else:
                 taken.append(each)
-                items += len(each.items) - len(each.results)
+                items += len(each.items) - each.served
         return taken
 
     def too_late(self) -> Overloaded:
@@ -93,11 +93,11 @@ class _Linger:
         self.since = math.inf  # the lists that came from then on are lingering
         self.flushed = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
-        self.in_progress = self._peak = self._expected = 0
+        self._in_progress = self._peak = self._expected = 0
 
     def __enter__(self) -> None:
-        self.in_progress += 1
-        self._peak = max(self._peak, self.in_progress)
+        self._in_progress += 1
+        self._peak = max(self._peak, self._in_progress)
         self._expected -= 1
         if self._expected <= 0:
             self.flush()
@@ -107,7 +107,7 @@ class _Linger:
             self._timer = asyncio.get_running_loop().call_later(seconds, self.flush)
 
     def __exit__(self, *_: object) -> None:
-        self.in_progress -= 1
+        self._in_progress -= 1
 
     def flush(self) -> None:
         self._expected, self._peak = min(self._peak, _ENOUGH) if self._peak > _FEW_CALLS else 0, 0
@@ -131,7 +131,7 @@ class Dispatcher:
 
     async def serve_one(self, name: str, item: Item) -> Answer:
         with self._linger:
-            if self._queues or self._linger.in_progress > 1:
+            if self._queues or self._linger.since < math.inf:
                 (result,) = await self._submit(name, (item,), None)
             else:
                 result = await self._serve_alone(name, item)
@@ -147,14 +147,15 @@ class Dispatcher:
         own, queue = ItemList((item,), None), _Queue(name)
         self._queues[name], queue.sent = queue, 1
         try:
-            await self._serve(name, [own])
+            (await self._serve(name, [own])).read()
         finally:
             queue.sent = 0
             if queue.waiting:
                 queue.sender = self._loop.create_task(self._send(queue))
             else:
                 del self._queues[name]
-        return own.results[0]
+        result: Result = own.results[0]
+        return result
 
     async def serve_batch(self, batch: Batch) -> list[list[Any]]:
         """The results of its reports, its cancels and its selects, which apply in that order."""
@@ -241,30 +242,26 @@ class Dispatcher:
             del self._queues[queue.name]
 
     async def _call_script(self, queue: _Queue, taken: list[_Waiter]) -> None:
-        had_no_room = bool(queue.waiting)
-        queue.sent = len(taken)
+        had_no_room, queue.sent = bool(queue.waiting), len(taken)
         try:
-            reached, had_no_time = await self._serve(queue.name, taken)
+            served = await self._serve(queue.name, taken)
         except Exception as error:
-            queue.is_behind = False  # a failure says nothing of the pace
-            reached = len(taken)
             if not isinstance(error, BanditError):
                 log.exception("serving experiment %s failed", quote(queue.name))
             failure = error.detached() if isinstance(error, BanditError) else errors.Internal()
             for each in taken:
-                each.fail_rest(failure)
+                each.fail(failure)
+            reached, queue.is_behind = taken, False  # a failure says nothing of the pace
         else:
-            queue.is_behind = had_no_room or had_no_time
-        queue.sent = 0
+            reached, queue.is_behind = taken[: served.lists], had_no_room or served.had_no_time
+            self._loop.call_soon(served.read)  # by when Redis has the next script call to work on
         # Those not reached keep their places, and a long list takes turns with the others.
-        queue.waiting.extendleft(reversed(taken[reached:]))
-        for each in taken[:reached]:
-            if len(each.results) < len(each.items):
-                queue.waiting.append(each)
-            elif not each.done.done():
-                each.done.set_result(each.results)
+        queue.sent = 0
+        queue.waiting.extendleft(reversed(taken[len(reached) :]))
+        queue.waiting.extend(each for each in reached if each.served < len(each.items))
+        self._loop.call_soon(_answer, [each for each in reached if each.served == len(each.items)])
 
-    def _serve(self, name: str, lists: Sequence[ItemList]) -> Awaitable[tuple[int, bool]]:
+    def _serve(self, name: str, lists: Sequence[ItemList]) -> Awaitable[Served]:
         script_call = partial(serve, lists, self._seeds, self._woken)
         return self._catalog.use(name, script_call, field="experiment")
 
@@ -308,6 +305,12 @@ class Dispatcher:
         for kind, count in Counter(map(type, chain(receipts, *others))).items():
             if issubclass(kind, BanditError):
                 self._metrics.batch_item_errors.labels(kind.code).inc(count)
+
+
+def _answer(finished: Iterable[_Waiter]) -> None:
+    for each in finished:
+        if not each.done.done():
+            each.done.set_result(each.results)
 
 
 def _sort_into(items: dict[str, list[Item]], named: Iterable[tuple[str, Item]]) -> list[str]:

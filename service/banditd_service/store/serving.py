@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 from banditd_service.domain import checks, limits
 from banditd_service.domain.errors import (
@@ -14,7 +14,7 @@ from banditd_service.domain.errors import (
     StoreUnavailable,
     quote,
 )
-from banditd_service.domain.traffic import ANYONE, BatchId, Cancel, Item, Report, Result, Select
+from banditd_service.domain.traffic import ANYONE, BatchId, Cancel, Item, Report, Select
 from banditd_service.store import protocol
 from banditd_service.store.catalog import StoredExperiment
 from banditd_service.store.damage import damaged
@@ -33,16 +33,27 @@ _KINDS: dict[type, tuple[str, Callable[..., str]]] = {
 
 
 class ItemList:
-    """One caller's items, which apply in order, and the results of the first so many."""
+    """One caller's items, which apply in order. The first so many have been `served`."""
 
-    __slots__ = ("batch", "items", "results")
+    __slots__ = ("batch", "items", "results", "served")
 
     def __init__(self, items: Sequence[Item], batch: BatchId | None) -> None:
-        self.items, self.batch = items, batch
-        self.results: list[Result] = []
+        self.items, self.batch, self.served = items, batch, 0
+        self.results: list[Any] = [None] * len(items)
 
-    def fail_rest(self, error: BanditError) -> None:
-        self.results += [error] * (len(self.items) - len(self.results))
+    def fail(self, error: BanditError, count: int | None = None) -> None:
+        """So many of the next items, or else all the rest."""
+        count = count or len(self.items) - self.served
+        self.results[self.served : self.served + count] = [error] * count
+        self.served += count
+
+
+class Served(NamedTuple):
+    """What a script call got done."""
+
+    lists: int  # that it reached
+    had_no_time: bool  # for the rest
+    read: Callable[[], None]  # fills in their results, which takes about as long as the call did
 
 
 @dataclass(slots=True)
@@ -57,9 +68,8 @@ class _Job:
 
 async def serve(
     lists: Sequence[ItemList], seeds: Random, woken: set[str], stored: StoredExperiment
-) -> tuple[int, bool]:
-    """Adds to the lists' results what one script call gets done. Returns how many of the lists it
-    reached, and whether it stopped early. Adds the experiment to `woken` if it may have woken.
+) -> Served:
+    """Makes one script call. Adds the experiment to `woken` if it may have woken.
 
     Items are checked against a cached definition, so a refusal counts only once the script has
     confirmed that the definition is current.
@@ -76,20 +86,32 @@ async def serve(
         woken.add(stored.experiment.name)
         answers.pop()
 
-    is_reused, results = answers[-1] == protocol.REUSED, list[Any]()
-    for place, answer in enumerate(answers[: len(answers) - is_reused]):
-        results += _read_answer(stored, jobs[place], answer, is_last=place == len(answers) - 1)
-    if not all(results):
-        results = [each or refusals.get(at) or _refused_before() for at, each in enumerate(results)]
-    start = 0
-    for place, each in enumerate(lists):
-        each.results += results[start : start + sizes[place]]
-        if start + sizes[place] > len(results):
+    if is_reused := answers[-1] == protocol.REUSED:
+        answers.pop()
+    counts = _count_tokens(stored, jobs, answers, may_stop_short=not is_reused)
+    left, shares = sum(counts), list[tuple[ItemList, int, int]]()
+    for each, size in zip(lists, sizes, strict=True):
+        if left or is_reused:
+            shares.append((each, each.served, min(size, left)))
+            each.served += min(size, left)
+        if (left := left - size) < 0:
             if is_reused:
                 _refuse_reuse(each)
-            return place + (is_reused or start < len(results)), not is_reused
-        start += sizes[place]
-    return len(lists), False
+            break
+
+    def read() -> None:
+        results: list[Any] = []
+        for job, answer, count in zip(jobs, answers, counts, strict=False):
+            results += _read_answer(stored, job, answer, count)
+        if not all(results):
+            results = [
+                one or refusals.get(at) or _refused_before() for at, one in enumerate(results)
+            ]
+        start = 0
+        for own, position, count in shares:
+            own.results[position : position + count] = results[start : (start := start + count)]
+
+    return Served(len(shares), left < 0 and not is_reused, read)
 
 
 def _write_jobs(
@@ -103,7 +125,7 @@ def _write_jobs(
     anyone = None if experiment.segment_by else ANYONE  # which needs no writing
     open_kind, written, earlier = "", list[str](), 0  # the last job's, if it can take more items
     for each in lists:
-        start, batch = len(each.results), each.batch
+        start, batch = each.served, each.batch
         piece = each.items[start : start + PIECE - start % PIECE]
         if batch:
             open_kind = ""
@@ -139,22 +161,32 @@ def _as_json(jobs: Sequence[_Job]) -> str:
     return '[["' + '"],["'.join(lists) + '"]]'
 
 
-def _read_answer(
-    stored: StoredExperiment, job: _Job, answer: str, *, is_last: bool
-) -> Sequence[Any]:
-    """A result for each item, or None if it was refused. The last job's may stop short."""
+def _count_tokens(
+    stored: StoredExperiment, jobs: Sequence[_Job], answers: Sequence[str], *, may_stop_short: bool
+) -> list[int]:
+    """One for each item of a job, except that the last answer may have fewer."""
+    counts = []
+    for place, (job, answer) in enumerate(zip(jobs, answers, strict=False), 1):
+        counts.append(count := answer.count(" ") - (job.kind == protocol.SELECT))
+        fewest = 1 if may_stop_short and place == len(answers) else len(job.items)
+        if not fewest <= count <= len(job.items):
+            raise _damaged(stored, job)
+    return counts
+
+
+def _read_answer(stored: StoredExperiment, job: _Job, answer: str, count: int) -> Sequence[Any]:
+    """A result for each token, or None for an item that was refused."""
     try:
-        results = (
-            protocol.read_decisions(stored.experiment, stored.signer, answer)
-            if job.kind == protocol.SELECT
-            else protocol.read_receipts(stored.experiment, answer)
-        )
+        if job.kind == protocol.SELECT:
+            return protocol.read_decisions(stored.experiment, stored.signer, answer)
+        return protocol.read_receipts(stored.experiment, answer)
     except (ValueError, LookupError, ArithmeticError, struct.error):
-        results = ()
-    if not (1 if is_last else len(job.items)) <= len(results) <= len(job.items):
-        # Only these two keys hold text that the script passes on unread.
-        raise damaged(stored.experiment.name, f"rubbish in {'requests' if job.memo else 'units'}")
-    return results
+        return [_damaged(stored, job)] * count
+
+
+def _damaged(stored: StoredExperiment, job: _Job) -> BanditError:
+    """Only these two keys hold text that the script passes on unread."""
+    return damaged(stored.experiment.name, f"rubbish in {'requests' if job.memo else 'units'}")
 
 
 def _refused_before() -> InvalidField:
@@ -165,10 +197,10 @@ def _refused_before() -> InvalidField:
 
 def _refuse_reuse(items: ItemList) -> None:
     """Of its next item's request id, or else of its batch's."""
-    if own_id := items.items[len(items.results)].request_id:
-        items.results.append(_reused(own_id))
+    if own_id := items.items[items.served].request_id:
+        items.fail(_reused(own_id), 1)
     elif items.batch:
-        items.fail_rest(_reused(items.batch.request_id))
+        items.fail(_reused(items.batch.request_id))
 
 
 def _reused(request_id: str) -> RequestIdReused:
