@@ -89,7 +89,7 @@ def _load(data: bytes) -> dict[str, Any]:
     if len(data) > most and _marks(data) > most and _marks(_STRING.sub(b"", data, 2 * most)) > most:
         raise RequestTooLarge(f"the request has over {most:,} JSON values; send less at once")
     try:
-        loaded = _decode(text := data.decode().removeprefix("\ufeff") or "{}")
+        loaded = _decode(text := data.decode("utf-8-sig") or "{}")
     except (ValueError, RecursionError) as error:
         raise InvalidField(f"the request is not valid JSON: {error}") from None
     if not isinstance(loaded, dict):

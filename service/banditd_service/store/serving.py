@@ -1,5 +1,6 @@
 """Takes lists of one experiment's items through lua/serve.lua."""
 
+import json
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ from banditd_service.store.upkeep import is_watched
 
 # A nonce need only differ from other calls': it is the signature that makes ids unguessable.
 _NONCES = Random()
+
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 # For each type of item, its kind of job and what writes it.
 _KINDS: dict[type, tuple[str, Callable[..., str]]] = {
@@ -53,7 +56,7 @@ class Served(NamedTuple):
 
     lists: int  # that it reached
     had_no_time: bool  # for the rest
-    read: Callable[[], None]  # fills in their results, which takes about as long as the call did
+    read: Callable[[], None]  # fills in their results, which can wait until the next call is sent
 
 
 @dataclass(slots=True)
@@ -75,7 +78,8 @@ async def serve(
     confirmed that the definition is current.
     """
     jobs, sizes, refusals = _write_jobs(stored, lists)
-    args = stored.serve_settings, _NONCES.getrandbits(32), seeds.getrandbits(31), _as_json(jobs)
+    as_json = _encode([[job.kind, job.memo, job.fingerprint, *job.items] for job in jobs])
+    args = stored.serve_settings, _NONCES.getrandbits(32), seeds.getrandbits(31), as_json
     try:
         answers = await stored.run(script("serve", stored.experiment.policy), args, durable=True)
     except StoreUnavailable:  # the call may have run all the same
@@ -154,11 +158,6 @@ def _write_jobs(
         sizes.append(len(piece))
         earlier += len(piece)
     return jobs, sizes, refusals
-
-
-def _as_json(jobs: Sequence[_Job]) -> str:
-    lists = ('","'.join([job.kind, job.memo, job.fingerprint, *job.items]) for job in jobs)
-    return '[["' + '"],["'.join(lists) + '"]]'
 
 
 def _count_tokens(

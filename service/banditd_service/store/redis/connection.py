@@ -1,7 +1,8 @@
 """One connection to one Redis server, shared by all callers.
 
-redis-py's connections would add a tenth to a lone call's time, and send a command again when its
-reply is lost, which a script must not be. So this speaks through hiredis alone.
+It speaks through hiredis alone. redis-py's connections have no public way to check a certificate
+against a name other than the address dialled, and by default send a command again when its reply is
+lost, which a script must not be.
 """
 
 import asyncio
