@@ -31,6 +31,7 @@ class WarningKind(StrEnum):
     CATCHING_UP = "catching_up"
     UNEVEN_CANCELS = "uneven_cancels"
     LOCKSTEP = "lockstep"
+    MISSING_IDS = "missing_ids"
     UNKNOWN = "unknown"
 
 
@@ -150,3 +151,4 @@ class Audit:
     confidence: float
     decisions_needed: int | None = None
     segments: tuple[SegmentAudit, ...] = ()
+    unmatched_reports: int = 0

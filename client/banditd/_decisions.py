@@ -23,6 +23,7 @@ class Reason(StrEnum):
     PAUSED = "paused"
     CONCLUDED = "concluded"
     EXCLUDED = "excluded"
+    NOT_ENROLLED = "not_enrolled"
     FALLBACK = "fallback"
     UNKNOWN = "unknown"
 

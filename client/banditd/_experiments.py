@@ -56,6 +56,7 @@ class Metric:
     guardrail: bool = False
     margin: float = 0.05
     per_reward: bool = False
+    event: str = ""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -76,6 +77,7 @@ class Arm:
     retired: bool = False
     prior: Prior | None = None
     retired_for: str = ""
+    weight: float = 1.0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -133,6 +135,8 @@ class Experiment:
     half_life: timedelta | None = None
     description: str = ""
     defaults_version: int = 0
+    reward_event: str = ""
+    traffic_share: float = 1.0
 
 
 class ChangeableSettings(TypedDict, total=False):
@@ -144,6 +148,7 @@ class ChangeableSettings(TypedDict, total=False):
     alpha: float | None
     half_life: Duration | Literal[False] | None
     uniform_share: float | None
+    traffic_share: float | None
     auto_conclude: AutoConclude | bool | None
     log_retention: Duration | Literal[False] | None
     metrics: Sequence[Metric | str] | None
@@ -162,3 +167,4 @@ class Settings(ChangeableSettings, total=False):
     clip: bool | None
     ignore_missing: bool | None
     segment_by: Sequence[str] | None
+    reward_event: str | None

@@ -49,7 +49,7 @@ def encode_arm(value: object) -> pb.Arm:
         name=_arguments.text("An arm's name", value.name),
         payload=_arguments.text("An arm's payload", value.payload),
         retired=_arguments.flag("retired", value.retired),
-        **_fields(pb.Arm.DESCRIPTOR, {"prior": value.prior}),
+        **_fields(pb.Arm.DESCRIPTOR, {"prior": value.prior, "weight": value.weight}),
     )
 
 

@@ -77,7 +77,7 @@ async def test_batch_rules_hold_for_any_transport():
         first = await service.dispatcher.serve_one("test", ANYONE)
         reports = [("test", Report(first.id, reward=1.0))]
         batch = Batch(3, reports, [], [("absent", ANYONE), ("test", ANYONE)])
-        (receipt,), _, (missing, second) = await service.dispatcher.serve_batch(batch)
+        _, (receipt,), _, (missing, second) = await service.dispatcher.serve_batch(batch)
         assert (receipt.outcome, second.round) == (Outcome.RECORDED, 2)
         assert isinstance(missing, errors.ExperimentNotFound)
 

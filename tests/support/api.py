@@ -68,6 +68,20 @@ class Api:
         fields |= {"decision_id": decision.decision_id} if decision else {}
         return self.call("CancelDecision", experiment=name, **fields).cancelled
 
+    def track(self, unit, event, value=None, **fields):
+        """(experiment, metric) → what became of it."""
+        reports = self.call("Track", unit=unit, event=event, value=value, **fields).reports
+        return {(each.experiment, each.metric): each for each in reports}
+
+    def link(self, unit, alias, *experiments):
+        return self.call("LinkUnits", unit=unit, alias=alias, experiments=experiments).experiments
+
+    def forget(self, unit):
+        return self.call("ForgetUnit", unit=unit).experiments
+
+    def rounds(self, name, *units):
+        return list(self.call("LookUpUnits", name=name, units=units).rounds)
+
     def select_many(self, name, count, **fields):
         selects = [{"experiment": name, **fields}] * count
         return responses(self.call("Batch", selects=selects).selects)

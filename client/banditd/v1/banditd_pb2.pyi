@@ -18,6 +18,7 @@ in a google.rpc.ErrorInfo detail whose domain is "banditd":
   FAILED_PRECONDITION  WRONG_STATE            the experiment or arm is in no state for this
   FAILED_PRECONDITION  NO_ARM_LEFT            the selection excludes every active arm
   FAILED_PRECONDITION  TOO_MANY_REPORTS       the decision has taken its 1,000 reports
+  FAILED_PRECONDITION  TOO_MANY_ALIASES       the person would have over 1,000 ids
   FAILED_PRECONDITION  FORMAT_TOO_NEW         a later release stored this experiment
   ABORTED              CONCURRENT_CHANGE      the etag is stale, or other changes kept winning
   DEADLINE_EXCEEDED    REQUEST_STALLED        the request took over 20 s to arrive
@@ -41,7 +42,8 @@ Over HTTP there are also:
 
 After UNAVAILABLE or DEADLINE_EXCEEDED a call may or may not have taken effect. It is safe to
 send again if it carries a request id, is a selection for a unit, or names a decision id. The
-exception is a report that is summed, which needs a request id or an event id.
+exception is a report that is summed, which needs a request id or an event id. Track needs an
+event id, and LinkUnits and ForgetUnit need nothing.
 """
 
 from collections import abc as _abc
@@ -200,10 +202,14 @@ class _ReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Reason.ValueTy
     It is the control, or else the first arm that is left. It is not a pull, and a unit keeps its
     decision.
     """
+    REASON_NOT_ENROLLED: _Reason.ValueType  # 8
+    """The unit is outside `traffic_share`, means "no id", or was only looked up and has no decision.
+    This is the control or, if that is excluded, the first arm that is left. Nothing is stored.
+    """
 
 class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
     """Why an arm was given. If several apply, FORCED comes first, then PAUSED or CONCLUDED, then
-    STICKY. FORCED, PAUSED and CONCLUDED are not pulls, and leave a unit's decision as it was.
+    STICKY. Only POLICY and UNIFORM are pulls, and the others leave a unit's decision as it was.
     """
 
 REASON_UNSPECIFIED: Reason.ValueType  # 0
@@ -223,6 +229,10 @@ REASON_EXCLUDED: Reason.ValueType  # 7
 """A stand-in, because the arm that STICKY, PAUSED or CONCLUDED would give is in `exclude_arms`.
 It is the control, or else the first arm that is left. It is not a pull, and a unit keeps its
 decision.
+"""
+REASON_NOT_ENROLLED: Reason.ValueType  # 8
+"""The unit is outside `traffic_share`, means "no id", or was only looked up and has no decision.
+This is the control or, if that is excluded, the first arm that is left. Nothing is stored.
 """
 Global___Reason: _TypeAlias = Reason  # noqa: Y015
 
@@ -371,6 +381,8 @@ class _WarningKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WarningKi
     """One arm has had clearly more of its decisions cancelled than another."""
     WARNING_KIND_LOCKSTEP: _WarningKind.ValueType  # 15
     """No decision was drawn at random, and another experiment gave out its arms in the same order."""
+    WARNING_KIND_MISSING_IDS: _WarningKind.ValueType  # 16
+    """Selections came with a unit that means "no id", such as "undefined", and were not enrolled."""
 
 class WarningKind(_WarningKind, metaclass=_WarningKindEnumTypeWrapper):
     """What an audit can warn of."""
@@ -408,6 +420,8 @@ WARNING_KIND_UNEVEN_CANCELS: WarningKind.ValueType  # 14
 """One arm has had clearly more of its decisions cancelled than another."""
 WARNING_KIND_LOCKSTEP: WarningKind.ValueType  # 15
 """No decision was drawn at random, and another experiment gave out its arms in the same order."""
+WARNING_KIND_MISSING_IDS: WarningKind.ValueType  # 16
+"""Selections came with a unit that means "no id", such as "undefined", and were not enrolled."""
 Global___WarningKind: _TypeAlias = WarningKind  # noqa: Y015
 
 @_typing.final
@@ -421,6 +435,7 @@ class Arm(_message.Message):
     RETIRED_FIELD_NUMBER: _builtins.int
     PRIOR_FIELD_NUMBER: _builtins.int
     RETIRED_FOR_FIELD_NUMBER: _builtins.int
+    WEIGHT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Printable Unicode, 1 to 256 bytes, unique in the experiment."""
     payload: _builtins.str
@@ -429,6 +444,10 @@ class Arm(_message.Message):
     """A retired arm is never served."""
     retired_for: _builtins.str
     """Output only. The guardrail that the arm harmed, if the service retired it for that."""
+    weight: _builtins.float
+    """Its relative chance in a uniform draw: 0.000001 to 1,000,000. Default 1. With a `uniform_share`
+    of 1, the weights 9 and 1 make a 90/10 test. The policy's own choices ignore it.
+    """
     @_builtins.property
     def prior(self) -> Global___Prior:
         """Can be set only when the arm is first added."""
@@ -441,12 +460,15 @@ class Arm(_message.Message):
         retired: _builtins.bool = ...,
         prior: Global___Prior | None = ...,
         retired_for: _builtins.str = ...,
+        weight: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["prior", b"prior"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_weight", b"_weight", "prior", b"prior", "weight", b"weight"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "payload", b"payload", "prior", b"prior", "retired", b"retired", "retired_for", b"retired_for"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_weight", b"_weight", "name", b"name", "payload", b"payload", "prior", b"prior", "retired", b"retired", "retired_for", b"retired_for", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__weight: _TypeAlias = _typing.Literal["weight"]  # noqa: Y015
+    _WhichOneofArgType__weight: _TypeAlias = _typing.Literal["_weight", b"_weight"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__weight) -> _WhichOneofReturnType__weight | None: ...
 
 Global___Arm: _TypeAlias = Arm  # noqa: Y015
 
@@ -532,6 +554,7 @@ class Metric(_message.Message):
     GUARDRAIL_FIELD_NUMBER: _builtins.int
     MARGIN_FIELD_NUMBER: _builtins.int
     PER_REWARD_FIELD_NUMBER: _builtins.int
+    EVENT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Follows the rules for an experiment's name. It heads a column of `banditd export`, so it must
     differ from that command's own columns.
@@ -559,6 +582,8 @@ class Metric(_message.Message):
     """Averages over the decisions that earned a reward other than the default, as in refunds for each
     buyer. A buyer with no report counts as 0. Not beside `ignore_missing`.
     """
+    event: _builtins.str
+    """The tracked event that feeds it, as `reward_event` feeds the reward."""
     def __init__(
         self,
         *,
@@ -572,10 +597,11 @@ class Metric(_message.Message):
         guardrail: _builtins.bool = ...,
         margin: _builtins.float | None = ...,
         per_reward: _builtins.bool = ...,
+        event: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_margin", b"_margin", "_max", b"_max", "_min", b"_min", "margin", b"margin", "max", b"max", "min", b"min"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_margin", b"_margin", "_max", b"_max", "_min", b"_min", "aggregation", b"aggregation", "clip", b"clip", "guardrail", b"guardrail", "ignore_missing", b"ignore_missing", "lower_is_better", b"lower_is_better", "margin", b"margin", "max", b"max", "min", b"min", "name", b"name", "per_reward", b"per_reward"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_margin", b"_margin", "_max", b"_max", "_min", b"_min", "aggregation", b"aggregation", "clip", b"clip", "event", b"event", "guardrail", b"guardrail", "ignore_missing", b"ignore_missing", "lower_is_better", b"lower_is_better", "margin", b"margin", "max", b"max", "min", b"min", "name", b"name", "per_reward", b"per_reward"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__margin: _TypeAlias = _typing.Literal["margin"]  # noqa: Y015
     _WhichOneofArgType__margin: _TypeAlias = _typing.Literal["_margin", b"_margin"]  # noqa: Y015
@@ -626,6 +652,8 @@ class Experiment(_message.Message):
     HALF_LIFE_FIELD_NUMBER: _builtins.int
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     DEFAULTS_VERSION_FIELD_NUMBER: _builtins.int
+    REWARD_EVENT_FIELD_NUMBER: _builtins.int
+    TRAFFIC_SHARE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """ASCII letters, digits, ".", "_" and "-"; 1 to 128 of them."""
     control: _builtins.str
@@ -646,7 +674,9 @@ class Experiment(_message.Message):
     summed. Required with `sigma`, unless `ignore_missing` is set.
     """
     uniform_share: _builtins.float
-    """The share of decisions drawn uniformly from the active arms, 0 to 1. 1 is a plain A/B test."""
+    """The share of decisions drawn at random from the active arms, by their weights: 0 to 1. 1 is a
+    plain A/B test. To launch to a share of the visitors, use `traffic_share`.
+    """
     state: Global___State.ValueType
     """Output only."""
     winner: _builtins.str
@@ -667,6 +697,17 @@ class Experiment(_message.Message):
     defaults_version: _builtins.int
     """Output only. 1 if the experiment was made when `reward_window` and `log_retention` were a day
     by default. A definition that leaves them out then matches a day.
+    """
+    reward_event: _builtins.str
+    """The event whose Track calls feed the reward: printable text of up to 128 bytes. It sets `clip`
+    and makes `aggregation` a sum, so with the range 0 to 1 the reward is whether the event
+    happened. Up to 1,000 rewards and metrics, of all experiments, may name one event.
+    """
+    traffic_share: _builtins.float
+    """The share of units that enter the experiment, 0 to 1. Default 1. They are chosen by a hash of
+    the unit, so raising it only adds; a selection without a unit enters at random. The rest are
+    NOT_ENROLLED. Those who have entered stay, so 0 stops enrolment. `uniform_share` is how those
+    who enter are split.
     """
     @_builtins.property
     def arms(self) -> _containers.RepeatedCompositeFieldContainer[Global___Arm]:
@@ -742,10 +783,12 @@ class Experiment(_message.Message):
         half_life: _duration_pb2.Duration | None = ...,
         description: _builtins.str = ...,
         defaults_version: _builtins.int = ...,
+        reward_event: _builtins.str = ...,
+        traffic_share: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_alpha", b"_alpha", "_default_reward", b"_default_reward", "_reward_max", b"_reward_max", "_reward_min", b"_reward_min", "_sigma", b"_sigma", "alpha", b"alpha", "auto_conclude", b"auto_conclude", "create_time", b"create_time", "default_reward", b"default_reward", "half_life", b"half_life", "log_retention", b"log_retention", "reward_max", b"reward_max", "reward_min", b"reward_min", "reward_window", b"reward_window", "sigma", b"sigma", "unit_ttl", b"unit_ttl"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_alpha", b"_alpha", "_default_reward", b"_default_reward", "_reward_max", b"_reward_max", "_reward_min", b"_reward_min", "_sigma", b"_sigma", "_traffic_share", b"_traffic_share", "alpha", b"alpha", "auto_conclude", b"auto_conclude", "create_time", b"create_time", "default_reward", b"default_reward", "half_life", b"half_life", "log_retention", b"log_retention", "reward_max", b"reward_max", "reward_min", b"reward_min", "reward_window", b"reward_window", "sigma", b"sigma", "traffic_share", b"traffic_share", "unit_ttl", b"unit_ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alpha", b"_alpha", "_default_reward", b"_default_reward", "_reward_max", b"_reward_max", "_reward_min", b"_reward_min", "_sigma", b"_sigma", "aggregation", b"aggregation", "alpha", b"alpha", "arms", b"arms", "auto_conclude", b"auto_conclude", "clip", b"clip", "control", b"control", "create_time", b"create_time", "default_reward", b"default_reward", "defaults_version", b"defaults_version", "description", b"description", "etag", b"etag", "half_life", b"half_life", "ignore_missing", b"ignore_missing", "log_retention", b"log_retention", "metrics", b"metrics", "name", b"name", "policy", b"policy", "reward_max", b"reward_max", "reward_min", b"reward_min", "reward_window", b"reward_window", "segment_by", b"segment_by", "sigma", b"sigma", "state", b"state", "uniform_share", b"uniform_share", "unit_ttl", b"unit_ttl", "winner", b"winner"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alpha", b"_alpha", "_default_reward", b"_default_reward", "_reward_max", b"_reward_max", "_reward_min", b"_reward_min", "_sigma", b"_sigma", "_traffic_share", b"_traffic_share", "aggregation", b"aggregation", "alpha", b"alpha", "arms", b"arms", "auto_conclude", b"auto_conclude", "clip", b"clip", "control", b"control", "create_time", b"create_time", "default_reward", b"default_reward", "defaults_version", b"defaults_version", "description", b"description", "etag", b"etag", "half_life", b"half_life", "ignore_missing", b"ignore_missing", "log_retention", b"log_retention", "metrics", b"metrics", "name", b"name", "policy", b"policy", "reward_event", b"reward_event", "reward_max", b"reward_max", "reward_min", b"reward_min", "reward_window", b"reward_window", "segment_by", b"segment_by", "sigma", b"sigma", "state", b"state", "traffic_share", b"traffic_share", "uniform_share", b"uniform_share", "unit_ttl", b"unit_ttl", "winner", b"winner"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__alpha: _TypeAlias = _typing.Literal["alpha"]  # noqa: Y015
     _WhichOneofArgType__alpha: _TypeAlias = _typing.Literal["_alpha", b"_alpha"]  # noqa: Y015
@@ -757,6 +800,8 @@ class Experiment(_message.Message):
     _WhichOneofArgType__reward_min: _TypeAlias = _typing.Literal["_reward_min", b"_reward_min"]  # noqa: Y015
     _WhichOneofReturnType__sigma: _TypeAlias = _typing.Literal["sigma"]  # noqa: Y015
     _WhichOneofArgType__sigma: _TypeAlias = _typing.Literal["_sigma", b"_sigma"]  # noqa: Y015
+    _WhichOneofReturnType__traffic_share: _TypeAlias = _typing.Literal["traffic_share"]  # noqa: Y015
+    _WhichOneofArgType__traffic_share: _TypeAlias = _typing.Literal["_traffic_share", b"_traffic_share"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__alpha) -> _WhichOneofReturnType__alpha | None: ...
     @_typing.overload
@@ -767,6 +812,8 @@ class Experiment(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__reward_min) -> _WhichOneofReturnType__reward_min | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__sigma) -> _WhichOneofReturnType__sigma | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__traffic_share) -> _WhichOneofReturnType__traffic_share | None: ...
 
 Global___Experiment: _TypeAlias = Experiment  # noqa: Y015
 
@@ -802,10 +849,13 @@ class SelectArmRequest(_message.Message):
     FORCE_ARM_FIELD_NUMBER: _builtins.int
     EXCLUDE_ARMS_FIELD_NUMBER: _builtins.int
     CONTEXT_FIELD_NUMBER: _builtins.int
+    LOOKUP_ONLY_FIELD_NUMBER: _builtins.int
     experiment: _builtins.str
     unit: _builtins.str
     """Who the decision is for, such as a user id; up to 1,024 bytes. A unit keeps its decision until
-    `unit_ttl` passes or the arm is retired. Only a keyed hash of it is stored.
+    `unit_ttl` passes or the arm is retired. Only a keyed hash of it is stored. Text that
+    programs write for a missing id is NOT_ENROLLED: in any case "undefined", "null", "none", "nil",
+    "nan", "[object Object]", the UUID of zeros, and white space, also in quotes or brackets.
     """
     request_id: _builtins.str
     """Up to 128 bytes, unique within the experiment. Repeating it gets the first answer again for
@@ -814,6 +864,10 @@ class SelectArmRequest(_message.Message):
     """
     force_arm: _builtins.str
     """Returns this active arm without counting a pull, for previews."""
+    lookup_only: _builtins.bool
+    """Makes no decision: the unit, which is required, gets the one that it has, or is NOT_ENROLLED.
+    A pause or a conclusion still comes first.
+    """
     @_builtins.property
     def exclude_arms(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Arms that this request cannot show. The policy and the uniform draw choose among the rest, and
@@ -837,10 +891,11 @@ class SelectArmRequest(_message.Message):
         force_arm: _builtins.str = ...,
         exclude_arms: _abc.Iterable[_builtins.str] | None = ...,
         context: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        lookup_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "exclude_arms", b"exclude_arms", "experiment", b"experiment", "force_arm", b"force_arm", "request_id", b"request_id", "unit", b"unit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "exclude_arms", b"exclude_arms", "experiment", b"experiment", "force_arm", b"force_arm", "lookup_only", b"lookup_only", "request_id", b"request_id", "unit", b"unit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -863,8 +918,8 @@ class SelectArmResponse(_message.Message):
     decision_id: _builtins.str
     """Opaque, URL-safe and unguessable. Send it back with the reward."""
     round: _builtins.int
-    """The decision's place among the experiment's decisions, from 1. 0 for FORCED, PAUSED, CONCLUDED
-    and EXCLUDED.
+    """The decision's place among the experiment's decisions, from 1. 0 unless the reason is POLICY,
+    UNIFORM or STICKY.
     """
     reason: Global___Reason.ValueType
     propensity: _builtins.float
@@ -993,6 +1048,270 @@ class ReportRewardResponse(_message.Message):
 Global___ReportRewardResponse: _TypeAlias = ReportRewardResponse  # noqa: Y015
 
 @_typing.final
+class TrackRequest(_message.Message):
+    """Says that a unit did something."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    UNIT_FIELD_NUMBER: _builtins.int
+    EVENT_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    EVENT_ID_FIELD_NUMBER: _builtins.int
+    AGE_FIELD_NUMBER: _builtins.int
+    unit: _builtins.str
+    """Required. As in SelectArmRequest."""
+    event: _builtins.str
+    """Required; up to 128 bytes. It is no error if nothing names it."""
+    value: _builtins.float
+    """Within 1e15 of zero. Default 1."""
+    event_id: _builtins.str
+    """Names this occurrence, such as an order; up to 128 bytes. Each id counts once for a person and
+    an event. Without one the value is always added, so the call is not safe to send again.
+    """
+    @_builtins.property
+    def age(self) -> _duration_pb2.Duration:
+        """As in ReportRewardRequest."""
+
+    def __init__(
+        self,
+        *,
+        unit: _builtins.str = ...,
+        event: _builtins.str = ...,
+        value: _builtins.float | None = ...,
+        event_id: _builtins.str = ...,
+        age: _duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_value", b"_value", "age", b"age", "value", b"value"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_value", b"_value", "age", b"age", "event", b"event", "event_id", b"event_id", "unit", b"unit", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__value: _TypeAlias = _typing.Literal["value"]  # noqa: Y015
+    _WhichOneofArgType__value: _TypeAlias = _typing.Literal["_value", b"_value"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__value) -> _WhichOneofReturnType__value | None: ...
+
+Global___TrackRequest: _TypeAlias = TrackRequest  # noqa: Y015
+
+@_typing.final
+class TrackResponse(_message.Message):
+    """What became of an event."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REPORTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def reports(self) -> _containers.RepeatedCompositeFieldContainer[Global___TrackedReport]:
+        """One for each reward and metric that names the event, in the experiments where the unit has a
+        decision; by experiment, then by metric.
+        """
+
+    def __init__(
+        self,
+        *,
+        reports: _abc.Iterable[Global___TrackedReport] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reports", b"reports"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TrackResponse: _TypeAlias = TrackResponse  # noqa: Y015
+
+@_typing.final
+class TrackedReport(_message.Message):
+    """What an event did to one reward or metric."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EXPERIMENT_FIELD_NUMBER: _builtins.int
+    METRIC_FIELD_NUMBER: _builtins.int
+    OUTCOME_FIELD_NUMBER: _builtins.int
+    ARM_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    experiment: _builtins.str
+    metric: _builtins.str
+    """Empty for the reward."""
+    outcome: Global___Outcome.ValueType
+    """These two are as in ReportRewardResponse."""
+    arm: _builtins.str
+    @_builtins.property
+    def error(self) -> Global___Error:
+        """In place of those two, a failure that sending it again would not mend: TOO_MANY_REPORTS, after
+        1,000 of this event for one decision, or STATE_DAMAGED.
+        """
+
+    def __init__(
+        self,
+        *,
+        experiment: _builtins.str = ...,
+        metric: _builtins.str = ...,
+        outcome: Global___Outcome.ValueType = ...,
+        arm: _builtins.str = ...,
+        error: Global___Error | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arm", b"arm", "error", b"error", "experiment", b"experiment", "metric", b"metric", "outcome", b"outcome"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TrackedReport: _TypeAlias = TrackedReport  # noqa: Y015
+
+@_typing.final
+class LinkUnitsRequest(_message.Message):
+    """Names two ids of one person, who may have up to 1,000. Neither may be one that means "no id". A
+    link lasts for `unit_ttl` after the person's latest link or decision.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    UNIT_FIELD_NUMBER: _builtins.int
+    ALIAS_FIELD_NUMBER: _builtins.int
+    EXPERIMENTS_FIELD_NUMBER: _builtins.int
+    unit: _builtins.str
+    """Such as the account."""
+    alias: _builtins.str
+    """Such as the cookie. If neither id has a link yet, this one decides whether the person is within
+    `traffic_share`, so that logging in does not change that.
+    """
+    @_builtins.property
+    def experiments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Up to 1,000. Default: all that are not concluded, which must then be no more than that."""
+
+    def __init__(
+        self,
+        *,
+        unit: _builtins.str = ...,
+        alias: _builtins.str = ...,
+        experiments: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alias", b"alias", "experiments", b"experiments", "unit", b"unit"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LinkUnitsRequest: _TypeAlias = LinkUnitsRequest  # noqa: Y015
+
+@_typing.final
+class LinkUnitsResponse(_message.Message):
+    """Confirms a link."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EXPERIMENTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def experiments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those in which the two ids are now one person."""
+
+    def __init__(
+        self,
+        *,
+        experiments: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["experiments", b"experiments"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LinkUnitsResponse: _TypeAlias = LinkUnitsResponse  # noqa: Y015
+
+@_typing.final
+class ForgetUnitRequest(_message.Message):
+    """Names the id to erase."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    UNIT_FIELD_NUMBER: _builtins.int
+    unit: _builtins.str
+    def __init__(
+        self,
+        *,
+        unit: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["unit", b"unit"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ForgetUnitRequest: _TypeAlias = ForgetUnitRequest  # noqa: Y015
+
+@_typing.final
+class ForgetUnitResponse(_message.Message):
+    """Confirms an erasure."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EXPERIMENTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def experiments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those that held the id."""
+
+    def __init__(
+        self,
+        *,
+        experiments: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["experiments", b"experiments"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ForgetUnitResponse: _TypeAlias = ForgetUnitResponse  # noqa: Y015
+
+@_typing.final
+class LookUpUnitsRequest(_message.Message):
+    """Names an experiment, and up to 10,000 units."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    UNITS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    @_builtins.property
+    def units(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        units: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "units", b"units"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LookUpUnitsRequest: _TypeAlias = LookUpUnitsRequest  # noqa: Y015
+
+@_typing.final
+class LookUpUnitsResponse(_message.Message):
+    """The decisions of some units."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROUNDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def rounds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each unit in order, the round of the decision that its reports go to, or 0 if it has none."""
+
+    def __init__(
+        self,
+        *,
+        rounds: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["rounds", b"rounds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LookUpUnitsResponse: _TypeAlias = LookUpUnitsResponse  # noqa: Y015
+
+@_typing.final
 class CancelDecisionRequest(_message.Message):
     """Names the decision to cancel."""
 
@@ -1072,6 +1391,7 @@ Global___CancelDecisionResponse: _TypeAlias = CancelDecisionResponse  # noqa: Y0
 class BatchRequest(_message.Message):
     """Up to 10,000 items in all, for any experiments. A batch whose answer might pass 4 MiB, judged
     by each experiment's largest arm, is refused before anything is written; 200 items always fit.
+    In both limits a track also counts for each reward and metric that names its event.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -1080,6 +1400,7 @@ class BatchRequest(_message.Message):
     SELECTS_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     CANCELS_FIELD_NUMBER: _builtins.int
+    TRACKS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Makes the whole batch safe to send again, unchanged, for at least a minute: items that took
     effect get their first answer, and the rest are applied. Up to 128 bytes. Each experiment in
@@ -1092,6 +1413,10 @@ class BatchRequest(_message.Message):
     def selects(self) -> _containers.RepeatedCompositeFieldContainer[Global___SelectArmRequest]: ...
     @_builtins.property
     def cancels(self) -> _containers.RepeatedCompositeFieldContainer[Global___CancelDecisionRequest]: ...
+    @_builtins.property
+    def tracks(self) -> _containers.RepeatedCompositeFieldContainer[Global___TrackRequest]:
+        """When the batch is sent again, the reports of those that took effect are DUPLICATE."""
+
     def __init__(
         self,
         *,
@@ -1099,10 +1424,11 @@ class BatchRequest(_message.Message):
         selects: _abc.Iterable[Global___SelectArmRequest] | None = ...,
         request_id: _builtins.str = ...,
         cancels: _abc.Iterable[Global___CancelDecisionRequest] | None = ...,
+        tracks: _abc.Iterable[Global___TrackRequest] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "request_id", b"request_id", "rewards", b"rewards", "selects", b"selects"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "request_id", b"request_id", "rewards", b"rewards", "selects", b"selects", "tracks", b"tracks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1117,22 +1443,26 @@ class BatchResponse(_message.Message):
     REWARDS_FIELD_NUMBER: _builtins.int
     SELECTS_FIELD_NUMBER: _builtins.int
     CANCELS_FIELD_NUMBER: _builtins.int
+    TRACKS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def rewards(self) -> _containers.RepeatedCompositeFieldContainer[Global___RewardResult]: ...
     @_builtins.property
     def selects(self) -> _containers.RepeatedCompositeFieldContainer[Global___SelectResult]: ...
     @_builtins.property
     def cancels(self) -> _containers.RepeatedCompositeFieldContainer[Global___CancelResult]: ...
+    @_builtins.property
+    def tracks(self) -> _containers.RepeatedCompositeFieldContainer[Global___TrackResult]: ...
     def __init__(
         self,
         *,
         rewards: _abc.Iterable[Global___RewardResult] | None = ...,
         selects: _abc.Iterable[Global___SelectResult] | None = ...,
         cancels: _abc.Iterable[Global___CancelResult] | None = ...,
+        tracks: _abc.Iterable[Global___TrackResult] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "rewards", b"rewards", "selects", b"selects"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "rewards", b"rewards", "selects", b"selects", "tracks", b"tracks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1250,6 +1580,34 @@ class CancelResult(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_result) -> _WhichOneofReturnType_result | None: ...
 
 Global___CancelResult: _TypeAlias = CancelResult  # noqa: Y015
+
+@_typing.final
+class TrackResult(_message.Message):
+    """The result of one track in a batch."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESPONSE_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def response(self) -> Global___TrackResponse: ...
+    @_builtins.property
+    def error(self) -> Global___Error: ...
+    def __init__(
+        self,
+        *,
+        response: Global___TrackResponse | None = ...,
+        error: Global___Error | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "response", b"response", "result", b"result"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "response", b"response", "result", b"result"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_result: _TypeAlias = _typing.Literal["response", "error"]  # noqa: Y015
+    _WhichOneofArgType_result: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_result) -> _WhichOneofReturnType_result | None: ...
+
+Global___TrackResult: _TypeAlias = TrackResult  # noqa: Y015
 
 @_typing.final
 class StreamRequest(_message.Message):
@@ -1448,13 +1806,14 @@ class UpdateExperimentRequest(_message.Message):
 
     @_builtins.property
     def update_mask(self) -> _field_mask_pb2.FieldMask:
-        """The fields to change: at least one of "arms", "control", "policy", "alpha", "half_life",
-        "uniform_share", "auto_conclude", "log_retention", "metrics" and "description". A listed field
-        that is unset returns to its default. What the policy has learnt stays.
+        """The fields to change: at least one of "arms", "arms.weight", "control", "policy", "alpha",
+        "half_life", "uniform_share", "traffic_share", "auto_conclude", "log_retention", "metrics" and
+        "description". A listed field that is unset returns to its default. What the policy has learnt
+        stays.
 
-        "arms" only sets the payloads of the arms given. "metrics" never removes a metric. A new metric
-        is measured on the decisions from then on. An existing one must be given in full, and only its
-        `lower_is_better`, `guardrail` and `margin` may differ.
+        "arms" only sets the payloads of the arms given, and "arms.weight" only their weights. "metrics"
+        never removes a metric. A new metric is measured on the decisions from then on. An existing one
+        must be given in full, and only its `lower_is_better`, `guardrail` and `margin` may differ.
         """
 
     def __init__(
@@ -1507,7 +1866,9 @@ class AddArmRequest(_message.Message):
     """If it is set and stale, the call is ABORTED."""
     @_builtins.property
     def arm(self) -> Global___Arm:
-        """A retired arm that comes back keeps its payload unless another is given."""
+        """A retired arm that comes back keeps its payload unless another is given, and its weight unless
+        one other than 1 is.
+        """
 
     def __init__(
         self,
@@ -2572,6 +2933,7 @@ class AuditRegretResponse(_message.Message):
     CONFIDENCE_FIELD_NUMBER: _builtins.int
     DECISIONS_NEEDED_FIELD_NUMBER: _builtins.int
     SEGMENTS_FIELD_NUMBER: _builtins.int
+    UNMATCHED_REPORTS_FIELD_NUMBER: _builtins.int
     rounds: _builtins.int
     """Decisions that count as pulls, which cancelled ones do not."""
     winner: _builtins.str
@@ -2592,6 +2954,8 @@ class AuditRegretResponse(_message.Message):
     allocation hold. 0 if those already made will do once they count. Absent if there is a
     winner, or nothing to go by.
     """
+    unmatched_reports: _builtins.int
+    """Reports by unit, made while the experiment ran, that matched no decision. Tracks are not counted."""
     @_builtins.property
     def arms(self) -> _containers.RepeatedCompositeFieldContainer[Global___ArmAudit]:
         """Every arm the experiment has had, in order."""
@@ -2639,10 +3003,11 @@ class AuditRegretResponse(_message.Message):
         confidence: _builtins.float = ...,
         decisions_needed: _builtins.int | None = ...,
         segments: _abc.Iterable[Global___SegmentAudit] | None = ...,
+        unmatched_reports: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_decisions_needed", b"_decisions_needed", "_true_regret", b"_true_regret", "bounds", b"bounds", "decisions_needed", b"decisions_needed", "gain", b"gain", "regret", b"regret", "true_regret", b"true_regret"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_decisions_needed", b"_decisions_needed", "_true_regret", b"_true_regret", "arms", b"arms", "bounds", b"bounds", "confidence", b"confidence", "decisions_needed", b"decisions_needed", "gain", b"gain", "leader", b"leader", "regret", b"regret", "rounds", b"rounds", "segments", b"segments", "timeline", b"timeline", "true_regret", b"true_regret", "verdict", b"verdict", "warnings", b"warnings", "winner", b"winner", "winner_basis", b"winner_basis"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_decisions_needed", b"_decisions_needed", "_true_regret", b"_true_regret", "arms", b"arms", "bounds", b"bounds", "confidence", b"confidence", "decisions_needed", b"decisions_needed", "gain", b"gain", "leader", b"leader", "regret", b"regret", "rounds", b"rounds", "segments", b"segments", "timeline", b"timeline", "true_regret", b"true_regret", "unmatched_reports", b"unmatched_reports", "verdict", b"verdict", "warnings", b"warnings", "winner", b"winner", "winner_basis", b"winner_basis"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__decisions_needed: _TypeAlias = _typing.Literal["decisions_needed"]  # noqa: Y015
     _WhichOneofArgType__decisions_needed: _TypeAlias = _typing.Literal["_decisions_needed", b"_decisions_needed"]  # noqa: Y015

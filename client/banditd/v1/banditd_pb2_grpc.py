@@ -45,6 +45,16 @@ class BanditServiceStub(object):
                 request_serializer=banditd_dot_v1_dot_banditd__pb2.ReportRewardRequest.SerializeToString,
                 response_deserializer=banditd_dot_v1_dot_banditd__pb2.ReportRewardResponse.FromString,
                 _registered_method=True)
+        self.Track = channel.unary_unary(
+                '/banditd.v1.BanditService/Track',
+                request_serializer=banditd_dot_v1_dot_banditd__pb2.TrackRequest.SerializeToString,
+                response_deserializer=banditd_dot_v1_dot_banditd__pb2.TrackResponse.FromString,
+                _registered_method=True)
+        self.LinkUnits = channel.unary_unary(
+                '/banditd.v1.BanditService/LinkUnits',
+                request_serializer=banditd_dot_v1_dot_banditd__pb2.LinkUnitsRequest.SerializeToString,
+                response_deserializer=banditd_dot_v1_dot_banditd__pb2.LinkUnitsResponse.FromString,
+                _registered_method=True)
         self.CancelDecision = channel.unary_unary(
                 '/banditd.v1.BanditService/CancelDecision',
                 request_serializer=banditd_dot_v1_dot_banditd__pb2.CancelDecisionRequest.SerializeToString,
@@ -81,6 +91,25 @@ class BanditServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Track(self, request, context):
+        """Reports a business event to every reward and metric that names it, in every experiment where
+        the unit has a decision. Each experiment takes it in one atomic step. If one cannot take it for
+        now, the call fails, though others may have taken it: send it again, with the same `event_id`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LinkUnits(self, request, context):
+        """Makes two ids one person, as at a login. If one has a decision, both have it. If both have, the
+        earlier is served and credited from now on, unless its arm is retired; the later stays a pull,
+        with what it has earned. Atomic for each experiment. If one fails, so does the call, and the
+        others keep the link. Safe to repeat.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CancelDecision(self, request, context):
         """Takes back a decision that nobody saw, or that went to a bot. It stops being a pull, for the
         policy and the audit, and its unit is forgotten. Its round is not used again. Cancelling
@@ -91,7 +120,7 @@ class BanditServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Batch(self, request, context):
-        """Applies many rewards, then cancels, then selections, each list in order. A bad item fails
+        """Applies many tracks, then rewards, cancels and selections, each list in order. A bad item fails
         alone. Other callers' decisions may fall between the items.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -118,6 +147,16 @@ def add_BanditServiceServicer_to_server(servicer, server):
                     servicer.ReportReward,
                     request_deserializer=banditd_dot_v1_dot_banditd__pb2.ReportRewardRequest.FromString,
                     response_serializer=banditd_dot_v1_dot_banditd__pb2.ReportRewardResponse.SerializeToString,
+            ),
+            'Track': grpc.unary_unary_rpc_method_handler(
+                    servicer.Track,
+                    request_deserializer=banditd_dot_v1_dot_banditd__pb2.TrackRequest.FromString,
+                    response_serializer=banditd_dot_v1_dot_banditd__pb2.TrackResponse.SerializeToString,
+            ),
+            'LinkUnits': grpc.unary_unary_rpc_method_handler(
+                    servicer.LinkUnits,
+                    request_deserializer=banditd_dot_v1_dot_banditd__pb2.LinkUnitsRequest.FromString,
+                    response_serializer=banditd_dot_v1_dot_banditd__pb2.LinkUnitsResponse.SerializeToString,
             ),
             'CancelDecision': grpc.unary_unary_rpc_method_handler(
                     servicer.CancelDecision,
@@ -190,6 +229,60 @@ class BanditService(object):
             '/banditd.v1.BanditService/ReportReward',
             banditd_dot_v1_dot_banditd__pb2.ReportRewardRequest.SerializeToString,
             banditd_dot_v1_dot_banditd__pb2.ReportRewardResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Track(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/banditd.v1.BanditService/Track',
+            banditd_dot_v1_dot_banditd__pb2.TrackRequest.SerializeToString,
+            banditd_dot_v1_dot_banditd__pb2.TrackResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LinkUnits(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/banditd.v1.BanditService/LinkUnits',
+            banditd_dot_v1_dot_banditd__pb2.LinkUnitsRequest.SerializeToString,
+            banditd_dot_v1_dot_banditd__pb2.LinkUnitsResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -361,6 +454,16 @@ class ExperimentServiceStub(object):
                 request_serializer=banditd_dot_v1_dot_banditd__pb2.AuditRegretRequest.SerializeToString,
                 response_deserializer=banditd_dot_v1_dot_banditd__pb2.AuditRegretResponse.FromString,
                 _registered_method=True)
+        self.LookUpUnits = channel.unary_unary(
+                '/banditd.v1.ExperimentService/LookUpUnits',
+                request_serializer=banditd_dot_v1_dot_banditd__pb2.LookUpUnitsRequest.SerializeToString,
+                response_deserializer=banditd_dot_v1_dot_banditd__pb2.LookUpUnitsResponse.FromString,
+                _registered_method=True)
+        self.ForgetUnit = channel.unary_unary(
+                '/banditd.v1.ExperimentService/ForgetUnit',
+                request_serializer=banditd_dot_v1_dot_banditd__pb2.ForgetUnitRequest.SerializeToString,
+                response_deserializer=banditd_dot_v1_dot_banditd__pb2.ForgetUnitResponse.FromString,
+                _registered_method=True)
 
 
 class ExperimentServiceServicer(object):
@@ -468,6 +571,23 @@ class ExperimentServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LookUpUnits(self, request, context):
+        """Finds the decisions of some units, whatever the experiment's state, for a join with the log. It
+        changes nothing. Since it ties people to what they earned, it needs the admin token.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ForgetUnit(self, request, context):
+        """Removes an id, and all that are linked to it, from every experiment. Their decisions stay in
+        the totals and the log, as nobody's. If an experiment fails, so does the call, after all others
+        have been done. Safe to repeat, and works while Redis is full.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ExperimentServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -535,6 +655,16 @@ def add_ExperimentServiceServicer_to_server(servicer, server):
                     servicer.AuditRegret,
                     request_deserializer=banditd_dot_v1_dot_banditd__pb2.AuditRegretRequest.FromString,
                     response_serializer=banditd_dot_v1_dot_banditd__pb2.AuditRegretResponse.SerializeToString,
+            ),
+            'LookUpUnits': grpc.unary_unary_rpc_method_handler(
+                    servicer.LookUpUnits,
+                    request_deserializer=banditd_dot_v1_dot_banditd__pb2.LookUpUnitsRequest.FromString,
+                    response_serializer=banditd_dot_v1_dot_banditd__pb2.LookUpUnitsResponse.SerializeToString,
+            ),
+            'ForgetUnit': grpc.unary_unary_rpc_method_handler(
+                    servicer.ForgetUnit,
+                    request_deserializer=banditd_dot_v1_dot_banditd__pb2.ForgetUnitRequest.FromString,
+                    response_serializer=banditd_dot_v1_dot_banditd__pb2.ForgetUnitResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -893,6 +1023,60 @@ class ExperimentService(object):
             '/banditd.v1.ExperimentService/AuditRegret',
             banditd_dot_v1_dot_banditd__pb2.AuditRegretRequest.SerializeToString,
             banditd_dot_v1_dot_banditd__pb2.AuditRegretResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LookUpUnits(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/banditd.v1.ExperimentService/LookUpUnits',
+            banditd_dot_v1_dot_banditd__pb2.LookUpUnitsRequest.SerializeToString,
+            banditd_dot_v1_dot_banditd__pb2.LookUpUnitsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ForgetUnit(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/banditd.v1.ExperimentService/ForgetUnit',
+            banditd_dot_v1_dot_banditd__pb2.ForgetUnitRequest.SerializeToString,
+            banditd_dot_v1_dot_banditd__pb2.ForgetUnitResponse.FromString,
             options,
             channel_credentials,
             insecure,

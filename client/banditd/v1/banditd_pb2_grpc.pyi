@@ -18,6 +18,7 @@ in a google.rpc.ErrorInfo detail whose domain is "banditd":
   FAILED_PRECONDITION  WRONG_STATE            the experiment or arm is in no state for this
   FAILED_PRECONDITION  NO_ARM_LEFT            the selection excludes every active arm
   FAILED_PRECONDITION  TOO_MANY_REPORTS       the decision has taken its 1,000 reports
+  FAILED_PRECONDITION  TOO_MANY_ALIASES       the person would have over 1,000 ids
   FAILED_PRECONDITION  FORMAT_TOO_NEW         a later release stored this experiment
   ABORTED              CONCURRENT_CHANGE      the etag is stale, or other changes kept winning
   DEADLINE_EXCEEDED    REQUEST_STALLED        the request took over 20 s to arrive
@@ -41,7 +42,8 @@ Over HTTP there are also:
 
 After UNAVAILABLE or DEADLINE_EXCEEDED a call may or may not have taken effect. It is safe to
 send again if it carries a request id, is a selection for a unit, or names a decision id. The
-exception is a report that is summed, which needs a request id or an event id.
+exception is a report that is summed, which needs a request id or an event id. Track needs an
+event id, and LinkUnits and ForgetUnit need nothing.
 """
 
 from banditd.v1 import banditd_pb2 as _banditd_pb2
@@ -80,13 +82,24 @@ class BanditServiceStub:
     """Reports a decision's reward, or one of its metrics. Its Aggregation says what several reports
     come to.
     """
+    Track: _grpc.UnaryUnaryMultiCallable[_banditd_pb2.TrackRequest, _banditd_pb2.TrackResponse]
+    """Reports a business event to every reward and metric that names it, in every experiment where
+    the unit has a decision. Each experiment takes it in one atomic step. If one cannot take it for
+    now, the call fails, though others may have taken it: send it again, with the same `event_id`.
+    """
+    LinkUnits: _grpc.UnaryUnaryMultiCallable[_banditd_pb2.LinkUnitsRequest, _banditd_pb2.LinkUnitsResponse]
+    """Makes two ids one person, as at a login. If one has a decision, both have it. If both have, the
+    earlier is served and credited from now on, unless its arm is retired; the later stays a pull,
+    with what it has earned. Atomic for each experiment. If one fails, so does the call, and the
+    others keep the link. Safe to repeat.
+    """
     CancelDecision: _grpc.UnaryUnaryMultiCallable[_banditd_pb2.CancelDecisionRequest, _banditd_pb2.CancelDecisionResponse]
     """Takes back a decision that nobody saw, or that went to a bot. It stops being a pull, for the
     policy and the audit, and its unit is forgotten. Its round is not used again. Cancelling
     because of what the visitor went on to do biases the result.
     """
     Batch: _grpc.UnaryUnaryMultiCallable[_banditd_pb2.BatchRequest, _banditd_pb2.BatchResponse]
-    """Applies many rewards, then cancels, then selections, each list in order. A bad item fails
+    """Applies many tracks, then rewards, cancels and selections, each list in order. A bad item fails
     alone. Other callers' decisions may fall between the items.
     """
     Stream: _grpc.StreamStreamMultiCallable[_banditd_pb2.StreamRequest, _banditd_pb2.StreamResponse]
@@ -105,13 +118,24 @@ class BanditServiceAsyncStub(BanditServiceStub):
     """Reports a decision's reward, or one of its metrics. Its Aggregation says what several reports
     come to.
     """
+    Track: _aio.UnaryUnaryMultiCallable[_banditd_pb2.TrackRequest, _banditd_pb2.TrackResponse]  # type: ignore[assignment]
+    """Reports a business event to every reward and metric that names it, in every experiment where
+    the unit has a decision. Each experiment takes it in one atomic step. If one cannot take it for
+    now, the call fails, though others may have taken it: send it again, with the same `event_id`.
+    """
+    LinkUnits: _aio.UnaryUnaryMultiCallable[_banditd_pb2.LinkUnitsRequest, _banditd_pb2.LinkUnitsResponse]  # type: ignore[assignment]
+    """Makes two ids one person, as at a login. If one has a decision, both have it. If both have, the
+    earlier is served and credited from now on, unless its arm is retired; the later stays a pull,
+    with what it has earned. Atomic for each experiment. If one fails, so does the call, and the
+    others keep the link. Safe to repeat.
+    """
     CancelDecision: _aio.UnaryUnaryMultiCallable[_banditd_pb2.CancelDecisionRequest, _banditd_pb2.CancelDecisionResponse]  # type: ignore[assignment]
     """Takes back a decision that nobody saw, or that went to a bot. It stops being a pull, for the
     policy and the audit, and its unit is forgotten. Its round is not used again. Cancelling
     because of what the visitor went on to do biases the result.
     """
     Batch: _aio.UnaryUnaryMultiCallable[_banditd_pb2.BatchRequest, _banditd_pb2.BatchResponse]  # type: ignore[assignment]
-    """Applies many rewards, then cancels, then selections, each list in order. A bad item fails
+    """Applies many tracks, then rewards, cancels and selections, each list in order. A bad item fails
     alone. Other callers' decisions may fall between the items.
     """
     Stream: _aio.StreamStreamMultiCallable[_banditd_pb2.StreamRequest, _banditd_pb2.StreamResponse]  # type: ignore[assignment]
@@ -141,6 +165,29 @@ class BanditServiceServicer(metaclass=_abc_1.ABCMeta):
         """
 
     @_abc_1.abstractmethod
+    def Track(
+        self,
+        request: _banditd_pb2.TrackRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_banditd_pb2.TrackResponse, _abc.Awaitable[_banditd_pb2.TrackResponse]]:
+        """Reports a business event to every reward and metric that names it, in every experiment where
+        the unit has a decision. Each experiment takes it in one atomic step. If one cannot take it for
+        now, the call fails, though others may have taken it: send it again, with the same `event_id`.
+        """
+
+    @_abc_1.abstractmethod
+    def LinkUnits(
+        self,
+        request: _banditd_pb2.LinkUnitsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_banditd_pb2.LinkUnitsResponse, _abc.Awaitable[_banditd_pb2.LinkUnitsResponse]]:
+        """Makes two ids one person, as at a login. If one has a decision, both have it. If both have, the
+        earlier is served and credited from now on, unless its arm is retired; the later stays a pull,
+        with what it has earned. Atomic for each experiment. If one fails, so does the call, and the
+        others keep the link. Safe to repeat.
+        """
+
+    @_abc_1.abstractmethod
     def CancelDecision(
         self,
         request: _banditd_pb2.CancelDecisionRequest,
@@ -157,7 +204,7 @@ class BanditServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _banditd_pb2.BatchRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_banditd_pb2.BatchResponse, _abc.Awaitable[_banditd_pb2.BatchResponse]]:
-        """Applies many rewards, then cancels, then selections, each list in order. A bad item fails
+        """Applies many tracks, then rewards, cancels and selections, each list in order. A bad item fails
         alone. Other callers' decisions may fall between the items.
         """
 
@@ -222,6 +269,15 @@ class ExperimentServiceStub:
     """Says which arm won, by how much, and what learning has cost. The intervals hold however often
     they are read.
     """
+    LookUpUnits: _grpc.UnaryUnaryMultiCallable[_banditd_pb2.LookUpUnitsRequest, _banditd_pb2.LookUpUnitsResponse]
+    """Finds the decisions of some units, whatever the experiment's state, for a join with the log. It
+    changes nothing. Since it ties people to what they earned, it needs the admin token.
+    """
+    ForgetUnit: _grpc.UnaryUnaryMultiCallable[_banditd_pb2.ForgetUnitRequest, _banditd_pb2.ForgetUnitResponse]
+    """Removes an id, and all that are linked to it, from every experiment. Their decisions stay in
+    the totals and the log, as nobody's. If an experiment fails, so does the call, after all others
+    have been done. Safe to repeat, and works while Redis is full.
+    """
 
 @_typing.type_check_only
 class ExperimentServiceAsyncStub(ExperimentServiceStub):
@@ -269,6 +325,15 @@ class ExperimentServiceAsyncStub(ExperimentServiceStub):
     AuditRegret: _aio.UnaryUnaryMultiCallable[_banditd_pb2.AuditRegretRequest, _banditd_pb2.AuditRegretResponse]  # type: ignore[assignment]
     """Says which arm won, by how much, and what learning has cost. The intervals hold however often
     they are read.
+    """
+    LookUpUnits: _aio.UnaryUnaryMultiCallable[_banditd_pb2.LookUpUnitsRequest, _banditd_pb2.LookUpUnitsResponse]  # type: ignore[assignment]
+    """Finds the decisions of some units, whatever the experiment's state, for a join with the log. It
+    changes nothing. Since it ties people to what they earned, it needs the admin token.
+    """
+    ForgetUnit: _aio.UnaryUnaryMultiCallable[_banditd_pb2.ForgetUnitRequest, _banditd_pb2.ForgetUnitResponse]  # type: ignore[assignment]
+    """Removes an id, and all that are linked to it, from every experiment. Their decisions stay in
+    the totals and the log, as nobody's. If an experiment fails, so does the call, after all others
+    have been done. Safe to repeat, and works while Redis is full.
     """
 
 class ExperimentServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -392,6 +457,27 @@ class ExperimentServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_banditd_pb2.AuditRegretResponse, _abc.Awaitable[_banditd_pb2.AuditRegretResponse]]:
         """Says which arm won, by how much, and what learning has cost. The intervals hold however often
         they are read.
+        """
+
+    @_abc_1.abstractmethod
+    def LookUpUnits(
+        self,
+        request: _banditd_pb2.LookUpUnitsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_banditd_pb2.LookUpUnitsResponse, _abc.Awaitable[_banditd_pb2.LookUpUnitsResponse]]:
+        """Finds the decisions of some units, whatever the experiment's state, for a join with the log. It
+        changes nothing. Since it ties people to what they earned, it needs the admin token.
+        """
+
+    @_abc_1.abstractmethod
+    def ForgetUnit(
+        self,
+        request: _banditd_pb2.ForgetUnitRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_banditd_pb2.ForgetUnitResponse, _abc.Awaitable[_banditd_pb2.ForgetUnitResponse]]:
+        """Removes an id, and all that are linked to it, from every experiment. Their decisions stay in
+        the totals and the log, as nobody's. If an experiment fails, so does the call, after all others
+        have been done. Safe to repeat, and works while Redis is full.
         """
 
 def add_ExperimentServiceServicer_to_server(servicer: ExperimentServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -35,6 +35,7 @@ _LINGER_SECONDS, _LINGER_SECONDS_PER_CALL = 0.002, 0.005 / _ENOUGH
 _EXPERIMENTS_AT_ONCE = 32  # of one batch, so that its thousands do not queue ahead of all others
 _DECISION_BYTES = 100  # all of a decision's answer but its arm's name and payload
 _LARGEST_DECISION = limits.MAX_ARM_NAME_BYTES + limits.MAX_PAYLOAD_BYTES + _DECISION_BYTES
+_NAMES_OF_TRACKED = 2 * limits.MAX_NAME_LENGTH + 16  # its experiment and its metric
 _ANSWER_BUDGET = limits.MAX_MESSAGE_BYTES - 16  # a stream wraps the answer
 
 
@@ -159,12 +160,9 @@ class Dispatcher:
         return result
 
     async def serve_batch(self, batch: Batch) -> list[list[Any]]:
-        """The results of its reports, its cancels and its selects, which apply in that order."""
-        if batch.size > limits.MAX_BATCH_ITEMS:
-            raise errors.BatchTooLarge(
-                f"the batch has {batch.size:,} items; "
-                f"send at most {limits.MAX_BATCH_ITEMS:,} at once"
-            )
+        """The results of what is tracked, its reports, its cancels and its selects, which apply in
+        that order."""
+        check_batch_size(batch.size)
         if batch.id:
             checks.check_size("request_id", batch.id.request_id, limits.MAX_REQUEST_ID_BYTES)
         with self._gate.holding(batch.size * limits.BYTES_PER_ITEM), self._linger:
@@ -172,15 +170,30 @@ class Dispatcher:
             kinds = batch.reports, batch.cancels, batch.selects
             names = [_sort_into(items, each) for each in kinds]
             if batch.size * _LARGEST_DECISION > _ANSWER_BUDGET:
-                await self._check_answer_fits(batch.size, Counter(names[-1]))
+                await self._check_answer_fits(batch, Counter(names[-1]))
             self._metrics.batch_items.observe(batch.size)
-            served = await self._serve_each(items, batch.id)
+            tracked = await self._serve_named(batch.tracked) if batch.tracked else []
+            # One error costs less than one for each item, but says that nothing took effect.
+            served = await self._serve_each(
+                items, batch.id, may_refuse=len(items) == 1 and not tracked
+            )
         results = [[next(served[name]) for name in each] for each in names]
         self._count(*results)
-        return results
+        return [tracked, *results]
+
+    async def serve_all(self, named: Sequence[tuple[str, Item]]) -> list[Result]:
+        """The items that one call comes to, each with its experiment's name."""
+        with self._gate.holding(len(named) * limits.BYTES_PER_ITEM), self._linger:
+            return await self._serve_named(named)
+
+    async def _serve_named(self, named: Sequence[tuple[str, Item]]) -> list[Result]:
+        items: dict[str, list[Item]] = defaultdict(list)
+        names = _sort_into(items, named)
+        served = await self._serve_each(items, None, may_refuse=False)
+        return [next(served[name]) for name in names]
 
     async def _serve_each(
-        self, items: Mapping[str, Sequence[Item]], batch: BatchId | None
+        self, items: Mapping[str, Sequence[Item]], batch: BatchId | None, *, may_refuse: bool
     ) -> dict[str, Iterator[Result]]:
         results: dict[str, Iterator[Result]] = {}
         names, pending = iter(items), deque[tuple[str, asyncio.Future[list[Result]]]]()
@@ -192,7 +205,7 @@ class Dispatcher:
                 try:
                     results[name] = iter(await done)
                 except Overloaded as error:
-                    if len(items) == 1:  # one error costs less than one for each item
+                    if may_refuse:
                         raise
                     results[name] = iter([error.detached()] * len(items[name]))
         finally:
@@ -266,10 +279,10 @@ class Dispatcher:
         script_call = partial(serve, lists, self._seeds, self._waker)
         return self._catalog.use(name, script_call, field="experiment")
 
-    async def _check_answer_fits(self, size: int, selects: Counter[str]) -> None:
+    async def _check_answer_fits(self, batch: Batch, selects: Counter[str]) -> None:
         """Assumes the largest arms allowed, and looks up the real ones until it would fit."""
-        most = (size - selects.total()) * limits.MAX_ITEM_ERROR_BYTES
-        most += selects.total() * _LARGEST_DECISION
+        most = (batch.size - selects.total()) * limits.MAX_ITEM_ERROR_BYTES
+        most += selects.total() * _LARGEST_DECISION + len(batch.tracked) * _NAMES_OF_TRACKED
         unmeasured = iter(selects.most_common())
         while most > _ANSWER_BUDGET and (some := dict(islice(unmeasured, _EXPERIMENTS_AT_ONCE))):
             arms = await asyncio.gather(*map(self._largest_arm, some))
@@ -279,7 +292,7 @@ class Dispatcher:
         if most > _ANSWER_BUDGET:
             raise errors.BatchTooLarge(
                 f"the answer might take {most:,} bytes and a message holds "
-                f"{limits.MAX_MESSAGE_BYTES:,}; send fewer selects at once"
+                f"{limits.MAX_MESSAGE_BYTES:,}; send fewer items at once"
             )
 
     async def _largest_arm(self, name: str) -> int:
@@ -306,6 +319,14 @@ class Dispatcher:
         for kind, count in Counter(map(type, chain(receipts, *others))).items():
             if issubclass(kind, BanditError):
                 self._metrics.batch_item_errors.labels(kind.code).inc(count)
+
+
+def check_batch_size(size: int, counted_how: str = "") -> None:
+    if size > limits.MAX_BATCH_ITEMS:
+        raise errors.BatchTooLarge(
+            f"the batch has {size:,} items{counted_how}; "
+            f"send at most {limits.MAX_BATCH_ITEMS:,} at once"
+        )
 
 
 def _answer(finished: Iterable[_Waiter]) -> None:

@@ -30,7 +30,8 @@ deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
 # A method that is not listed here is the admin's alone.
 _ROLES = {
     **dict.fromkeys(
-        ("SelectArm", "ReportReward", "CancelDecision", "Batch", "Stream"), Role.CLIENT
+        ("SelectArm", "ReportReward", "Track", "LinkUnits", "CancelDecision", "Batch", "Stream"),
+        Role.CLIENT,
     ),
     **dict.fromkeys(
         ("GetExperiment", "ListExperiments", "ListChanges", "ExportLog", "AuditRegret"), Role.VIEWER

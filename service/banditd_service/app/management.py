@@ -6,7 +6,7 @@ A write runs as a task of its own, so that it is finished and logged even if its
 import asyncio
 import logging
 import re
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -25,13 +25,11 @@ from banditd_service.store import definitions
 from banditd_service.store.catalog import Catalog, StoredExperiment, outcome_of, start_task
 from banditd_service.store.definitions import Summary, Write, is_large
 from banditd_service.store.history import read_snapshot
-from banditd_service.store.registry import Registry
+from banditd_service.store.registry import Registry, entries_of
 from banditd_service.store.scripts import Scripts
 
 log = logging.getLogger(__name__)
 
-# Upkeep forgets names that have no experiment, so it must leave a new name time to get one.
-_CREATION_GRACE_MS = 10_000
 _SUMMARIES_AT_ONCE = 25  # few enough that a selection never waits long behind them
 _NAMES_AT_ONCE = 1000
 _CHANGE_NUMBER = re.compile(r"[0-9]{1,15}")
@@ -44,8 +42,7 @@ class Management:
     async def create(self, asked: Experiment, actor: str) -> Experiment:
         name, is_heavy = asked.name, is_large(asked)
         write = await heavy.run_if(is_heavy, definitions.prepare_create, asked, actor)
-        # Registered first, so that a crash cannot leave an experiment unlisted.
-        await self._registry.add(name, upkeep_in_ms=_CREATION_GRACE_MS, durable=True)
+        await self._registry.announce(asked)
 
         async def store() -> Callable[[], tuple[Experiment, Experiment]]:
             is_new, decode = await definitions.create(self._scripts, asked, write)
@@ -54,7 +51,7 @@ class Management:
             return decode
 
         decode = await outcome_of(start_task(store()))
-        await self._registry.add(name)  # again, in case the grace ran out
+        await self._registry.add(name, entries_of(asked))  # again, in case that was slow
         return await heavy.run_if(is_heavy, _as_asked, decode, asked)
 
     async def get(self, name: str) -> Experiment:
@@ -125,12 +122,14 @@ class Management:
                 await stored.confirm(durable=True)
                 await self._hasten_upkeep(name)
                 return old
+            if entries_of(edited[0]) - entries_of(old):
+                await self._registry.announce(edited[0])
             return await outcome_of(start_task(store(stored, *edited)))
 
         async def store(stored: StoredExperiment, changed: Experiment, write: Write) -> Experiment:
             await definitions.change(stored, changed, write)
             _log(name, write.kind, write.authorship)
-            await self._hasten_upkeep(name)
+            await self._hasten_upkeep(name, entries_of(changed))
             return replace(changed, etag=write.etag)
 
         return await self._catalog.use(name, apply)
@@ -144,9 +143,9 @@ class Management:
         await outcome_of(start_task(remove()))
         await self._hasten_upkeep(name)  # which takes it off the list
 
-    async def _hasten_upkeep(self, name: str) -> None:
+    async def _hasten_upkeep(self, name: str, entries: Iterable[str] = ()) -> None:
         with suppress(BanditError):  # the change itself is stored, and upkeep comes in time
-            await self._registry.add(name)
+            await self._registry.add(name, entries)
 
 
 def _as_asked(decode: Callable[[], tuple[Experiment, Experiment]], asked: Experiment) -> Experiment:

@@ -15,6 +15,7 @@ from banditd_service.app.gate import Gate
 from banditd_service.app.health import Health
 from banditd_service.app.management import Management
 from banditd_service.app.metrics import Metrics
+from banditd_service.app.people import People
 from banditd_service.app.upkeep import Upkeep
 from banditd_service.domain.errors import BanditError, CannotStart
 from banditd_service.store import definitions
@@ -45,6 +46,7 @@ class Service:
         self.health = Health(scripts, metrics)
         upkeep = Upkeep(Registry(scripts), self.catalog, self.management)
         self.dispatcher = Dispatcher(config, self.catalog, self.gate, metrics, upkeep.waker)
+        self.people = People(scripts, self.catalog, self.dispatcher, metrics)
         self.chores = (
             self.health.follow_redis,
             access.follow_files,

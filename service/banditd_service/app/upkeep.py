@@ -33,7 +33,7 @@ from banditd_service.stats.audit import periods
 from banditd_service.store import upkeep
 from banditd_service.store.catalog import Catalog, StoredExperiment
 from banditd_service.store.history import read_outline, read_snapshot
-from banditd_service.store.registry import Lease, Registry
+from banditd_service.store.registry import Lease, Registry, entries_of
 from banditd_service.store.upkeep import Tidied
 
 log = logging.getLogger(__name__)
@@ -111,19 +111,19 @@ class Upkeep:
         """One that keeps failing, being damaged or on a dead shard, is tried ever less often."""
         retry_ms = self._retry_ms.pop(lease.name, _FIRST_RETRY_MS)
         try:
-            delay_ms, pace_ms = await self._catalog.use(lease.name, self._look_after)
+            next_turn = await self._catalog.use(lease.name, self._look_after)
         except ExperimentNotFound:
             await self._registry.forget(lease)
         except Exception as error:
             if not isinstance(error, BanditError):
                 log.exception("upkeep of %s failed", lease.name)
             self._retry_ms[lease.name] = min(2 * retry_ms, _LAST_RETRY_MS)
-            await self._registry.release(lease, retry_ms)
+            await self._registry.postpone(lease, retry_ms)
         else:
-            await self._registry.release(lease, delay_ms, pace_ms)
+            await self._registry.release(lease, *next_turn)
 
-    async def _look_after(self, stored: StoredExperiment) -> tuple[int, int]:
-        """For how many milliseconds it may be left alone: without calls, and with."""
+    async def _look_after(self, stored: StoredExperiment) -> tuple[int, int, set[str]]:
+        """For how many milliseconds it may be left alone, without calls and with; its entries."""
         experiment = stored.experiment
         for _ in range(_STEPS_PER_TURN):
             tidied = await upkeep.tidy(stored)
@@ -135,7 +135,9 @@ class Upkeep:
         free_ms = min(tidied.due_ms or math.inf, await self._compact_when_due(stored, tidied, lane))
         free_ms = max(free_ms, tidied.now_ms + upkeep.step_interval_ms(experiment))
         delay_ms = min(min(judge_ms, free_ms) - tidied.now_ms, _LONGEST_SLEEP_MS)
-        return 0 if has_more else int(delay_ms), upkeep.pace_ms(experiment)
+        closed = tidied.latest_event_ms + experiment.reward_window_ms <= tidied.now_ms
+        entries = entries_of(experiment, windows_closed=closed)
+        return 0 if has_more else int(delay_ms), upkeep.pace_ms(experiment), entries
 
     async def _compact_when_due(self, stored: StoredExperiment, tidied: Tidied, lane: str) -> float:
         """This and the next return when time alone may give them more to do."""

@@ -71,6 +71,7 @@ class WarningKind(StrEnum):
     CATCHING_UP = "catching_up"
     UNEVEN_CANCELS = "uneven_cancels"
     LOCKSTEP = "lockstep"
+    MISSING_IDS = "missing_ids"
 
 
 @dataclass(frozen=True)
@@ -195,6 +196,7 @@ class Audit:
     timeline: tuple[TimelinePoint, ...]
     segments: tuple[SegmentAudit, ...]
     harms: tuple[Harm, ...]  # not in the proto, which has their warnings
+    unmatched_reports: int = 0
     # The judgement, which is made from the figures above.
     warnings: tuple[AuditWarning, ...] = ()
     winner: str = ""

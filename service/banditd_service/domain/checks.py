@@ -44,6 +44,12 @@ def check_arm_name(field: str, name: str) -> None:
     check_line(field, name, limits.MAX_ARM_NAME_BYTES)
 
 
+def check_event(field: str, name: str) -> None:
+    check_line(field, name, limits.MAX_EVENT_BYTES)
+    if name != name.strip():
+        raise InvalidField(f"{field} is {quote(name)}; remove the space at its start or end")
+
+
 def check_line(field: str, text: str, most_bytes: int) -> None:
     if not text.isprintable() and any(
         unicodedata.category(char) in _UNPRINTABLE_CATEGORIES or ord(char) in _BIDI_OVERRIDES
@@ -76,6 +82,11 @@ def check_duration(field: str, value_ms: int, low_ms: int, high_ms: int) -> None
             f"{field} is {describe_duration(value_ms)}; "
             f"use {describe_duration(low_ms)} to {describe_duration(high_ms)}"
         )
+
+
+def check_age(age_ms: float) -> None:
+    if not 0 <= age_ms <= limits.MAX_DURATION_MS:
+        raise InvalidField("age is out of range; use 0 to 3,650 days")
 
 
 def describe_duration(value_ms: int) -> str:

@@ -6,7 +6,13 @@ from typing import Any
 
 from banditd_service.domain import checks, limits
 from banditd_service.domain.errors import InvalidField, quote
-from banditd_service.domain.experiment import Aggregation, AutoConclude, Experiment, WinnerBasis
+from banditd_service.domain.experiment import (
+    AS_TRACKED,
+    Aggregation,
+    AutoConclude,
+    Experiment,
+    WinnerBasis,
+)
 from banditd_service.domain.settings import check_settings, settings_of
 
 _SHARE_WITH_SEGMENTS = 0.05
@@ -57,6 +63,8 @@ def as_stated(experiment: Experiment) -> Experiment:
 
 def _with_defaults(asked: Experiment) -> Experiment:
     """Unlike the checks, this does not go through the arms, so it is cheap to repeat."""
+    if asked.reward_event:
+        asked = replace(asked, **AS_TRACKED)
     control, window_ms = asked.control or asked.arms[0].name, _window_ms(asked)
     experiment = replace(
         asked, control=control, reward_window_ms=window_ms, **_reward_defaults(asked)
@@ -99,7 +107,7 @@ def _reward_defaults(asked: Experiment) -> dict[str, Any]:
         if low is not None or high is not None:
             raise InvalidField("sigma is set beside reward_min or reward_max; give only one kind")
         if asked.clip or asked.aggregation is Aggregation.SUM:
-            wanted = "clip" if asked.clip else "a sum"
+            wanted = "reward_event" if asked.reward_event else "clip" if asked.clip else "a sum"
             raise InvalidField(f"sigma is set, but {wanted} needs a range; give reward_max instead")
         if default is None and not asked.ignore_missing:
             raise InvalidField(
@@ -135,8 +143,10 @@ def _check_measures(experiment: Experiment) -> None:
                 "decisions with no report; remove one"
             )
         if measure.is_sum and not low <= 0 <= high:
+            cause = "event" if number else "reward_event"
+            cause = f"{cause} makes it a sum" if measure.event else "aggregation is sum"
             raise InvalidField(
-                f"{prefix}aggregation is sum and the range is {low:.15g} to {high:.15g}; "
+                f"{prefix}{cause} and the range is {low:.15g} to {high:.15g}; "
                 "make the range include 0"
             )
 

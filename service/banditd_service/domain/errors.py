@@ -46,6 +46,10 @@ class ExperimentNotFound(BanditError):
     code, reason = "NOT_FOUND", "EXPERIMENT_NOT_FOUND"
 
 
+class Unconcerned(ExperimentNotFound):
+    """An item went to an experiment that the registry lists for it, but that no longer wants it."""
+
+
 class ArmNotFound(BanditError):
     code, reason = "NOT_FOUND", "ARM_NOT_FOUND"
 
@@ -72,6 +76,10 @@ class NoArmLeft(BanditError):
 
 class TooManyReports(BanditError):
     code, reason = "FAILED_PRECONDITION", "TOO_MANY_REPORTS"
+
+
+class TooManyAliases(BanditError):
+    code, reason = "FAILED_PRECONDITION", "TOO_MANY_ALIASES"
 
 
 class FormatTooNew(BanditError):

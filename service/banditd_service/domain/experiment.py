@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property, partial
+from typing import Any
 
 from banditd_service.domain import checks, kinds, limits
 from banditd_service.domain.errors import InvalidField, WrongState, quote
@@ -69,6 +70,9 @@ _AGGREGATION = (
 )
 _CLIP = kinds.Flag(), "Count a report outside the range as the nearest end."
 _IGNORE_MISSING = kinds.Flag(), "A decision with no report is no evidence."
+_EVENT = kinds.Text(checks.check_event, "EVENT")
+# Whoever tracks an event knows nothing of the experiments' ranges, and may track it many times.
+AS_TRACKED: dict[str, Any] = {"aggregation": Aggregation.SUM, "clip": True}
 
 
 @dataclass(frozen=True)
@@ -94,6 +98,11 @@ class Metric:
     per_reward: bool = setting(
         kinds.Flag(), "Average over the decisions that earned a reward.", default=False
     )
+    event: str = setting(_EVENT, "The tracked event that feeds it.", default="")
+
+    def __post_init__(self) -> None:
+        if self.event:
+            vars(self).update(AS_TRACKED)
 
 
 @dataclass(frozen=True)
@@ -114,6 +123,12 @@ class Arm:
     retired: bool = setting(kinds.Flag(), "A retired arm is never served.", default=False)
     prior: Prior | None = setting(
         kinds.Group(Prior), "What the policy believes before any traffic.", default=None
+    )
+    weight: float = setting(
+        kinds.Number(limits.MIN_WEIGHT, limits.MAX_WEIGHT),
+        "Its relative chance in a uniform draw.",
+        default=1.0,
+        may_change=True,
     )
 
     retired_for: str = ""  # the guardrail that it harmed, if the service retired it
@@ -204,8 +219,16 @@ class Experiment:
     )
     uniform_share: float = setting(
         kinds.Number(0, 1),
-        "The share of decisions drawn uniformly, 0 to 1.",
+        "The share of decisions that skip the policy and draw an arm by weight, 0 to 1. "
+        "To launch to some visitors only, use --traffic-share.",
         default=0.0,
+        may_change=True,
+    )
+    traffic_share: float = setting(
+        kinds.Number(0, 1),
+        "The share of units that enter, 0 to 1; the rest get the control. "
+        "To split those who enter at random, use --uniform-share.",
+        default=1.0,
         may_change=True,
     )
     auto_conclude: AutoConclude | None = setting(
@@ -217,10 +240,14 @@ class Experiment:
     aggregation: Aggregation = setting(*_AGGREGATION, default=Aggregation.FIRST)
     clip: bool = setting(*_CLIP, default=False)
     ignore_missing: bool = setting(*_IGNORE_MISSING, default=False)
+    reward_event: str = setting(
+        _EVENT, "The tracked event that feeds the reward, summed and clipped.", default=""
+    )
     metrics: tuple[Metric, ...] = setting(
         kinds.GroupList(Metric, 0, limits.MAX_METRICS),
-        "A side outcome: its name and, after commas, any of min=N, max=N, aggregation=sum, clip, "
-        "ignore_missing, per_reward, lower_is_better, guardrail and margin=N.",
+        "A side outcome: its name and, after commas, any of event=EVENT, min=N, max=N, "
+        "aggregation=sum, clip, ignore_missing, per_reward, lower_is_better, guardrail and "
+        "margin=N.",
         default=(),
         may_change=True,
     )
@@ -263,9 +290,10 @@ class Experiment:
 
         def of_metric(metric: Metric) -> Measure:
             rewards = Bounded(metric.min, metric.max, min(max(0.0, metric.min), metric.max))
-            return Measure(rewards, *rules(metric), metric.name, metric.per_reward)
+            return Measure(rewards, *rules(metric), metric.name, metric.per_reward, metric.event)
 
-        return Measure(self.rewards, *rules(self)), *map(of_metric, self.metrics)
+        reward = Measure(self.rewards, *rules(self), event=self.reward_event)
+        return reward, *map(of_metric, self.metrics)
 
     @cached_property
     def remembers_reports(self) -> bool:
@@ -308,6 +336,11 @@ class Experiment:
     @cached_property
     def has_priors(self) -> bool:
         return any(arm.prior for arm in self.arms)
+
+    @cached_property
+    def has_weights(self) -> bool:
+        """Whether a uniform draw favours some of the active arms."""
+        return len({self.arms[index].weight for index in self.active_arms}) > 1
 
     def find_measure(self, metric: str) -> int:
         """The number of the measure that a report names."""

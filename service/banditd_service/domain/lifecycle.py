@@ -2,21 +2,23 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from banditd_service.domain import errors
 from banditd_service.domain.errors import InvalidField, quote
 from banditd_service.domain.events import Change, ChangeKind
 from banditd_service.domain.experiment import Arm, ArmChange, Experiment, Metric, State
-from banditd_service.domain.settings import check_settings, first_difference, settings_of
+from banditd_service.domain.settings import Setting, check_settings, first_difference, settings_of
 
 Changed = tuple[Experiment, Change]
 Edit = Callable[[Experiment], Changed]
-_Group = TypeVar("_Group", Arm, Metric)
 
 AFTER_A_PAUSE = "resumed"  # the note of a conclusion that only comes back into effect
 
 _CHANGEABLE = {each.name: each for each in settings_of(Experiment) if each.may_change}
+# Each of these paths changes one setting of the arms that are listed, and leaves the other alone.
+_OF_ARMS = {"arms": "payload", "arms.weight": "weight"}
+_PATHS = _CHANGEABLE | dict.fromkeys(_OF_ARMS, _CHANGEABLE["arms"])
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,17 +29,23 @@ class Update:
     settings: Mapping[str, Any]  # by attribute
 
     def __post_init__(self) -> None:
-        wrong = [path for path in self.mask if path not in _CHANGEABLE]
+        wrong = [path for path in self.mask if path not in _PATHS]
         if wrong or not self.mask:
             problem = f"has {quote(wrong[0])}, which cannot be updated" if wrong else "is empty"
-            raise InvalidField(f"update_mask {problem}; list some of {', '.join(_CHANGEABLE)}")
+            raise InvalidField(f"update_mask {problem}; list some of {', '.join(_PATHS)}")
+
+    @property
+    def named(self) -> dict[str, Setting]:
+        """The settings that the mask names."""
+        return {each.name: each for path, each in _PATHS.items() if path in self.mask}
 
 
 def update(experiment: Experiment, new: Update) -> Changed:
-    named = [each for each in _CHANGEABLE.values() if each.name in new.mask]
+    named = new.named.values()
     values = {each.attribute: new.settings.get(each.attribute, each.default) for each in named}
     if "arms" in values:
-        values["arms"] = _edited_arms(experiment, values["arms"])
+        edited = [attribute for path, attribute in _OF_ARMS.items() if path in new.mask]
+        values["arms"] = _edited_arms(experiment, values["arms"], edited)
     if "metrics" in values:
         values["metrics"] = _with_metrics(experiment, values["metrics"])
     if "policy" in values:
@@ -46,16 +54,18 @@ def update(experiment: Experiment, new: Update) -> Changed:
             values.setdefault(name, None)
     if "half_life_ms" in values:
         values["had_half_life"] = experiment.fades and values["half_life_ms"] is None
-    note = ", ".join(each.name for each in named)
+    note = ", ".join(path for path in _PATHS if path in new.mask)
     return replace(experiment, **values), Change(ChangeKind.UPDATED, note=note)
 
 
-def _edited_arms(experiment: Experiment, edits: Sequence[Arm]) -> tuple[Arm, ...]:
-    """All the arms. Each one that is listed takes its changeable settings from the list."""
+def _edited_arms(
+    experiment: Experiment, edits: Sequence[Arm], attributes: Sequence[str]
+) -> tuple[Arm, ...]:
+    """All the arms. Each one that is listed takes these attributes from the list."""
     arms = list(experiment.arms)
     for edit in edits:
         index = experiment.find_arm("arms[].name", edit.name)
-        arms[index] = _edited(arms[index], edit)
+        arms[index] = replace(arms[index], **{each: getattr(edit, each) for each in attributes})
     return tuple(arms)
 
 
@@ -76,10 +86,9 @@ def _with_metrics(experiment: Experiment, listed: Sequence[Metric]) -> tuple[Met
     return *known.values(), *new
 
 
-def _edited(group: _Group, edit: _Group) -> _Group:
-    kind: Any = type(group)
-    attributes = (each.attribute for each in settings_of(kind) if each.may_change)
-    return replace(group, **{each: getattr(edit, each) for each in attributes})
+def _edited(metric: Metric, edit: Metric) -> Metric:
+    attributes = (each.attribute for each in settings_of(Metric) if each.may_change)
+    return replace(metric, **{each: getattr(edit, each) for each in attributes})
 
 
 def add_arm(experiment: Experiment, arm: Arm) -> Changed:
@@ -96,13 +105,17 @@ def add_arm(experiment: Experiment, arm: Arm) -> Changed:
                 "leave the prior out, or use another name"
             )
         pardoned = tuple(filter(None, [*known.pardoned, known.retired_for]))
-        arm = Arm(arm.name, arm.payload or known.payload, prior=known.prior, pardoned=pardoned)
+        payload, weight = (
+            arm.payload or known.payload,
+            known.weight if arm.weight == 1 else arm.weight,
+        )
+        arm = Arm(arm.name, payload, prior=known.prior, weight=weight, pardoned=pardoned)
         if known == arm:
             return experiment, change
         if not known.retired:
             raise errors.ArmExists(
-                f"arm.name is {quote(arm.name)}, which is active with another payload; "
-                "update the experiment to change a payload"
+                f"arm.name is {quote(arm.name)}, which is active with another payload or weight; "
+                "update the experiment to change those"
             )
     return _with_arm(experiment, index, arm), change
 

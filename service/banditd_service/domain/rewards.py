@@ -62,6 +62,7 @@ class Measure:
     ignore_missing: bool = False
     metric: str = ""  # its name; empty for the reward
     per_reward: bool = False  # it counts only the decisions whose reward has left the default
+    event: str = ""  # the tracked event that feeds it
 
     def check(self, report: float) -> None:
         field = f"the value of metric {self.metric}" if self.metric else "reward"

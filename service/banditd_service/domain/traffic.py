@@ -7,10 +7,19 @@ every decision.
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
+from uuid import UUID
 
 from banditd_service.domain.errors import BanditError
 from banditd_service.domain.experiment import Arm
+
+# What programs write for an id that is missing, in lower case and without what may be around it.
+_NO_ID = {"", "undefined", "null", "none", "nil", "nan", "object object", str(UUID(int=0))}
+_AROUND = " \t\r\n\"'()<>[]"
+
+
+def means_no_id(unit: str) -> bool:
+    return unit.strip(_AROUND).lower() in _NO_ID
 
 
 class Reason(StrEnum):
@@ -21,6 +30,7 @@ class Reason(StrEnum):
     PAUSED = "paused"
     CONCLUDED = "concluded"
     EXCLUDED = "excluded"
+    NOT_ENROLLED = "not_enrolled"
 
 
 class Outcome(StrEnum):
@@ -37,6 +47,7 @@ class Select:
     force_arm: str = ""
     exclude_arms: Sequence[str] = ()
     context: Mapping[str, str] | None = None
+    lookup_only: bool = False
 
 
 ANYONE = Select()
@@ -51,6 +62,25 @@ class Report:
     metric: str = ""
     event_id: str = ""
     age_ms: float = 0
+    event: str = ""  # that it came from, if it was tracked
+
+
+@dataclass(slots=True)
+class Track:
+    unit: str
+    event: str
+    value: float
+    event_id: str
+    age_ms: float
+
+
+@dataclass(slots=True)
+class Link:
+    unit: str
+    alias: str
+    unless_concluded: bool
+
+    request_id: ClassVar = ""  # it is safe to repeat
 
 
 @dataclass(slots=True)
@@ -80,6 +110,7 @@ class Batch:
     cancels: Iterable[tuple[str, Cancel]]
     selects: Iterable[tuple[str, Select]]
     id: BatchId | None = None
+    tracked: Sequence[tuple[str, Report]] = ()  # what its tracks come to
 
 
 @dataclass(slots=True)
@@ -104,6 +135,12 @@ class Cancellation:
     cancelled: bool
 
 
-Item = Report | Cancel | Select
-Answer = Receipt | Cancellation | Decision
+class Tracked(NamedTuple):
+    experiment: str
+    metric: str
+    result: Receipt | BanditError
+
+
+Item = Report | Cancel | Select | Link
+Answer = Receipt | Cancellation | Decision | bool  # a link's is True
 Result = Answer | BanditError

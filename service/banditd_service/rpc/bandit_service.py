@@ -1,10 +1,11 @@
-"""BanditService: selections, rewards and cancels, from their messages and back."""
+"""BanditService: selections, rewards, tracks, links and cancels, from their messages and back."""
 
 from collections.abc import AsyncIterator, Iterable, Iterator
 from hashlib import blake2b
 from typing import Any
 
 from banditd.v1 import banditd_pb2 as pb
+from banditd_service.app.dispatcher import check_batch_size
 from banditd_service.app.service import Service
 from banditd_service.domain.limits import MAX_EXCLUDED_ARMS
 from banditd_service.domain.traffic import (
@@ -17,6 +18,8 @@ from banditd_service.domain.traffic import (
     Receipt,
     Report,
     Select,
+    Track,
+    Tracked,
 )
 from banditd_service.rpc.messages import OUTCOMES, REASONS, write_item_error
 
@@ -24,6 +27,7 @@ from banditd_service.rpc.messages import OUTCOMES, REASONS, write_item_error
 class BanditService:
     def __init__(self, service: Service) -> None:
         self._dispatcher = service.dispatcher
+        self._people = service.people
         self._health = service.health
 
     async def select_arm(self, request: pb.SelectArmRequest) -> pb.SelectArmResponse:
@@ -35,6 +39,14 @@ class BanditService:
         receipt: Any = await self._dispatcher.serve_one(*_report(request))
         _write_receipt(response := pb.ReportRewardResponse(), receipt)
         return response
+
+    async def track(self, request: pb.TrackRequest) -> pb.TrackResponse:
+        _write_tracked(response := pb.TrackResponse(), await self._people.track(_track(request)))
+        return response
+
+    async def link_units(self, request: pb.LinkUnitsRequest) -> pb.LinkUnitsResponse:
+        linked = await self._people.link(request.unit, request.alias, request.experiments)
+        return pb.LinkUnitsResponse(experiments=linked)
 
     async def cancel_decision(self, request: pb.CancelDecisionRequest) -> pb.CancelDecisionResponse:
         cancellation: Any = await self._dispatcher.serve_one(*_cancel(request))
@@ -54,7 +66,18 @@ class BanditService:
             yield response
 
     async def _serve_batch(self, request: pb.BatchRequest, response: pb.BatchResponse) -> None:
-        receipts, cancels, decisions = await self._dispatcher.serve_batch(_batch(request))
+        batch = _batch(request)
+        if request.tracks:
+            check_batch_size(batch.size)  # before they are read
+            results = await self._people.serve_batch(batch, list(map(_track, request.tracks)))
+        else:
+            results = await self._dispatcher.serve_batch(batch)
+        tracks, receipts, cancels, decisions = results
+        for tracked in tracks:
+            if isinstance(tracked, list):
+                _write_tracked(response.tracks.add(response={}).response, tracked)
+            else:
+                response.tracks.add(error=write_item_error(tracked))
         add_reward, add_select = response.rewards.add, response.selects.add
         for receipt in receipts:
             if isinstance(receipt, Receipt):
@@ -75,7 +98,7 @@ class BanditService:
 
 def _batch(request: pb.BatchRequest) -> Batch:
     rewards, cancels, selects = request.rewards, request.cancels, request.selects
-    size = len(rewards) + len(cancels) + len(selects)
+    size = len(rewards) + len(cancels) + len(selects) + len(request.tracks)
     batch = Batch(size, map(_report, rewards), map(_cancel, cancels), _selects(selects))
     if request.request_id:
         fingerprint = blake2b(request.SerializeToString(deterministic=True), digest_size=8)
@@ -96,10 +119,12 @@ def _selects(requests: Iterable[pb.SelectArmRequest]) -> Iterator[tuple[str, Sel
 def _select(request: pb.SelectArmRequest) -> tuple[str, Select]:
     unit, request_id, force_arm = request.unit, request.request_id, request.force_arm
     excluded, context = request.exclude_arms, request.context
-    if excluded or context:
+    if excluded or context or request.lookup_only:
         # One more than is allowed will do to refuse it, and a request has room for millions.
         names = excluded[: MAX_EXCLUDED_ARMS + 1] if excluded else ()
-        return request.experiment, Select(unit, request_id, force_arm, names, context)
+        return request.experiment, Select(
+            unit, request_id, force_arm, names, context, request.lookup_only
+        )
     select = Select(unit, request_id, force_arm) if unit or request_id or force_arm else ANYONE
     return request.experiment, select
 
@@ -117,6 +142,14 @@ def _report(request: pb.ReportRewardRequest) -> tuple[str, Report]:
     )
 
 
+def _track(request: pb.TrackRequest) -> Track:
+    value, age_ms = (
+        request.value if request.HasField("value") else 1,
+        request.age.ToNanoseconds() / 1e6,
+    )
+    return Track(request.unit, request.event, value, request.event_id, age_ms)
+
+
 def _cancel(request: pb.CancelDecisionRequest) -> tuple[str, Cancel]:
     target = request.decision_id, request.unit, request.request_id
     return request.experiment, Cancel(*target, request.if_given_once)
@@ -132,6 +165,15 @@ def _write_decision(response: pb.SelectArmResponse, decision: Decision) -> None:
         response.payload = arm.payload
     if decision.propensity is not None:
         response.propensity = decision.propensity
+
+
+def _write_tracked(response: pb.TrackResponse, tracked: Iterable[Tracked]) -> None:
+    add = response.reports.add
+    for name, metric, result in tracked:
+        if isinstance(result, Receipt):
+            add(experiment=name, metric=metric, outcome=OUTCOMES[result.outcome], arm=result.arm)
+        else:
+            add(experiment=name, metric=metric, error=write_item_error(result))
 
 
 def _write_receipt(response: pb.ReportRewardResponse, receipt: Receipt) -> None:

@@ -93,6 +93,13 @@ class ExperimentService:
         options = await heavy.run_if(is_long, messages.read_audit_options, request)
         return await self._service.audits.audit(request.name, _serialize_audit, options)
 
+    async def look_up_units(self, request: pb.LookUpUnitsRequest) -> pb.LookUpUnitsResponse:
+        rounds = await self._service.people.look_up(request.name, request.units)
+        return pb.LookUpUnitsResponse(rounds=rounds)
+
+    async def forget_unit(self, request: pb.ForgetUnitRequest) -> pb.ForgetUnitResponse:
+        return pb.ForgetUnitResponse(experiments=await self._service.people.forget(request.unit))
+
     async def _change(self, request: Any, edit: lifecycle.Edit) -> bytes:
         etag = getattr(request, "etag", "")
         changed = await self._management.change(request.name, edit, actor.get(), etag)

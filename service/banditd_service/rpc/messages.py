@@ -35,7 +35,7 @@ def read_experiment(message: pb.Experiment) -> Experiment:
 def read_update(request: pb.UpdateExperimentRequest) -> Update:
     mask = list(dict.fromkeys(request.update_mask.paths))
     update = Update(mask, {})  # checks the mask
-    return replace(update, settings=_settings(Experiment, request.experiment, update.mask))
+    return replace(update, settings=_settings(Experiment, request.experiment, update.named))
 
 
 def read_arm(message: pb.Arm) -> Arm:

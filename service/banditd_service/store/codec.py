@@ -1,7 +1,8 @@
 """A definition as it is stored, in JSON. The settings' attributes are part of the storage format.
 
 Every released format is read, and only the newest is written. There an experiment has each of its
-settings by name. So has a group such as an arm, but for those that are empty by default.
+settings by name. So has a group such as an arm, but for those that are empty by default. Those of
+`_UNSTORED` are left out too, so that an experiment that does not use them is no larger.
 """
 
 import json
@@ -39,6 +40,8 @@ _STATE: dict[type, dict[str, kinds.Kind]] = {
     },
     Arm: {"retired_for": kinds.Text(), "pardoned": kinds.Names(0)},
 }
+
+_UNSTORED: dict[str, Any] = {"weight": 1.0, "traffic_share": 1.0, "reward_event": ""}
 
 # Formats 1 and 2 have these four settings in one list, and may lack those that follow. A group is a
 # list there: of these settings, and then of an object with any others.
@@ -78,7 +81,8 @@ def encode(experiment: Experiment) -> Encoded:
 def _write(group: Any) -> dict[str, Any]:
     named = {}
     for attribute, (kind, _, may_be_omitted) in _stored(group.__class__).items():
-        if not (value := getattr(group, attribute)) and may_be_omitted:
+        value = getattr(group, attribute)
+        if (may_be_omitted and not value) or value == _UNSTORED.get(attribute, ...):
             continue
         match kind:
             case kinds.PolicyChoice():
@@ -97,7 +101,8 @@ def decode(name: str, etag: str, created: str, settings: str, arms: str = _NO_AR
         named, listed = json.loads(settings), json.loads(arms)
         if "defaults_version" not in named:
             named = _from_earlier_format(named)
-        named = dict.fromkeys(_stored(Experiment), ...) | named  # so that a missing one is named
+        required = (each for each in _stored(Experiment) if each not in _UNSTORED)
+        named = dict.fromkeys(required, ...) | named  # so that a missing one is named
         if named["reward_window_ms"] is None:  # which only a request may leave to the service
             raise KeyError("reward_window_ms")
         numbers = range(1, len(listed["arms"]) + 1)

@@ -15,19 +15,22 @@ Its twin is lua/modules/protocol.lua. Arms are numbered from 1 and times are in 
 Items, none of which needs escaping in JSON:
 
     -                   a selection for anyone
-    @UNIT               a selection for a unit, by its keyed hash
+    @UNIT               a selection for a unit, by its keyed hash, or ? if it means "no id"
     !ARM                a selection that is forced
     ~UNIT:SET:ARM:ARMS  a selection without these ARMS, which have dots between them and SET as
                         their hash. UNIT may be empty, and ARM stands in where no pull is due
+    &ITEM               one of these, which only looks its unit up
     =CONTEXT=ITEM       one of these selections, of an experiment with segments
     TARGET=REWARD       a reward; then =MEASURE if it is for lua/modules/reports.lua, and
                         =EVENT if it is summed and has one, by its keyed hash. A TARGET is
         #DECISION           a decision
         @UNIT               a unit's latest decision
         <AGE@UNIT           the same, unless it was made in the last AGE milliseconds
+        +AGE@UNIT           the same, for an event that was tracked
         !ARM                an answer that was no pull
     TARGET              a cancel; then = if it is only for a decision that was given once
     ?REQUEST            a cancel for a request id, by its keyed hash
+    @UNIT=@ALIAS        a link
     x                   an item that the service refused; it holds its place, and is its own answer
 
 Answers, with a token for each item. They are remembered in `requests` under ANSWERS_VERSION. A
@@ -38,15 +41,18 @@ pull's token is also in the log, and so part of the storage format.
         tARM  TARM          a pull of one of the arms among which the policy draws lots: by the
                             lot, by the uniform draw. Then *HOW_MANY, unless they are two
         PARM  UARM          a pull by a random policy, or by the draw beside one; no propensity
-                            A pull with exclusions goes on with :GROUP:ARMS, and then any VALUES
+                            A pull goes on with ~CHANCE, its arm's in the draw, if weights differ;
+                            with :GROUP:ARMS if it had exclusions; and then with any VALUES
         sDECISION           the unit's earlier decision
         fARM  hARM  cARM    no pull: forced, halted by a pause, concluded
         eARM                no pull: it stands in for an excluded arm
-    r TOKEN…                            to rewards or cancels
+        o  oARM             no pull: not enrolled, and given the control; given a stand-in
+    r TOKEN…                            to rewards, cancels or links
         RARM,OBSERVATIONS,MEAN    recorded; likewise D for duplicate, L for late, I for ignored
         I                         the unit has no decision
         m                         the decision has had too many reports
         C  K                      the decision is cancelled; it is kept
+        J  M                      the ids are one person; they would be too many
         n                         a failover lost the decision
     reused                              to a job whose request id came before with other items
 
@@ -63,11 +69,12 @@ from urllib import parse
 
 from banditd_service.domain import checks, history, limits
 from banditd_service.domain.errors import (
-    BanditError,
     DecisionNotFound,
     InvalidField,
     NoArmLeft,
+    TooManyAliases,
     TooManyReports,
+    Unconcerned,
     quote,
 )
 from banditd_service.domain.experiment import Experiment, State
@@ -77,25 +84,35 @@ from banditd_service.domain.traffic import (
     Cancel,
     Cancellation,
     Decision,
+    Link,
     Outcome,
     Reason,
     Receipt,
     Report,
+    Result,
     Select,
+    means_no_id,
 )
 from banditd_service.stats.model import priors_of
 from banditd_service.store.ids import IdFields, Signer
 
-SELECT, REWARD, CANCEL = "select", "reward", "cancel"  # the kinds of job
+SELECT, REWARD, CANCEL, LINK = "select", "reward", "cancel", "link"  # the kinds of job
 ANYONE, REFUSED, REUSED = "-", "x", "reused"
 
 _EVENT_LENGTH = 12  # of a keyed hash; 72 bits tell one decision's 1,000 events apart
-_NO_PULL = {"f": Reason.FORCED, "h": Reason.PAUSED, "c": Reason.CONCLUDED, "e": Reason.EXCLUDED}
+_NO_PULL = {
+    "f": Reason.FORCED,
+    "h": Reason.PAUSED,
+    "c": Reason.CONCLUDED,
+    "e": Reason.EXCLUDED,
+    "o": Reason.NOT_ENROLLED,
+}
 _OUTCOMES = {"R": Outcome.RECORDED, "D": Outcome.DUPLICATE, "L": Outcome.LATE, "I": Outcome.IGNORED}
-_ONE_LETTER: dict[str, Receipt | Cancellation | None] = {
+_ONE_LETTER: dict[str, Receipt | Cancellation | bool | None] = {
     "I": Receipt(Outcome.IGNORED, "", 0, 0.0),
     "C": Cancellation(cancelled=True),
     "K": Cancellation(cancelled=False),
+    "J": True,
     REFUSED: None,
 }
 
@@ -130,12 +147,19 @@ def settings_table(experiment: Experiment) -> dict[str, object]:
         values["halted"] = f"c{experiment.arm_index[experiment.winner] + 1}"
     if len(experiment.active_arms) < len(experiment.arms):
         values["has_retired"] = True
+    if experiment.traffic_share < 1:
+        values["traffic_share"] = experiment.traffic_share
+    if experiment.uniform_share and experiment.has_weights:
+        values["weights"] = [arm.weight for arm in experiment.arms]
     if experiment.remembers_reports or experiment.clip:
         values["measures"] = [
             {name: getattr(each, name) for name in ("is_sum", "ignore_missing", "per_reward")}
             | {name: getattr(each.rewards, name) for name in ("low", "high", "default")}
+            | ({"is_tracked": True} if each.event else {})
             for each in experiment.measures
         ]
+    if any(each.event for each in experiment.measures):
+        values["listens"] = True
     flags = "ignore_missing", "fades", "needs_spread"
     values |= {name: True for name in flags if getattr(experiment, name)}
     if experiment.segment_by:
@@ -149,6 +173,10 @@ def settings_table(experiment: Experiment) -> dict[str, object]:
 
 def select_item(experiment: Experiment, signer: Signer, select: Select) -> str:
     item = _selection(experiment, signer, select)
+    if select.lookup_only:
+        if not select.unit:
+            raise InvalidField("lookup_only is set and unit is empty; name the unit to look up")
+        item = f"&{item}"
     if not experiment.segment_by:
         return item
     return f"={_context(experiment.segment_by, _values(experiment, select))}={item}"
@@ -184,6 +212,10 @@ def _selection(experiment: Experiment, signer: Signer, select: Select) -> str:
 
 def reward_item(experiment: Experiment, signer: Signer, report: Report) -> str:
     reward, event_id = report.reward, report.event_id
+    if report.event and not any(
+        (each.event, each.metric) == (report.event, report.metric) for each in experiment.measures
+    ):
+        raise Unconcerned
     number = experiment.find_measure(report.metric) if report.metric else 0
     measure = experiment.measures[number]
     rewards, how = measure.rewards, ""
@@ -201,10 +233,11 @@ def reward_item(experiment: Experiment, signer: Signer, report: Report) -> str:
     if not (report.unit or report.decision_id):
         raise InvalidField("decision_id and unit are both empty; send one of them")
     item = f"{_target(experiment, signer, report)}={_number(reward)}{how}"
+    if report.event:
+        return f"+{int(report.age_ms)}{item}"
     if not report.age_ms:
         return item
-    if not 0 < report.age_ms <= limits.MAX_DURATION_MS:
-        raise InvalidField("age is out of range; use 0 to 3,650 days")
+    checks.check_age(report.age_ms)
     return f"<{int(report.age_ms)}{item}" if report.unit else item
 
 
@@ -215,6 +248,12 @@ def cancel_item(experiment: Experiment, signer: Signer, cancel: Cancel) -> str:
     if not (cancel.unit or cancel.decision_id):
         raise InvalidField("decision_id, unit and request_id are all empty; send one of them")
     return _target(experiment, signer, cancel) + "=" * cancel.if_given_once
+
+
+def link_item(experiment: Experiment, signer: Signer, link: Link) -> str:
+    if link.unless_concluded and experiment.winner:
+        raise Unconcerned
+    return f"{_unit_item(signer, link.unit)}={_unit_item(signer, link.alias)}"
 
 
 def _target(experiment: Experiment, signer: Signer, item: Report | Cancel) -> str:
@@ -240,7 +279,7 @@ def fingerprint(experiment: Experiment, signer: Signer, item: Report | Select) -
         if item.metric or experiment.measures[0].is_sum:
             text = json.dumps([text, item.metric, item.event_id])
         return signer.digest(text)
-    text = f"s{len(item.unit)}:{item.unit}{item.force_arm}"
+    text = f"{'l' if item.lookup_only else 's'}{len(item.unit)}:{item.unit}{item.force_arm}"
     if experiment.segment_by:
         text = json.dumps([text, *_values(experiment, item)])
     if item.exclude_arms or experiment.segment_by:
@@ -250,7 +289,7 @@ def fingerprint(experiment: Experiment, signer: Signer, item: Report | Select) -
 
 def _unit_item(signer: Signer, unit: str) -> str:
     checks.check_size("unit", unit, limits.MAX_UNIT_BYTES)
-    return "@" + signer.digest(unit)
+    return "@?" if means_no_id(unit) else "@" + signer.digest(unit)
 
 
 @lru_cache(maxsize=256)
@@ -268,6 +307,7 @@ def read_decisions(experiment: Experiment, signer: Signer, answer: str) -> list[
         tokens = [token.partition("/")[0] for token in tokens]
     time_ms, nonce, round_ = map(int, header.split(","))
     arms, read = experiment.arms, read_pull if ":" in answer else _read_pull
+    control = experiment.control_index + 1
     decisions: list[Decision | None] = []
     unsigned: list[IdFields] = []
     for token in tokens:
@@ -283,7 +323,7 @@ def read_decisions(experiment: Experiment, signer: Signer, answer: str) -> list[
         elif letter == REFUSED:
             decisions.append(None)
         else:
-            unsigned.append((time_ms, nonce, 0, arm := int(token[1:]), 0))
+            unsigned.append((time_ms, nonce, 0, arm := int(token[1:] or control), 0))
             decisions.append(Decision(arms[arm - 1], "", 0, _NO_PULL[letter], None))
     if values:
         unsigned = [(*fields[:5], own) for fields, own in zip(unsigned, values, strict=True)]
@@ -306,7 +346,8 @@ def _read_pull(
     pull: str, odds: str, group: int = 0, excluded: int = 0
 ) -> tuple[int, int, Reason, float | None]:
     share, active = odds.split(",")
-    by_chance = float(share) / (int(active) - excluded)
+    pull, _, chance = pull.partition("~")
+    by_chance = float(share) * float(chance) if chance else float(share) / (int(active) - excluded)
     by_either = by_chance + (1 - float(share))
     arm, _, among = pull[1:].partition("*")
     by_lot = by_chance + (1 - float(share)) / int(among or 2)
@@ -323,12 +364,10 @@ def _read_pull(
     return int(arm), (reason is Reason.UNIFORM) + 2 * group, reason, propensity
 
 
-def read_receipts(
-    experiment: Experiment, answer: str
-) -> Sequence[Receipt | Cancellation | BanditError | None]:
-    """Of rewards or of cancels. None stands for a refused item."""
+def read_receipts(experiment: Experiment, answer: str) -> Sequence[Result | None]:
+    """Of rewards, of cancels or of links. None stands for a refused item."""
     arms = experiment.arms
-    receipts: list[Receipt | Cancellation | BanditError | None] = []
+    receipts: list[Result | None] = []
     for token in answer.split(" ")[1:]:
         if len(token) > 1:
             arm, observations, mean = token[1:].split(",")
@@ -346,6 +385,13 @@ def read_receipts(
                 TooManyReports(
                     f"the decision has had {limits.MAX_REPORTS_PER_DECISION:,} reports, which is "
                     "all that one takes; add them up before you send them"
+                )
+            )
+        elif token == "M":
+            receipts.append(
+                TooManyAliases(
+                    f"the person would have over {limits.MAX_IDS_PER_PERSON:,} ids; "
+                    "check that neither id is shared by many people"
                 )
             )
         else:

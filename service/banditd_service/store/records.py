@@ -19,7 +19,8 @@
                   dWORD → such bits for the rounds whose reward has only been the default
                   cWORD → TIME, and such bits for cancelled rounds
                   tWORD → TIME, and five hex digits of each nonce whose entry left the log early
-    units         keyed hash → DECISION
+    units         keyed hash → DECISION or, for an alias, >PERSON; see lua/modules/units.lua
+                  PERSON* → TIME ALIAS…, where TIME is that of their latest link
     requests      keyed hash, for a batch with :POSITION_OF_A_JOB → TIME FINGERPRINT IS_WHOLE ANSWER
                   keyed hash: → TIME, for a batch with selections whose first job is not at 0
                   keyed hash! → TIME, when its caller withdrew it
@@ -40,6 +41,7 @@ Fields of `meta` that an experiment has only once it needs them:
     changes                 the latest of the log's `c` entries, each ending in a newline
     folded, folded_before   rows of little-endian doubles in base64, for the periods before a round
     known_units, unknown_units    reports by unit that found a decision, and that found none
+    missing_ids             selections whose unit meant "no id"
     cancelled, withdrawn    how many decisions were cancelled; when a request was last withdrawn
     late:MEASURE            how many reports of a metric came after the window
     replaced:MEASURE        how many reports took the place of one that was the default

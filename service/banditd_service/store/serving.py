@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from banditd_service.domain import checks, limits
 from banditd_service.domain.errors import BanditError, InvalidField, RequestIdReused, quote
-from banditd_service.domain.traffic import ANYONE, BatchId, Cancel, Item, Report, Select
+from banditd_service.domain.traffic import ANYONE, BatchId, Cancel, Item, Link, Report, Select
 from banditd_service.store import protocol
 from banditd_service.store.catalog import StoredExperiment
 from banditd_service.store.damage import damaged
@@ -26,6 +26,7 @@ _KINDS: dict[type, tuple[str, Callable[..., str]]] = {
     Select: (protocol.SELECT, protocol.select_item),
     Report: (protocol.REWARD, protocol.reward_item),
     Cancel: (protocol.CANCEL, protocol.cancel_item),
+    Link: (protocol.LINK, protocol.link_item),
 }
 
 
@@ -127,7 +128,7 @@ def _write_jobs(
                 written.append(protocol.ANYONE)
                 continue
             kind, write = _KINDS[type(item)]
-            if item.request_id and not isinstance(item, Cancel):
+            if item.request_id and not isinstance(item, (Cancel, Link)):
                 open_kind, written = "", []
                 fingerprint = protocol.fingerprint(experiment, signer, item)
                 jobs.append(_Job(kind, signer.digest(item.request_id), fingerprint, written))

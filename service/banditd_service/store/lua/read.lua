@@ -20,6 +20,22 @@ function read.fields(part, ...)
   return redis.call('HMGET', key[part], ...)
 end
 
+-- The round of each unit's decision, or 0.
+function read.units(unit_ttl, ...)
+  local units, rounds = require('units'), {...}
+  context.settings = {unit_ttl = tonumber(unit_ttl)}
+  experiment.prefetch(context, 'units', rounds)
+  for i, unit in ipairs(rounds) do
+    local decision = units.latest_of(context, unit)
+    rounds[i] = 0
+    if decision then
+      local round, _, is_cancelled = units.standing(context, decision)
+      if not is_cancelled then rounds[i] = round end
+    end
+  end
+  return rounds
+end
+
 -- The numbered values of contexts, as fields and values.
 function read.values()
   return key.values and experiment.get_all(context, 'values') or {}

@@ -1,23 +1,62 @@
--- The registry: the experiments, and whose turn at upkeep it is. Times are in milliseconds.
+-- The registry: the experiments, those that tracks and links reach, and whose turn at upkeep it is.
+-- Times are in milliseconds.
 --
--- KEYS   four sorted sets of experiments:
+-- KEYS   five sorted sets of experiments:
 --          names    all, by name
 --          due      all, by when time alone gives them work, or their lease ends
 --          awake    those that are being called, by their next turn
 --          called   by the time until which they may have been called, or when they last changed
+--          index    ENTRY\nNAME for each of their entries, which registry.py describes; and to find
+--                   them by, \tNAME\nENTRY for each but UNCONCLUDED
 -- ARGV   the name of one of the functions below; that function's arguments
 -- reply  what the function returns, or 'incomplete' if it needs a registry that was lost
 local experiment = require('experiment')
 
-local MARK = '!' -- a complete registry has it in `names` and `due`
+local MARK = '!' -- a complete registry has it in `names`, `due` and `index`
+local UNCONCLUDED = '\n'
 local LEASE = 4000
 local HORIZON = 120000 -- no wake reaches this far, unless the clock has gone back since
-local names, due, awake, called = unpack(KEYS)
+local names, due, awake, called, index = unpack(KEYS)
 local now = experiment.server_time()
 local registry = {}
 
 local function is_complete()
   return redis.call('ZSCORE', names, MARK) and redis.call('ZSCORE', due, MARK)
+    and redis.call('ZSCORE', index, MARK)
+end
+
+-- What follows a line in each member of the index that starts with it; at most so many, or -1.
+local function after_line(line, count)
+  local found =
+    redis.call('ZRANGEBYLEX', index, '[' .. line .. '\n', '(' .. line .. '\v', 'LIMIT', 0, count)
+  for i, member in ipairs(found) do found[i] = string.sub(member, #line + 2) end
+  return found
+end
+
+local function add_entries(name, entries)
+  for _, entry in ipairs(entries) do
+    redis.call('ZADD', index, 0, entry .. '\n' .. name)
+    if entry ~= UNCONCLUDED then redis.call('ZADD', index, 0, '\t' .. name .. '\n' .. entry) end
+  end
+end
+
+local function set_entries(name, entries)
+  local is_kept = {}
+  for _, entry in ipairs(entries) do is_kept[entry] = true end
+  for _, entry in ipairs({UNCONCLUDED, unpack(after_line('\t' .. name, -1))}) do
+    if not is_kept[entry] then
+      redis.call('ZREM', index, entry .. '\n' .. name, '\t' .. name .. '\n' .. entry)
+    end
+  end
+  add_entries(name, entries)
+end
+
+-- For each event, at most so many METRIC\nNAME.
+function registry.listeners(count, ...)
+  if not is_complete() then return 'incomplete' end
+  local found = {}
+  for i, event in ipairs({...}) do found[i] = after_line(event, count) end
+  return found
 end
 
 -- At most so many of the names that follow one, or ''.
@@ -32,14 +71,22 @@ function registry.latest(count)
   return redis.call('ZREVRANGEBYSCORE', called, '+inf', '-inf', 'LIMIT', 0, count)
 end
 
--- Registers the names, with their upkeep due after a delay. That ends any lease on them.
-function registry.add(delay, ...)
+-- Registers a name and any entries, with no upkeep before a delay. That ends any lease on it.
+function registry.add(name, delay, ...)
   experiment.write_even_when_full()
-  for _, name in ipairs({...}) do
-    redis.call('ZADD', names, 0, name)
-    redis.call('ZADD', due, name == MARK and '+inf' or now + delay, name)
-    if name ~= MARK then redis.call('ZADD', called, 'GT', now, name) end
-  end
+  redis.call('ZADD', names, 0, name)
+  redis.call('ZADD', due, now + delay, name)
+  redis.call('ZADD', called, 'GT', now, name)
+  redis.call('ZREM', awake, name)
+  add_entries(name, {...})
+  return {}
+end
+
+function registry.mark_complete()
+  experiment.write_even_when_full()
+  redis.call('ZADD', names, 0, MARK)
+  redis.call('ZADD', due, '+inf', MARK)
+  redis.call('ZADD', index, 0, MARK)
   return {}
 end
 
@@ -91,13 +138,15 @@ function registry.claim(count)
   return {now, claimed}
 end
 
--- Sets when an experiment is due and, given a pace, its next turn if it stays awake. With no delay,
--- forgets it. Does nothing if the lease has passed on, or was ended by a change or a creation.
-function registry.release(name, leased_at, delay, pace)
+-- Sets when an experiment is due and, given a pace, its next turn if it stays awake and all its
+-- entries. With no delay, forgets it. Does nothing if the lease has passed on, or was ended by a
+-- change or a creation.
+function registry.release(name, leased_at, delay, pace, ...)
   if tonumber(redis.call('ZSCORE', due, name)) ~= leased_at + LEASE then return {} end
   experiment.write_even_when_full()
+  if pace or not delay then set_entries(name, {...}) end
   if not delay then
-    for _, set in ipairs(KEYS) do redis.call('ZREM', set, name) end
+    for _, set in ipairs({names, due, awake, called}) do redis.call('ZREM', set, name) end
     return {}
   end
   redis.call('ZADD', due, now + delay, name)

@@ -1,9 +1,9 @@
--- Runs jobs of selections, rewards and cancels, in order, as one atomic step.
+-- Runs jobs of selections, rewards, cancels and links, in order, as one atomic step.
 --
 -- KEYS   the experiment's
 -- ARGV   its etag, its settings as JSON, a nonce, a seed, and the jobs as JSON. A job is a list:
---        'select', 'reward' or 'cancel', the field under which its answer is remembered (or ''), a
---        fingerprint of the request, and then its items
+--        'select', 'reward', 'cancel' or 'link', the field under which its answer is remembered
+--        (or ''), a fingerprint of the request, and then its items
 -- reply  an answer for each job that was reached. The last may be cut short, once the call has
 --        done its share of work
 --
@@ -22,7 +22,8 @@ local WORK_PER_ITEM, WORK_PER_CALL = 20, 30000 -- 1 is UCB1 scoring one arm
 
 local context, refusal = experiment.open(ARGV[1])
 if not context then return refusal end
--- The serving modules also find these in the context, and `ledger` once it is open.
+-- The serving modules also find these in the context; `ledger` once it is open; and for a job of
+-- selections, a name for its `request` and how many `lots` it has drawn for the traffic share.
 context.settings = cjson.decode(ARGV[2])
 context.stamp = format(protocol.STAMP, context.now, ARGV[3])
 context.work = 0
@@ -46,17 +47,21 @@ end
 -- A function from an item to its answer's token.
 local function server_of(kind)
   servers[kind] = servers[kind]
-    or kind == 'select' and require('selections').open(context, open_model)
+    or kind == 'select' and require('selections')(context, open_model)
     or kind == 'reward' and require('rewards')(context, open_model())
+    or kind == 'link' and require('links')(context)
     or require('cancels')(context, open_model())
   return servers[kind]
 end
 
 -- The answer to a job, whether it covers every item, and whether it must be remembered. It need not
--- be if it only gave units their old decisions: to do that again has no effect either.
-local function run(job)
+-- be if it only gave units their old decisions, or none: to do that again has no effect either.
+local function run(job, place)
   local serve_item, tokens, matters = server_of(job[1]), {protocol.RECEIPTS}, false
   if job[1] == 'select' then
+    if context.settings.traffic_share then
+      context.request, context.lots = job[2] ~= '' and job[2] or ARGV[4] .. ':' .. place, 0
+    end
     tokens[1] =
       format(protocol.DECISIONS_HEADER, context.stamp, context.head.rounds, context.settings.odds)
   end
@@ -73,14 +78,14 @@ local function run(job)
 end
 
 -- As `run`, but a request that comes again gets its first answer.
-local function run_once(job)
+local function run_once(job, place)
   local kind, request, fingerprint = job[1], job[2], job[3]
-  if request == '' then return run(job) end
+  if request == '' then return run(job, place) end
   local first_fingerprint, was_whole, first_answer = requests.recall(context, request)
   if first_fingerprint == fingerprint then return first_answer, was_whole end
   if first_fingerprint then return protocol.REUSED, false end
   context.has_requests = true
-  local answer, is_whole, matters = run(job)
+  local answer, is_whole, matters = run(job, place)
   if not matters then return answer, is_whole end
   requests.remember(context, kind, request, fingerprint, is_whole, answer)
   if kind == 'select' and requests.is_withdrawn(context, request) then
@@ -91,7 +96,7 @@ end
 
 local answers = {}
 for i, job in ipairs(jobs) do
-  local answer, is_whole = run_once(job)
+  local answer, is_whole = run_once(job, i)
   answers[i] = answer
   if not is_whole or context.work >= WORK_PER_CALL then break end
 end
@@ -99,12 +104,12 @@ end
 requests.count_repeats(context)
 local has_counted = model and context.ledger.save()
 if model then model.save() end
-if has_counted or servers.reward or servers.cancel then
+if has_counted or servers.reward or servers.cancel or servers.link then
   experiment.save_fields(context)
-elseif context.unsaved.requests and not pcall(experiment.save_fields, context) then
+elseif next(context.unsaved) and not pcall(experiment.save_fields, context) then
   -- Redis is full, but units must keep their arms. This call only selected and counted nothing, so
   -- it is harmless to forget its answers. Its holders are saved all the same.
-  for field, value in pairs(context.unsaved.requests) do
+  for field, value in pairs(context.unsaved.requests or {}) do
     if not string.find(value, protocol.READ_HOLDERS) then context.unsaved.requests[field] = nil end
   end
   context.unsaved = {requests = context.unsaved.requests}

@@ -21,6 +21,7 @@ local unit_ttl, window = tonumber(ARGV[5]), tonumber(ARGV[6])
 
 local context, refusal = experiment.open(ARGV[1])
 if not context then return refusal end
+context.settings = {unit_ttl = unit_ttl}
 local key, now, all_events = context.key, context.now, context.head.rounds + context.head.events
 
 local due = math.huge
@@ -122,6 +123,17 @@ local function trim_log()
     or free_rewarded_words(rounds, protocol.read_number('meta', from)) or advanced
 end
 
+-- Adds an expired field of key.units to a list. A list of aliases takes them with it, but stays for
+-- as long as its person's decision.
+local function add_unit(expired, field)
+  local units, person = require('units'), string.match(field, protocol.READ_ALIASES_FIELD)
+  if person then
+    if units.latest_of(context, person) then return end
+    for _, alias in ipairs(units.aliases_of(context, person)) do table.insert(expired, alias) end
+  end
+  table.insert(expired, field)
+end
+
 -- Removes the expired fields that match a pattern from one page of a hash. Readers check the time
 -- themselves, so this only frees memory. No field is from after `latest`, if that is given.
 local function sweep(part, pattern, lifetime, latest)
@@ -134,10 +146,10 @@ local function sweep(part, pattern, lifetime, latest)
   if cursor == '0' and must_wait_until(next_pass) then return false end
 
   local page = redis.call('HSCAN', key[part], cursor, 'MATCH', pattern, 'COUNT', FIELDS_PER_STEP)
-  local fields, expired = page[2], {}
+  local fields, expired, add = page[2], {}, part == 'units' and add_unit or table.insert
   for i = 1, #fields, 2 do
     local time = string.match(fields[i + 1], protocol.READ_LEADING_NUMBER)
-    if time and time + lifetime <= now then expired[#expired + 1] = fields[i] end
+    if time and time + lifetime <= now then add(expired, fields[i]) end
   end
   for i = 1, #expired, FIELDS_PER_STEP do -- a page may be longer than asked for
     redis.call('HDEL', key[part], unpack(expired, i, math.min(i + FIELDS_PER_STEP - 1, #expired)))

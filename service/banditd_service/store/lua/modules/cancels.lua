@@ -4,7 +4,7 @@ local experiment = require('experiment')
 local extras = require('extras')
 local protocol = require('protocol')
 local requests = require('requests')
-local selections = require('selections')
+local units = require('units')
 local format, match = string.format, string.match
 
 local WORK_PER_CANCEL, WORK_PER_SEARCH = 60, 200
@@ -24,8 +24,7 @@ return function(context, model)
     local bucket, is_lost = decisions.locate(stamp, time, round_text, arm, is_stored)
     if is_lost then return decisions.lost() end
     if decisions.cancelled(round) then return protocol.CANCELLED end
-    local has_report = decisions.rewarded(round)
-      or reports and experiment.get(context, 'reports', round)
+    local has_report = decisions.rewarded(round) or reports and reports.has_any(round)
     if not bucket or has_report or not is_free(round, time) then return protocol.KEPT end
 
     decisions.cancelled(round, true)
@@ -124,7 +123,7 @@ return function(context, model)
     end
     local is_free = only_once == '' and always or was_given_once
     if sign ~= protocol.UNIT then return cancel(target, false, is_free) end
-    local decision = selections.latest_of(context, target)
+    local decision = units.latest_of(context, target)
     return decision and cancel(decision, true, is_free) or protocol.KEPT
   end
 end

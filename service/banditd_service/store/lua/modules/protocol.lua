@@ -6,21 +6,23 @@
 local protocol = {
   -- What starts an item.
   ANYONE = '-', UNIT = '@', ARM = '!', REFUSED = 'x', EXCLUDING = '~', REQUEST = '?',
-  AGED = '<',
+  AGED = '<', TRACKED = '+', LOOKUP = '&',
+  NO_ID = '?', -- in the place of a unit's hash
   OTHER = '*', -- in a context, the value that the rest share
   -- What starts an answer's token.
   BY_POLICY = 'p', BY_BOTH = 'b', BY_CHANCE = 'u',
   BY_LOT = 't', BESIDE_LOT = 'T', AMONG = '*', -- after the arm, before a lot's size unless it is 2
   BY_RANDOM_POLICY = 'P', BESIDE_RANDOM_POLICY = 'U', STICKY = 's', FORCED = 'f', STAND_IN = 'e',
   RECORDED = 'R', DUPLICATE = 'D', LATE = 'L', IGNORED = 'I', LOST = 'n', TOO_MANY = 'm',
-  CANCELLED = 'C', KEPT = 'K',
-  -- What starts an answer to rewards or cancels, and the whole answer to a reused request id.
+  CANCELLED = 'C', KEPT = 'K', NOT_ENROLLED = 'o', LINKED = 'J', CROWDED = 'M',
+  -- What starts an answer to any but selections, and the whole answer to a reused request id.
   RECEIPTS = 'r', REUSED = 'reused',
 
   -- For string.format.
   STAMP = '%d,%s', -- time, nonce
   DECISION = '%s,%d,%d,%d%s', -- stamp, round, arm, kind, values
   ORIGIN = '@%s%s', -- a decision's time and values, after a logged reward or cancel
+  CHANCE = '~%.15g', -- a pull's arm's, in a draw by weights
   EXCLUSIONS = ':%d:%s', -- group and arms, after a pull's letter and arm
   DECISIONS_HEADER = '%s,%d %s', -- stamp, rounds before, odds
   RECEIPT = ',%d,%.17g', -- observations and mean, after the outcome and the arm
@@ -50,6 +52,8 @@ local protocol = {
   UNMEASURED_FIELD = 'unmeasured:%d', EARNERS_FIELD = 'earners:%d:%d', -- by measure and arm
   CANCELLED_FIELD = 'c%d', DEFAULTED_FIELD = 'd%d', TRACES_FIELD = 't%d', HOLDERS = '#',
   WITHDRAWN = '!', -- after a request id
+  ALIASES = '*', -- after a person, in the field of their list
+  ALIAS = '>', -- before a person, in an alias's field
   VALUE_FIELD = '%d %s', SEGMENT = '%d/%s', -- attribute, and its value or that value's number
 
   -- For `read`, with what they capture where that differs from the above.
@@ -57,19 +61,21 @@ local protocol = {
   READ_REWARD_ITEM = '^(.)([^=]*)=([^=]*)=?(%d*)=?(.*)$', -- sign, target, reward, measure, event
   READ_AGED_TARGET = '^(%d+).(.*)$', -- age, unit
   READ_CANCEL_ITEM = '^(.)([^=]*)(=?)$', -- sign, target, whether only if it was given once
+  READ_LINK_ITEM = '^.([^=]*)=.(.*)$', -- unit, alias
+  READ_ALIAS = '^>(.+)$', READ_ALIASES = ' (%S+)', READ_ALIASES_FIELD = '^(.*)%*$',
   READ_EXCLUDING_ITEM = '^.([^:]*):(%d+):(%d+):(.*)$', -- unit, set, stand-in, arms
   READ_CONTEXT_ITEM = '^.([^=]*)=(.*)$', -- context, item
   -- Stamp, time, the start of a logged reward, round, arm, kind, values.
   READ_DECISION = '^((%d+),%d+),((%d+),(%d+),)(%d+)(/?%x*)$',
   READ_DECISION_TIME = '^(%d+),', READ_DECISION_ROUND = '^(%d+),%d+,(%d+),', -- time, and round
   READ_DECISIONS_HEADER = '^(%d+,%d+),(%d+) %S+(.*)$', -- stamp, rounds before, the tokens
-  READ_PULL = '^([pbutTPU])(%d+)[*%d]*:?(%d*)[^/]*(.*)', -- letter, arm, group, values
+  READ_PULL = '^([pbutTPU])(%d+)[^:/]*:?(%d*)[^/]*(.*)', -- letter, arm, group, values
   READ_TIMED = '^(%d+) (%d+)$', READ_HOLDERS = '^%d+ (%d+)$',
   READ_REQUEST_ID = '^[^:]*', -- without a job's position
   READ_TRACES = '^(%d+) (%x*)$', -- the latest decision's time, a TRACE for each call
   READ_DECISIONS_ENTRY = '^d (%d+),(%d+) %S+(.*)$', -- time, nonce, the tokens
-  READ_REPORTS = '^%d+ (%d+) (%S+) (%S*)$', -- all but the time
-  READ_REPORTS_SUM = '(%d)=([^;]+);',
+  READ_REPORTS = '^%d+ (%d+) (%S*) (%S*)$', -- all but the time
+  READ_REPORTS_SUM = '(%d+)=([^;]+);',
   READ_MEMO = '^(%d+) (%S+) ([01]) (.*)$', -- time, version and fingerprint, is whole, the answer
   READ_MARK = '^((%d+) (%d+)%-(%d+))', -- the whole mark, then its parts
   READ_BUCKET = '^(%d+) %d+ %d+ %d+$', -- first round

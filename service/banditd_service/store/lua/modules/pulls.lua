@@ -34,8 +34,8 @@ return function(context, model)
     return candidates[random(count)], protocol.BY_LOT, count
   end
 
-  local function draw_uniformly(view)
-    local arm = view.eligible[random(#view.eligible)]
+  local function draw_uniformly(view, urn)
+    local arm = urn and urn.draw() or view.eligible[random(#view.eligible)]
     if share == 1 then return arm, protocol.BY_CHANCE, 1 end
     if view.untried then
       return arm, arm == view.untried and protocol.BY_BOTH or protocol.BY_CHANCE, 1
@@ -50,6 +50,7 @@ return function(context, model)
     return arm, protocol.BY_CHANCE, 1
   end
 
+  local urn_for = settings.weights and require('weights')(context)
   local values_of = settings.attributes and require('contexts')(context).values_of
 
   -- With no chance in its choices, an experiment stays in step with any other that has its counts
@@ -70,12 +71,14 @@ return function(context, model)
     local values = who and values_of(who)
     local kind = share > 0 and random() < share and 1 or 0
     local view = view_for(excluded and excluded.arms, values)
-    local arm, letter, among = (kind == 1 and draw_uniformly or ask_policy)(view)
+    local urn = urn_for and urn_for(view.eligible, excluded)
+    local arm, letter, among = (kind == 1 and draw_uniformly or ask_policy)(view, urn)
     if head.rounds == noted_at and not (view.outstanding or policy.is_random or share > 0) then
       note_counts()
     end
     local token = among > 2 and letter .. numerals[arm] .. protocol.AMONG .. numerals[among]
       or letter .. numerals[arm]
+    if urn then token = token .. format(protocol.CHANCE, urn.chance_of(arm)) end
     if excluded then
       local group = excluded.group()
       kind, token = kind + 2 * group, token .. format(protocol.EXCLUSIONS, group, excluded.listed)

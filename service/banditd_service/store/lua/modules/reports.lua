@@ -6,6 +6,8 @@ local protocol = require('protocol')
 local format = string.format
 
 local WORK_PER_REPORT, BYTES_PER_WORK = 60, 20
+local COUNTS = protocol.LATE_PART + 1 -- where a decision's sums go on with counts; see `recall`
+local LONGEST_EVENTS = 13 * 9 * protocol.MOST_REPORTS -- all that one decision can have of its own
 
 -- Takes the context of serve.lua.
 return function(context)
@@ -57,7 +59,9 @@ return function(context)
   end
 
   -- How many reports a decision has had, the sum for each measure, and their events. Under
-  -- LATE_PART is what a summed reward was worth after its first hour, once it has had more.
+  -- LATE_PART is what a summed reward was worth after its first hour, once it has had more. A
+  -- measure that events feed has its own count, under COUNTS + its number, so that a common event
+  -- cannot use up a rare one's room.
   local function recall(round)
     local text, sums = experiment.get(context, 'reports', round), {}
     if not text then return 0, sums, '' end
@@ -71,12 +75,23 @@ return function(context)
 
   local function remember(decision, count, sums, events)
     local listed = ''
-    for measure = 0, protocol.LATE_PART do
-      local sum = sums[measure]
-      if sum then listed = listed .. format(protocol.REPORTS_SUM, measure, sum) end
+    for measure, sum in pairs(sums) do
+      listed = listed .. format(protocol.REPORTS_SUM, measure, sum)
     end
     experiment.set(context, 'reports', decision.round,
       format(protocol.REPORTS, tonumber(decision.time), count, listed, events))
+  end
+
+  local function has_any(round)
+    return next((select(2, recall(round)))) ~= nil
+  end
+
+  -- A person's reports now go to another decision, where an event that comes again must not count.
+  local function hand_on_events(from_round, round, time)
+    local _, _, earlier = recall(from_round)
+    if earlier == '' then return end
+    local count, sums, own = recall(round)
+    remember({round = round, time = time}, count, sums, string.sub(earlier .. own, -LONGEST_EVENTS))
   end
 
   local function add_to_extras(arm, measure, worth, was, is_clipped)
@@ -130,14 +145,19 @@ return function(context)
           or not rule.is_sum and earlier and (earlier ~= rule.default or total == earlier) then
         return protocol.DUPLICATE
       end
-      if count >= protocol.MOST_REPORTS then return protocol.TOO_MANY end
+      local so_far = rule.is_tracked and (sums[COUNTS + measure] or 0) or count
+      if so_far >= protocol.MOST_REPORTS then
+        local adds_nothing = rule.is_tracked and earlier >= rule.high and total >= 0
+        return adds_nothing and protocol.DUPLICATE or protocol.TOO_MANY
+      end
+      if rule.is_tracked then sums[COUNTS + measure] = so_far + 1 else count = count + 1 end
       if rule.is_sum then total = (earlier or 0) + total end
       if early and measure == 0 then
         early = sums[protocol.LATE_PART] or earlier and held(rule, earlier) or early
         sums[protocol.LATE_PART] = early
       end
       sums[measure] = total
-      remember(decision, count + 1, sums, events .. mark)
+      remember(decision, count, sums, events .. mark)
     end
 
     local worth = held(rule, total)
@@ -165,5 +185,8 @@ return function(context)
     return protocol.RECORDED, workings, worth, was, early
   end
 
-  return {is_measured = is_measured, on_cancel = on_cancel, figures = figures, record = record}
+  return {
+    is_measured = is_measured, on_cancel = on_cancel, figures = figures, record = record,
+    has_any = has_any, hand_on_events = hand_on_events,
+  }
 end

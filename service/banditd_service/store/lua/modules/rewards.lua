@@ -91,14 +91,15 @@ return function(context, model)
       return receipt(protocol.IGNORED, arm, measure)
     end
     local age
-    if sign == protocol.AGED then
+    if sign == protocol.AGED or sign == protocol.TRACKED then
       age, target = match(target, protocol.READ_AGED_TARGET)
     elseif sign ~= protocol.UNIT then
       return credit(target, false, text, measure, event)
     end
-    local decision, time = require('selections').latest_of(context, target)
+    local decision, time = require('units').latest_of(context, target)
     -- A halted experiment gives units no decisions, so their reports say nothing about the ids.
-    if not context.settings.halted then
+    -- Nor do events, which are tracked for everybody.
+    if not (context.settings.halted or sign == protocol.TRACKED) then
       count(context, decision and 'known_units' or 'unknown_units')
     end
     if not decision or age and is_younger(time, tonumber(age)) then return protocol.IGNORED end
