@@ -23,6 +23,7 @@ from banditd._decisions import (
     Reason as Reason,
     Receipt as Receipt,
     Selection as Selection,
+    TrackedReport as TrackedReport,
 )
 from banditd._errors import (
     AccessDenied as AccessDenied,

@@ -1,6 +1,6 @@
 """Checks that an argument can be sent at all. Whether it makes sense is the service's to say.
 
-A selection, reward or cancel becomes an item: the fields of its request message. Once made, an item
+A selection, reward, track or cancel becomes an item: the fields of its request message. An item
 is sure to encode, and small enough that it cannot spoil a batch.
 """
 
@@ -26,7 +26,7 @@ from banditd._decisions import Decision, Outcome, Reason, Receipt, Selection
 from banditd._errors import AccessDenied, BanditError, InvalidArgument, invalid
 from banditd._experiments import Arm
 
-# Only a reward has the key "reward", and only a cancel "if_given_once".
+# Only a reward has the key "reward", only a track "event", and only a cancel "if_given_once".
 Item: TypeAlias = dict[str, Any]
 
 IGNORED = Receipt(Outcome.IGNORED, "", 0, 0.0)
@@ -124,6 +124,7 @@ def selection(
     request_id: object,
     exclude_arms: object,
     context: object,
+    lookup_only: object = False,
 ) -> Item:
     item: Item = {"experiment": name("experiment", experiment)}
     if unit is not None:
@@ -136,6 +137,8 @@ def selection(
         item["exclude_arms"] = _excluded_arms(exclude_arms)
     if context is not None:
         item["context"] = _context(context, beside=item.get("exclude_arms", ()))
+    if lookup_only is not False:
+        item["lookup_only"] = flag("lookup_only", lookup_only)
     # Checked now, rather than in the outage that first needs it.
     if fallback is not None and not isinstance(fallback, (str, Arm)):
         raise wrong_type("fallback", "an arm's name or an Arm", fallback)
@@ -159,14 +162,29 @@ def unit_reward(
 
 
 def _report(reward: object, metric: object, event_id: object) -> Item:
-    """It always has an event id, since a retry must not add to a sum again."""
-    report: Item = {
-        "reward": number("reward", reward),
-        "event_id": new_request_id() if event_id is None else identifier("event_id", event_id),
-    }
+    report: Item = {"reward": number("reward", reward), "event_id": _event_id(event_id)}
     if metric is not None:
         report["metric"] = name("metric", metric)
     return report
+
+
+def track(unit: object, event: object, value: object, event_id: object) -> Item:
+    return {
+        "unit": identifier("unit", unit),
+        "event": name("event", event),
+        "value": number("value", value),
+        "event_id": _event_id(event_id),
+    }
+
+
+def _event_id(given: object) -> str:
+    """There always is one, since a retry must not add to a sum again."""
+    return new_request_id() if given is None else identifier("event_id", given)
+
+
+def subject_of(item: Item) -> str:
+    """Its experiment or, for a track, its event: the items of one subject fail together."""
+    return item.get("experiment") or f"event {item['event']}"
 
 
 def cancel(

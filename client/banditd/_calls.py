@@ -14,7 +14,7 @@ from google.protobuf.message import Message
 
 from banditd import _arguments, _errors
 from banditd._arguments import Item
-from banditd._decisions import Decision, Outcome, Reason, Receipt
+from banditd._decisions import Decision, Outcome, Reason, Receipt, TrackedReport
 from banditd._errors import BanditError, Conflict, DeadlineExceeded, Overloaded, Unavailable
 from banditd._health import Breaker, jittered
 from banditd._protobuf import enum_reader
@@ -147,7 +147,7 @@ class Caller:
         passing: dict[int, BanditError] = {}  # the latest error of each item without a result
         try:
             # A cancel needs a batch's id, since by a retry its unit may have a new decision.
-            if len(items) > 1 or "if_given_once" in items[0]:
+            if len(items) > 1 or "if_given_once" in items[0] or "event" in items[0]:
                 await self._send_together(batch, own_id, passing)
             elif "reward" in (item := items[0]):
                 reward = pb.ReportRewardRequest(**item)
@@ -183,6 +183,7 @@ class Caller:
     ) -> Awaitable[Any]:
         items, results, request = batch.items, batch.results, pb.BatchRequest(request_id=own_id)
         rewards: list[int] = []
+        tracks: list[int] = []
         cancels: list[int] = []
         selects: list[int] = []
         add_reward, add_select = request.rewards.add, request.selects.add
@@ -190,6 +191,9 @@ class Caller:
             if "reward" in item:
                 add_reward(**item)
                 rewards.append(index)
+            elif "event" in item:
+                request.tracks.add(**item)
+                tracks.append(index)
             elif "if_given_once" in item:
                 request.cancels.add(**item)
                 cancels.append(index)
@@ -208,7 +212,10 @@ class Caller:
                 (passing if _errors.is_passing(error) else results)[index] = error
 
         def accept(response: pb.BatchResponse) -> None:
+            if len(response.tracks) < len(tracks):  # protobuf skips a field that it does not know
+                raise Conflict("banditd is too old to track events.", _errors.FORMAT_TOO_NEW)
             passing.clear()
+            take(tracks, response.tracks, lambda _, answer: answer)  # even an empty one is true
             take(rewards, response.rewards, _receipt)
             take(cancels, response.cancels, lambda _, answer: answer.cancelled)
             take(selects, response.selects, _decision)
@@ -279,6 +286,13 @@ def _receipt(_: Item, response: pb.ReportRewardResponse) -> Receipt:
     )
 
 
+def tracked_reports(response: pb.TrackResponse) -> list[TrackedReport]:
+    return [
+        TrackedReport(r.experiment, r.metric, _read_outcome(r.outcome), r.arm, r.error.reason)
+        for r in response.reports
+    ]
+
+
 def _as_caller_sees(item: Item, error: BanditError) -> BanditError:
     """The client never reuses an id of its own. If one is refused as such, an earlier attempt
     was served by a replica of another release, whose answer this one cannot read."""
@@ -297,7 +311,11 @@ def _cancels(batch: Batch, own_id: str, doubted: list[int]) -> Iterator[Item]:
     lost = {index for index in batch.unseen if type(results[index]) is Decision}.union(doubted)
     by_experiment = defaultdict(list)
     for index, item in enumerate(items):
-        if item.keys().isdisjoint(("reward", "if_given_once", "request_id")):
+        is_no_pull = type(results[index]) is Decision and not results[index].round
+        if (
+            item.keys().isdisjoint(("reward", "event", "if_given_once", "request_id"))
+            and not is_no_pull
+        ):
             by_experiment[item["experiment"]].append(index)
     for experiment, indexes in by_experiment.items():
         if lost.issuperset(indexes):

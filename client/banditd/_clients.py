@@ -15,8 +15,17 @@ from banditd import _arguments, _protobuf
 from banditd._arguments import Options
 from banditd._audits import Audit
 from banditd._calls import finish
-from banditd._decisions import Context, Counters, Decision, EventId, Receipt, Selection, Unit
-from banditd._errors import BanditError, invalid
+from banditd._decisions import (
+    Context,
+    Counters,
+    Decision,
+    EventId,
+    Receipt,
+    Selection,
+    TrackedReport,
+    Unit,
+)
+from banditd._errors import BanditError, Conflict, invalid
 from banditd._events import Change, LogEvent
 from banditd._experiments import Arm, ChangeableSettings, Duration, Experiment, Settings
 from banditd._outbox import FLUSH_TIMEOUT
@@ -30,6 +39,7 @@ T = TypeVar("T")
 _PAGE_SIZE = 1000
 _DEFAULT_CONFIDENCE = 0.95
 _MAX_REQUEST_BYTES = 4 * 1024 * 1024
+_MAX_UNITS_LOOKED_UP = 10_000
 
 
 class BaseClient:
@@ -55,9 +65,9 @@ class BaseClient:
             target: HOST:PORT, or several replicas as a list or with commas between them.
             token: A bearer token, or a quick function that gives the current one for each call.
             credentials: For TLS, from `grpc.ssl_channel_credentials`.
-            timeout: The default deadline in seconds for selections and rewards, retries included.
+            timeout: The default deadline in seconds on the request path, retries included.
             management_timeout: The default deadline for every other call.
-            buffer_size: How many rewards `report_later` holds before it drops new ones.
+            buffer_size: How many rewards and tracks may wait to be sent. Any more are dropped.
             actor: Who makes the changes, for the experiments' history.
             sticky_cache: For how long a unit's repeat selections are answered from memory, as
                 seconds, a timedelta or text such as "30s"; at most a day. A pause or any other
@@ -113,6 +123,12 @@ class BaseClient:
         item = _arguments.unit_reward(experiment, unit, reward, metric, event_id)
         self._serving().outbox.add_reward(item)
 
+    def track_later(
+        self, unit: Unit, event: str, value: float = 1, *, event_id: EventId | None = None
+    ) -> None:
+        """Like `track`, but returns at once. See `report_later`."""
+        self._serving().outbox.add_reward(_arguments.track(unit, event, value, event_id))
+
     def _serving(self) -> Serving:
         """A forked child starts afresh. It keeps its parent's state, as freeing that is unsafe."""
         pid = os.getpid()
@@ -140,7 +156,7 @@ class BaseClient:
         finally:  # a call that fails may yet count
             self._forget(name)
 
-    def _forget(self, experiment: str) -> None:
+    def _forget(self, experiment: str | None) -> None:
         if cache := self._serving().cache:
             cache.forget(experiment)
 
@@ -182,6 +198,7 @@ class AsyncClient(BaseClient):
         request_id: str | None = None,
         exclude_arms: Iterable[str] | None = None,
         context: Context | None = None,
+        lookup_only: bool = False,
         timeout: float | None = None,
     ) -> Decision:
         """Chooses an arm.
@@ -196,10 +213,11 @@ class AsyncClient(BaseClient):
             exclude_arms: Arms that this request cannot show, such as those out of stock.
             context: Who is asking, such as {"device": "phone"}, for an experiment with
                 `segment_by`. Values count as text: 2.0 as "2", and True as "true".
+            lookup_only: Makes no decision: a unit that has none gets the control, as NOT_ENROLLED.
             timeout: Seconds, in place of the client's.
         """
         item = _arguments.selection(
-            experiment, unit, fallback, force_arm, request_id, exclude_arms, context
+            experiment, unit, fallback, force_arm, request_id, exclude_arms, context, lookup_only
         )
         return await self._serving().select(item, fallback, timeout)
 
@@ -235,6 +253,37 @@ class AsyncClient(BaseClient):
         """Credits the unit's latest counted decision, even if it has since seen a fallback."""
         item = _arguments.unit_reward(experiment, unit, reward, metric, event_id)
         return await self._serving().report(item, timeout)
+
+    async def track(
+        self,
+        unit: Unit,
+        event: str,
+        value: float = 1,
+        *,
+        event_id: EventId | None = None,
+        timeout: float | None = None,
+    ) -> builtins.list[TrackedReport]:
+        """Reports an event to every reward and metric that names it, where the unit has a decision.
+
+        Each `event_id`, such as an order number, counts once. After Unavailable some experiments
+        may have taken it, so call again only with the same id.
+        """
+        return await self._serving().track(_arguments.track(unit, event, value, event_id), timeout)
+
+    async def link(
+        self,
+        unit: Unit,
+        *,
+        alias: Unit,
+        experiments: Iterable[str] | None = None,
+        timeout: float | None = None,
+    ) -> builtins.list[str]:
+        """Makes two ids one person, such as an account and its cookie. It is safe to repeat.
+
+        Returns the experiments that have the link: those given, or else all that are not concluded.
+        While the service is known to be down, it raises Unavailable at once.
+        """
+        return await self._serving().link(_protobuf.encode_link(unit, alias, experiments), timeout)
 
     async def cancel(
         self,
@@ -330,35 +379,44 @@ class AsyncClient(BaseClient):
         name: str,
         *,
         payloads: Mapping[str, str] | None = None,
+        weights: Mapping[str, float] | None = None,
         etag: str | None = None,
         timeout: float | None = None,
         **settings: Unpack[ChangeableSettings],
     ) -> Experiment:
-        """Changes the payloads and settings that are passed, and no others.
+        """Changes the arms' payloads and weights and the settings that are passed, and no others.
 
         The settings are those that may change, such as `policy` and `uniform_share`. False
         switches `auto_conclude` or `half_life` off, and `metrics` adds those that are new. With
         `etag`, raises Conflict if the experiment has changed since it had that etag.
         """
         _refuse_unknown("update", settings, ChangeableSettings)
-        if not isinstance(payloads, Mapping | None):
-            raise _arguments.wrong_type("payloads", "a mapping from arm to payload", payloads)
+        for field, given in ("payload", payloads), ("weight", weights):
+            if not isinstance(given, Mapping | None):
+                raise _arguments.wrong_type(f"{field}s", f"a mapping from arm to {field}", given)
         deadline = time.monotonic() + self._seconds(timeout)
-        changes: dict[str, Any] = {"arms": payloads, **settings}
-        if changes.get("metrics") is not None:
-            changes["metrics"] = metrics = list(_arguments.listed("metrics", changes["metrics"]))
-            # A bare name is sent as the default settings, which would switch a guardrail off.
-            if any(isinstance(metric, str) for metric in metrics):
-                stored = await self._call(pb.GetExperimentRequest(name=_name(name)), timeout)
-                known = [metric.name for metric in stored.experiment.metrics]
-                changes["metrics"] = [metric for metric in metrics if metric not in known]
-        paths = [field for field, value in changes.items() if value is not None]
-        if not paths:
+        changes: dict[str, Any] = {"arms": payloads, "arms.weight": weights, **settings}
+        if not (paths := [field for field, value in changes.items() if value is not None]):
             raise invalid("There is nothing to update. Give at least one setting to change.")
-        request = pb.UpdateExperimentRequest(experiment=_protobuf.encode_experiment(name, changes))
-        request.experiment.etag = _etag(etag)
-        request.update_mask.paths.extend(paths)
-        return await self._change(name, request, deadline - time.monotonic())
+        if (metrics := changes.get("metrics")) is not None:
+            changes["metrics"] = metrics = list(_arguments.listed("metrics", metrics))
+        # A bare name is sent as the default settings, which would switch a guardrail off. And under
+        # both paths, each listed arm takes both values. So what is to stay has to be read first.
+        has_bare_name = any(isinstance(one, str) for one in metrics or ())
+        reads = has_bare_name or None not in (payloads, weights)
+        get, stored = pb.GetExperimentRequest(name=_name(name)), pb.Experiment()
+        while True:
+            if reads:
+                stored = (await self._call(get, deadline - time.monotonic())).experiment
+            experiment = _protobuf.encode_update(name, changes, stored)
+            experiment.etag = _etag(etag) or stored.etag
+            request = pb.UpdateExperimentRequest(experiment=experiment)
+            request.update_mask.paths.extend(paths)
+            try:
+                return await self._change(name, request, deadline - time.monotonic())
+            except Conflict as error:
+                if etag or not reads or error.reason != "CONCURRENT_CHANGE":
+                    raise
 
     async def add_arm(
         self, name: str, arm: str | Arm, *, etag: str | None = None, timeout: float | None = None
@@ -402,6 +460,36 @@ class AsyncClient(BaseClient):
             await self._call(pb.DeleteExperimentRequest(name=_name(name)), timeout)
         finally:
             self._forget(name)
+
+    async def forget(self, unit: Unit, *, timeout: float | None = None) -> builtins.list[str]:
+        """Erases an id, and all that are linked to it. Returns the experiments that held it.
+
+        It flushes first, since a buffered reward would afterwards find no decision.
+        """
+        request = pb.ForgetUnitRequest(unit=_arguments.identifier("unit", unit))
+        serving, seconds = self._serving(), self._seconds(timeout)
+        deadline = time.monotonic() + seconds
+        await serving.caller.run(lambda: serving.outbox.flush(min(FLUSH_TIMEOUT, seconds / 2)))
+        try:
+            return list((await self._call(request, deadline - time.monotonic())).experiments)
+        finally:
+            self._forget(None)  # only the service knows every id of that person
+
+    async def look_up(
+        self, name: str, units: Iterable[Unit], *, timeout: float | None = None
+    ) -> builtins.list[int]:
+        """Returns the round of each unit's decision, or 0, for a join with the log.
+
+        The units travel up to 10,000 at a time, and `timeout` is for each such call.
+        """
+        ids = [_arguments.identifier("A unit", one) for one in _arguments.listed("units", units)]
+        longest = max((len(one.encode()) for one in ids), default=1)
+        size = min(_MAX_UNITS_LOOKED_UP, _MAX_REQUEST_BYTES // 2 // longest)
+        rounds: list[int] = []
+        for start in range(0, len(ids) or 1, size):
+            request = pb.LookUpUnitsRequest(name=_name(name), units=ids[start : start + size])
+            rounds += (await self._call(request, timeout)).rounds
+        return rounds
 
     async def audit(
         self,
@@ -497,6 +585,8 @@ class Client(BaseClient):
     select = _blocking(AsyncClient.select)
     report = _blocking(AsyncClient.report)
     report_unit = _blocking(AsyncClient.report_unit)
+    track = _blocking(AsyncClient.track)
+    link = _blocking(AsyncClient.link)
     cancel = _blocking(AsyncClient.cancel)
     select_many = _blocking(AsyncClient.select_many)
     report_many = _blocking(AsyncClient.report_many)
@@ -511,6 +601,8 @@ class Client(BaseClient):
     resume = _blocking(AsyncClient.resume)
     conclude = _blocking(AsyncClient.conclude)
     delete = _blocking(AsyncClient.delete)
+    forget = _blocking(AsyncClient.forget)
+    look_up = _blocking(AsyncClient.look_up)
     audit = _blocking(AsyncClient.audit)
     changes = _blocking(AsyncClient.changes)
     list = _blocking(AsyncClient.list)

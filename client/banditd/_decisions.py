@@ -50,6 +50,7 @@ class Selection:
     request_id: str | None = None
     exclude_arms: Iterable[str] | None = None
     context: Context | None = None
+    lookup_only: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,11 +83,25 @@ class Receipt:
 
 
 @dataclass(frozen=True, slots=True)
+class TrackedReport:
+    """What an event did to one metric, or to the reward if `metric` is empty.
+
+    `error` is the reason of a failure that no repeat would mend. The outcome is then UNKNOWN.
+    """
+
+    experiment: str
+    metric: str
+    outcome: Outcome
+    arm: str
+    error: str = ""
+
+
+@dataclass(frozen=True, slots=True)
 class Counters:
     """What one client has done in this process.
 
-    A buffered reward is waiting, sent or dropped. One that the service refuses is dropped. Those
-    that were sent were recorded, except for the duplicate, late and ignored among them.
+    A buffered reward or track is waiting, sent or dropped. One that the service refuses is dropped.
+    The duplicate, late and ignored are among those that were sent.
     """
 
     fallbacks: int = 0

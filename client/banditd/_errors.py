@@ -12,6 +12,7 @@ from banditd.v1 import banditd_pb2 as pb
 UNREACHABLE = "UNREACHABLE"
 CLIENT_CLOSED = "CLIENT_CLOSED"
 # Those of the service's that the client acts on.
+BATCH_TOO_LARGE = "BATCH_TOO_LARGE"
 FORMAT_TOO_NEW = "FORMAT_TOO_NEW"
 REQUEST_ID_REUSED = "REQUEST_ID_REUSED"
 

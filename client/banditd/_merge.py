@@ -14,7 +14,7 @@ from operator import itemgetter
 from typing import Any
 
 from banditd import _errors
-from banditd._arguments import Item
+from banditd._arguments import Item, subject_of
 from banditd._calls import MAX_ITEMS, Batch, Caller
 from banditd._errors import BanditError
 from banditd._gevent import lock_stalls_greenlets
@@ -29,8 +29,6 @@ _CROWD, _CROWD_TIME = 8, 0.05
 _MAX_QUEUE_TIME = 0.005
 # Deadlines of tasks this close together share one wake-up.
 _TIMER_SLACK = 0.002
-
-_experiment_of = itemgetter("experiment")
 
 # The items; an asyncio future or a _Sleeper, which is given their results; and the deadline.
 _Call = tuple[list[Item], Any, float]
@@ -185,7 +183,7 @@ class ThreadQueue(MergeQueue):
             sender.sends, self._waiting = True, self._waiting[reach:]
             sender.alarm.release()
             self._turns.append(id(items))
-            if len(batch.calls) >= _CROWD and len({*map(_experiment_of, batch.items)}) > 1:
+            if len(batch.calls) >= _CROWD and len({*map(subject_of, batch.items)}) > 1:
                 self._crowded_until = time.monotonic() + _CROWD_TIME
 
     def _has_free_turn(self) -> bool:

@@ -1,13 +1,13 @@
-"""What nobody waits for: buffered rewards, and the cancels of selections that nobody saw.
+"""What nobody waits for: buffered rewards and tracks, and the cancels of unseen selections.
 
-One thread sends both on in batches, one batch at a time. Where no thread can start, or the process
-would end without waiting for it, the caller sends the rewards.
+One thread sends them on in batches, one batch at a time. Where no thread can start, or the process
+would end without waiting for it, the caller sends the rewards. A track counts as one of those.
 """
 
 import math
 import threading
 import time
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -15,12 +15,13 @@ from itertools import islice, starmap
 from multiprocessing.util import is_exiting
 
 from banditd import _errors
-from banditd._arguments import Item, Options
+from banditd._arguments import Item, Options, subject_of
 from banditd._background import Background, at_exit, will_end_unannounced
-from banditd._calls import MAX_ITEMS, Batch, Caller, finish
+from banditd._calls import MAX_ITEMS, Batch, Caller, finish, tracked_reports
 from banditd._decisions import Outcome, Receipt
-from banditd._errors import AccessDenied, BanditError, Overloaded, Unavailable
+from banditd._errors import AccessDenied, BanditError, NotFound, Overloaded, Unavailable
 from banditd._health import Counting
+from banditd.v1 import banditd_pb2 as pb
 
 FLUSH_TIMEOUT = 5.0
 
@@ -55,6 +56,18 @@ _WASTED = {
 }
 
 
+class Ambiguous(dict[str, object]):
+    """A reward by unit, under a name that may be an event's as well, or instead.
+
+    Once it is settled, its track takes its place. They share an event id, and whatever an event
+    feeds is summed, so a reward or metric that both reach counts one.
+    """
+
+    def __init__(self, reward: Item, track: Item) -> None:
+        super().__init__(reward)
+        self.track = track
+
+
 class Outbox:
     def __init__(self, caller: Caller, options: Options, counting: Counting) -> None:
         self.caller = caller
@@ -67,6 +80,9 @@ class Outbox:
         # By number of arrival. An item stays here, and counts towards its bound, until settled.
         self.rewards: OrderedDict[int, tuple[Item, float]] = OrderedDict()  # each with its time
         self._cancels: OrderedDict[int, tuple[Item, float]] = OrderedDict()  # each with its expiry
+        # The tracks that have failed, oldest first. One listener is enough for that, while the
+        # others have taken them, so these are the first to go from a full buffer.
+        self._failed: OrderedDict[int, None] = OrderedDict()
         self._arrivals = 0
         self._last_tried = 0  # the rewards up to this one have been sent at least once
         self._rewards_due = self._cancels_due = self._caller_retries_at = 0.0
@@ -79,6 +95,8 @@ class Outbox:
             self._ends_unannounced = will_end_unannounced()
         sends_itself = self._ends_unannounced or is_exiting()
         with self._lock:
+            if self._failed and len(self.rewards) >= self._options.buffer_size:
+                self._settle(next(iter(self._failed)), _FULL)
             is_refused = self._closed or len(self.rewards) >= self._options.buffer_size
             if not is_refused:
                 if not self.rewards:
@@ -89,9 +107,9 @@ class Outbox:
                 self._arrivals += 1
                 self.rewards[self._arrivals] = item, time.monotonic()
         if is_refused:
-            self.dropped(item["experiment"], _errors.closed() if self._closed else _FULL)
+            self.dropped(subject_of(item), _errors.closed() if self._closed else _FULL)
         elif sends_itself or not self._start():
-            self._send_for_caller(item["experiment"])
+            self._send_for_caller(subject_of(item))
             self._counting.await_log()
 
     def _send_for_caller(self, experiment: str) -> None:
@@ -170,9 +188,10 @@ class Outbox:
         with self._lock:
             lost = [item for item, _ in self.rewards.values()]
             self.rewards.clear()
+            self._failed.clear()
             self._cancels.clear()
         if lost:
-            self.dropped(lost[0]["experiment"], _errors.closed(), len(lost))
+            self.dropped(subject_of(lost[0]), _errors.closed(), len(lost))
         if timeout is None:  # the process is ending
             self._counting.await_log()
 
@@ -204,7 +223,7 @@ class Outbox:
                     self._unwatch_exit()
                     return
                 if now - rewards_due > _SUSPENSION:
-                    self._held(next(iter(self.rewards.values()))[0]["experiment"], _SUSPENDED)
+                    self._held(subject_of(next(iter(self.rewards.values()))[0]), _SUSPENDED)
             if due > now:
                 self._alarm.acquire(timeout=(idle_until if due == math.inf else due) - now)
                 continue
@@ -225,36 +244,75 @@ class Outbox:
     def _send_rewards(self, end: float = math.inf) -> bool:
         """Tries each once, so that one stuck experiment holds up no other. True if all settle."""
         with self._lock:
-            waiting = list(self.rewards.items())
-        all_settled = True
-        for start in range(0, len(waiting), MAX_ITEMS):
-            numbers, entries = zip(*waiting[start : start + MAX_ITEMS], strict=True)
-            items = list(starmap(_with_age, entries))
+            rewards = [n for n, (item, _) in self.rewards.items() if "event" not in item]
+        all_settled = self._send(rewards, end)
+        # New tracks go first. Those that have failed go by event, which may be what is stuck.
+        tracks: dict[str, list[int]] = defaultdict(list, {"": []})
+        with self._lock:
+            for number, (item, _) in self.rewards.items():
+                if "event" in item:
+                    tracks[item["event"] if number in self._failed else ""].append(number)
+        for event, numbers in tracks.items():
+            all_settled &= self._send(numbers, end, fail_together=bool(event))
+        return all_settled
+
+    def _send(self, numbers: list[int], end: float, *, fail_together: bool = False) -> bool:
+        """Stops at a batch whose fate the rest would share. True if all settle."""
+        all_settled, size = True, MAX_ITEMS
+        while numbers:
+            entries = {n: entry for n in numbers[:size] if (entry := self.rewards.get(n))}
+            if not entries:  # another thread has settled them
+                del numbers[:size]
+                continue
+            items = list(starmap(_with_age, entries.values()))
+            tried, retries = self._last_tried, self.caller.retries
+            if "reward" in items[0]:
+                self._last_tried = max(tried, *entries)
             deadline = min(time.monotonic() + _SEND_TIMEOUT, end)
-            tried, self._last_tried = self._last_tried, max(self._last_tried, numbers[-1])
-            retries = self.caller.retries
             batch = finish(self.caller.send(Batch(items, deadline)))
+            if batch.failure and batch.failure.reason == _errors.BATCH_TOO_LARGE and len(items) > 1:
+                size = len(items) // 2  # a track counts once more for each of its listeners
+                continue
+            del numbers[:size]
             was_retried = self.caller.retries > retries
-            for number, item, result in zip(numbers, items, batch.results, strict=True):
-                # A refused token may be in the middle of its rotation.
-                if _errors.is_passing(result) or isinstance(result, AccessDenied):
+            for (number, entry), result in zip(entries.items(), batch.results, strict=True):
+                with self._lock:  # so that a flush returns only once this is counted and logged
+                    if self.rewards.get(number) is not entry:
+                        continue
+                    # A refused token may be in the middle of its rotation.
+                    if not (_errors.is_passing(result) or isinstance(result, AccessDenied)):
+                        self._settle(number, result, is_resent=was_retried or number <= tried)
+                        continue
                     all_settled = False
-                    if not isinstance(result, Unavailable):  # somebody may have to act
-                        self._held(item["experiment"], result)
-                else:
-                    self._settle(number, result, is_resent=was_retried or number <= tried)
-            if batch.failure:
+                    if "event" in entry[0]:
+                        self._failed[number] = None
+                if not isinstance(result, Unavailable):  # somebody may have to act
+                    self._held(subject_of(entry[0]), result)
+            if batch.failure or (fail_together and not all_settled):
                 return False
         return all_settled
 
-    def _settle(self, number: int, result: Receipt | BanditError, *, is_resent: bool) -> None:
-        with self._lock:  # so that a flush returns only once this is counted and logged
-            item, _ = self.rewards.pop(number, (None, None))
-            if item is None:
-                return
-            if isinstance(result, BanditError):
-                self.dropped(item["experiment"], result)
-                return
+    def _settle(
+        self,
+        number: int,
+        result: Receipt | pb.TrackResponse | BanditError,
+        *,
+        is_resent: bool = False,
+    ) -> None:
+        """The lock must be held."""
+        item, added_at = self.rewards[number]
+        self._failed.pop(number, None)
+        if isinstance(item, Ambiguous):
+            self.rewards[number] = item.track, added_at
+            if isinstance(result, NotFound) or getattr(result, "outcome", "") is Outcome.IGNORED:
+                return  # which is normal for an event
+        else:
+            del self.rewards[number]
+        if isinstance(result, BanditError):
+            self.dropped(subject_of(item), result)
+        elif isinstance(result, pb.TrackResponse):
+            self._count_track(result)
+        else:
             self._counting.add("rewards_sent")
             if why := _WASTED.get(result.outcome):
                 total = self._counting.add(name := f"rewards_{result.outcome}")
@@ -262,6 +320,16 @@ class Outbox:
                 if not (is_resent and result.outcome is Outcome.DUPLICATE):
                     error = BanditError(why, result.outcome.name)
                     self._counting.warn("Wasted a reward", item["experiment"], error, name, total)
+
+    def _count_track(self, response: pb.TrackResponse) -> None:
+        """Its caller knows nothing of decisions or windows, so only a refusal is a warning."""
+        if refused := next((one for one in response.reports if one.HasField("error")), None):
+            self.dropped(refused.experiment, _errors.from_item(refused.error))
+            return
+        self._counting.add("rewards_sent")
+        outcomes = {one.outcome for one in tracked_reports(response)} - {Outcome.IGNORED}
+        if outcomes in ({Outcome.DUPLICATE}, {Outcome.LATE}):
+            self._counting.add(f"rewards_{outcomes.pop()}")
 
     def _send_cancels(self, deadline: float) -> bool:
         """Sends one batch. True if all of it is settled."""

@@ -20,6 +20,7 @@ from banditd.v1 import banditd_pb2 as pb
 T = TypeVar("T")
 E = TypeVar("E", bound=StrEnum)
 
+_MAX_LINKED = 1000
 _EVENTS: dict[str | None, type[_events.LogEvent]] = {
     "checkpoint": _events.Checkpoint,
     "decision": _events.LoggedDecision,
@@ -36,6 +37,38 @@ def encode_experiment(name: str, settings: Mapping[str, object]) -> pb.Experimen
     return pb.Experiment(
         name=_arguments.name("name", name), **_fields(pb.Experiment.DESCRIPTOR, settings)
     )
+
+
+def encode_update(name: str, changes: Mapping[str, Any], stored: pb.Experiment) -> pb.Experiment:
+    """`changes` is by the paths of the mask. `stored` gives what they leave out."""
+    settings = dict(changes)
+    payloads, weights = settings["arms"] or {}, settings.pop("arms.weight") or {}
+    payload_of = {arm.name: arm.payload for arm in stored.arms} | dict(payloads)
+    weight_of = {arm.name: arm.weight for arm in stored.arms} | dict(weights)
+    settings["arms"] = [
+        Arm(
+            arm,
+            payload_of.get(arm, ""),
+            weight=_arguments.number("A weight", weight_of.get(arm, 1)),
+        )
+        for arm in {**payloads, **weights}
+    ]
+    known = [metric.name for metric in stored.metrics]
+    settings["metrics"] = [one for one in settings.get("metrics") or () if one not in known]
+    return encode_experiment(name, settings)
+
+
+def encode_link(unit: object, alias: object, experiments: object) -> pb.LinkUnitsRequest:
+    request = pb.LinkUnitsRequest(
+        unit=_arguments.identifier("unit", unit), alias=_arguments.identifier("alias", alias)
+    )
+    if experiments is not None:
+        listed = _arguments.listed("experiments", experiments)
+        request.experiments.extend(_arguments.name("An experiment", one) for one in listed)
+        # The service would read an empty list as all of them.
+        if not 0 < len(request.experiments) <= _MAX_LINKED:
+            raise invalid(f"Give 1 to {_MAX_LINKED:,} experiments, or None for all.")
+    return request
 
 
 def encode_arm(value: object) -> pb.Arm:
@@ -166,13 +199,13 @@ def _numbers(enum: Any) -> dict[str, int]:
 def _readers(kind: Any, descriptor: Any) -> list[tuple[str, Callable[[Any], Any]]]:
     descriptors = descriptor.fields_by_name
     return [
-        (field.name, _field_reader(field.type, descriptors[field.name]))
+        (field.name, _field_reader(field.type, descriptors[field.name], field.default))
         for field in fields(kind)
         if field.name in descriptors
     ]
 
 
-def _field_reader(hint: Any, field: Any) -> Callable[[Any], Any]:
+def _field_reader(hint: Any, field: Any, default: object) -> Callable[[Any], Any]:
     get = attrgetter(field.name)
     if get_origin(hint) is dict:
         return lambda message: dict(sorted(get(message).items()))
@@ -186,6 +219,8 @@ def _field_reader(hint: Any, field: Any) -> Callable[[Any], Any]:
         # An enum has no presence; its zero stands for None.
         is_set = methodcaller("HasField", field.name) if field.has_presence else get
         return lambda message: value(get(message)) if is_set(message) else None
+    if field.has_presence and isinstance(default, float):  # such as a weight, which is never 0
+        return lambda message: get(message) if message.HasField(field.name) else default
     convert = _converter(hint, field)
     return lambda message: convert(get(message))
 

@@ -10,15 +10,16 @@ from dataclasses import replace
 from typing import Any
 
 from banditd import _arguments, _errors
-from banditd._arguments import Item, Options
-from banditd._calls import MAX_ITEMS, AsyncioCaller, Batch, Caller
-from banditd._decisions import Counters, Decision, Reason, Receipt
+from banditd._arguments import Item, Options, subject_of
+from banditd._calls import MAX_ITEMS, AsyncioCaller, Batch, Caller, tracked_reports
+from banditd._decisions import Counters, Decision, Reason, Receipt, TrackedReport
 from banditd._errors import BanditError, DeadlineExceeded, InvalidArgument
 from banditd._experiments import Arm
 from banditd._health import Breaker, Counting
 from banditd._merge import MergeQueue, TaskQueue, ThreadQueue
 from banditd._outbox import Outbox
 from banditd._transport import Replica
+from banditd.v1 import banditd_pb2 as pb
 
 # A longer list is a batch worth sending by itself.
 _MAX_MERGED_ITEMS = 50
@@ -92,6 +93,27 @@ class Serving:
             raise result
         return result
 
+    async def track(self, item: Item, timeout: object) -> list[TrackedReport]:
+        began, seconds, items = time.monotonic(), self._seconds(timeout), [item]
+        (result,) = await self._queue(items, seconds, of_tracks=True).submit(items, began + seconds)
+        if isinstance(result, BanditError) and result.reason == _errors.BATCH_TOO_LARGE:
+            # Together they reach too many listeners. One always fits.
+            (result,) = (await self.caller.send(Batch(items, began + seconds))).results
+        self._learn(item, result, seconds, began)
+        if isinstance(result, BanditError):
+            raise result
+        return tracked_reports(result)
+
+    async def link(self, request: pb.LinkUnitsRequest, timeout: object) -> list[str]:
+        began, seconds = time.monotonic(), self._seconds(timeout)
+        if outage := self._breaker.refusal("", began):
+            raise outage
+        try:
+            return list((await self.caller.call("LinkUnits", request, began + seconds)).experiments)
+        finally:  # a call that fails may yet count
+            if self.cache:
+                self.cache.forget_linked(request.unit, request.alias)
+
     async def cancel(self, item: Item | None, timeout: object) -> bool:
         if item is None:  # it is for a fallback
             return False
@@ -154,18 +176,19 @@ class Serving:
     def _seconds(self, timeout: object) -> float:
         return self._timeout if timeout is None else _arguments.timeout("timeout", timeout)
 
-    def _queue(self, items: list[Item], seconds: float) -> MergeQueue:
+    def _queue(self, items: list[Item], seconds: float, *, of_tracks: bool = False) -> MergeQueue:
         """The queue of the calls that may share a batch with this one."""
         # A batch is as slow as its slowest item, so an experiment in trouble travels alone.
         troubled: Hashable = ()
         if circuits := self._breaker.circuits:
-            troubled = tuple(sorted({item["experiment"] for item in items} & circuits.keys()))
+            troubled = tuple(sorted({*map(subject_of, items)} & circuits.keys()))
             if troubled and len(circuits) > _MOST_TRAVELLING_ALONE:
                 troubled = hash(troubled) % _MOST_TRAVELLING_ALONE
         # Timeouts must be alike too. A patient call may be slow with no trouble at all, and a batch
         # waits for a silent replica for half of its longest timeout before it tries another.
         alike = self._timeout_class if seconds == self._timeout else _class_of(seconds)
-        key = troubled, alike, self._is_async and asyncio.get_running_loop()
+        # A track waits for every experiment that listens, so no selection waits for a track.
+        key = troubled, alike, of_tracks, self._is_async and asyncio.get_running_loop()
         queue = self._queues.get(key)
         if queue is None:
             if len(self._queues) >= _MAX_QUEUES:
@@ -198,10 +221,11 @@ class Serving:
     def _learn(self, item: Item, result: object, seconds: float, began: float) -> None:
         """Tells the breaker how it went, unless that says nothing about the experiment."""
         was_hasty = isinstance(result, DeadlineExceeded) and seconds < self._timeout
+        is_report = "reward" in item or "event" in item
         if not _errors.is_passing(result):
-            self._breaker.answered(item["experiment"], is_report="reward" in item)
+            self._breaker.answered(subject_of(item), is_report=is_report)
         elif not was_hasty and result.reason != _errors.UNREACHABLE:
-            self._breaker.failed(item["experiment"], result, began, is_report="reward" in item)
+            self._breaker.failed(subject_of(item), result, began, is_report=is_report)
 
     def _or_fallback(
         self, item: Any, result: Decision | BanditError, fallback: str | Arm | None
@@ -230,7 +254,9 @@ class StickyCache:
         self._lock = threading.RLock()  # for writers; a reader makes one atomic look-up
         # Each with the time at which it expires, oldest first.
         self._decisions: OrderedDict[tuple[str, str], tuple[Decision, float]] = OrderedDict()
-        self._keys_by_id: dict[str, tuple[str, str]] = {}
+        self._keys_by_id: dict[str, set[tuple[str, str]]] = {}  # linked ids share a decision
+        # For each id that this client has lately linked, all that it knows to be that person's.
+        self._people: OrderedDict[str, set[str]] = OrderedDict()
         # Goes up with each change, which may outdate the answers that are then on their way.
         self.version = 0
 
@@ -255,7 +281,7 @@ class StickyCache:
             if answer.reason in _THE_UNITS_OWN and version == self.version:
                 repeat = replace(answer, reason=Reason.STICKY, propensity=None)
                 self._decisions[key] = repeat, asked_at + self._seconds
-                self._keys_by_id[repeat.id] = key
+                self._keys_by_id.setdefault(repeat.id, set()).add(key)
                 if len(self._decisions) > _MAX_CACHED_UNITS:
                     self._drop(next(iter(self._decisions)))
 
@@ -263,19 +289,36 @@ class StickyCache:
         experiment = cancel["experiment"]
         decision_id = _arguments.qualify(experiment, cancel.get("decision_id", ""))
         with self._lock:
-            self.version += 1
-            if "unit" in cancel:
-                self._drop((experiment, cancel["unit"]))
-            elif key := self._keys_by_id.get(decision_id):
-                self._drop(key)
+            keys = [(experiment, unit) for unit in self._person(cancel.get("unit", ""))]
+            self._drop_decisions([*keys, *self._keys_by_id.get(decision_id, ())])
+
+    def forget_linked(self, unit: str, alias: str) -> None:
+        """Drops the person's decisions, since the earliest now stands for all."""
+        with self._lock:
+            person = self._person(unit) | self._person(alias)
+            for each in person:
+                self._people[each] = person
+                self._people.move_to_end(each)
+            while len(self._people) > _MAX_CACHED_UNITS:
+                self._people.popitem(last=False)
+            self._drop_decisions([key for key in self._decisions if key[1] in person])
 
     def forget(self, experiment: str | None = None) -> None:
         """Drops one experiment's decisions, or all."""
         with self._lock:
-            self.version += 1
-            for key in [key for key in self._decisions if experiment in (None, key[0])]:
+            self._drop_decisions([key for key in self._decisions if experiment in (None, key[0])])
+
+    def _person(self, unit: str) -> set[str]:
+        return {unit, *filter(self._people.__contains__, self._people.get(unit, ()))}
+
+    def _drop_decisions(self, keys: list[tuple[str, str]]) -> None:
+        """Also for any other id that has one of them."""
+        self.version += 1
+        for entry in filter(None, map(self._decisions.get, keys)):
+            for key in list(self._keys_by_id.get(entry[0].id, ())):
                 self._drop(key)
 
     def _drop(self, key: tuple[str, str]) -> None:
-        if entry := self._decisions.pop(key, None):
-            self._keys_by_id.pop(entry[0].id, None)
+        entry = self._decisions.pop(key, None)
+        if entry and (others := self._keys_by_id.pop(entry[0].id, set()) - {key}):
+            self._keys_by_id[entry[0].id] = others

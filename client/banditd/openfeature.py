@@ -21,13 +21,14 @@ from banditd._calls import finish
 from banditd._clients import AsyncClient, BaseClient, Client
 from banditd._decisions import Decision, Reason
 from banditd._errors import InvalidArgument, invalid
-from banditd._outbox import FLUSH_TIMEOUT
+from banditd._outbox import FLUSH_TIMEOUT, Ambiguous
 
 __all__ = ["BanditdProvider"]
 
 _NAME = re.compile(r"[A-Za-z0-9._-]{1,128}")  # of an experiment, or of an attribute
+_MEASURE = re.compile(f"({_NAME.pattern})(?:/({_NAME.pattern}))?")  # an experiment, and a metric
 _MAX_VALUE_BYTES = 256
-_MAX_EVENT_ID_BYTES = 128
+_MAX_EVENT_BYTES = _MAX_EVENT_ID_BYTES = 128
 _NO_KEY = "The evaluation context needs a targeting key, such as the user's id."
 _REASONS = {
     Reason.POLICY: FlagReason.SPLIT,
@@ -35,6 +36,7 @@ _REASONS = {
     Reason.STICKY: FlagReason.SPLIT,
     Reason.PAUSED: FlagReason.DISABLED,
     Reason.CONCLUDED: FlagReason.STATIC,
+    Reason.NOT_ENROLLED: FlagReason.DEFAULT,
 }
 _JSON_TYPES: dict[FlagType, tuple[type, ...]] = {
     FlagType.BOOLEAN: (bool,),
@@ -105,26 +107,26 @@ class BanditdProvider(AbstractProvider):
         evaluation_context: EvaluationContext | None = None,
         tracking_event_details: TrackingEventDetails | None = None,
     ) -> None:
-        """Rewards the unit in the experiment that the event names: by the value, or else by 1.
+        """Tracks the event for the unit, with the value or else 1.
 
-        An event named "EXPERIMENT/METRIC" reports that metric. The details' attribute `event_id`
-        makes a summed report count once. It neither waits nor raises. A reward that cannot be sent
-        is logged.
+        A name such as "EXPERIMENT" or "EXPERIMENT/METRIC" also reports to that reward or metric.
+        The details' attribute `event_id` makes a summed report count once. It neither waits nor
+        raises. A reward that cannot be sent is logged.
         """
         unit = evaluation_context.targeting_key if evaluation_context else None
         details = tracking_event_details or TrackingEventDetails()
         value, event_id = 1 if details.value is None else details.value, _event_id(details)
+        name, outbox = tracking_event_name, self._client._serving().outbox
         try:
             if unit is None or unit == "":
                 raise invalid(_NO_KEY)
-            experiment, slash, metric = _arguments.name("The event", tracking_event_name).partition(
-                "/"
-            )
-            self._client.report_unit_later(
-                experiment, unit, value, metric=metric if slash else None, event_id=event_id
-            )
+            item = _arguments.track(unit, name, value, event_id)
+            if named := _MEASURE.fullmatch(name):
+                reward = _arguments.unit_reward(named[1], unit, value, named[2], item["event_id"])
+                item = Ambiguous(reward, item) if len(name) <= _MAX_EVENT_BYTES else reward
+            outbox.add_reward(item)
         except InvalidArgument as error:
-            self._client._serving().outbox.dropped(tracking_event_name, error)
+            outbox.dropped(name, error)
 
     def flush(self, *, timeout: float = FLUSH_TIMEOUT) -> bool:
         """Waits for the rewards tracked so far. See `Client.flush`."""
