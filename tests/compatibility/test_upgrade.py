@@ -63,6 +63,9 @@ def facts(api, name):
     """The definition, its history and the log, without what a later release has added to them."""
     experiment, log = api.get(name), api.export(name)
     experiment.ClearField("defaults_version")
+    for part, field in (experiment, "traffic_share"), *((arm, "weight") for arm in experiment.arms):
+        if getattr(part, field) == 1:
+            part.ClearField(field)
     for metric in experiment.metrics:
         metric.ClearField("margin")
     log[-1].ClearField("time")

@@ -38,7 +38,8 @@ def test_every_unary_call_works_in_json_and_shares_its_state_with_grpc(server, n
         return reply.json
 
     arms = [{"name": "a", "payload": "größer"}, {"name": "b"}]
-    call("CreateExperiment", experiment={"name": name, "arms": arms, "rewardWindow": "3600s"})
+    settings = {"rewardWindow": "3600s", "metrics": [{"name": "m", "event": name}]}
+    call("CreateExperiment", experiment={"name": name, "arms": arms, **settings})
     decision = call("SelectArm", experiment=name, unit="ann")
     assert decision == {
         "arm": "a",
@@ -51,6 +52,11 @@ def test_every_unary_call_works_in_json_and_shares_its_state_with_grpc(server, n
     target = {"experiment": name, "decision_id": decision["decisionId"]}
     assert call("ReportReward", **target, reward=0)["outcome"] == "OUTCOME_RECORDED"
     assert call("CancelDecision", **target) == {"cancelled": False}
+    assert call("LinkUnits", unit=name, alias="ann", experiments=[name]) == {"experiments": [name]}
+    (report,) = call("Track", unit=name, event=name, eventId="1")["reports"]
+    assert report == {"experiment": name, "metric": "m", "outcome": "OUTCOME_RECORDED", "arm": "a"}
+    assert call("LookUpUnits", name=name, units=[name, "bob"]) == {"rounds": ["1", "0"]}
+    assert call("ForgetUnit", unit=name) == {"experiments": [name]}
     batch = {"selects": [{"experiment": name}, {"experiment": "absent"}], "request_id": "once"}
     answer = Parse(json.dumps(call("Batch", **batch)), pb.BatchResponse())
     assert answer == server.api.call("Batch", **batch)

@@ -245,3 +245,42 @@ def spread_over_hours(client, key):
         first_round, hour_ms = bucket.split()[0], start_ms + place * 3_600_000
         moved[f"{first_round} {hour_ms} {hour_ms + 3_600_000} 0"] = first_round
     client.pipeline().zrem(key, *buckets).zadd(key, moved).execute()
+
+
+def test_nothing_is_stored_for_those_who_are_not_enrolled(api, shared_redis, name, key):
+    def stored():
+        return [shared_redis.client.dump(key(part)) for part in ("units", "requests", "log")]
+
+    api.create(name, traffic_share=0, reward_event=name)
+    before = stored()
+    selects = [{"experiment": name, "unit": unit} for unit in ("", "ann", "null")]
+    responses(api.call("Batch", selects=selects, request_id="batch").selects)
+    api.select(name, unit="ann", request_id="own")
+    api.select(name, unit="ann", lookup_only=True, request_id="lookup")
+    api.track("ann", name, event_id="order")
+    assert stored() == before
+
+
+def test_links_last_as_long_as_their_persons_decision_and_then_are_freed(site):
+    api, units = site.api, "banditd:{x}:units"
+    site.create("x", unit_ttl={"seconds": 10 * 3600})
+    for unit, alias in ("a", "b"), ("c", "d"), ("a", "c"), ("idle", "too"):
+        api.link(unit, alias)
+    site.wait(8)
+    api.select("x", unit="d")
+    site.wait(8)
+    site.upkeep()
+    assert api.rounds("x", *"abcd") == [1] * 4
+    assert [api.select("x", unit=each).round for each in ("idle", "too")] == [2, 3]
+    site.wait(11)
+    site.upkeep()
+    assert site.redis.hlen(units) == 1
+
+
+def test_an_erased_person_leaves_no_field_behind(api, shared_redis, name, key):
+    api.create(name)
+    api.select(name, unit=f"{name} a")
+    for unit, alias in "ab", "cd", "ac":
+        api.link(f"{name} {unit}", f"{name} {alias}", name)
+    api.forget(f"{name} d")
+    assert shared_redis.client.hgetall(key("units")) == {"-": "-"}
