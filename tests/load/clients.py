@@ -127,23 +127,57 @@ async def pages_by_http(address, names, visits, timeout):
         return len(visits) / (time.perf_counter() - started)
 
 
-def returning_alone(address, name, units):
+def known_alone(address, name, units, reason):
     def select(unit):
-        assert client.select(name, unit=unit).reason == "sticky"
+        assert client.select(name, unit=unit).reason == reason
 
     with Client(address, timeout=_PATIENT) as client:
         client.get(name)
         return _median_rate(select, units)
 
 
-def returning_in_batches(address, name, units):
+def known_in_batches(address, name, units, reason):
     def select(start):
         batch = [Selection(name, unit=unit) for unit in units[start : start + 100]]
-        assert all(each.reason == "sticky" for each in client.select_many(batch))
+        assert all(each.reason == reason for each in client.select_many(batch))
 
     with Client(address, timeout=_PATIENT) as client:
         client.get(name)
         started = _in_threads(4, select, range(0, len(units), 100))
+        return len(units) / (time.perf_counter() - started)
+
+
+def _for_each_buyer(address, names, units, work):
+    with Client(address, timeout=_PATIENT) as client:
+        client.get(names[0])
+        return _median_rate(lambda unit: work(client, unit), units)
+
+
+def six_reports(address, names, units):
+    def buy(client, unit):
+        for name in names:
+            client.report_unit(name, unit, 83.2, event_id="order")
+
+    return _for_each_buyer(address, names, units, buy)
+
+
+def tracks(*arguments):
+    return _for_each_buyer(
+        *arguments, lambda c, unit: c.track(unit, "purchase", 83.2, event_id="order")
+    )
+
+
+def logins(*arguments):
+    return _for_each_buyer(*arguments, lambda c, unit: c.link(f"account of {unit}", alias=unit))
+
+
+def buffered_tracks(address, names, units):
+    with Client(address, timeout=_PATIENT) as client:
+        client.get(names[0])
+        started = time.perf_counter()
+        for unit in units:
+            client.track_later(unit, "purchase", 83.2, event_id="order")
+        assert client.flush()
         return len(units) / (time.perf_counter() - started)
 
 

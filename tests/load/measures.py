@@ -4,19 +4,22 @@ import random
 import time
 from collections.abc import Callable
 from functools import cache
-from itertools import product
+from itertools import chain, product
 from typing import NamedTuple
 
 import redis
 
 from banditd.v1 import banditd_pb2 as pb
 from tests.load.stand import Stand
+from tests.support.copies import copy_experiment
+from tests.support.waiting import wait_for
 
 # The kinds of stand, as their arguments.
 STANDS = {
     "ours": {},
     "release": {"release": True},
     "workers": {"flags": ("--workers", 2)},
+    "crowded": {},
     "always": {"fsync": "always"},
 }
 
@@ -108,25 +111,77 @@ def _enrolled(stand):
 def _enrolled_long_ago(stand):
     name, when = stand.once(_enrolled)
     time.sleep(max(0, when + _OVER_A_MINUTE - time.monotonic()))
-    return name, when
+    return name, _UNITS
 
 
-def returning(when, enrolled):
+def _left_out(stand):
+    """A 5% ramp, and as many units that are outside it."""
+    name, units = stand.fresh(traffic_share=0.05), _units(11_000)
+    stand.enrol(name, units)
+    rounds = stand.api.rounds(name, *units[:5500]) + stand.api.rounds(name, *units[5500:])
+    stand.pulls -= rounds.count(0)
+    return name, [unit for unit, round_ in zip(units, rounds, strict=True) if not round_]
+
+
+def known_units(label, prepare, reason="sticky"):
+    """`prepare` gives an experiment, and units that get this reason there."""
+
     def measure(how, function, count):
-        return Measure(
-            f"returning units, {when}, {how}",
-            lambda s: s.client(count, function, enrolled(s)[0], _UNITS[:count]),
-            "Returning units",
-        )
+        def turn(stand):
+            name, units = prepare(stand)
+            return stand.client(count, function, name, units[:count], reason)
+
+        return Measure(f"{label}, {how}", turn, "Returning units")
 
     return [
-        measure("one at a time", "returning_alone", 300),
-        measure("in batches", "returning_in_batches", len(_UNITS)),
+        measure("one at a time", "known_alone", 300),
+        measure("in batches", "known_in_batches", len(_UNITS)),
     ]
 
 
-RECENT = returning("in their first minute", _enrolled)
-EARLIER = returning("after a minute", _enrolled_long_ago)
+RECENT = known_units("returning units, in their first minute", lambda s: (_enrolled(s)[0], _UNITS))
+EARLIER = known_units("returning units, after a minute", _enrolled_long_ago)
+LEFT_OUT = known_units("units that are not enrolled", lambda s: s.once(_left_out), "not_enrolled")
+
+# People. Each buyer is new, and has a decision in all six experiments.
+
+
+def _listening(stand):
+    return [stand.fresh(3, reward_event="purchase", reward_max=500) for _ in range(6)]
+
+
+def _others(stand):
+    """10,000 that do not listen to purchases, once upkeep has had a turn at each."""
+    client, originals = stand.redis.client, [stand.fresh(3), stand.fresh(3, reward_event="other")]
+    for original, count in zip(originals, (9000, 998), strict=True):
+        copy_experiment(client, original, [f"{original}-{number}" for number in range(count)])
+    client.delete("banditd:{@}:index")
+    stand.api.track("anyone", "other")  # which waits for the list to be rebuilt
+    wait_for(lambda: not client.zcount("banditd:{@}:due", 0, time.time() * 1000), timeout=300)
+
+
+def buyers(label, function, count=150, stand="ours"):
+    def turn(its_stand):
+        names = its_stand.once(_listening)
+        if stand == "crowded":
+            its_stand.once(_others)
+        units = [f"buyer-{its_stand.pulls}-{number}" for number in range(count)]
+        for name in names:
+            its_stand.enrol(name, units)
+        its_stand.rewards += count * len(names) * (function != "logins")
+        return its_stand.client(count, function, names, units)
+
+    return Measure(label, turn, "People", stand)
+
+
+SIX_REPORTS = buyers("six reports by unit, one at a time", "six_reports")
+TRACK = buyers("Track to six experiments, one at a time", "tracks")
+CROWDED_TRACK = buyers("Track to six experiments, beside 10,000 others", "tracks", stand="crowded")
+PEOPLE = [
+    *(SIX_REPORTS, TRACK, CROWDED_TRACK),
+    buyers("Track to six experiments, by `track_later`", "buffered_tracks", 1500),
+    buyers("LinkUnits in six experiments, one at a time", "logins"),
+]
 
 # Single calls and batches
 
@@ -314,7 +369,8 @@ def groups(everything):
     usual = [
         Group([*PAGES, PAGES_APART]),
         Group(RECENT),
-        Group(EARLIER, prepare=lambda stand: stand.once(_enrolled)),
+        Group([*chain(*zip(EARLIER, LEFT_OUT, strict=True))], prepare=lambda s: s.once(_enrolled)),
+        Group(PEOPLE),
         Group(calls),
         Group([EXPORT, VERIFY], most_turns=2, warms_up=False),
     ]
@@ -337,6 +393,9 @@ TARGETS = [
     *(beside_the_release(each, 1.3) for each in PAGES),
     *(beside_the_release(each, 2, "shard") for each in PAGES),
     *(beside_the_release(each, 0.5, "redis") for each in (*RECENT, *EARLIER)),
+    *(ratio(*pair, 1) for pair in zip(LEFT_OUT, EARLIER, strict=True)),
+    ratio(TRACK, SIX_REPORTS, 3),
+    ratio(CROWDED_TRACK, TRACK, 0.9),
     ratio(LONE, TEXTBOOK_LONE, 1),
     ratio(UNARY, EMPTY, 0.9),
     beside_the_release(BATCHES),

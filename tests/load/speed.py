@@ -12,7 +12,16 @@ from tests.load.measures import ALSO_RELEASED, STANDS, TARGETS, groups, released
 from tests.load.stand import Stand
 from tests.load.tables import Result, print_table, show
 
-_TABLES = ["Pages", "Returning units", "Speed", "Baselines", "Models", "Arms", "Export and verify"]
+_TABLES = [
+    "Pages",
+    "Returning units",
+    "People",
+    "Speed",
+    "Baselines",
+    "Models",
+    "Arms",
+    "Export and verify",
+]
 _COLUMNS = {
     "rate": "a second",
     "shard": "a second of Redis's CPU",

@@ -16,7 +16,15 @@ from tests.support.waiting import wait_for
 
 TOKENS = {role: f"{role}-s3cret" for role in ("admin", "client", "viewer")}
 ALLOWED = {
-    "client": {"SelectArm", "ReportReward", "Track", "LinkUnits", "CancelDecision", "Batch", "Stream"},
+    "client": {
+        "SelectArm",
+        "ReportReward",
+        "Track",
+        "LinkUnits",
+        "CancelDecision",
+        "Batch",
+        "Stream",
+    },
     "viewer": {"GetExperiment", "ListExperiments", "ListChanges", "ExportLog", "AuditRegret"},
     "admin": set(METHODS),
 }

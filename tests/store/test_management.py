@@ -105,7 +105,10 @@ def test_a_retired_arm_comes_back_with_its_history_and_payload(api, name):
     with refused("FAILED_PRECONDITION", "retired"):
         api.select(name, force_arm="b")
     back = api.call("AddArm", name=name, arm={"name": "b"}).experiment
-    assert list(back.arms) == [pb.Arm(name="a", weight=1), pb.Arm(name="b", payload="kept", weight=1)]
+    assert list(back.arms) == [
+        pb.Arm(name="a", weight=1),
+        pb.Arm(name="b", payload="kept", weight=1),
+    ]
     assert api.totals(name)["b"] == (2, 2, 2)
     assert api.call("AddArm", name=name, arm={"name": "b"}).experiment.etag == back.etag
 

@@ -128,6 +128,7 @@ def test_a_batch_tracks_before_it_selects_and_is_safe_to_send_again(api, name):
     api.update(name, metrics=[{"name": "new", "event": name}])
     again = api.call("Batch", **batch, selects=[{"experiment": name, "unit": "bob"}])
     assert again.selects == first.selects
+    assert [each.response.reports[0].outcome for each in again.tracks[::3]] == [RECORDED] * 2
     assert earned(api, name) == 2
 
 

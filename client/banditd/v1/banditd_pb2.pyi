@@ -1414,9 +1414,7 @@ class BatchRequest(_message.Message):
     @_builtins.property
     def cancels(self) -> _containers.RepeatedCompositeFieldContainer[Global___CancelDecisionRequest]: ...
     @_builtins.property
-    def tracks(self) -> _containers.RepeatedCompositeFieldContainer[Global___TrackRequest]:
-        """When the batch is sent again, the reports of those that took effect are DUPLICATE."""
-
+    def tracks(self) -> _containers.RepeatedCompositeFieldContainer[Global___TrackRequest]: ...
     def __init__(
         self,
         *,

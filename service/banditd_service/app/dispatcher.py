@@ -10,7 +10,7 @@ import math
 import random
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Awaitable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Iterable, Sequence
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -20,7 +20,7 @@ from banditd_service.app.gate import Gate, deadline
 from banditd_service.app.metrics import Metrics
 from banditd_service.domain import checks, errors, limits
 from banditd_service.domain.errors import BanditError, Overloaded, quote
-from banditd_service.domain.traffic import Answer, Batch, BatchId, Item, Receipt, Result
+from banditd_service.domain.traffic import Answer, Batch, BatchId, Item, Parcel, Receipt, Result
 from banditd_service.store.catalog import Catalog, StoredExperiment
 from banditd_service.store.serving import ItemList, Served, serve
 from banditd_service.store.upkeep import Waker
@@ -32,7 +32,7 @@ _FEW_CALLS = 2  # at once, which is no load yet
 _ENOUGH = 32  # calls, or items of one list. To linger for more would save too little
 # The queues linger for 2 ms at most, or for 5 ms at a pace at which one process is nearly busy.
 _LINGER_SECONDS, _LINGER_SECONDS_PER_CALL = 0.002, 0.005 / _ENOUGH
-_EXPERIMENTS_AT_ONCE = 32  # of one batch, so that its thousands do not queue ahead of all others
+_PARCELS_AT_ONCE = 32  # of one batch, so that its thousands do not queue ahead of all others
 _DECISION_BYTES = 100  # all of a decision's answer but its arm's name and payload
 _LARGEST_DECISION = limits.MAX_ARM_NAME_BYTES + limits.MAX_PAYLOAD_BYTES + _DECISION_BYTES
 _NAMES_OF_TRACKED = 2 * limits.MAX_NAME_LENGTH + 16  # its experiment and its metric
@@ -160,8 +160,8 @@ class Dispatcher:
         return result
 
     async def serve_batch(self, batch: Batch) -> list[list[Any]]:
-        """The results of what is tracked, its reports, its cancels and its selects, which apply in
-        that order."""
+        """The results of its tracked parcels, its reports, its cancels and its selects, which
+        apply in that order."""
         check_batch_size(batch.size)
         if batch.id:
             checks.check_size("request_id", batch.id.request_id, limits.MAX_REQUEST_ID_BYTES)
@@ -172,44 +172,35 @@ class Dispatcher:
             if batch.size * _LARGEST_DECISION > _ANSWER_BUDGET:
                 await self._check_answer_fits(batch, Counter(names[-1]))
             self._metrics.batch_items.observe(batch.size)
-            tracked = await self._serve_named(batch.tracked) if batch.tracked else []
-            # One error costs less than one for each item, but says that nothing took effect.
-            served = await self._serve_each(
-                items, batch.id, may_refuse=len(items) == 1 and not tracked
-            )
+            tracked = await self._serve_each(batch.tracked) if batch.tracked else []
+            parcels = [Parcel(name, own, batch.id) for name, own in items.items()]
+            if len(parcels) == 1 and not tracked:  # one refusal costs less than one for each item
+                answered = [await self._submit(*parcels[0])]
+            else:
+                answered = await self._serve_each(parcels)
+        served = dict(zip(items, map(iter, answered), strict=True))
         results = [[next(served[name]) for name in each] for each in names]
         self._count(*results)
         return [tracked, *results]
 
-    async def serve_all(self, named: Sequence[tuple[str, Item]]) -> list[Result]:
-        """The items that one call comes to, each with its experiment's name."""
-        with self._gate.holding(len(named) * limits.BYTES_PER_ITEM), self._linger:
-            return await self._serve_named(named)
+    async def serve_parcels(self, parcels: Sequence[Parcel]) -> list[list[Result]]:
+        """For one call that has an item for each of many experiments."""
+        with self._gate.holding(len(parcels) * limits.BYTES_PER_ITEM), self._linger:
+            return await self._serve_each(parcels)
 
-    async def _serve_named(self, named: Sequence[tuple[str, Item]]) -> list[Result]:
-        items: dict[str, list[Item]] = defaultdict(list)
-        names = _sort_into(items, named)
-        served = await self._serve_each(items, None, may_refuse=False)
-        return [next(served[name]) for name in names]
-
-    async def _serve_each(
-        self, items: Mapping[str, Sequence[Item]], batch: BatchId | None, *, may_refuse: bool
-    ) -> dict[str, Iterator[Result]]:
-        results: dict[str, Iterator[Result]] = {}
-        names, pending = iter(items), deque[tuple[str, asyncio.Future[list[Result]]]]()
+    async def _serve_each(self, parcels: Sequence[Parcel]) -> list[list[Result]]:
+        results: list[list[Result]] = []
+        unsent, pending = iter(parcels), deque[asyncio.Future[list[Result]]]()
         try:
-            while len(results) < len(items):
-                for name in islice(names, _EXPERIMENTS_AT_ONCE - len(pending)):
-                    pending.append((name, self._submit(name, items[name], batch)))
-                name, done = pending.popleft()
+            for parcel in parcels:
+                for each in islice(unsent, _PARCELS_AT_ONCE - len(pending)):
+                    pending.append(self._submit(*each))
                 try:
-                    results[name] = iter(await done)
+                    results.append(await pending.popleft())
                 except Overloaded as error:
-                    if may_refuse:
-                        raise
-                    results[name] = iter([error.detached()] * len(items[name]))
+                    results.append([error.detached()] * len(parcel.items))
         finally:
-            for _, done in pending:
+            for done in pending:
                 _ = done.cancel() or done.exception()  # or asyncio would log it as never retrieved
         return results
 
@@ -282,9 +273,10 @@ class Dispatcher:
     async def _check_answer_fits(self, batch: Batch, selects: Counter[str]) -> None:
         """Assumes the largest arms allowed, and looks up the real ones until it would fit."""
         most = (batch.size - selects.total()) * limits.MAX_ITEM_ERROR_BYTES
-        most += selects.total() * _LARGEST_DECISION + len(batch.tracked) * _NAMES_OF_TRACKED
+        most += selects.total() * _LARGEST_DECISION
+        most += sum(len(each.items) for each in batch.tracked) * _NAMES_OF_TRACKED
         unmeasured = iter(selects.most_common())
-        while most > _ANSWER_BUDGET and (some := dict(islice(unmeasured, _EXPERIMENTS_AT_ONCE))):
+        while most > _ANSWER_BUDGET and (some := dict(islice(unmeasured, _PARCELS_AT_ONCE))):
             arms = await asyncio.gather(*map(self._largest_arm, some))
             for count, arm in zip(some.values(), arms, strict=True):
                 largest = max(arm + _DECISION_BYTES, limits.MAX_ITEM_ERROR_BYTES)

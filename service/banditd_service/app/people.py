@@ -5,7 +5,9 @@ for one experiment, and safe to repeat as a whole.
 """
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -16,7 +18,9 @@ from banditd_service.domain import checks, errors, limits
 from banditd_service.domain.errors import BanditError, InvalidField, quote
 from banditd_service.domain.traffic import (
     Batch,
+    BatchId,
     Link,
+    Parcel,
     Receipt,
     Report,
     Result,
@@ -43,39 +47,42 @@ class People:
     async def track(self, track: Track) -> list[Tracked]:
         _check_track(track)
         listeners = (await self._registry.listeners([track.event]))[track.event]
-        results = await self._dispatcher.serve_all(list(_reports(track, listeners)))
-        if isinstance(tracked := self._outcome(listeners, iter(results)), BanditError):
+        served = await self._dispatcher.serve_parcels([_parcel(to, [track]) for to in listeners])
+        if isinstance(tracked := self._outcome(listeners, [r for (r,) in served]), BanditError):
             raise type(tracked)(*tracked.args)
         return tracked
 
     async def serve_batch(self, batch: Batch, tracks: Sequence[Track]) -> list[list[Any]]:
         """As the dispatcher's, but the first list has a result for each track."""
-        refusals = list(map(_refusal_of, tracks))
-        sound = [track for track, refusal in zip(tracks, refusals, strict=True) if not refusal]
-        listeners = await self._registry.listeners({track.event for track in sound})
-        batch.size += sum(len(listeners[track.event]) for track in sound)
+        outcomes: list[Any] = list(map(_refusal_of, tracks))
+        places: dict[str, list[int]] = defaultdict(list)  # by event
+        for place, track in enumerate(tracks):
+            if not outcomes[place]:
+                places[track.event].append(place)
+        listeners = await self._registry.listeners(places)
+        batch.size += sum(len(listeners[event]) * len(own) for event, own in places.items())
         check_batch_size(batch.size, ", with each reward and metric that its tracks reach")
-        if batch.id:
-            # Who listens may change between two tries, so answers cannot be remembered by position.
-            for place, track in enumerate(sound):
-                track.event_id = track.event_id or f"{batch.id.fingerprint}:{place}"
-        batch.tracked = [each for t in sound for each in _reports(t, listeners[t.event])]
-        of_reports, *others = await self._dispatcher.serve_batch(batch)
-        results = iter(of_reports)
-        outcomes = [
-            refusal or self._outcome(listeners[track.event], results)
-            for track, refusal in zip(tracks, refusals, strict=True)
+        batch.tracked = [
+            _parcel(to, [tracks[place] for place in own], batch.id)
+            for event, own in places.items()
+            for to in listeners[event]
         ]
+        by_parcel, *others = await self._dispatcher.serve_batch(batch)
+        unread = iter(by_parcel)
+        for event, own in places.items():
+            by_listener = list(islice(unread, len(listeners[event])))
+            for place, *results in zip(own, *by_listener, strict=True):
+                outcomes[place] = self._outcome(listeners[event], results)
         for failure in (each for each in outcomes if isinstance(each, BanditError)):
             self._metrics.batch_item_errors.labels(failure.code).inc()
         return [outcomes, *others]
 
     def _outcome(
-        self, listeners: Sequence[Listener], results: Iterator[Result]
+        self, listeners: Sequence[Listener], results: Sequence[Result]
     ) -> list[Tracked] | BanditError:
-        """Takes one track's results."""
+        """Of one track."""
         tracked, failure = [], None
-        for listener, result in zip(listeners, islice(results, len(listeners)), strict=True):
+        for listener, result in zip(listeners, results, strict=True):
             if isinstance(result, Receipt) and result.arm:
                 self._metrics.rewards[result.outcome].inc()
                 tracked.append(Tracked(*listener, result))
@@ -107,7 +114,8 @@ class People:
                 f"experiments is empty, and over {most:,} are not concluded; name those to link in"
             )
         link = Link(unit, alias, unless_concluded=not experiments)
-        results = await self._dispatcher.serve_all([(name, link) for name in names])
+        served = await self._dispatcher.serve_parcels([Parcel(name, [link]) for name in names])
+        results = [result for (result,) in served]
         ignored = () if experiments else (errors.ExperimentNotFound, errors.StateDamaged)
         for result in results:
             if isinstance(result, BanditError) and not isinstance(result, ignored):
@@ -139,14 +147,13 @@ class People:
         return await self._catalog.use(name, partial(units.rounds_of, ids))
 
 
-def _reports(track: Track, listeners: Sequence[Listener]) -> Iterator[tuple[str, Report]]:
-    for name, metric in listeners:
-        yield (
-            name,
-            Report(
-                "", track.unit, track.value, "", metric, track.event_id, track.age_ms, track.event
-            ),
-        )
+def _parcel(to: Listener, tracks: Sequence[Track], batch: BatchId | None = None) -> Parcel:
+    """A batch's answers are remembered for each listener apart, since others may come or go before
+    it is sent again."""
+    reports = [
+        Report("", t.unit, t.value, "", to.metric, t.event_id, t.age_ms, t.event) for t in tracks
+    ]
+    return Parcel(to.experiment, reports, batch and replace(batch, part=f"\n{to.metric}"))
 
 
 def _check_id(field: str, id_: str) -> None:

@@ -99,6 +99,15 @@ class BatchId:
 
     request_id: str
     fingerprint: str
+    part: str = ""  # tells apart the lists of a batch that go to one experiment
+
+
+class Parcel(NamedTuple):
+    """Items for one experiment, which apply in order."""
+
+    experiment: str
+    items: Sequence["Item"]
+    batch: BatchId | None = None
 
 
 @dataclass(slots=True)
@@ -110,7 +119,7 @@ class Batch:
     cancels: Iterable[tuple[str, Cancel]]
     selects: Iterable[tuple[str, Select]]
     id: BatchId | None = None
-    tracked: Sequence[tuple[str, Report]] = ()  # what its tracks come to
+    tracked: Sequence[Parcel] = ()  # what its tracks come to
 
 
 @dataclass(slots=True)

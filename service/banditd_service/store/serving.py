@@ -134,7 +134,7 @@ def _write_jobs(
                 jobs.append(_Job(kind, signer.digest(item.request_id), fingerprint, written))
             elif kind != open_kind:
                 open_kind, written = kind, []
-                memo = f"{signer.digest(batch.request_id)}:{position}" if batch else ""
+                memo = f"{signer.digest(batch.request_id + batch.part)}:{position}" if batch else ""
                 jobs.append(_Job(kind, memo, batch.fingerprint if batch else "", written))
             try:
                 if item.request_id:
