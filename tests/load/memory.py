@@ -78,6 +78,7 @@ def _footprint(stand):
     # Request ids come last, so that none is forgotten while something else is measured.
     plain = added(100_000, lambda name: stand.enrol(name, [""] * 100_000))
     unit = added(100_000, lambda name: stand.enrol(name, list(map(str, range(100_000)))))
+    link = added(5000, lambda name: [stand.api.link(f"a{n}", f"b{n}", name) for n in range(5000)])
     single = added(5000, one_at_a_time)
     bare_pair = added(200_000, lambda name: stand.pairs(name, 2000, with_request_ids=False))
     pair = added(200_000, lambda name: stand.pairs(name, 2000))
@@ -88,6 +89,7 @@ def _footprint(stand):
         "a decision and its reward, one call at a time": single,
         "a unary call's request id, for about a minute": remembered - single,
         "a unit": unit - plain,
+        "a link of two ids, in each experiment": link,
     }
 
 
