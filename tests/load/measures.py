@@ -176,7 +176,9 @@ def buyers(label, function, count=150, stand="ours"):
 
 SIX_REPORTS = buyers("six reports by unit, one at a time", "six_reports")
 TRACK = buyers("Track to six experiments, one at a time", "tracks")
-CROWDED_TRACK = buyers("Track to six experiments, one at a time, beside 10,000 others", "tracks", stand="crowded")
+CROWDED_TRACK = buyers(
+    "Track to six experiments, one at a time, beside 10,000 others", "tracks", stand="crowded"
+)
 PEOPLE = [
     *(SIX_REPORTS, TRACK, CROWDED_TRACK),
     buyers("Track to six experiments, by `track_later`", "buffered_tracks", 1500),

@@ -115,6 +115,12 @@ def test_a_pause_is_not_disabled_since_gos_provider_would_drop_the_controls_valu
     )
 
 
+def test_one_who_is_not_enrolled_gets_the_controls_value(server, name):
+    server.api.create(name, control="b", traffic_share=0)
+    answer = evaluate(server, name).json
+    assert (answer["value"], answer["reason"], answer["metadata"]["round"]) == ("b", "DEFAULT", 0)
+
+
 def test_gos_request_without_a_type_and_javas_offer_of_http_2_are_served(server, name):
     server.api.create(name)
     assert evaluate(server, name, content_type=None, origin="https://other.example").status == 403

@@ -53,6 +53,14 @@ def test_a_unit_in_no_experiment_and_an_event_that_none_names_are_normal(api, na
     assert (audit.unmatched_reports, list(audit.warnings)) == (0, [])
 
 
+def test_a_report_by_unit_to_an_events_namesake_is_as_normal(api, name):
+    """OpenFeature's `track` sends both."""
+    api.create(name, reward_event=name, metrics=[{"name": "m", "event": "other"}])
+    for metric in ("", "m"):
+        api.call("ReportReward", experiment=name, unit="ann", reward=1, metric=metric)
+    assert api.audit(name).unmatched_reports == 1
+
+
 @pytest.mark.parametrize("event", ["Order Completed", "购买 {1}", "a\\nb", "!", "[-"])
 def test_an_event_is_any_printable_text_and_matches_only_itself(api, name, event):
     api.create(name, reward_event=f"{event}{name}")

@@ -977,8 +977,8 @@ class ReportRewardRequest(_message.Message):
     """The name of one of the experiment's metrics. Empty for the reward."""
     event_id: _builtins.str
     """Names what is reported, such as an order; up to 128 bytes. In a sum, each id counts once for a
-    decision and metric, and a report without one is always added. A decision takes at most 1,000
-    reports.
+    decision and metric, and a report without one is always added. At a link, the decision that
+    goes on takes over the other's ids. A decision takes at most 1,000 reports.
     """
     @_builtins.property
     def age(self) -> _duration_pb2.Duration:

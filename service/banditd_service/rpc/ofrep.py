@@ -20,7 +20,7 @@ from banditd_service.rpc.json_bodies import JSON, read_json
 
 _FLAGS = "/ofrep/v1/evaluate/flags"
 # A pause is not DISABLED, on which Go's provider gives the code's default for the control's value.
-_REASONS = {Reason.PAUSED: "STATIC", Reason.CONCLUDED: "STATIC"}
+_REASONS = {Reason.PAUSED: "STATIC", Reason.CONCLUDED: "STATIC", Reason.NOT_ENROLLED: "DEFAULT"}
 
 
 class _NoTargetingKey(InvalidField):

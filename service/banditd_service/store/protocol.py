@@ -233,12 +233,18 @@ def reward_item(experiment: Experiment, signer: Signer, report: Report) -> str:
     if not (report.unit or report.decision_id):
         raise InvalidField("decision_id and unit are both empty; send one of them")
     item = f"{_target(experiment, signer, report)}={_number(reward)}{how}"
-    if report.event:
-        return f"+{int(report.age_ms)}{item}"
-    if not report.age_ms:
+    # OpenFeature's `track` has one name for either, so it also reports to an event's namesake.
+    is_tracked = report.event or (
+        measure.event and measure.event == _track_name(experiment, report)
+    )
+    if not (report.age_ms or is_tracked):
         return item
     checks.check_age(report.age_ms)
-    return f"<{int(report.age_ms)}{item}" if report.unit else item
+    return f"{'+' if is_tracked else '<'}{int(report.age_ms)}{item}" if report.unit else item
+
+
+def _track_name(experiment: Experiment, report: Report) -> str:
+    return f"{experiment.name}/{report.metric}" if report.metric else experiment.name
 
 
 def cancel_item(experiment: Experiment, signer: Signer, cancel: Cancel) -> str:
