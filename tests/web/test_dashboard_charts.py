@@ -121,6 +121,6 @@ def test_one_wide_interval_does_not_flatten_the_other_lifts():
 def test_a_bound_is_drawn_only_if_it_fits_the_scale():
     bounds = Bounds(problem_dependent=9000, problem_independent=150)
     point = TimelinePoint(1000, 100, {}, Estimate(5, 1, 20), Estimate(50, 10, 100), bounds)
-    chart = regret_chart([point], is_even=False)
+    chart = regret_chart([point], is_fixed=False)
     assert [line["y"][-1] for line in chart["bounds"]] == [150]
     assert [value for _, value in chart["off_scale"]] == [9000]

@@ -106,13 +106,13 @@ _BOUNDS = {
 }
 
 
-def regret_chart(timeline: Sequence[TimelinePoint], *, is_even: bool) -> Chart | None:
+def regret_chart(timeline: Sequence[TimelinePoint], *, is_fixed: bool) -> Chart | None:
     """None while an interval has no end, since its estimate would then be drawn without it.
 
-    An experiment that `is_even` is an even split, and is not compared with one.
+    An experiment that `is_fixed` learns nothing, and is not compared with an even split.
     """
     bands = [_band("This experiment", "#2f62c4", [point.regret for point in timeline])]
-    if not is_even:
+    if not is_fixed:
         bands.append(_band("An even split", "#7b8494", [p.even_split_regret for p in timeline]))
     top = max(end for band in bands for end in band["upper"])
     if not timeline or not math.isfinite(top):

@@ -42,6 +42,7 @@ class Row(NamedTuple):
     has_won: bool = False
     concluded_on: str = ""
     warnings: tuple[str, ...] = ()  # their topics, the serious ones first
+    traffic_share: float = 1.0
 
     @classmethod
     def of(cls, snapshot: Snapshot, audit: Audit) -> Self:
@@ -57,6 +58,7 @@ class Row(NamedTuple):
             has_won=bool(audit.winner),
             concluded_on=experiment.winner if experiment.state is State.CONCLUDED else "",
             warnings=tuple(sorted(topics, key=lambda topic: topic in MILD_WARNINGS)),
+            traffic_share=experiment.traffic_share,
         )
 
     def passes(self, state: str, warning: str) -> bool:

@@ -31,7 +31,9 @@ from banditd_service.web.dashboard.listing import MILD_WARNINGS
 
 _ARMS_PER_PAGE = 20
 _ARMS_IN_SEGMENTS = 6
-_SETTINGS_IN_TEMPLATES = HEADLINE_SETTINGS | {"reward_window", "uniform_share", "auto_conclude"}
+_SETTINGS_IN_TEMPLATES = HEADLINE_SETTINGS | {
+    *("reward_window", "uniform_share", "traffic_share", "auto_conclude")
+}
 _STYLE_ID = re.compile(rb"""getElementById\(["']([0-9a-f]{64})["']\)""")
 
 # Any other warning goes by its name.
@@ -42,6 +44,7 @@ _WARNING_TITLES: dict[str, str] = {
     WarningKind.CATCHING_UP: "An arm may catch up",
     WarningKind.UNEVEN_CANCELS: "Uneven cancellations",
     WarningKind.LOCKSTEP: "In step with another experiment",
+    WarningKind.MISSING_IDS: "Visitors without an id",
     WarningKind.REGRET_ABOVE_BOUND: "High regret",
     WarningKind.POLICY_ADVICE: "Another policy may earn more",
 }
@@ -89,7 +92,7 @@ def details(snapshot: Snapshot, audit: Audit) -> bytes:
 
     pending = sum(arm.pending for arm in audit.arms)
     # A plain A/B test, in which no bandit has a say.
-    is_even = experiment.uniform_share == 1 and bool(snapshot.cells.uniform.all())
+    is_fixed = experiment.uniform_share == 1 and bool(snapshot.cells.uniform.all())
     has_costs = not snapshot.has_exclusions or bool(snapshot.is_costed.any())
     timeline = audit.timeline if has_costs and pending < audit.rounds else ()
     values = {
@@ -99,13 +102,13 @@ def details(snapshot: Snapshot, audit: Audit) -> bytes:
         "ripe_ms": ripe_ms(experiment),  # the age at which a decision counts at the latest
         "observations": sum(arm.observations for arm in audit.arms),
         "pending": pending,
-        "is_even": is_even,
+        "is_fixed": is_fixed,
         "personalises": snapshot.personalises,
         "has_comparison": any(arm.difference for arm in audit.arms),
         "has_costs": has_costs,
         "ranking": sorted(audit.arms, key=rank),
         "share_chart": charts.share_chart(snapshot, audit.leader),
-        "regret_chart": charts.regret_chart(timeline, is_even=is_even),
+        "regret_chart": charts.regret_chart(timeline, is_fixed=is_fixed),
         "other_settings": _other_settings(experiment),
         "warnings": by_topic(audit),
         "harming": {harm.arm for harm in audit.harms},
