@@ -13,7 +13,7 @@ from typer.core import TyperCommand, TyperGroup
 
 import banditd
 from banditd_service.cli.commands import experiments
-from banditd_service.cli.commands.decisions import cancel, reward, select
+from banditd_service.cli.commands.decisions import cancel, forget, link, reward, select, track
 from banditd_service.cli.commands.demo import demo
 from banditd_service.cli.commands.export import export
 from banditd_service.cli.commands.load import load
@@ -28,9 +28,10 @@ from banditd_service.domain.errors import BanditError, CannotStart
 _LOCAL: tuple[Any, ...] = (demo, serve, simulate)
 _REMOTE: tuple[Any, ...] = (
     *(experiments.create, experiments.apply, experiments.list_, experiments.show),
-    *(experiments.history, select, reward, cancel, experiments.audit, experiments.update),
-    *(experiments.add_arm, experiments.retire_arm, experiments.pause, experiments.resume),
-    *(experiments.conclude, experiments.delete, export, experiments.verify, load),
+    *(experiments.history, select, reward, track, link, cancel, forget, experiments.audit),
+    *(experiments.update, experiments.add_arm, experiments.retire_arm, experiments.pause),
+    *(experiments.resume, experiments.conclude, experiments.delete),
+    *(export, experiments.verify, load),
 )
 _VALUE_NAMES = {"int": "N", "float": "NUMBER", "str": "TEXT", "list[str]": "TEXT", "path": "PATH"}
 # Whoever gives two of these means both. A setting's last value overrides, as in any program.
@@ -208,7 +209,7 @@ for command in (*_LOCAL, *_REMOTE):
         command.__name__.rstrip("_").replace("_", "-"),
         cls=_Command,
         rich_help_panel="On this machine" if command in _LOCAL else "With a server",
-        context_settings={"ignore_unknown_options": command is reward},  # a reward may be -1
+        context_settings={"ignore_unknown_options": command in (reward, track)},  # for -1
     )(command if command in _LOCAL else remote_command(command))
 
 

@@ -1,15 +1,26 @@
-"""The commands that do what an application does: `select`, `reward` and `cancel`."""
+"""The commands that do what an application does: they ask for arms, and tell of users."""
 
 import re
+import sys
 from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
 
 from banditd import AccessDenied, Client
-from banditd_service.cli.options import Name, once
-from banditd_service.cli.output import AsJson, denoised, figure, print_facts, print_json, say
+from banditd_service.cli.options import Name, listed, once
+from banditd_service.cli.output import (
+    AsJson,
+    denoised,
+    figure,
+    print_facts,
+    print_json,
+    print_table,
+    say,
+)
 from banditd_service.domain.errors import InvalidField, quote
+
+_Unit = Annotated[str, typer.Argument(help="The user's id.")]
 
 
 def _id(help_: str) -> Any:
@@ -34,6 +45,9 @@ def select(
             metavar="ATTRIBUTE=VALUE", help="What is known of the user, for segments. Repeatable."
         ),
     ] = None,
+    lookup_only: Annotated[
+        bool, typer.Option("--lookup-only", help="Give the unit's decision, but make none.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Ask for an arm."""
@@ -45,6 +59,7 @@ def select(
         request_id=request_id,
         exclude_arms=exclude_arms,
         context=once("--context", map(_attribute, context or ())),
+        lookup_only=lookup_only,
     )
     facts: dict[str, object] = {
         "arm": decision.arm,
@@ -107,6 +122,62 @@ def reward(
     arm = {"arm": receipt.arm, "observations": receipt.observations, "mean": mean}
     nobody = {"because": "the unit has no decision"}
     return print_facts({"outcome": receipt.outcome, **(arm if receipt.arm else nobody)})
+
+
+def track(
+    client: Client,
+    unit: _Unit,
+    event: Annotated[str, typer.Argument(help="What happened, such as purchase.")],
+    value: Annotated[float, typer.Argument(help="Its amount. Default: 1.")] = 1,
+    event_id: Annotated[str | None, _id("Such as an order number; each counts once.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Report an event to every reward and metric that names it."""
+    reports = client.track(unit, event, value, event_id=event_id)
+    if as_json:
+        print_json({"reports": reports})
+    elif reports:
+        rows = [(r.experiment, r.metric or "reward", r.arm, r.error or r.outcome) for r in reports]
+        print_table(("experiment", "feeds", "arm", "outcome"), rows, text_columns=4)
+    else:
+        say(
+            f"Nothing is recorded: {quote(unit)} has no decision in any experiment that names "
+            f"the event {quote(event)}."
+        )
+    if refusals := [f"{each.experiment} ({each.error})" for each in reports if each.error]:
+        sys.exit(f"error: the event is refused by {', '.join(refusals)}")
+
+
+def link(
+    client: Client,
+    unit: _Unit,
+    alias: Annotated[str, _id("The same person's other id, such as a cookie. Required.")],
+    experiments: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="Only in these. Repeat it, or use commas. Default: all that are not concluded.",
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Make two ids one person, as at a login."""
+    names = client.link(unit, alias=alias, experiments=listed("--experiments", experiments) or None)
+    if as_json:
+        return print_json({"experiments": names})
+    if not names:
+        return say("Nothing is linked: no experiment is running or paused.")
+    return say(f"{quote(unit)} and {quote(alias)} are one person in {', '.join(names)}.")
+
+
+def forget(client: Client, unit: _Unit, as_json: AsJson = False) -> None:
+    """Erase an id, and all that are linked to it, from every experiment."""
+    names = client.forget(unit)
+    if as_json:
+        return print_json({"experiments": names})
+    if not names:
+        return say(f"Nothing is erased: no experiment holds {quote(unit)}.")
+    return say(f"{quote(unit)} is erased from {', '.join(names)}.")
 
 
 def cancel(

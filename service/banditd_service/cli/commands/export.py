@@ -7,12 +7,13 @@ import sqlite3
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from datetime import timedelta
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, islice
 from operator import add
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
@@ -22,10 +23,12 @@ from banditd._arguments import qualify
 from banditd._calls import read_reason
 from banditd._protobuf import decode_event
 from banditd.v1 import banditd_pb2 as pb
+from banditd_service.cli.files.units import UnitsFile, read_units
 from banditd_service.cli.options import Name
 from banditd_service.cli.output import note, plain, printable
 from banditd_service.domain.checks import EXPORT_COLUMNS
-from banditd_service.domain.errors import InvalidField, WrongState
+from banditd_service.domain.errors import InvalidField, WrongState, quote
+from banditd_service.domain.limits import MAX_UNITS_LOOKED_UP
 
 # They would steer a terminal, also through a pipe, or start a row where quotes are not heeded.
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -65,6 +68,14 @@ def export(
     settled: Annotated[
         bool, typer.Option("--settled", help="Only decisions whose reward window has closed.")
     ] = False,
+    units_path: Annotated[
+        Path | None,
+        typer.Option(
+            "--units",
+            metavar="FILE",
+            help="Add a unit column for the ids in this file, one a line; - is standard input.",
+        ),
+    ] = None,
     events: Annotated[
         bool, typer.Option("--events", help="Write the log's own events, as JSON Lines.")
     ] = False,
@@ -80,16 +91,24 @@ def export(
         raise InvalidField("--spreadsheet writes CSV; drop it, or --format jsonl")
     if events and settled:
         raise InvalidField("--settled picks rows of decisions, not events; drop it, or --events")
+    listed = read_units(units_path) if units_path else None
     rest = log_pages(client, name, after or "")
     first = next(rest)  # a bad cursor fails here, before any output
+    # Only now that the export's end is fixed, so that these know of all that it will hold.
+    experiment = client.get(name)
+    if listed and settled and experiment.unit_ttl <= experiment.reward_window:
+        raise InvalidField(
+            "this experiment forgets a decision's unit as its window closes, so no --settled row "
+            "would have one; drop --settled, or archive it with --events"
+        )
+    units = _look_up(client, name, listed) if listed else None
     if lacking := first.templates[0].checkpoint.rounds:
         note(f"This export lacks rounds 1 to {lacking:,}, which the log no longer holds.")
     pages = chain([first], rest)
     if events:
-        sys.stdout.writelines("".join(_event_lines(name, page)) for page in pages)
+        sys.stdout.writelines("".join(_event_lines(name, page, units)) for page in pages)
         return
-    experiment = client.get(name)  # only now, so that it has every metric that the log has
-    style = _RowStyle(experiment, is_csv=is_csv)
+    style = _RowStyle(experiment, units, is_csv=is_csv)
     if is_csv:
         encoding = "utf-8-sig" if spreadsheet else "utf-8"
         sys.stdout.reconfigure(encoding=encoding, newline="")  # type: ignore[union-attr]
@@ -108,12 +127,37 @@ def log_pages(client: Client, name: str, after: str = "") -> Iterator[pb.LogColu
         yield response.columns
 
 
+def _look_up(client: Client, name: str, listed: UnitsFile) -> dict[int, str]:
+    """The id for each round that has one. Of linked ids, the first in the file."""
+    # An id may hold a comma, and only the service can tell that from a row of two cells.
+    sample = list(islice(listed.doubtful, MAX_UNITS_LOOKED_UP))
+    if sample and not any(client.look_up(name, sample)):
+        row, line = next(iter(listed.doubtful.items()))
+        raise InvalidField(
+            f"--units has several columns in line {line}, {quote(row)}; "
+            "keep only the ids' column or, if that is one id, put double quotes around it"
+        )
+    units: dict[int, str] = {}
+    unknown, shared = [], 0
+    for id_, round_ in zip(listed.ids, client.look_up(name, listed.ids), strict=True):
+        if round_:
+            shared += units.setdefault(round_, id_) != id_
+        elif id_ != listed.header:
+            unknown.append(id_)
+    example = f", such as {quote(unknown[0])}" if unknown else ""
+    total = len(units) + shared + len(unknown)
+    note(f"Ids with no decision: {len(unknown):,} of {total:,}{example}.")
+    if shared:
+        note(f"Ids left out, since an earlier one in the file shares their decision: {shared:,}.")
+    return units
+
+
 def _rows(page: pb.LogColumns) -> Iterator[tuple[int, str, int, int, float, str]]:
     own = page.cursors, page.times_ms, page.rounds, page.values, page.decision_ids
     return zip(page.template_indexes, *own, strict=True)
 
 
-def _event_lines(name: str, page: pb.LogColumns) -> Iterator[str]:
+def _event_lines(name: str, page: pb.LogColumns, units: Mapping[int, str] | None) -> Iterator[str]:
     rows = []
     for template in page.templates:
         event = decode_event(name, template)
@@ -126,6 +170,8 @@ def _event_lines(name: str, page: pb.LogColumns) -> Iterator[str]:
         match row["event"]:
             case "decision":
                 row["decision_id"] = qualify(name, id_)
+                if units is not None:
+                    row["unit"] = units.get(round_)
             case "reward":
                 row["reward"] = value
             case "metric":
@@ -136,18 +182,25 @@ def _event_lines(name: str, page: pb.LogColumns) -> Iterator[str]:
 class _RowStyle:
     """How rows are written. What a template's rows share is written once, into a format for `%`."""
 
-    def __init__(self, experiment: Experiment, *, is_csv: bool) -> None:
-        self._experiment, self._is_csv = experiment, is_csv
+    def __init__(
+        self, experiment: Experiment, units: Mapping[int, str] | None, *, is_csv: bool
+    ) -> None:
+        self._experiment, self._is_csv, self.units = experiment, is_csv, units
+        # The columns that each row fills in by itself. No metric's own name has a colon.
+        self.extras = [each.name for each in experiment.metrics]
+        if units is not None:
+            self.extras = ["metric:unit" if each == "unit" else each for each in self.extras]
+            self.extras.append("unit")
         contexts = (f"context:{attribute}" for attribute in experiment.segment_by)
-        self._names = [*EXPORT_COLUMNS, *contexts, *(each.name for each in experiment.metrics)]
-        self._keys = ["" if is_csv else f"{self._text(name)}: " for name in self._names]
+        self._names = [*EXPORT_COLUMNS, *contexts, *self.extras]
+        self._keys = ["" if is_csv else f"{self.text(name)}: " for name in self._names]
         self.absent = "" if is_csv else "null"
 
     def header(self) -> str:
-        return ",".join(map(self._text, self._names)) % () + "\n"
+        return ",".join(map(self.text, self._names)) + "\n"
 
     def row_format(self, decision: pb.LoggedDecision) -> str:
-        """It takes the time, round, reward, delay, status, id and cursor, and then each metric."""
+        """It takes the time, round, reward, delay, status, id and cursor, and then the extras."""
         experiment, id_ = self._experiment, qualify(self._experiment.name, "%s")
         word = ("{}" if self._is_csv else '"{}"').format  # for text that needs no escaping
         excluded = json.dumps(decision.exclude_arms[:], ensure_ascii=not self._is_csv)
@@ -155,7 +208,7 @@ class _RowStyle:
         cells = [
             word("%s"),
             "%s",
-            self._text(decision.arm),
+            _verbatim(self.text(decision.arm)),
             word(read_reason(decision.reason)),
             repr(decision.propensity) if decision.HasField("propensity") else self.absent,
             "%s",
@@ -163,25 +216,30 @@ class _RowStyle:
             word("%s"),
             f"'{id_}" if self._is_csv and _FORMULA.match(id_) else word(id_),
             word("%s"),
-            self._cell(excluded) if decision.exclude_arms else self.absent,
-            *(self._text(decision.context[attribute]) for attribute in experiment.segment_by),
-            *["%s"] * len(experiment.metrics),
+            _verbatim(self._cell(excluded)) if decision.exclude_arms else self.absent,
+            *(_verbatim(self.text(decision.context[each])) for each in experiment.segment_by),
+            *["%s"] * len(self.extras),
         ]
         if self._is_csv:
             return ",".join(cells) + "\n"
         return "{" + ", ".join(map(add, self._keys, cells)) + "}\n"
 
-    def _text(self, text: str) -> str:
+    def text(self, text: str) -> str:
         if not self._is_csv:
-            return self._cell(json.dumps(text))
+            return json.dumps(text)
         text = _FORMULA.sub("'", _CONTROL.sub(lambda found: printable(found[0]), text))
         is_rewritten = _NUMBER.fullmatch(text) or _DATE_OR_ERROR.fullmatch(text)
         return self._cell(f"'{text}" if is_rewritten else text)
 
     def _cell(self, text: str) -> str:
         if self._is_csv and _NEEDS_QUOTES.search(text):
-            text = '"' + text.replace('"', '""') + '"'
-        return text.replace("%", "%%")
+            return '"' + text.replace('"', '""') + '"'
+        return text
+
+
+def _verbatim(text: str) -> str:
+    """As part of a format for `%`."""
+    return text.replace("%", "%%")
 
 
 class _Join:
@@ -258,8 +316,8 @@ class _Join:
         decisions, cancelled, rewards = [], set(), {}
         first_ms: dict[int, int] = {}
         absent = self._style.absent
-        no_metrics = [absent] * len(self._metrics)
-        metrics: dict[int, list[Any]] = defaultdict(no_metrics.copy)
+        no_extras = [absent] * len(self._style.extras)
+        extras: dict[int, list[Any]] = defaultdict(no_extras.copy)
         query = "SELECT events FROM waiting WHERE block = ? ORDER BY rowid"
         for (filed,) in self._file.execute(query, [block]):
             some, outcomes = marshal.loads(filed)
@@ -271,11 +329,11 @@ class _Join:
                 elif meaning == _CANCEL:
                     cancelled.add(round_)
                 else:
-                    metrics[round_][meaning - 1] = value
+                    extras[round_][meaning - 1] = value
         self._file.execute("DELETE FROM waiting WHERE block = ?", [block])
         del self._latest_ms[block]
 
-        lines = []
+        lines, units = [], self._style.units
         for round_, time_ms, row, id_, cursor in decisions:
             is_open = time_ms > closed_until_ms
             if is_open and not open_too:
@@ -286,8 +344,10 @@ class _Join:
             else:
                 reward = delay = absent
                 status = "cancelled" if round_ in cancelled else "pending" if is_open else "expired"
+            if units and round_ in units:
+                extras[round_][-1] = self._style.text(units[round_])
             cells = _iso(time_ms), round_, reward, delay, status, id_, cursor
-            lines.append(row % (*cells, *metrics.get(round_, no_metrics)))
+            lines.append(row % (*cells, *extras.get(round_, no_extras)))
         sys.stdout.write("".join(lines))
         return len(decisions) - len(lines)
 

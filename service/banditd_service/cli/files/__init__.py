@@ -1,10 +1,14 @@
 """Reading the files that users give."""
 
 import math
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from banditd_service.domain.errors import InvalidField
+
+# Excel's plain "CSV" is in the Windows code page. Counts read the same in every one of them.
+CSV_ENCODINGS = ("utf_8", "utf_16", "cp1252")
 
 _MAX_MIB = {"CSV": 256, "TOML": 16}
 _PACKED = b"PK", b"\xd0\xcf", b"\x1f\x8b", b"PAR1"  # how .xlsx, .xls, .gz and .parquet start
@@ -29,10 +33,10 @@ def read_text(path: Path, kind: str, encodings: Sequence[str]) -> str:
 
 
 def _read_bytes(path: Path, kind: str) -> bytes:
-    most = _MAX_MIB[kind] * 2**20
+    most, is_stdin = _MAX_MIB[kind] * 2**20, str(path) == "-"
     try:
-        if path.stat().st_size <= most:
-            with path.open("rb") as file:
+        if is_stdin or path.stat().st_size <= most:
+            with sys.stdin.buffer if is_stdin else path.open("rb") as file:
                 if len(data := file.read(most + 1)) <= most:  # a pipe has no size beforehand
                     return data
     except OSError as error:

@@ -11,12 +11,10 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from banditd_service.cli.files import read_text
+from banditd_service.cli.files import CSV_ENCODINGS, read_text
 from banditd_service.domain.errors import InvalidField, quote
 from banditd_service.domain.limits import MAX_MAGNITUDE
 
-# Excel's plain "CSV" is in the Windows code page. Counts read the same in every one of them.
-_ENCODINGS = ("utf_8", "utf_16", "cp1252")
 _DELIMITERS = ",;\t|"
 _MAX_HEADER_LINE = 100
 MAX_LINES = 5_000_000
@@ -60,7 +58,7 @@ class Table:
 
     def __init__(self, path: Path, required: Sequence[Column]) -> None:
         self.path = path
-        self._data = data = _visible(read_text(path, "CSV", _ENCODINGS)).rstrip("\x1a").encode()
+        self._data = data = _visible(read_text(path, "CSV", CSV_ENCODINGS)).rstrip("\x1a").encode()
         self._last_line = data.count(b"\n") + (not data.endswith(b"\n"))
         if self._last_line > MAX_LINES:
             raise InvalidField(
