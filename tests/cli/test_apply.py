@@ -331,6 +331,14 @@ DEFINITIONS = {
         "segment_by": ["plan", "device"],
         "metrics": [{"name": "m", "min": -1, "aggregation": "AGGREGATION_SUM", "guardrail": True}],
     },
+    "ramp": {
+        "traffic_share": 0,
+        "uniform_share": 1,
+        "arms": [{"name": "a", "weight": 0.9}, {"name": "b", "weight": 1e-6}],
+        "reward_min": -5,
+        "reward_event": "achat réglé",
+        "metrics": [{"name": "m", "event": "refund"}],
+    },
     "rule": {
         "uniform_share": 1,
         "auto_conclude": {"basis": "WINNER_BASIS_ADAPTIVE", "tolerance": 0.1},

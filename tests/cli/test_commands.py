@@ -24,6 +24,7 @@ def test_an_experiment_runs_from_creation_to_deletion(run, name):
         "retired": False,
         "prior": None,
         "retired_for": "",
+        "weight": 1,
     }
 
     decision = run("select", name, "--unit", "ann", "--json")

@@ -43,6 +43,10 @@ def test_keep_serves_a_dashboard_with_visitors_until_stopped_and_leaves_nothing(
         with Api(address) as api:
             rounds = api.audit("demo").rounds
             wait_for(lambda: api.audit("demo").rounds > rounds, "more visitors")
+            for share in (0.5, 0.1):  # most visitors are now not enrolled, and it goes on
+                api.update("demo", traffic_share=share)
+                rounds = api.audit("demo").rounds
+                wait_for(lambda r=rounds: api.audit("demo").rounds > r, "a share of them")
     finally:
         demo.terminate()
         demo.wait(30)

@@ -45,6 +45,7 @@ def test_a_file_defines_an_experiment_however_it_was_saved(
         "retired": False,
         "prior": None,
         "retired_for": "",
+        "weight": 1,
     }
     assert created["auto_conclude"]["min_duration"] == 7 * 86_400
     assert run("create", "--file", file, "--json") == created
@@ -56,7 +57,8 @@ def test_a_file_defines_an_experiment_however_it_was_saved(
         ("reward_window", "reward-windw", "did you mean 'reward_window'?"),
         ("payload", "paylod", "'arms[1].paylod' is no setting; did you mean 'payload'?"),
         ("min_duration", "control", "move it above the first [section]"),
-        ("0.2", '"20%"', "uniform_share is '20%'; use a number without quotes"),
+        ("uniform_share = 0.2", 'reward_max = "20"', "is '20'; use a number without quotes"),
+        ("0.2", "20", "uniform_share is 20.0; use a number from 0 to 1 or a percentage"),
         ('"2h"', "7200", "reward_window is '7200'; use a duration"),
         ('name = "blue"', "", "arms[0].name is missing"),
         ('"thompson"', "thompson", "line 2, column 10), in 'policy = thompson'; put quotes"),

@@ -153,3 +153,10 @@ def test_a_stopped_run_removes_its_experiment(target, number):
     process.send_signal(number)
     process.communicate(timeout=60)
     assert scratch_names(target) == []
+
+
+def test_those_who_are_not_enrolled_are_no_pulls(target):
+    process, name = start(target, "--duration", "3s")
+    target.api.update(name, traffic_share=0.3)
+    report = json.loads(process.communicate(timeout=60)[0])
+    assert (process.returncode, report["mismatches"], report["sticky"]) == (0, [], 0)

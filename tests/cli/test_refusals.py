@@ -28,7 +28,8 @@ def refusal(run, name):
     ("flags", "words"),
     [
         ("--reward-window 100d", "--reward-window is 100d; use 1s to 90d"),
-        ("--uniform-share 2", "--uniform-share is 2.0; use a number"),
+        ("--weight b=0", "--weight is 0.0; use a number"),
+        ("--reward-event 'paid '", "--reward-event is 'paid '"),
         ("--reward-min 3", "--reward-max is 1.0; make it greater than --reward-min, 3.0"),
         ("--sigma 1 --reward-max 3", "--sigma is set beside --reward-min or --reward-max;"),
         ("--sigma 1 --clip", "--sigma is set, but --clip needs a range; give --reward-max"),
@@ -65,6 +66,8 @@ def test_create_names_its_flags(refusal, flags, words):
         ("audit --true-mean a=1", "--true-mean lacks 'b'"),
         ("audit --true-mean a=7", "--true-mean 'a' is 7.0"),
         ("add-arm a --payload new", "ARM is 'a', which is active with another payload"),
+        ("add-arm c --weight -1", "--weight is -1.0"),
+        ("select --lookup-only", "--lookup-only is set"),
         ("retire-arm a", "ARM is 'a', the control; make another arm the control first"),
         ("conclude c", "WINNER is 'c'"),
         ("export --after x", "--after is 'x'"),
@@ -97,6 +100,7 @@ def test_update_says_which_settings_are_fixed(run, name, flags):
     [
         *("create --file", "simulate --means", "simulate --plot", "demo --test"),
         *("select --unit", "reward --unit", "reward --decision-id", "cancel --decision-id"),
+        *("link --alias", "track --event-id", "export --units"),
     ],
 )
 def test_a_second_file_id_or_list_does_not_drop_the_first(line):
@@ -117,6 +121,7 @@ def test_a_setting_may_be_overridden_and_any_flag_repeated_with_the_same_value()
         "create a b --payload a=1 --payload a=2",
         "create a b --prior a,pulls=1,mean=0 --prior a,pulls=2,mean=0",
         "create a b --prior a,pulls=1,mean=0,pulls=2",
+        "update --weight a=1 --weight a=2",
         "update --metrics m,guardrail --metrics m,lower_is_better",
         "select --context os=ios --context os=android",
         "audit --true-mean a=0 --true-mean b=0 --true-mean a=1",
@@ -135,6 +140,6 @@ def test_a_simulation_names_its_flags():
 
 
 def test_a_file_keeps_its_keys(run, name, tmp_path):
-    (file := tmp_path / "a.toml").write_text(f'name="{name}"\narms=["a","b"]\nuniform_share=2')
-    with pytest.raises(banditd.InvalidArgument, match=r"^uniform_share is 2"):
+    (file := tmp_path / "a.toml").write_text(f'name="{name}"\narms=["a","b"]\nreward_max=-2')
+    with pytest.raises(banditd.InvalidArgument, match=r"^reward_max is -2"):
         run("create", "--file", file)

@@ -7,7 +7,7 @@ run does what one that was cut off did not.
 """
 
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -23,9 +23,9 @@ from banditd._protobuf import decode, encode_experiment
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service.cli.files.experiment import find_experiment_files, read_experiment_file
 from banditd_service.cli.output import MOST_ROWS, print_json, print_rest, printable, say
-from banditd_service.cli.output.experiments import EDIT_WARNING
+from banditd_service.cli.output.experiments import EDIT_WARNING, IDLE_WEIGHTS_WARNING
 from banditd_service.domain import errors, kinds, lifecycle
-from banditd_service.domain.changes import FieldChange, describe, differences
+from banditd_service.domain.changes import FieldChange, describe, differences, implied_by_event
 from banditd_service.domain.definition import as_stated, complete, with_defaults_of
 from banditd_service.domain.errors import InvalidField, quote
 from banditd_service.domain.experiment import Arm, Experiment, State
@@ -37,6 +37,9 @@ from banditd_service.stats.wording import describe_guardrail
 _SINGLE = [each for each in settings_of(Experiment) if type(each.kind) is not kinds.GroupList]
 _LOST_RACE = errors.ConcurrentChange.reason, errors.ExperimentExists.reason
 
+_Call = Callable[..., banditd.Experiment]  # which still lacks its `etag`
+_Step = tuple[_Call, Experiment]  # with what it leaves
+
 
 @dataclass(frozen=True)
 class _Plan:
@@ -44,9 +47,10 @@ class _Plan:
     before: Experiment | None
     after: Experiment
     fields: Sequence[FieldChange]
-    calls: Sequence[Callable[..., banditd.Experiment]]  # each still lacks its `etag`
+    calls: Sequence[_Call]
     edited: Collection[str] = ()  # the arms whose payloads change
     warnings: Sequence[str] = ()
+    restored: Sequence[FieldChange] = ()  # what its last call puts back
 
     @property
     def action(self) -> str:
@@ -96,7 +100,6 @@ def _plan_all(client: banditd.Client, files: Sequence[Path], may_discard: bool) 
 
 
 def _plan(client: banditd.Client, stated: Experiment) -> _Plan:
-    """Arms are added first and retired last, so that a new arm can replace the control."""
     name, live = stated.name, _live(client, stated.name)
     if live is None:
         create = [lambda etag: client.create(**_to_arguments(stated))]
@@ -110,53 +113,106 @@ def _plan(client: banditd.Client, stated: Experiment) -> _Plan:
             "auto_conclude stays off, since the experiment was reopened; "
             "take it out of the file, or switch it on with `banditd update --auto-conclude`"
         )
-    arguments = _to_arguments(wanted)
-    active = {arm.name: arm for arm in wanted.arms if not arm.retired}
-    after, serving = live, {arm.name for arm in live.arms if not arm.retired}
-    harmful = {a.name: a.retired_for for a in live.arms if a.retired_for and a.name in active}
-    warnings += [
-        f"{arm} stays retired, since it harmed {metric}; "
-        "take it out of the file, or bring it back with `banditd add-arm`"
-        for arm, metric in harmful.items()
-    ]
-    calls = []
+    for arm in wanted.arms:
+        if not arm.retired and (metric := (_find(live, arm.name) or arm).retired_for):
+            warnings.append(
+                f"{arm.name} stays retired, since it harmed {metric}; "
+                "take it out of the file, or bring it back with `banditd add-arm`"
+            )
+    calls, after = [], live
+    for call, after in _steps(client, live, wanted):  # noqa: B007
+        calls.append(call)
+    after = complete(replace(after, traffic_share=wanted.traffic_share))
 
+    # The traffic share falls before all else, and rises after it. The steps are worked out again,
+    # since thousands of them, each with thousands of arms, are too much to keep.
+    meanwhile = _share_meanwhile(live, (left for _, left in _steps(client, live, wanted)), after)
+    if meanwhile < live.traffic_share:
+        calls.insert(0, partial(client.update, name, traffic_share=meanwhile))
+    if meanwhile < after.traffic_share:
+        calls.append(partial(client.update, name, traffic_share=after.traffic_share))
+    restored = list(differences(replace(after, traffic_share=meanwhile), after))
+
+    edited = _edits(live, wanted, "payload")
+    warnings += [EDIT_WARNING] * bool(edited)
+    fields = list(differences(live, after))
+    return _Plan(stated, live, after, fields, calls, edited, warnings, restored)
+
+
+def _steps(client: banditd.Client, live: Experiment, wanted: Experiment) -> Iterator[_Step]:
+    """All but the traffic share. Arms are added first and retired last, so that a new arm can
+    replace the control."""
+    name, arguments, after = live.name, _to_arguments(wanted), live
+    active = {arm.name: arm for arm in wanted.arms if not arm.retired}
+    serving = {arm.name for arm in live.arms if not arm.retired}
+    harmful = {arm.name for arm in live.arms if arm.retired_for}
     for arm in arguments["arms"]:
         if arm.name in active and arm.name not in serving and arm.name not in harmful:
             after, _ = lifecycle.add_arm(after, active[arm.name])
-            calls.append(partial(client.add_arm, name, arm))
+            yield partial(client.add_arm, name, arm), after
     complete(after)  # the service checks each step, and payloads have yet to shrink
 
     settings = {
         each.attribute: getattr(wanted, each.attribute)
         for each in _SINGLE
         if getattr(wanted, each.attribute) != getattr(live, each.attribute)
+        and each.name != "traffic_share"
     }
     if set(wanted.metrics) != set(live.metrics):
         settings["metrics"] = wanted.metrics
     updated = [attribute.removesuffix("_ms") for attribute in settings]
-    edited = [arm for arm in wanted.arms if (_find(after, arm.name) or arm).payload != arm.payload]
-    update = lifecycle.Update([*updated, "arms"], settings | {"arms": edited})
-    after, _ = lifecycle.update(after, update)
-    payloads = {arm.name: arm.payload for arm in edited}
-    if updated or edited:
+    payloads, weights = _edits(after, wanted, "payload"), _edits(after, wanted, "weight")
+    if updated or payloads or weights:
+        settings["arms"] = [arm for arm in wanted.arms if arm.name in after.arm_index]
+        mask = [*updated, "arms", "arms.weight"]
+        after, _ = lifecycle.update(after, lifecycle.Update(mask, settings))
         # To `update`, None means "leave it" and False "off". Alpha goes with its policy.
         changed: dict[str, Any] = {
             key: False if arguments[key] is None and key != "alpha" else arguments[key]
             for key in updated
         }
-        calls.append(partial(client.update, name, payloads=payloads or None, **changed))
+        changed |= {"payloads": payloads or None, "weights": weights or None}
+        yield partial(client.update, name, **changed), after
 
     for gone in (arm.name for arm in live.arms if arm.name in serving and arm.name not in active):
         if gone == live.winner:
             raise InvalidField(f"{quote(gone)} is the winner, which cannot be retired; put it back")
         after, _ = lifecycle.retire_arm(after, gone)
-        calls.append(partial(client.retire_arm, name, gone))
+        yield partial(client.retire_arm, name, gone), after
 
-    after = complete(after)
-    fields = list(differences(live, after))
-    warnings += [EDIT_WARNING] * bool(edited)
-    return _Plan(stated, live, after, fields, calls, payloads, warnings)
+
+def _edits(live: Experiment, wanted: Experiment, attribute: str) -> dict[str, Any]:
+    """The new value for each of the live arms that differs in it."""
+    return {
+        arm.name: value
+        for arm in wanted.arms
+        if (value := getattr(arm, attribute)) != getattr(_find(live, arm.name) or arm, attribute)
+    }
+
+
+def _share_meanwhile(before: Experiment, between: Iterable[Experiment], after: Experiment) -> float:
+    """The lower traffic share of the two; or 0, if even so a step between them would give an arm
+    more than both allow, as when it is added before the weight that is to outweigh it."""
+    share = min(before.traffic_share, after.traffic_share)
+    if not (before.has_weights or after.has_weights):
+        return share
+    old, new = (_exposures(each, each.traffic_share) for each in (before, after))
+    is_too_much = any(
+        exposure > max(old.get(arm, 0), new.get(arm, 0)) * (1 + 1e-9)
+        for state in between
+        for arm, exposure in _exposures(state, share).items()
+    )
+    return 0 if is_too_much else share
+
+
+def _exposures(experiment: Experiment, traffic_share: float) -> dict[str, float]:
+    """The most of all traffic that each arm can get. The policy may give it all that it decides."""
+    weights = {arm.name: arm.weight for arm in experiment.arms if not arm.retired}
+    total, uniform = sum(weights.values()), experiment.uniform_share
+    return {
+        arm: traffic_share * (uniform * weight / total + 1 - uniform)
+        for arm, weight in weights.items()
+    }
 
 
 def _was_reopened(client: banditd.Client, name: str) -> bool:
@@ -219,7 +275,7 @@ def _rest_of(client: banditd.Client, plan: _Plan, calls_left: int) -> _Plan:
     leaves fewer of them and no new difference. Any other change stops this run."""
     with suppress(errors.BanditError):
         rest = _plan(client, plan.wanted)
-        if len(rest.calls) < calls_left and set(rest.fields) <= set(plan.fields):
+        if len(rest.calls) < calls_left and set(rest.fields) <= {*plan.fields, *plan.restored}:
             return rest
     raise _overtaken(plan)
 
@@ -259,7 +315,8 @@ def _print_plan(plan: _Plan, is_check: bool) -> None:
     for metric in plan.after.metrics:
         if metric.guardrail and metric not in known:
             say(f"  {metric.name} is {describe_guardrail(metric)}")
-    for warning in plan.warnings:
+    are_weights_idle = plan.after.has_weights and not plan.after.uniform_share
+    for warning in (*plan.warnings, *[IDLE_WEIGHTS_WARNING] * are_weights_idle):
         say(f"  {warning}", "yellow")
 
 
@@ -280,6 +337,7 @@ def _table(group: Any) -> dict[str, Any]:
         each.name: _value(each.kind, value)
         for each in settings_of(group.__class__)
         if (value := getattr(group, each.attribute)) != each.default
+        and each.name not in implied_by_event(group)
     }
 
 

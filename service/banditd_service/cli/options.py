@@ -8,6 +8,7 @@ import csv
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import MISSING, replace
 from datetime import timedelta
 from typing import Annotated, Any, TypeVar
@@ -25,6 +26,10 @@ Name = Annotated[str, typer.Argument(help="The experiment.")]
 ArmName = Annotated[str, typer.Argument(help="The arm.")]
 Payloads = Annotated[
     list[str] | None, typer.Option(metavar="ARM=TEXT", help="An arm's payload. Repeatable.")
+]
+Weights = Annotated[
+    list[str] | None,
+    typer.Option(metavar="ARM=N", help="An arm's relative chance in a uniform draw. Repeatable."),
 ]
 
 # From the client, since the service's own list would load numpy for every command.
@@ -53,6 +58,22 @@ def duration(field: str, text: str) -> timedelta:
     if (parsed := parse_duration(text)) is None:
         raise InvalidField(f"{field} is {quote(text)}; use {DURATION_ADVICE}")
     return parsed
+
+
+def share(field: str, text: str) -> float:
+    """Takes 0.05 and 5%. A bare 5 is refused, since a bare 1 means everybody."""
+    shown = quote(text)
+    with suppress(ValueError):
+        if 0 <= (number := float(re.sub(r"\s*%\s*$", "e-2", text))) <= 1:
+            return number
+        shown = text if "%" in text else repr(number)
+    raise InvalidField(
+        f"{field} is {shown}; use a number from 0 to 1 or a percentage, such as 0.05 or 5%"
+    )
+
+
+def is_share(kind: kinds.Kind) -> bool:
+    return kind == kinds.Number(0, 1)
 
 
 def decisions(text: str | int) -> int:
@@ -108,6 +129,17 @@ def pairs(
     return once(field, values)
 
 
+def numbers(flag: str, texts: Iterable[str], arms: Iterable[str]) -> dict[str, float]:
+    """Reads each ARM=NUMBER."""
+    values = {}
+    for arm, text in pairs(flag, texts, arms, form="NUMBER").items():
+        try:
+            values[arm] = float(text)
+        except ValueError:
+            raise InvalidField(f"{flag} has {quote(text)}; use a number") from None
+    return values
+
+
 def is_fixed(flag: str) -> bool:
     """Whether it is the flag of a setting that only `create` takes."""
     fixed = (_flag(each) for each in AT_CREATION if not each.may_change)
@@ -140,6 +172,8 @@ def read_flags(
         if isinstance(each.kind, kinds.Duration) and value is not None:
             is_off = _may_be_off(each) and value.strip().lower() == "off"
             value = False if is_off else duration(_flag(each), value)
+        elif is_share(each.kind) and value is not None:
+            value = share(_flag(each), value)
         elif isinstance(each.kind, kinds.Names):
             value = listed(_flag(each), value) or None
         elif isinstance(each.kind, kinds.GroupList):
@@ -187,16 +221,19 @@ def _values(flag: str, of: type, parts: Iterable[str]) -> dict[str, Any]:
                 "or repeat the flag for another name"
             )
         try:
-            values.append((key, _part(declared[key], value if equals else "true")))
+            values.append((key, _part(declared[key], value if equals else None)))
         except (KeyError, ValueError):
-            wanted = key if isinstance(declared[key], kinds.Flag) else f"{key}=NUMBER"
+            form = "NUMBER" if isinstance(declared[key], kinds.Number) else key.upper()
+            wanted = key if isinstance(declared[key], kinds.Flag) else f"{key}={form}"
             raise InvalidField(f"{flag} has {quote(part)}; write {wanted}") from None
     return once(flag, values)
 
 
-def _part(kind: kinds.Kind, text: str) -> Any:
+def _part(kind: kinds.Kind, text: str | None) -> Any:
     if isinstance(kind, kinds.Flag):
-        return {"true": True, "false": False}[text.lower()]
+        return text is None or {"true": True, "false": False}[text.lower()]
+    if text is None:
+        raise ValueError("only a switch needs no value")
     return float(text) if isinstance(kind, kinds.Number) else text
 
 
@@ -228,6 +265,8 @@ def _option(each: Setting, show_default: bool) -> Any:
         case kinds.Names():
             option = typer.Option(help=help_ + " Repeat it, or use commas.", metavar="NAME")
             return Annotated[list[str] | None, option]
+        case kinds.Number() if is_share(kind):
+            return Annotated[str | None, typer.Option(help=help_, metavar="SHARE")]
         case kinds.Number():
             return Annotated[float | None, typer.Option(help=help_, metavar="NUMBER")]
         case kinds.Duration():

@@ -1,6 +1,6 @@
 """An experiment's history of changes: who changed which field, from what and to what."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, takewhile
 from typing import Any
@@ -9,7 +9,7 @@ from banditd_service.domain import kinds, limits
 from banditd_service.domain.definition import as_stated
 from banditd_service.domain.errors import cut
 from banditd_service.domain.events import ChangeKind
-from banditd_service.domain.experiment import Experiment
+from banditd_service.domain.experiment import AS_TRACKED, Experiment
 from banditd_service.domain.settings import settings_of
 
 # The service's own changes. A caller's actor starts with its role, so none can be one of these.
@@ -63,14 +63,20 @@ def describe(field: Any) -> str:
     return f"{field.name}: {before} -> {after}"
 
 
+def implied_by_event(group: object) -> Collection[str]:
+    """The settings of an experiment or a metric that follow from its event, and nobody chose."""
+    return AS_TRACKED if getattr(group, "event", "") or getattr(group, "reward_event", "") else ()
+
+
 def _between(path: str, old: Any, new: Any) -> Iterator[FieldChange]:
     """`old` is None for a group that is new. Lists come last, since they may be long."""
+    unlisted = {"name", "retired", *implied_by_event(old), *implied_by_event(new)}
     for each in sorted(
         settings_of(new.__class__), key=lambda one: type(one.kind) is kinds.GroupList
     ):
         name, kind = path + each.name, each.kind
         was, now = getattr(old, each.attribute, each.default), getattr(new, each.attribute)
-        if was == now or each.name in ("name", "retired"):
+        if was == now or each.name in unlisted:
             continue
         if isinstance(kind, kinds.GroupList):
             yield from _between_lists(name, was if old else (), now)

@@ -15,6 +15,8 @@ from banditd_service.cli.options import (
     ArmName,
     Name,
     Payloads,
+    Weights,
+    numbers,
     pairs,
     read_flags,
     read_prior,
@@ -25,12 +27,13 @@ from banditd_service.cli.output import AsJson, note, plain, print_json, print_ta
 from banditd_service.cli.output.audits import describe_warning, print_audit
 from banditd_service.cli.output.experiments import (
     EDIT_WARNING,
+    describe_weights,
     print_change,
     print_experiment,
     state_of,
 )
 from banditd_service.domain.changes import describe
-from banditd_service.domain.errors import InvalidField, quote
+from banditd_service.domain.errors import InvalidField
 from banditd_service.stats.wording import count
 
 
@@ -44,6 +47,7 @@ def create(
         typer.Option(metavar="FILE", help="Take the whole definition from this TOML file."),
     ] = None,
     payload: Payloads = None,
+    weight: Weights = None,
     prior: Annotated[
         list[str] | None,
         typer.Option(
@@ -55,13 +59,17 @@ def create(
 ) -> None:
     """Create an experiment. Repeating the same definition is harmless.
 
-    A DURATION has one unit, as in 30s, 90m, 2h or 7d.
+    A DURATION has one unit, as in 30s, 90m, 2h or 7d. A SHARE is written as 0.05 or 5%.
     """
     payloads = pairs("--payload", payload or (), arms or ())
     priors = read_priors(prior or (), arms or ())
+    weights = numbers("--weight", weight or (), arms or ())
     settings: dict[str, Any] = {} if name is None else {"name": name}
     if arms:
-        settings["arms"] = [Arm(arm, payloads.get(arm, ""), prior=priors.get(arm)) for arm in arms]
+        settings["arms"] = [
+            Arm(arm, payloads.get(arm, ""), prior=priors.get(arm), weight=weights.get(arm, 1))
+            for arm in arms
+        ]
     settings |= read_flags(AT_CREATION, flags)
     if file and settings:
         raise InvalidField("--file is given beside a name, arms or settings; put them in the file")
@@ -174,11 +182,12 @@ def audit(
 
     Without --confidence and --tolerance, it uses the rule by which the experiment concludes itself.
     """
+    means = true_mean and numbers("--true-mean", true_mean, (a.name for a in client.get(name).arms))
     result = client.audit(
         name,
         confidence=confidence,
         tolerance=tolerance,
-        true_means=_true_means(client, name, true_mean) if true_mean else None,
+        true_means=means or None,
         include_timeline=timeline,
         include_pending=include_pending,
     )
@@ -186,16 +195,6 @@ def audit(
         return print_json(result)
     experiment = client.get(name) if result.arms[0].metrics else None
     return print_audit(result, experiment, is_early_look=include_pending)
-
-
-def _true_means(client: Client, name: str, texts: list[str]) -> dict[str, float]:
-    means = {}
-    for arm, text in pairs("--true-mean", texts, (a.name for a in client.get(name).arms)).items():
-        try:
-            means[arm] = float(text)
-        except ValueError:
-            raise InvalidField(f"--true-mean has {quote(text)}; use a number") from None
-    return means
 
 
 def conclude(client: Client, name: Name, winner: ArmName, as_json: AsJson = False) -> None:
@@ -224,6 +223,7 @@ def update(
     client: Client,
     name: Name,
     payload: Payloads = None,
+    weight: Weights = None,
     etag: Annotated[
         str | None,
         typer.Option(
@@ -235,9 +235,11 @@ def update(
 ) -> None:
     """Change the settings that are given, while the experiment runs."""
     current = client.get(name)
-    payloads = pairs("--payload", payload, (arm.name for arm in current.arms)) if payload else None
+    arms = [arm.name for arm in current.arms]
+    payloads = pairs("--payload", payload, arms) if payload else None
+    weights = numbers("--weight", weight, arms) if weight else None
     settings = read_flags(CHANGEABLE, flags, current)
-    experiment = client.update(name, payloads=payloads, etag=etag, **settings)
+    experiment = client.update(name, payloads=payloads, weights=weights, etag=etag, **settings)
     (print_json if as_json else print_experiment)(experiment)
     if payloads and any(payloads.get(arm.name, arm.payload) != arm.payload for arm in current.arms):
         note(EDIT_WARNING, "yellow")
@@ -252,11 +254,21 @@ def add_arm(
         str | None,
         typer.Option(metavar="pulls=N,mean=N", help="What is believed of it beforehand."),
     ] = None,
+    weight: Annotated[
+        float | None,
+        typer.Option(help="Its relative chance in a uniform draw. Default: 1, or what it had."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Add an arm, or bring a retired one back."""
-    added = Arm(arm, payload, prior=None if prior is None else read_prior(prior))
-    print_change(client.add_arm(name, added), as_json, f"{arm} is active in {name}.")
+    belief = None if prior is None else read_prior(prior)
+    if weight == 1 and any(each.name == arm and each.retired for each in client.get(name).arms):
+        client.update(name, weights={arm: 1})  # to AddArm, 1 means the weight that it had
+    added = Arm(arm, payload, prior=belief, weight=1 if weight is None else weight)
+    experiment = client.add_arm(name, added)
+    its_weight = describe_weights(experiment).get(arm)
+    with_weight = f", with {its_weight}" if its_weight else ""
+    print_change(experiment, as_json, f"{arm} is active in {name}{with_weight}.")
 
 
 def retire_arm(client: Client, name: Name, arm: ArmName, as_json: AsJson = False) -> None:

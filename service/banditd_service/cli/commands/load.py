@@ -39,6 +39,7 @@ _RESEND_SECONDS = 15  # well inside the minute for which a request id is remembe
 _RESEND_PAUSE_SECONDS = 0.1
 _VALUES = [f"value-{number}" for number in range(5)]  # of each attribute
 _STORED = (pb.OUTCOME_RECORDED, pb.OUTCOME_DUPLICATE)
+_PULLS = (pb.REASON_POLICY, pb.REASON_UNIFORM)
 _CODE_NAMES = {code.value[0]: code.name for code in grpc.StatusCode}
 _PERCENTILES = {"p50": 0.5, "p99": 0.99, "p99_9": 0.999}
 
@@ -179,7 +180,7 @@ class _Generator:
         self._blank = [pb.SelectArmRequest(experiment=self.experiment)] * self.batch_size
         self._numbers = count()
         self._owed: deque[_Owed] = deque()
-        self._start, self._elapsed, self._sticky = 0.0, self.seconds, 0
+        self._start, self._elapsed, self._reasons = 0.0, self.seconds, Counter[int]()
         self._pulls, self._observations, self._successes = (Counter[str]() for _ in range(3))
         self._errors = Counter[str]()  # failed tries, by status
         self._select_seconds, self._reward_seconds = array("f"), array("f")
@@ -223,11 +224,9 @@ class _Generator:
         for sent, result in zip(request.selects, answer.selects, strict=False):
             if not (arm := (decision := result.response).arm):
                 continue
-            are_pulls.append(is_pull := decision.reason != pb.REASON_STICKY)
-            if is_pull:
-                self._pulls[arm] += 1
-            else:
-                self._sticky += 1
+            are_pulls.append(is_pull := decision.reason in _PULLS)
+            self._pulls[arm] += is_pull
+            self._reasons[decision.reason] += 1
             rewards.rewards.add(
                 experiment=self.experiment,
                 decision_id=decision.decision_id,
@@ -294,11 +293,11 @@ class _Generator:
             for what, theirs, ours in totals:
                 if theirs != ours:
                     mismatches.append(f"{arm.name} has {theirs} {what}, {ours} acknowledged")
-        decisions = self._pulls.total() + self._sticky
+        decisions = self._reasons.total()
         return {
             "seconds": self._elapsed,
             "decisions": decisions,
-            "sticky": self._sticky,
+            "sticky": self._reasons[pb.REASON_STICKY],
             "rewards": self._observations.total(),
             "decisions_per_second": decisions / self._elapsed,
             "select_latency_ms": _percentiles(self._select_seconds),

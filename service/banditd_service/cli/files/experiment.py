@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from banditd_service.cli.files import read_text
-from banditd_service.cli.options import client_type, duration
+from banditd_service.cli.options import client_type, duration, is_share, share
 from banditd_service.domain import kinds
 from banditd_service.domain.errors import InvalidField, quote
 from banditd_service.domain.experiment import Experiment
@@ -105,6 +105,8 @@ def _value(field: str, kind: kinds.Kind, value: Any) -> Any:
             names = _expect(field, value, (list, str), "a list of names in quotes")
             listed = [names] if isinstance(names, str) else names
             return [_expect(field, name, (str,), "names in quotes") for name in listed]
+        case kinds.Number() if is_share(kind):
+            return share(field, str(value))
         case kinds.Number():
             return _expect(field, value, (int, float), "a number without quotes")
         case kinds.Flag():

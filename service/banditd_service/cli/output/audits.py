@@ -54,6 +54,8 @@ def print_audit(
     _print_arms(arms[:_ARMS_SHOWN], {arm.name: arm.retired_for for arm in defined}, interval)
     if cuts := describe_cuts(result.arms):
         say(cuts, "dim")
+    if unmatched := result.unmatched_reports:
+        say(f"Left out, since the unit had no decision: {count(unmatched, 'report')}.", "dim")
     print_rest(len(arms) - _ARMS_SHOWN, "less-pulled arm")
     say()
     bounds = result.bounds

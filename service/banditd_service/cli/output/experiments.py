@@ -15,11 +15,15 @@ from banditd_service.cli.output import (
 from banditd_service.domain import experiment as declared
 from banditd_service.domain import kinds
 from banditd_service.domain.settings import settings_of
-from banditd_service.stats.wording import describe_metric, traits
+from banditd_service.stats.wording import describe_metric, percent, traits
 
 EDIT_WARNING = (
     "A new payload discards the arm's comparisons so far, and any win that rests on them. "
     "To keep them, add a new arm instead."
+)
+IDLE_WEIGHTS_WARNING = (
+    "The weights have no effect, since the uniform share is 0. "
+    "To split all traffic by them, set it to 1."
 )
 
 _PAYLOAD_SHOWN = 60
@@ -35,7 +39,21 @@ def print_change(experiment: Experiment, as_json: bool, sentence: str) -> None:
 def state_of(experiment: Experiment) -> str:
     if experiment.state is State.CONCLUDED:
         return f"concluded on {experiment.winner}"
+    if experiment.state is State.RUNNING and (share := experiment.traffic_share) < 1:
+        return f"running on {percent(share)} of traffic" if share else "running, enrolment stopped"
     return "unreadable" if experiment.state is State.UNKNOWN else experiment.state
+
+
+def describe_weights(experiment: Experiment) -> dict[str, str]:
+    """Each active arm's weight, if they differ."""
+    weights = {arm.name: arm.weight for arm in experiment.arms if not arm.retired}
+    if len(set(weights.values())) == 1:
+        return {}
+    total = sum(weights.values())
+    return {
+        arm: f"weight {weight:.15g} ({100 * weight / total:.4g}% of uniform draws)"
+        for arm, weight in weights.items()
+    }
 
 
 def retirement(guardrail: str) -> str:
@@ -57,10 +75,14 @@ def print_experiment(experiment: Experiment) -> None:
         "policy": f"{experiment.policy}{alpha}",
         "rewards": ", ".join([*rewards, *traits(experiment)]),
     }
-    facts |= {f"metric {metric.name}": describe_metric(metric) for metric in experiment.metrics}
+    for metric in experiment.metrics:
+        event = f"from the event {metric.event}, " if metric.event else ""
+        facts[f"metric {metric.name}"] = event + describe_metric(metric)
     for each in settings_of(declared.Experiment):
         if each.name not in declared.HEADLINE_SETTINGS:
             facts[each.label] = _shown(each.kind, getattr(experiment, each.name))
+    if experiment.traffic_share == 1:
+        del facts["traffic share"]
     facts["created"] = f"{experiment.create_time:%Y-%m-%d %H:%M:%S} UTC"
     print_facts(facts | {"etag": experiment.etag})
     say()
@@ -68,12 +90,15 @@ def print_experiment(experiment: Experiment) -> None:
     if len(arms) > MOST_ROWS:
         named = experiment.control, experiment.winner
         arms.sort(key=lambda arm: (arm.name not in named, arm.retired))
-    rows = [_arm_row(experiment, arm) for arm in arms[:MOST_ROWS]]
+    weights = describe_weights(experiment)
+    rows = [_arm_row(experiment, arm, weights.get(arm.name, "")) for arm in arms[:MOST_ROWS]]
     print_table(("arm", "status", "payload"), rows, text_columns=3)
     print_rest(len(arms) - MOST_ROWS, "more arm")
+    if weights and not experiment.uniform_share:
+        say(IDLE_WEIGHTS_WARNING, "yellow")
 
 
-def _arm_row(experiment: Experiment, arm: Arm) -> tuple[str, str, str]:
+def _arm_row(experiment: Experiment, arm: Arm, weight: str) -> tuple[str, str, str]:
     roles = {
         "control": arm.name == experiment.control,
         "winner": arm.name == experiment.winner,
@@ -81,8 +106,12 @@ def _arm_row(experiment: Experiment, arm: Arm) -> tuple[str, str, str]:
     }
     cut = "…" if len(arm.payload) > _PAYLOAD_SHOWN else ""
     status = ", ".join(role for role, has in roles.items() if has)
-    prior = f", prior {_shown(kinds.Group(declared.Prior), arm.prior)}" if arm.prior else ""
-    return arm.name, (status or "active") + prior, arm.payload[:_PAYLOAD_SHOWN] + cut
+    prior = f"prior {_shown(kinds.Group(declared.Prior), arm.prior)}" if arm.prior else ""
+    return (
+        arm.name,
+        ", ".join(filter(None, [status or "active", prior, weight])),
+        arm.payload[:_PAYLOAD_SHOWN] + cut,
+    )
 
 
 def _shown(kind: kinds.Kind, value: Any) -> str:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from banditd import InvalidArgument
-from banditd_service.cli.options import POLICY_HELP, POLICY_NAMES, decisions, listed
+from banditd_service.cli.options import POLICY_HELP, POLICY_NAMES, decisions, listed, share
 from banditd_service.cli.output import AsJson, console, note, printable, say, wide_console
 from banditd_service.domain import checks, limits
 from banditd_service.domain.audit import Standard
@@ -106,7 +106,9 @@ def simulate(
         ),
     ] = None,
     delay: Annotated[int, _in_decisions("How late a reward arrives.")] = 0,
-    uniform_share: Annotated[float, Option(help="The share of decisions drawn uniformly.")] = 0.0,
+    uniform_share: Annotated[
+        str, Option(metavar="SHARE", help="The share of decisions drawn uniformly.")
+    ] = "0",
     confidence: Annotated[float, Option(help="How sure a winner must be.")] = DEFAULT_CONFIDENCE,
     tolerance: Annotated[
         float, Option(help="By how much a winner may be worse than the best arm.")
@@ -135,7 +137,7 @@ def simulate(
     if half_life is not None:
         checks.check_number("--half-life", half_life, 1, limits.MAX_DURATION_MS // ROUND_MS)
     checks.check_number("--delay", delay, 0, _MAX_DELAY)
-    checks.check_number("--uniform-share", uniform_share, 0, 1)
+    uniform = share("--uniform-share", uniform_share)
     checks.check_number("--seed", seed, 0)
     checks.check_confidence("--confidence", confidence)
     checks.check_number("--tolerance", tolerance, 0)
@@ -154,7 +156,7 @@ def simulate(
     runs = max(2, _DEFAULT_RUNS // tests) if runs is None else runs
     checks.check_number("--runs", runs, 1, _MAX_RUNS // tests)
     study = simulation.Study(source.scenarios, runs, delay, seed, Standard(confidence, tolerance))
-    settings = {"uniform_share": uniform_share, "half_life_ms": half_life and half_life * ROUND_MS}
+    settings = {"uniform_share": uniform, "half_life_ms": half_life and half_life * ROUND_MS}
     experiments = _experiments(listed("--policy", policy), alpha, source.settings | settings)
     if plot is not None and plot.suffix.lower() not in (".html", ".htm"):
         raise InvalidField(f"--plot is {quote(str(plot))}; name a file that ends in .html")
