@@ -294,7 +294,8 @@ def fingerprint(experiment: Experiment, signer: Signer, item: Report | Select) -
 
 
 def _unit_item(signer: Signer, unit: str) -> str:
-    checks.check_size("unit", unit, limits.MAX_UNIT_BYTES)
+    if len(unit) * 4 > limits.MAX_UNIT_BYTES:
+        checks.check_size("unit", unit, limits.MAX_UNIT_BYTES)
     return "@?" if means_no_id(unit) else "@" + signer.digest(unit)
 
 
