@@ -147,11 +147,13 @@ class Caller:
         passing: dict[int, BanditError] = {}  # the latest error of each item without a result
         try:
             # A cancel needs a batch's id, since by a retry its unit may have a new decision.
-            if len(items) > 1 or "if_given_once" in items[0] or "event" in items[0]:
+            if len(items) > 1 or "if_given_once" in items[0]:
                 await self._send_together(batch, own_id, passing)
             elif "reward" in (item := items[0]):
                 reward = pb.ReportRewardRequest(**item)
                 results[0] = _receipt(item, await self.call("ReportReward", reward, batch.deadline))
+            elif "event" in item:
+                results[0] = await self.call("Track", pb.TrackRequest(**item), batch.deadline)
             else:
                 request = pb.SelectArmRequest(**item)
                 request.request_id = item.get("request_id", own_id)
@@ -213,7 +215,7 @@ class Caller:
 
         def accept(response: pb.BatchResponse) -> None:
             if len(response.tracks) < len(tracks):  # protobuf skips a field that it does not know
-                raise Conflict("banditd is too old to track events.", _errors.FORMAT_TOO_NEW)
+                raise BanditError("banditd is too old to track events.", code="UNIMPLEMENTED")
             passing.clear()
             take(tracks, response.tracks, lambda _, answer: answer)  # even an empty one is true
             take(rewards, response.rewards, _receipt)

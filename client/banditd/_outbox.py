@@ -187,8 +187,8 @@ class Outbox:
         self.flush(timeout)
         with self._lock:
             lost = [item for item, _ in self.rewards.values()]
-            self.rewards.clear()
             self._failed.clear()
+            self.rewards.clear()
             self._cancels.clear()
         if lost:
             self.dropped(subject_of(lost[0]), _errors.closed(), len(lost))
@@ -246,17 +246,18 @@ class Outbox:
         with self._lock:
             rewards = [n for n, (item, _) in self.rewards.items() if "event" not in item]
         all_settled = self._send(rewards, end)
-        # New tracks go first. Those that have failed go by event, which may be what is stuck.
+        # An event that has failed goes apart, after the others, and with its new tracks first.
         tracks: dict[str, list[int]] = defaultdict(list, {"": []})
         with self._lock:
+            stuck = {self.rewards[number][0]["event"] for number in self._failed}
             for number, (item, _) in self.rewards.items():
                 if "event" in item:
-                    tracks[item["event"] if number in self._failed else ""].append(number)
-        for event, numbers in tracks.items():
-            all_settled &= self._send(numbers, end, fail_together=bool(event))
+                    tracks[item["event"] if item["event"] in stuck else ""].append(number)
+        for numbers in tracks.values():
+            all_settled &= self._send(sorted(numbers, key=self._failed.__contains__), end)
         return all_settled
 
-    def _send(self, numbers: list[int], end: float, *, fail_together: bool = False) -> bool:
+    def _send(self, numbers: list[int], end: float) -> bool:
         """Stops at a batch whose fate the rest would share. True if all settle."""
         all_settled, size = True, MAX_ITEMS
         while numbers:
@@ -266,6 +267,7 @@ class Outbox:
                 continue
             items = list(starmap(_with_age, entries.values()))
             tried, retries = self._last_tried, self.caller.retries
+            had_failed = any(number in self._failed for number in entries)
             if "reward" in items[0]:
                 self._last_tried = max(tried, *entries)
             deadline = min(time.monotonic() + _SEND_TIMEOUT, end)
@@ -288,7 +290,7 @@ class Outbox:
                         self._failed[number] = None
                 if not isinstance(result, Unavailable):  # somebody may have to act
                     self._held(subject_of(entry[0]), result)
-            if batch.failure or (fail_together and not all_settled):
+            if batch.failure or (had_failed and not all_settled):
                 return False
         return all_settled
 
@@ -300,8 +302,8 @@ class Outbox:
         is_resent: bool = False,
     ) -> None:
         """The lock must be held."""
-        item, added_at = self.rewards[number]
         self._failed.pop(number, None)
+        item, added_at = self.rewards[number]
         if isinstance(item, Ambiguous):
             self.rewards[number] = item.track, added_at
             if isinstance(result, NotFound) or getattr(result, "outcome", "") is Outcome.IGNORED:

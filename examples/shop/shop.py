@@ -1,25 +1,24 @@
 """A shop that lets banditd choose which teapot to show. docs/client.md says how to run it."""
 
 import os
-import secrets
+from contextlib import suppress
+from secrets import token_hex
 
 from flask import Flask, make_response, render_template_string, request
 
-from banditd import Client, Metric
+from banditd import BanditError, Client, Metric
 
 PAGE = """<!doctype html>
 <title>Teapots</title>
 <h1 data-reason="{{ decision.reason }}">A very good {{ decision.arm }} teapot</h1>
 <form method="post" action="/buy">
-  <input type="hidden" name="teapot" value="{{ decision.arm }}">
+  <button name="teapot" value="{{ decision.arm }}">Buy it for {{ prices[decision.arm] }}</button>
   <input type="hidden" name="order" value="{{ order }}">
-  <button>Buy it for {{ prices[decision.arm] }}</button>
-</form>
-"""
+</form>"""
 PRICES = {"clay": 29.99, "glass": 45.00, "iron": 120.00}
 SOLD_OUT = os.environ.get("SOLD_OUT", "").split()
 # Among buyers only, so that no teapot is blamed for selling more.
-REFUND = Metric("refund", per_reward=True, lower_is_better=True, guardrail=True)
+REFUND = Metric("refund", event="refund", per_reward=True, lower_is_better=True, guardrail=True)
 
 app = Flask(__name__)
 bandit = Client(os.environ.get("BANDITD_SERVER", "localhost:50051"))
@@ -29,17 +28,12 @@ bandit = Client(os.environ.get("BANDITD_SERVER", "localhost:50051"))
 def setup():
     """Create the experiment. The shop runs without it, and without banditd, on the fallback."""
     bandit.create(
-        "teapot",
-        arms=list(PRICES),
-        policy="top-two",
-        reward_max=499,
-        aggregation="sum",
-        metrics=[REFUND],
+        "teapot", [*PRICES], policy="top-two", reward_event="sale", reward_max=499, metrics=[REFUND]
     )
 
 
 def visitor():
-    return request.cookies.get("visitor", "")[:32] or secrets.token_hex(16)
+    return request.cookies.get("visitor", "")[:32] or token_hex(16)
 
 
 @app.get("/")
@@ -48,12 +42,18 @@ def product():
     if not in_stock:
         return "Sold out."
     decision = bandit.select("teapot", unit=unit, exclude_arms=SOLD_OUT, fallback=in_stock[0])
-    page = render_template_string(
-        PAGE, decision=decision, prices=PRICES, order=secrets.token_hex(8)
-    )
+    page = render_template_string(PAGE, decision=decision, prices=PRICES, order=token_hex(8))
     response = make_response(page)
     response.set_cookie("visitor", unit, max_age=90 * 86_400, httponly=True, samesite="Lax")
     return response
+
+
+@app.post("/login")
+def login():
+    """All of an account's devices become one customer. A real shop checks a password first."""
+    with suppress(BanditError):
+        bandit.link(request.form["account"], alias=visitor())
+    return "Welcome back."
 
 
 @app.post("/buy")
@@ -62,11 +62,11 @@ def buy():
     price, order = PRICES.get(request.form["teapot"]), request.form["order"][:32]
     if not (price and order):
         return "That is no order.", 400
-    bandit.report_unit_later("teapot", visitor(), price, event_id=order)
+    bandit.track_later(visitor(), "sale", price, event_id=order)
     return "Thank you!"
 
 
 @app.post("/refund")
 def refund():
-    bandit.report_unit_later("teapot", visitor(), 1, metric="refund")
+    bandit.track_later(visitor(), "refund")
     return "We are sorry."

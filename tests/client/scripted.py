@@ -74,7 +74,7 @@ class Scripted(pb_grpc.BanditServiceServicer, pb_grpc.ExperimentServiceServicer)
         return self._answer(self.reward, request, context)
 
     def Batch(self, request, context):  # noqa: N802
-        if not (request.rewards or request.selects or request.cancels):
+        if not (request.rewards or request.selects or request.cancels or request.tracks):
             return pb.BatchResponse()
         return self._answer(self._batch, request, context)
 

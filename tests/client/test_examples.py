@@ -11,8 +11,9 @@ import pytest
 
 from banditd import Client
 from tests.support.node import installed_copy
+from tests.support.redis_server import RedisServer
 from tests.support.server import Server, environment
-from tests.support.waiting import free_port
+from tests.support.waiting import free_port, wait_for
 
 ROOT = Path(__file__).parents[2]
 SHOP = ROOT / "examples/shop"
@@ -34,6 +35,9 @@ class Shop:
         """The decision's reason, and the page's teapot and order number."""
         page = self.ask("GET", "/", Cookie=f"visitor={visitor}")
         return re.findall(r'(?:reason|value)="(.*?)"', page)
+
+    def log_in(self, visitor, account):
+        return self.ask("POST", "/login", f"account={account}", Cookie=f"visitor={visitor}")
 
     def buy(self, visitor, teapot, order):
         return self.ask(
@@ -57,6 +61,13 @@ def shop_under_gunicorn(address, folder, *arguments):
             assert gunicorn.wait(60) == 0
 
 
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """On a Redis of its own, since the shop's link reaches every experiment."""
+    with RedisServer(tmp_path_factory.mktemp("redis")) as redis, Server(redis.url) as server:
+        yield server
+
+
 @pytest.fixture
 def bandit(server):
     setup = [sys.executable, "-m", "flask", "--app", "shop", "setup"]
@@ -71,7 +82,7 @@ def bandit(server):
     [["shop:app"], ["--preload", "shop:app"], ["--preload", "--threads", "4", "warmed:app"]],
     ids=["plain", "preloaded", "used-before-the-fork"],
 )
-def test_the_shop_sums_each_order_once_skips_what_is_sold_out_and_counts_refunds(
+def test_the_shop_sums_each_order_once_skips_what_is_sold_out_and_follows_a_login(
     server, bandit, tmp_path, arguments
 ):
     warm_up = "from shop import app, bandit\nbandit.get('teapot')\n"
@@ -93,7 +104,17 @@ def test_the_shop_sums_each_order_once_skips_what_is_sold_out_and_counts_refunds
         with ThreadPoolExecutor(4) as threads:
             list(threads.map(settled_view, range(20)))
             spent = sum(threads.map(buy_twice, range(8)))
-        shop.ask("POST", "/refund", Cookie="visitor=0")
+
+        def has_linked():
+            """Like a view, a link may miss the deadline."""
+            for device in (0, "phone"):
+                shop.log_in(device, "ann")
+            first, *others = bandit.look_up("teapot", [0, "phone", "ann"])
+            return others == [first, first]
+
+        wait_for(has_linked)
+        assert settled_view("phone")[0] == settled_view(0)[0]
+        shop.ask("POST", "/refund", Cookie="visitor=phone")
     totals = list(bandit.export("teapot"))[-1].arms
     assert (totals[0].pulls, sum(arm.pulls for arm in totals)) == (0, 20)
     assert sum(arm.observations for arm in totals) == 8
@@ -106,6 +127,7 @@ def test_the_shop_sells_while_banditd_is_down(tmp_path):
     with shop_under_gunicorn(f"127.0.0.1:{free_port()}", tmp_path, "shop:app") as shop:
         _, teapot, order = shop.view("someone")
         assert (teapot, shop.buy("someone", teapot, order)) == ("glass", "Thank you!")
+        assert shop.log_in("someone", "ann") == "Welcome back."
 
 
 def test_the_node_example_needs_only_the_proto_file(server, tmp_path):

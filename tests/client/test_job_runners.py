@@ -70,6 +70,15 @@ def test_rq_jobs_deliver_every_reward_without_a_warning(work, server, name, flus
     assert sum(observations for _, observations, _ in server.api.totals(name).values()) == 10
 
 
+def test_rq_jobs_deliver_an_event_that_the_provider_tracks(work, server, name):
+    for each in (name, f"{name}-listens"):
+        server.api.create(each, reward_event=name)
+        for unit in range(10):
+            server.api.select(each, unit=str(unit))
+    assert "rewards_" not in work(server.address, name, flush=False)
+    assert sum(sum_ for _, _, sum_ in server.api.totals(f"{name}-listens").values()) == 5
+
+
 def test_each_rq_job_that_cannot_send_its_reward_says_so(work, scripted):
     scripted.before = scripted.hang
     assert work(scripted.address, "e", flush=False, timeout=0.1).count("NO_THREAD") == 10

@@ -7,7 +7,7 @@ from openfeature import api as sdk
 from openfeature.evaluation_context import EvaluationContext
 from openfeature.track import TrackingEventDetails
 
-from banditd import Client
+from banditd import Client, Metric
 from banditd.openfeature import BanditdProvider
 from tests.client.conftest import PATIENT
 from tests.support.flags import DEFAULTS, check_case, every_case, use
@@ -94,6 +94,48 @@ def test_track_can_name_a_metric_and_an_event(flags, bandit, name):
     sdk.shutdown()
     arm = bandit.audit(name).arms[0]
     assert (arm.mean, arm.metrics[0].mean) == (6, 1)
+
+
+def test_track_takes_an_events_name_and_warns_of_nobody(flags, bandit, name, caplog):
+    events = f"{name}.sale", f"{name}/refund", f"{name} signed up"
+    metrics = [Metric(f"m{n}", event=event, max=9) for n, event in enumerate(events)]
+    bandit.create(f"{name}-test", ["a", "b"], metrics=metrics)
+    flags.get_string_value(f"{name}-test", "default", USER)
+    for event in (*events, "nothing-listens"):
+        for user in (USER, EvaluationContext("stranger")):
+            flags.track(event, user, TrackingEventDetails(2))
+    assert flags.provider.flush(timeout=PATIENT)
+    assert [metric.mean for metric in bandit.audit(f"{name}-test").arms[0].metrics] == [2, 2, 2]
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize("attributes", [{}, {"event_id": 7}], ids=str)
+def test_a_name_that_is_an_experiments_and_an_events_counts_once_in_each(
+    flags, server, bandit, name, attributes, caplog
+):
+    both = name, f"{name}-other"
+    for each in both:
+        bandit.create(each, ["a", "b"], reward_event=name, reward_max=9)
+        flags.get_string_value(each, "default", USER)
+    for user in (USER, EvaluationContext("stranger")):
+        flags.track(name, user, TrackingEventDetails(2, attributes))
+    assert flags.provider.flush(timeout=PATIENT)
+    assert [server.api.totals(each)["a"] for each in both] == [(1, 1, 2)] * 2
+    assert caplog.messages == []
+
+
+def test_a_reward_that_its_experiment_refuses_is_logged(flags, bandit, name, caplog):
+    bandit.create(name, ["a", "b"])
+    flags.track(name, USER, TrackingEventDetails(2))
+    assert flags.provider.flush(timeout=PATIENT)
+    (line,) = wait_for(lambda: caplog.messages)
+    assert "rewards_dropped=1" in line
+
+
+def test_a_user_who_is_not_enrolled_gets_the_control(evaluate, bandit, name):
+    bandit.create(name, {"a": "A", "b": "B"}, control="b", traffic_share=0)
+    details = evaluate("string", name)
+    assert (details.value, details.variant, details.reason) == ("B", "b", "DEFAULT")
 
 
 def test_a_provider_can_be_set_again_after_its_shutdown(evaluate, flags, bandit, name):
