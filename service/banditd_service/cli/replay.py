@@ -5,7 +5,7 @@ import math
 from array import array
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from functools import partial
 from itertools import chain, zip_longest
 from typing import NoReturn
@@ -50,7 +50,7 @@ class _Reported:
     """A decision's sums and metrics, which are remembered for one window."""
 
     first_ms: int
-    reports: int = 0
+    reports: Counter[str | None] = field(default_factory=Counter)  # by tracked metric, or None
     sums: dict[str, float] = field(default_factory=dict)  # by metric
     events: set[str] = field(default_factory=set)
 
@@ -67,11 +67,10 @@ def replay_live(client: banditd.Client, name: str) -> tuple[banditd.Experiment, 
 
 
 def _fetch_and_replay(client: banditd.Client, name: str) -> tuple[banditd.Experiment, Verified]:
-    earlier = client.get(name)  # whose policy is the log's, unless the log says otherwise
+    earlier = client.get(name)  # whose steering is the log's, unless the log says otherwise
     first = next(pages := log_pages(client, name))
     live = client.get(name)  # only now, so that it has every metric that the log has
-    steering = {each: getattr(earlier, each) for each in ("policy", "alpha", "half_life")}
-    experiment = from_client(replace(live, **steering))
+    experiment = handover.steered(from_client(live), handover.steering_of(from_client(earlier)))
     return live, replay(experiment, chain([first], pages), _share_since_ms(client.changes(name)))
 
 
@@ -272,16 +271,15 @@ class _Replay:
                 self._stopped = event.kind
             case LoggedChange(kind=ChangeKind.RESUMED):
                 self._stopped = ""
-            case LoggedChange(kind=ChangeKind.CREATED | ChangeKind.UPDATED):
-                if event.model:
-                    choices.steer(json.loads(event.model), time_ms)
-                    self._weighs_origins = choices.experiment.weighs_origins
+            case LoggedChange(kind=ChangeKind.CREATED | ChangeKind.UPDATED) | Checkpoint():
+                pass
             case Totals():
                 self.result = self._compare_with(event)
-            case Checkpoint():
-                pass
             case _:
                 raise _too_new()
+        if isinstance(event, LoggedChange) and event.model:
+            choices.steer(json.loads(event.model), time_ms)
+            self._weighs_origins = choices.experiment.weighs_origins
 
     def _compare_with(self, totals: Totals) -> Verified:
         """Sums were added in the same order as in Redis, so they must be equal."""
@@ -380,8 +378,9 @@ class _Replay:
                 self._fail(round, f"an event counted twice towards its {what}")
             if report.event_hash:
                 so_far.events.add(report.event_hash)
-            so_far.reports += 1
-            if so_far.reports > limits.MAX_REPORTS_PER_DECISION:
+            counter = measure.metric if measure.event else None
+            so_far.reports[counter] += 1
+            if so_far.reports[counter] > limits.MAX_REPORTS_PER_DECISION:
                 self._fail(round, "it took too many reports")
             so_far.sums[measure.metric] = total
         return None if earlier is None else measure.held(earlier), counted != sent or worth != total

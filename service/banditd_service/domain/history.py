@@ -1,6 +1,7 @@
 """An experiment's totals split into buckets of time, and how their number stays bounded.
 
     stretch   a time with a fixed set of active arms
+    era       a time in which the arms' weights keep their proportions
     period    a run of buckets that is too short for the level of rewards to move much
     ripe      old enough to count with its rewards so far: settled, or a day old
     settled   past its reward window, and so final
@@ -22,7 +23,7 @@ from numpy.typing import NDArray
 
 from banditd_service.domain.events import Change
 from banditd_service.domain.experiment import Experiment
-from banditd_service.domain.limits import DAY_MS, HOUR_MS, SECOND_MS
+from banditd_service.domain.limits import DAY_MS, HOUR_MS, MAX_CHANGES_KEPT, SECOND_MS
 from banditd_service.domain.memory import Memory
 
 # A new bucket spans this share of the traffic's age, so a timeline reads well at any age. In a
@@ -48,6 +49,7 @@ UNMATCHED = 1
 _MOST_GROUPS = 126
 _FEWEST_GROUPS = 4
 
+MOST_SEGMENT_ERAS = 10  # each has cells of its own, and one more starts them all afresh
 _SLOTS_UNTIL_RIPE = 4  # see `slot_ms`
 _MOST_BUCKETS = 96
 _FEWEST_BUCKETS = 32
@@ -108,6 +110,7 @@ class Segment:
     pulls: NDArray[np.int64]  # by arm
     # Its uniform decisions without exclusions are also counted in slots of time.
     slot_ends_ms: NDArray[np.int64]
+    slot_eras: NDArray[np.int64]
     # By slot and arm: the pulls, the observations, and the reported rewards' sum and squares.
     uniform: NDArray[np.float64]
 
@@ -122,6 +125,7 @@ class UnitReports(NamedTuple):
 
     known: int = 0
     unknown: int = 0
+    left_out: float = 0.0  # of both, how many the traffic share of their time would leave unknown
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,6 +143,7 @@ class Outline:
     # For each measure that was added later, the last round before that.
     metric_starts: Mapping[int, int] = field(default_factory=dict)
     reshared_at: int = 0  # with segments, the last round before the uniform share last changed
+    era_ends: tuple[int, ...] = ()  # the last round of each of the latest MAX_CHANGES_KEPT eras
 
     @cached_property
     def ends_ms(self) -> list[int]:
@@ -195,6 +200,16 @@ class Outline:
         return np.array([bucket.stretch for bucket in self.buckets], dtype=np.int64)
 
     @cached_property
+    def eras(self) -> NDArray[np.int64]:
+        """For each bucket. The present era is `len(era_ends)`."""
+        return np.searchsorted(self.era_ends, self.first_rounds)
+
+    @property
+    def may_mix_eras(self) -> NDArray[np.bool_]:
+        """For each bucket, whether it is older than the ends that are kept."""
+        return self.eras < (len(self.era_ends) >= MAX_CHANGES_KEPT)
+
+    @cached_property
     def foldable_before(self) -> int:
         """The round before which every period is complete and settled."""
         before = self.folded_before
@@ -211,24 +226,31 @@ class Outline:
         return bucket.first_round < self.folded_before
 
     def may_be_joined(self, earlier: Bucket, later: Bucket) -> bool:
-        """Whether they had the same arms and metrics and, with segments, one uniform share."""
-        return earlier.stretch == later.stretch and not any(
-            earlier.first_round <= at < later.first_round
-            for at in (*self.metric_starts.values(), self.reshared_at)
-        )
+        """Whether they had the same arms, weights, metrics and, with segments, uniform share."""
+        return earlier.stretch == later.stretch and not _parts(self._fixed_ends, earlier, later)
 
     def are_alike(self, earlier: Bucket, later: Bucket) -> bool:
         """Whether they may be joined, had the same payloads, and both or neither are folded."""
-        edits = self._edit_rounds
         return (
             self.may_be_joined(earlier, later)
             and self.is_folded(earlier) == self.is_folded(later)
-            and bisect_left(edits, earlier.first_round) == bisect_left(edits, later.first_round)
+            and not _parts(self._edit_rounds, earlier, later)
         )
 
     @cached_property
     def _edit_rounds(self) -> list[int]:
         return sorted(self.edits.values())
+
+    @cached_property
+    def _fixed_ends(self) -> list[int]:
+        return sorted([*self.era_ends, *self.metric_starts.values(), self.reshared_at])
+
+
+def _parts(last_rounds: list[int], earlier: Bucket, later: Bucket) -> bool:
+    """Whether one of these rounds, which are in order, lies between the two buckets' starts."""
+    return bisect_left(last_rounds, earlier.first_round) < bisect_left(
+        last_rounds, later.first_round
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -255,6 +277,7 @@ class Snapshot(Outline):
     late_rewards: int = 0
     late_metrics: tuple[int, ...] = ()
     unit_reports: UnitReports = field(default_factory=UnitReports)
+    missing_ids: int = 0  # selections whose unit meant "no id"
     changes: tuple[TimedChange, ...] = ()  # the latest, oldest first
     steered_at: int = 0  # the last round before the policy, a parameter or the half-life changed
     memory: Memory | None = None  # the model's, with only the segments below
@@ -277,9 +300,10 @@ class Snapshot(Outline):
 
         They leave out decisions with exclusions: an excluded arm could not have been given, and
         its mean comes from other visitors. With segments they also leave out all before the last
-        change of the uniform share, since uniform decisions are a fair sample only at one share.
+        change of the uniform share or the weights, since uniform decisions are a fair sample only
+        while those stay the same.
         """
-        after = self.reshared_at if self.personalises else 0
+        after = max([self.reshared_at, *self.era_ends]) if self.personalises else 0
         is_recent = self.first_rounds[self.cells.bucket] > after
         is_costed: NDArray[np.bool_] = (self.cells.group == 0) & is_recent
         return is_costed
@@ -330,7 +354,8 @@ def plan_merges(outline: Outline) -> Iterator[tuple[Bucket, Bucket]]:
     A long window may need more unsettled buckets than the budget. The settled ones keep half of it.
     """
     budget, widest = bucket_budget(outline.experiment), widest_unsettled_ms(outline.experiment)
-    if (excess := len(outline.buckets) - budget - (len(set(outline.stretches)) - 1)) <= 0:
+    parts = len(set(zip(outline.stretches, outline.eras, strict=True)))
+    if (excess := len(outline.buckets) - budget - (parts - 1)) <= 0:
         return
     closed = list(outline.buckets[:-1])  # the last may still be taking decisions
     settled = sum(map(outline.is_settled, closed))

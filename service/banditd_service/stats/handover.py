@@ -1,7 +1,8 @@
 """The opaque `model` of a log's counts and changes, from which a replay starts or goes on.
 
-It is JSON. Both have the *steering*: the policy, its parameters and the half-life. A change also
-has the `noise` that its model starts from, and counts have the model's memory, if there is any.
+It is JSON. Both have the *steering*: the policy, its parameters, the half-life, and any weights
+other than 1, by their arms' indexes. A change also has the `noise` that its model starts from, and
+counts have the model's memory, if there is any.
 """
 
 import base64
@@ -23,6 +24,12 @@ _SUMS = ("squares", "arms", "segments")
 
 
 def steering_of(experiment: Experiment) -> Handover:
+    weights = {str(at): arm.weight for at, arm in enumerate(experiment.arms) if arm.weight != 1}
+    return policy_of(experiment) | ({"weights": weights} if weights else {})
+
+
+def policy_of(experiment: Experiment) -> Handover:
+    """The part of the steering that the policy's own choices depend on."""
     return {
         "policy": experiment.policy.name,
         "parameters": experiment.parameters,
@@ -32,8 +39,11 @@ def steering_of(experiment: Experiment) -> Handover:
 
 
 def steered(experiment: Experiment, steering: Handover) -> Experiment:
+    weights = {int(at): float(weight) for at, weight in dict(steering.get("weights", {})).items()}
+    arms = ((arm, weights.get(at, 1.0)) for at, arm in enumerate(experiment.arms))
     return replace(
         experiment,
+        arms=tuple(arm if arm.weight == due else replace(arm, weight=due) for arm, due in arms),
         policy=POLICIES[steering["policy"]],
         half_life_ms=steering["half_life_ms"],
         had_half_life=steering["had_half_life"],

@@ -20,6 +20,7 @@ from banditd_service.stats.policies import MOST_TIES
 _SCORE_TOLERANCE = 1e-9
 # Redis fades a model's sums in other steps than numpy does, so their last digits differ.
 _LEARNT_TOLERANCE, _MEMORY_TOLERANCE, _MEAN_TOLERANCE = 1e-7, 1e-6, 1e-9
+_CHANCE_TOLERANCE = 1e-12
 _LOT_TOLERANCE = 1e-3  # a uniform share near 1 leaves a propensity few digits for the lot's size
 
 _CHUNK_CELLS = 60_000  # decisions × arms
@@ -49,7 +50,7 @@ class _Decisions(NamedTuple):
     given: Ints  # a column
     outstanding: Mask  # whether any pull lacked its reward
     propensities: Floats  # NaN for one that is not to be checked
-    eligible: Ints  # how many arms, with any that `arms` leaves out
+    by_chance: Floats  # the part of each that is the uniform draw's
 
 
 class _Fault(NamedTuple):
@@ -79,7 +80,7 @@ class ChoiceChecker:
         # The waiting chunk. Its numbers are kept in flat lists, which numpy reads fastest.
         self._base = np.array(self.counts, np.float64)  # the counts at its start
         self._updates: list[float] = []  # the decisions before it, the arm, and its new counts
-        self._decisions: list[float] = []  # round, arm, t, outstanding pulls and propensity
+        self._decisions: list[float] = []  # round, arm, t, outstanding, propensity and its draw's
         self._excluded: dict[int, Sequence[int]] = {}  # by row
         self._memories: list[tuple[Floats, Floats, Floats]] = []
         self._rows = 0
@@ -95,6 +96,13 @@ class ChoiceChecker:
         self._most_rows = max(
             _CHUNK_CELLS // len(self.counts), 1 if self._is_learnt else _LEAST_CHUNK
         )
+        self._weigh()
+
+    def _weigh(self) -> None:
+        self._weights = np.array([arm.weight for arm in self.experiment.arms]) * self.active
+        self._chances = (
+            self.experiment.uniform_share * self._weights / self._weights.sum()
+        ).tolist()
 
     def pull(
         self,
@@ -107,8 +115,13 @@ class ChoiceChecker:
     ) -> None:
         """A propensity of NaN is not checked."""
         is_checked = by_policy and (self._is_checkable or self._untried or self._is_learnt)
+        by_chance = self._chances[arm]
+        if excluded and by_chance:
+            by_chance *= float(self._weights.sum() / np.delete(self._weights, excluded).sum())
+        if not by_policy and abs(propensity - by_chance) > _CHANCE_TOLERANCE:
+            self._check_draw(round, propensity, by_chance)
         if is_checked:
-            self._decisions += round, arm, self._pulls + 1, self._outstanding, propensity
+            self._decisions += round, arm, self._pulls + 1, self._outstanding, propensity, by_chance
             if excluded:
                 self._excluded[self._rows] = excluded
             self._rows += 1
@@ -122,6 +135,14 @@ class ChoiceChecker:
         self._pulls += 1
         self._outstanding += 1
         self._update(arm, (pulls + 1, observations, reward_sum))
+
+    def _check_draw(self, round: int, propensity: float, by_chance: float) -> None:
+        """A uniform decision's propensity is over its chance only by the policy's, in some lot."""
+        rest, lots = 1 - self.experiment.uniform_share, range(1, MOST_TIES + 1)
+        if all(abs(propensity - by_chance - rest / lot) > _CHANCE_TOLERANCE for lot in lots):
+            self.check()  # an earlier decision may be wrong too
+            chance = f"it was drawn with a chance of {by_chance:.6g}"
+            raise Mismatch(round, f"{chance}, which does not give a propensity of {propensity:.6g}")
 
     def cancel(self, arm: int, origin: Origin, time_ms: int) -> None:
         if self._has_memory:
@@ -155,9 +176,10 @@ class ChoiceChecker:
     def set_active(self, arm: int, active: bool) -> None:
         self.check()
         self.active[arm] = active
+        self._weigh()
 
     def steer(self, turn: Handover, time_ms: int) -> None:
-        """For a change of policy, parameter or half-life. Its twin is lua/modules/steer.lua."""
+        """For a change of the steering. Its twin is lua/modules/steer.lua."""
         self.check()
         memory = self._model.memory
         if not self.experiment.fades:
@@ -172,7 +194,8 @@ class ChoiceChecker:
     def has_model(self, stored: Handover) -> bool:
         """Whether the log has led to this steering and this memory."""
         experiment, ours = self.experiment, self._model.memory
-        if any(stored[name] != each for name, each in handover.steering_of(experiment).items()):
+        steering = {"weights": None} | handover.steering_of(experiment)
+        if any(stored.get(name) != each for name, each in steering.items()):
             return False
         if not experiment.has_memory:
             return True
@@ -190,7 +213,8 @@ class ChoiceChecker:
     def check(self) -> None:
         """Checks the decisions that are waiting."""
         decisions, updates = (
-            np.array(each).reshape(-1, 5) for each in (self._decisions, self._updates)
+            np.reshape(self._decisions, (-1, 6)),
+            np.reshape(self._updates, (-1, 5)),
         )
         excluded, memories = self._excluded, self._memories
         self._decisions, self._updates, self._excluded, self._memories = [], [], {}, []
@@ -223,8 +247,7 @@ class ChoiceChecker:
             self._rankings(view),
             arms.searchsorted(given),
             outstanding > 0,
-            decisions[:, 4],
-            eligible.sum(axis=1) + np.delete(self.active, arms).sum(),
+            *decisions[:, 4:].T,
         )
         is_drawn, wrong_lot = self._check_lots(made)
         if faults := list(filter(None, [self._check_best(made, ~is_drawn), wrong_lot])):
@@ -353,7 +376,7 @@ class ChoiceChecker:
             return np.full(len(made.given), False), None
         share, scores = self.experiment.uniform_share, made.scores[0]
         with np.errstate(divide="ignore", invalid="ignore"):
-            size = (1 - share) / (made.propensities - share / made.eligible)
+            size = (1 - share) / (made.propensities - made.by_chance)
         is_certain, whole = np.abs(size - 1) < _LOT_TOLERANCE, np.round(size)
         may_draw = made.outstanding & np.isfinite(scores.max(axis=1))
         has_drawn = np.logical_or.accumulate(may_draw & (whole > 1)) | self._has_drawn
@@ -376,7 +399,7 @@ class ChoiceChecker:
         order = np.lexsort((made.view.n[first], -scores[first]))
         why = ", the near ties" if count > 1 else ", which has no near tie"
         if not is_stray[first]:
-            propensity = share / made.eligible[first] + (1 - share) / count
+            propensity = made.by_chance[first] + (1 - share) / count
             why = f" with a propensity of {propensity:.6g}, not {made.propensities[first]:.6g}"
         return is_drawn, _Fault(first, sorted(order[:count]), why)
 

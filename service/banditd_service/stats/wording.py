@@ -77,9 +77,15 @@ def rough_share(share: float) -> str:
 
 def traits(of: Any) -> list[str]:
     """How an experiment or a metric departs from the plain case."""
+    is_metric = hasattr(of, "event")
+    fed = (
+        (of.event, of.min, of.max) if is_metric else (of.reward_event, of.reward_min, of.reward_max)
+    )
+    is_yes_or_no = fed[0] and fed[1:] == (0, 1)
     words = {
-        "summed": of.aggregation == "sum",
-        "clipped": of.clip,
+        "whether the event happened": is_yes_or_no,
+        "summed": of.aggregation == "sum" and not is_yes_or_no,
+        "clipped": of.clip and not is_yes_or_no,
         "missing ones ignored": of.ignore_missing,
     }
     return [word for word, applies in words.items() if applies]
@@ -87,7 +93,8 @@ def traits(of: Any) -> list[str]:
 
 def describe_metric(metric: Any) -> str:
     better = f"{'lower' if metric.lower_is_better else 'higher'} is better"
-    words = [f"{metric.min:g} to {metric.max:g}", *traits(metric)]
+    words = [f"fed by the event {named(metric.event)}"] * bool(metric.event)
+    words += [f"{metric.min:g} to {metric.max:g}", *traits(metric)]
     words += ["over the decisions that earned a reward"] * metric.per_reward
     return ", ".join([*words, better, *[describe_guardrail(metric)] * metric.guardrail])
 

@@ -7,6 +7,7 @@ The history of their changes lies in fields of `meta`:
 """
 
 import json
+import math
 import secrets
 from collections.abc import Callable
 from dataclasses import astuple, replace
@@ -16,6 +17,7 @@ from typing import NamedTuple
 from banditd_service.domain.changes import Authorship, FieldChange, RecordedChange
 from banditd_service.domain.events import Change, ChangeKind
 from banditd_service.domain.experiment import Experiment
+from banditd_service.domain.history import MOST_SEGMENT_ERAS
 from banditd_service.domain.limits import MAX_CHANGES_KEPT
 from banditd_service.stats import handover
 from banditd_service.store import codec, protocol
@@ -121,33 +123,45 @@ def prepare_change(
 ) -> Write:
     """`noise` is that of the rewards so far. Give it if the change makes the model need it."""
     etag, authorship = _new_etag(), Authorship.of(actor, old, changed)
-    turn = _turn(old, changed, noise)
-    if "steering" in turn:
-        logged = handover.steering_of(changed) | {"noise": noise}
-        change = replace(change, model=handover.write(logged))
-    both = enumerate(zip(old.arms, changed.arms, strict=False), 1)
-    edited_arms = [arm for arm, (was, now) in both if was.payload != now.payload]
-    new_metrics = range(len(old.metrics) + 1, len(changed.metrics) + 1)
-    is_reshared = bool(old.segment_by) and changed.uniform_share != old.uniform_share
+    effects, logged = _effects(old, changed, noise), change
+    if "steering" in effects:
+        model = handover.steering_of(changed) | {"noise": noise}
+        logged = replace(change, model=handover.write(model))
     args: list[str | int] = [
         *(len(old.arms), etag, *codec.encode(changed)),
-        codec.encode_change(change),
-        " ".join(map(str, edited_arms)),
-        " ".join(map(str, new_metrics)),
-        json.dumps(turn) if turn else "",
-        int(is_reshared),
+        *map(codec.encode_change, (logged, change)),
         _for_history(change.kind, authorship),
+        json.dumps(effects),
     ]
-    for added in changed.arm_changes[len(old.arm_changes) :]:
-        args += added.arm + 1, int(added.active)
     return Write(change.kind, authorship, etag, args)
+
+
+def _effects(old: Experiment, new: Experiment, noise: float | None) -> dict[str, object]:
+    """What change.lua has to do beside storing the definition. Arms and metrics count from 1, and
+    what does not apply is left out."""
+    both = list(zip(old.arms, new.arms, strict=False))
+    factors, steering = [now.weight / was.weight for was, now in both], handover.steering_of(new)
+    effects: dict[str, object] = {
+        "edited": [str(n) for n, (was, now) in enumerate(both, 1) if was.payload != now.payload],
+        "new_metrics": [str(n + 1) for n in range(len(old.metrics), len(new.metrics))],
+        "reshared": old.segment_by and new.uniform_share != old.uniform_share,
+        "reweighed": not math.isclose(min(factors), max(factors)),
+        "most_eras": MOST_SEGMENT_ERAS,
+        "ramp": new.traffic_share - old.traffic_share,
+        "steering": steering != handover.steering_of(old) and handover.write(steering),
+        "turn": _turn(old, new, noise),
+    }
+    for each in new.arm_changes[len(old.arm_changes) :]:
+        effects["added" if each.active else "retired"] = each.arm + 1
+    return {name: effect for name, effect in effects.items() if effect}
 
 
 def _turn(old: Experiment, new: Experiment, noise: float | None) -> dict[str, object]:
     """What lua/modules/steer.lua takes. Empty if the change leaves the model alone."""
     turn: dict[str, object] = {}
-    if (steering := handover.steering_of(new)) != handover.steering_of(old):
-        turn |= {"steering": handover.write(steering), "starts": new.fades and not old.fades}
+    if handover.policy_of(new) != handover.policy_of(old):
+        steering = handover.write(handover.steering_of(new))
+        turn |= {"steering": steering, "starts": new.fades and not old.fades}
     if noise is not None:
         turn["noise"] = noise
     if new.fades and len(new.arms) > len(old.arms):

@@ -20,6 +20,7 @@ from banditd_service.domain.history import Cells, Outline, Snapshot, Tallies, Un
 from banditd_service.stats.arrays import Mask
 from banditd_service.store import records
 from banditd_service.store.catalog import StoredExperiment
+from banditd_service.store.codec import whole
 from banditd_service.store.damage import damaged, reading
 from banditd_service.store.lua import script
 from banditd_service.store.model import StoredModel, read_model
@@ -44,7 +45,8 @@ async def read_snapshot(stored: StoredExperiment) -> Callable[[], Snapshot]:
     """Reads in pages, so that no script call is long however many arms there are."""
     experiment, lua = stored.experiment, script("read")
     sizes = _CELLS_PER_PAGE, len(experiment.arms)
-    fields = ["known_units", "unknown_units", "changes", "folded", "steered_at"]
+    fields = ["known_units", "unknown_units", "left_out_before", "missing_ids"]
+    fields += "changes", "folded", "steered_at"
     for number in range(len(experiment.measures)):
         fields += f"late:{number}" if number else "late", f"replaced:{number}"
     for tries in range(_MOST_TRIES):
@@ -66,7 +68,7 @@ def _snapshot(
     experiment: Experiment, head: Any, pages: list[str], model: StoredModel | None
 ) -> Snapshot:
     outline, counts, extras, fields = head
-    known, unknown, changes, folded, steered_at, *by_measure = fields
+    known, unknown, left_out_before, missing_ids, changes, folded, steered_at, *by_measure = fields
     shape, arms = _outline(experiment, outline), len(experiment.arms)
     with reading(experiment.name, "cells"):
         tables = list(map(records.read_cells, pages))
@@ -75,6 +77,8 @@ def _snapshot(
     cells = _cells(np.concatenate(tables), shape)
     with reading(experiment.name, "meta"):
         late, replaced = (tuple(int(each or 0) for each in by_measure[at::2]) for at in (0, 1))
+        by_unit = int(known or 0), int(unknown or 0)
+        left_out = float(left_out_before or 0) + (1 - experiment.traffic_share) * sum(by_unit)
         snapshot = Snapshot(
             **{each.name: getattr(shape, each.name) for each in dataclasses.fields(shape)},
             **cells,
@@ -84,7 +88,8 @@ def _snapshot(
             late_rewards=late[0],
             late_metrics=late[1:],
             replaced=replaced,
-            unit_reports=UnitReports(int(known or 0), int(unknown or 0)),
+            unit_reports=UnitReports(*by_unit, left_out),
+            missing_ids=int(missing_ids or 0),
             changes=records.read_changes(changes),
             steered_at=int(steered_at or 0),
         )
@@ -93,7 +98,7 @@ def _snapshot(
 
 def _outline(experiment: Experiment, reply: Any) -> Outline:
     now_ms, last_round, other_events, members, parting = reply
-    folded_before, edits, metric_starts, reshared_at = parting
+    folded_before, edits, metric_starts, reshared_at, era_ends = parting
     with reading(experiment.name, "buckets"):
         buckets = records.read_buckets(members)
     with reading(experiment.name, "meta"):
@@ -107,6 +112,7 @@ def _outline(experiment: Experiment, reply: Any) -> Outline:
             edits=records.read_rounds(range(1, len(experiment.arms) + 1), edits),
             metric_starts=records.read_rounds(range(len(experiment.measures)), metric_starts),
             reshared_at=int(reshared_at or 0),
+            era_ends=tuple(map(whole, (era_ends or "").split())),
         )
 
 

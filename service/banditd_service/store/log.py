@@ -85,15 +85,16 @@ async def _fetch_ends(stored: StoredExperiment) -> list[tuple[Undecoded, str]]:
     """The checkpoint and the totals, at one instant, each with its cursor."""
     args = ("ends", len(stored.experiment.arms))
     now_ms, start, end, values, origin = await stored.run(script("read"), args)
-    steering = handover.steering_of(codec.decode_origin(stored.experiment.name, origin))
     if "\n" not in end:  # it has never been steered and has no memory, so the definition says all
-        steering = {}
+        origin = ""
     decoder, ends = _Decoder.of(stored, values), []
     for kind, text, time_ms in ("checkpoint", start, None), ("totals", end, now_ms):
         with stored.reading("checkpoints"):
             cursor = decoder.cursor_of_mark(text)
-        decode = partial(decoder.counts, kind, text, steering, time_ms)
-        ends.append((Undecoded(decode, _is_large(text, values)), cursor))
+        decode = partial(decoder.counts, kind, text, origin, time_ms)
+        ends.append(
+            (Undecoded(decode, _is_large(text + origin.partition("\n")[2], values)), cursor)
+        )
     return ends
 
 
@@ -153,17 +154,19 @@ class _Decoder:
         time_ms, position, _ = records.read_mark(text)
         return self.cursor(position, time_ms)
 
-    def counts(
-        self, kind: str, text: str, first_steering: handover.Handover, time_ms: int | None
-    ) -> Page:
-        """A stored checkpoint as an event of this kind, at its own time unless one is given."""
+    def counts(self, kind: str, text: str, origin: str, time_ms: int | None) -> Page:
+        """A stored checkpoint as an event of this kind, at its own time unless one is given. One
+        with no steering has that of the `origin`, if that is given."""
         experiment = replace(self.settings, arms=tuple(map(Arm, self.arms)))
         values = self._values()
         with reading(experiment.name, "checkpoints"):
             marked_ms, position, state = records.read_mark(text)
             counts, extras, steering, of_model = records.split_checkpoint(state)
             arms = _arm_counts(experiment, counts, extras)
-            model = json.loads(steering) if steering else first_steering
+            model = json.loads(steering or "{}")
+            if origin and not model:
+                first = codec.decode_origin(experiment.name, *origin.split("\n", 1))
+                model = handover.steering_of(first)
             if model and (steered := handover.steered(experiment, model)).has_memory:
                 words = of_model.split()
                 rows = dict(zip(words[::2], words[1::2], strict=True))

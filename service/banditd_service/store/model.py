@@ -4,6 +4,7 @@
                   ATTRIBUTE, which counts from 1 → how many values it has
     value_pulls   SEGMENT → each arm's pulls
     value_cells   SEGMENT ARM → END,PULLS,OBSERVATIONS,SUM,SQUARES for each slot of time
+                  SEGMENT ARM ERA → the same for each era after the first, from 1
     model         paces → SINCE,HALF_LIFE,ELAPSED for each of the latest half-lives
                   squares → the sum of the squares of all scaled rewards
                   ARM → PULLS,OBSERVATIONS,SUM,PRIOR_WEIGHT; only once there has been a half-life
@@ -66,7 +67,7 @@ class StoredModel(NamedTuple):
 
     rows: Mapping[str, str | None]
     shown: Sequence[_Counted]
-    cells: Sequence[str | None]  # for each of those, and each arm
+    cells: Sequence[str | None]  # for each of those, each era and each arm
     crowded: tuple[str, ...]
 
     def added_to(self, snapshot: Snapshot) -> Snapshot:
@@ -84,7 +85,10 @@ async def read_model(stored: StoredExperiment) -> StoredModel:
     shown, crowded = await _read_commonest(stored) if experiment.segment_by else ([], ())
     segments = [_segment_name(*each[:2]) for each in shown]
     arms = range(1, len(experiment.arms) + 1)
-    cells = await _read_fields(stored, "value_cells", [f"{s} {a}" for s in segments for a in arms])
+    (starts,) = await _read_fields(stored, "meta", ["cells_since"]) if shown else [None]
+    eras = ["", *(f" {era}" for era in range(1, len((starts or "").split())))]
+    names = [f"{segment} {arm}{era}" for segment in segments for era in eras for arm in arms]
+    cells = await _read_fields(stored, "value_cells", names)
     names = ["paces", "squares", "everyone", *map(str, arms if experiment.fades else ()), *segments]
     rows = dict(zip(names, await _read_fields(stored, "model", names), strict=True))
     return StoredModel(rows, shown, cells, crowded)
@@ -160,14 +164,17 @@ def _commonest(
 def _with_cells(shown: Sequence[_Counted], texts: Sequence[str | None]) -> tuple[Segment, ...]:
     segments, cells = [], iter(texts)
     for attribute, number, value, pulls in shown:
-        own = [np.reshape(json.loads(text or "[]"), (-1, 5)) for text in islice(cells, len(pulls))]
+        stored = islice(cells, len(texts) // len(shown))
+        own = [np.reshape(json.loads(text or "[]"), (-1, 5)) for text in stored]
         slots = np.concatenate(own).astype(np.float64)
         if not np.isfinite(slots).all():
             raise ValueError(value)
-        ends, slot = np.unique(slots[:, 0].astype(np.int64), return_inverse=True)
-        uniform = np.zeros((len(ends), len(pulls), 4))
-        uniform[slot, np.repeat(np.arange(len(pulls)), list(map(len, own)))] = slots[:, 1:]
-        segments.append(Segment(attribute, number, value, pulls, ends, uniform))
+        era, arm = np.divmod(np.repeat(np.arange(len(own)), list(map(len, own))), len(pulls))
+        keys, slot = np.unique(slots[:, 0].astype(np.int64) * len(own) + era, return_inverse=True)
+        uniform = np.zeros((len(keys), len(pulls), 4))
+        uniform[slot, arm] = slots[:, 1:]
+        ends, eras = np.divmod(keys, len(own))
+        segments.append(Segment(attribute, number, value, pulls, ends, eras, uniform))
     return tuple(segments)
 
 

@@ -31,16 +31,19 @@ model.py and definitions.py say how a model, segments and the history of changes
 
 Fields of `meta` that an experiment has only once it needs them:
 
-    steering, steered_at    the policy, its parameters and the half-life as JSON, once any of them
-                            has changed; and the last round before that
-    cells_since             the time after which decisions add to `value_cells`
+    steering                that of stats/handover.py, once any of it has changed
+    steered_at              the last round before the policy, a parameter or the half-life did
+    era_ends                ROUND …, the last before each of the latest changes of weights
+    cells_since             TIME …, after which decisions add to `value_cells`, for each era
     reshared_at             with segments, the last round before the uniform share last changed
     edits                   {"ARM":ROUND,…}, the last round before each arm's payload last changed
     metric_starts           {"MEASURE":ROUND,…}, the last round before each metric was added
     unmeasured:MEASURE      [PULLS,…], each arm's pulls from before that
-    changes                 the latest of the log's `c` entries, each ending in a newline
+    changes                 the latest of the log's `c` entries, without their models, as lines
     folded, folded_before   rows of little-endian doubles in base64, for the periods before a round
     known_units, unknown_units    reports by unit that found a decision, and that found none
+    left_out_before         over the changes of traffic share, the sum of (new − old) × the reports
+                            by unit until then
     missing_ids             selections whose unit meant "no id"
     cancelled, withdrawn    how many decisions were cancelled; when a request was last withdrawn
     late:MEASURE            how many reports of a metric came after the window

@@ -77,6 +77,7 @@ def audit(snapshot: Snapshot, options: AuditOptions) -> Audit:
         confidence=confidence,
         segments=tuple(_segments(snapshot, learnt, confidence)),
         harms=tuple(contest.harms()),
+        unmatched_reports=snapshot.unit_reports.unknown,
     )
     result = _judged(result, contest)
     if not options.include_pending:
@@ -114,6 +115,7 @@ def _arms(
     index = policies.indexes(experiment.policy, view, experiment.parameters, rewards)[0]
     gap = rewards.scale * np.maximum(for_gaps[active].max() - for_gaps, 0)
     contrasts = contest.contrasts(0, is_early_look=is_early_look)
+    clipped = evidence.clipped(snapshot, 0)
     metrics = [_metric(contest, n, is_early_look) for n in range(1, len(experiment.measures))]
 
     return tuple(
@@ -133,7 +135,7 @@ def _arms(
             **contrasts.get(i, Contrast())._asdict(),
             metrics=tuple(map(next, metrics)),
             cancelled=int(snapshot.extras.cancelled[i]),
-            clipped=int(snapshot.extras.clipped[0, i]),
+            clipped=int(clipped[i]),
         )
         for i, arm in enumerate(experiment.arms)
     )
@@ -144,7 +146,11 @@ def _metric(contest: Contest, number: int, is_early_look: bool) -> Iterator[Metr
     snapshot, contrasts = contest.snapshot, contest.contrasts(number, is_early_look=is_early_look)
     measure = snapshot.experiment.measures[number]
     tallies = evidence.by_arm(snapshot, snapshot.cells_of(number))
-    columns = model.means(measure, tallies), tallies.observations, snapshot.extras.clipped[number]
+    columns = (
+        model.means(measure, tallies),
+        tallies.observations,
+        evidence.clipped(snapshot, number),
+    )
     for arm, (mean, *counts) in enumerate(zip(*(c.tolist() for c in columns), strict=True)):
         yield MetricAudit(measure.metric, measure.held(mean), *counts, *contrasts.get(arm, ()))
 
@@ -191,7 +197,7 @@ def _segments(
 def _segment_contrasts(
     snapshot: Snapshot, segment: Segment, error: float, is_early: bool
 ) -> dict[int, Contrast]:
-    """Uniform decisions treat all arms alike at every moment, so they need no periods."""
+    """Within an era, uniform decisions sample all times alike for each arm, so it is one period."""
     experiment, totals = snapshot.experiment, snapshot.totals
     control, rewards = experiment.control_index, experiment.rewards
     pairs = comparisons.pairs_with(control, np.setdiff1d(experiment.active_arms, [control]))[::-1]
@@ -207,7 +213,9 @@ def _segment_contrasts(
         pulls, *reports = np.moveaxis(segment.uniform[counted], -1, 0)
         missing = (pulls - reports[0]) * (is_final[counted, None] & (not experiment.ignore_missing))
         by_slot = Moments(*reports).plus(missing, rewards.default)
-        sums = comparisons.pair_sums(Moments(*np.sum(by_slot, axis=1)), pairs)
+        by_era = np.zeros((segment.slot_eras.max(initial=0) + 1, 3, len(experiment.arms)))
+        np.add.at(by_era, segment.slot_eras[counted], np.stack(by_slot, axis=1))
+        sums = comparisons.pair_sums(Moments(*by_era.swapaxes(0, 1)), pairs).sum(axis=1)
         return Comparisons(pairs[0], pairs[1], sums, error, is_randomized=True)
 
     direct = replace(compare(ripe), if_unreported=compare(counted))

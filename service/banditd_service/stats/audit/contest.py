@@ -77,8 +77,10 @@ class Contest:
         ]
 
     def _own(self) -> Intervals | None:
-        """The arms' own intervals, if time has treated all arms alike."""
-        snapshot, is_level = self.snapshot, self.periods[0].is_randomized
+        """The arms' own intervals, if time has treated all arms alike. They cover only the present
+        era, which stands for the earlier ones only if rates are level."""
+        snapshot = self.snapshot
+        is_level = self.periods[0].is_randomized and not snapshot.era_ends
         is_level = is_level or not (self.drifts or rates_drift(snapshot))
         if not (is_level and self._has_comparable_totals):
             return None
@@ -158,7 +160,10 @@ class Contest:
         missing = np.where(is_beaten, 0, direct.weight_missing(tolerance))
         # `growth` is the weight W that one more decision adds to each of the leader's pairs.
         if periods.is_randomized:
-            growth = np.array(experiment.uniform_share / self.active.sum() / 2)
+            weights = np.array([arm.weight for arm in experiment.arms])
+            chances = experiment.uniform_share * weights / weights[self.active].sum()
+            own, other = chances[direct.arm], chances[direct.rival]
+            growth = own * other / (own + other)
         else:
             growth = pair_weight(recent[:, direct.arm], recent[:, direct.rival]).sum(axis=0)
             growth /= recent.sum()
@@ -174,10 +179,13 @@ class Contest:
         return None
 
     def time_for(self, decisions: float) -> float | None:
-        """The milliseconds that they would take at the last day's pace, if it had any."""
+        """The milliseconds that they would take at the pace of the last day or, if that is less,
+        of the time since the traffic share changed. None if there is no pace."""
         snapshot = self.snapshot
+        ramps = (each.time_ms for each in snapshot.changes if "traffic_share" in each.change.note)
+        ramped_ms = max(ramps, default=0)
         for bucket, end_ms in zip(snapshot.buckets, snapshot.ends_ms, strict=True):
-            if end_ms > snapshot.now_ms - DAY_MS:
+            if end_ms > snapshot.now_ms - DAY_MS and bucket.start_ms >= ramped_ms:
                 made = snapshot.last_round + 1 - bucket.first_round
                 return decisions * (snapshot.now_ms - bucket.start_ms) / made
         return None

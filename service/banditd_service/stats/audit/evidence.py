@@ -68,6 +68,13 @@ def may_grow(snapshot: Snapshot, number: int = 0) -> bool:
     return measure.is_sum or measure.per_reward or any(snapshot.replaced[number : number + 1])
 
 
+def clipped(snapshot: Snapshot, number: int) -> Ints:
+    """By arm, the reports that the range cut. Whether an event happened loses nothing by that."""
+    measure, counts = snapshot.experiment.measures[number], snapshot.extras.clipped[number]
+    is_yes_or_no = measure.event and measure.rewards.support == (0, 1)
+    return np.zeros_like(counts) if is_yes_or_no else np.asarray(counts)
+
+
 def scaled_total(
     rewards: Rewards, reward_sum: Floats, reported: Numbers, missing: Numbers
 ) -> Floats:
@@ -121,15 +128,16 @@ def of_arms(snapshot: Snapshot) -> Snapshot:
 
 
 def on_basis(snapshot: Snapshot) -> Snapshot:
-    """The decisions whose totals may name a winner.
+    """The decisions whose totals may name a winner, which are all of the present era.
 
     Uniform ones count since an arm was last added: time has treated all arms alike there.
     """
     changes, cells = snapshot.experiment.arm_changes, snapshot.cells
-    if snapshot.experiment.basis is WinnerBasis.ADAPTIVE:
-        return snapshot
-    since = max((place + 1 for place, change in enumerate(changes) if change.active), default=0)
-    return with_only(snapshot, cells.uniform & (snapshot.stretches[cells.bucket] >= since))
+    is_kept = snapshot.eras[cells.bucket] == len(snapshot.era_ends)
+    if snapshot.experiment.basis is WinnerBasis.RANDOMIZED:
+        since = max((at + 1 for at, change in enumerate(changes) if change.active), default=0)
+        is_kept &= cells.uniform & (snapshot.stretches[cells.bucket] >= since)
+    return with_only(snapshot, is_kept)
 
 
 def with_only(snapshot: Snapshot, is_kept: Mask) -> Snapshot:

@@ -86,10 +86,12 @@ class Periods:
         return compared
 
     def as_one(self) -> Comparisons | None:
-        """As if all periods were one. Uniform decisions have no use for that."""
+        """As if each era were one period. Uniform decisions have no use for that."""
         if self.is_randomized:
             return None
-        groups = self._strata[1]
+        period, group, _ = self._strata
+        era = self.snapshot.eras[self._first_buckets][period]
+        groups = np.unique(era * (group.max(initial=0) + 1) + group, return_inverse=True)[1]
         merged = np.zeros((groups.max(initial=0) + 1, *np.shape(self.moments)[::2]))
         np.add.at(merged, groups, np.stack(self.moments, axis=1))
         return self._both_ways(self._add_up(merged.transpose(1, 0, 2)[:, merged.any(axis=(1, 2))]))
@@ -142,11 +144,12 @@ class Periods:
 
     @cached_property
     def recent_pulls(self) -> Floats:
-        """By stratum and arm, for the latest tenth or so of the decisions with the present arms."""
+        """By stratum and arm, the latest tenth or so of the decisions, in this stretch and era."""
         snapshot = self.snapshot
         rounds, stretch = snapshot.last_round, len(snapshot.experiment.arm_changes)
         since = rounds - max(period_decisions(self._arms), _RECENT_SHARE * rounds)
-        ends = np.append(snapshot.first_rounds[self._first_buckets], np.inf)[1:]
+        since = max([since, *snapshot.era_ends[-1:]])
+        ends = np.append(snapshot.first_rounds[self._first_buckets], rounds + 1)[1:]
         is_recent = (ends > since + 1) & (snapshot.stretches[self._first_buckets] == stretch)
         pulls: Floats = self._table(snapshot.cells.tallies.pulls)[is_recent[self._strata[0]]]
         return pulls
@@ -216,6 +219,7 @@ class Periods:
     def _moments(self, only_uniform: bool) -> Moments:
         cells, (pulls, observations, sums) = self._cells, self._cells.tallies
         rows = self._counts & (self.snapshot.first_rounds[cells.bucket] > self._edits[cells.arm])
+        rows &= ~self.snapshot.may_mix_eras[cells.bucket]
         rows &= (cells.group != UNMATCHED) & (cells.uniform | (not only_uniform))
         missing = np.maximum(pulls - observations, 0) * ~self._is_left_out * self._has_default
         rewards = self.snapshot.experiment.measures[self.measure].rewards

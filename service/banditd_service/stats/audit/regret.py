@@ -62,8 +62,10 @@ def coverage(snapshot: Snapshot) -> str:
 
 def since_when(snapshot: Snapshot) -> str:
     """The end of a sentence on regret or gain, if they do not reach back to the start."""
-    is_cut = snapshot.personalises and snapshot.reshared_at
-    return " since the uniform share last changed" if is_cut else ""
+    reweighed_at = max(snapshot.era_ends, default=0)
+    what = "weights" if reweighed_at > snapshot.reshared_at else "uniform share"
+    is_cut = snapshot.personalises and (reweighed_at or snapshot.reshared_at)
+    return f" since the {what} last changed" if is_cut else ""
 
 
 class Cost(NamedTuple):
@@ -124,7 +126,7 @@ def _personalised(
     decisions show of the arms."""
     error, cells = error_rate(confidence, len(snapshot.experiment.arms)), snapshot.cells
     overall, uniform = _pooled(snapshot, error), _pooled(evidence.of_arms(snapshot), error)
-    buckets = len(snapshot.buckets)
+    buckets, is_even = len(snapshot.buckets), len({a.weight for a in snapshot.experiment.arms}) == 1
     table = np.array([sum_by(cells.bucket, each, buckets) for each in cells.tallies])
 
     def cost(span: slice, pulls: Floats, means: Means) -> tuple[Estimate, Estimate]:
@@ -132,7 +134,8 @@ def _personalised(
         shift = _mean(snapshot, table[:, span]) - _mean(snapshot, table)
         earned, rounds = overall + Estimate(shift, shift, shift), float(pulls.sum())
         best = Estimate(*(float(each.max()) for each in means))
-        return (best + -earned) * rounds, (earned + -uniform) * rounds
+        even = uniform if is_even else Estimate(*(float(each.mean()) for each in means))
+        return (best + -earned) * rounds, (earned + -even) * rounds
 
     return cost
 

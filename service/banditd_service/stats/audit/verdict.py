@@ -20,11 +20,13 @@ from banditd_service.stats.audit import evidence
 from banditd_service.stats.audit.comparisons import MOST_ARMS_FOR_ALL_PAIRS, Moments
 from banditd_service.stats.audit.contest import Contest
 from banditd_service.stats.audit.regret import since_when
+from banditd_service.stats.audit.warnings import FEWEST_UNKNOWN_UNITS
 from banditd_service.stats.wording import count, named, percent
 
 _LONG = 10  # a forecast of over this many times the decisions so far calls for advice
 _ENOUGH_TO_TELL = 1000  # decisions
 _ENOUGH_TO_MISS = 100  # decisions, or reports
+_OFTEN_UNMATCHED = 0.25  # of the reports by unit
 _OFTEN_CLIPPED, _FEW_CLIPPED = 0.1, 20
 _HIGH_SCORE, _VARIED = 0.4, 1e-6  # of the range
 
@@ -42,11 +44,13 @@ class _Verdict:
         self._snapshot, self._experiment = contest.snapshot, contest.snapshot.experiment
         self._active = [arm for arm in audit.arms if not arm.retired]
         self._hold = next((each for each in audit.warnings if each.holds_winner_back), None)
+        self._steps = {each.kind: each.step for each in reversed(audit.warnings)}
 
     def sentences(self) -> list[str]:
         if self._audit.rounds == 0:
             start = "Select arms and report their rewards to start learning."
-            return [self._state() or start, "No decision has been counted yet."]
+            step = self._state() or self._enrolment() or self._steps.get(WarningKind.MISSING_IDS)
+            return [step or start, "No decision has been counted yet.", *self._doubts()]
         if len(self._active) == 1:
             harms = (
                 f"{named(arm.name)} harmed the guardrail {named(arm.retired_for)}."
@@ -57,6 +61,7 @@ class _Verdict:
                 self._state() or "Add an arm, or conclude the experiment.",
                 f"{named(self._active[0].name)} is the only active arm.",
                 next(harms, ""),
+                *self._doubts(),
             ]
         return [
             self._state() or self._next_step(),
@@ -85,8 +90,7 @@ class _Verdict:
         return f"Reopen the experiment only if you need to learn more: {status}."
 
     def _next_step(self) -> str:
-        steps = {each.kind: each.step for each in reversed(self._audit.warnings)}
-        is_due = any(harm.calls_for_retiring for harm in self._audit.harms)
+        steps, is_due = self._steps, any(harm.calls_for_retiring for harm in self._audit.harms)
         is_guarded = self._hold and self._hold.kind is WarningKind.GUARDRAIL
         if is_guarded and self._contest.starves and not is_due:
             return "Set a uniform share: without traffic to the control, harm cannot be judged."
@@ -98,9 +102,14 @@ class _Verdict:
             self._sampled_scores()
             or self._against_concluding()
             or steps.get(WarningKind.HARMFUL_ARM)
+            or self._enrolment()
             or self._shortcut()
             or f"Keep it running: {self._forecast()}."
         )
+
+    def _enrolment(self) -> str:
+        is_stuck = not self._experiment.traffic_share and self._audit.decisions_needed != 0
+        return "Raise the traffic share to learn more." if is_stuck else ""
 
     def _conclusion(self) -> str:
         rule, winner = self._experiment.auto_conclude, named(self._audit.winner)
@@ -162,10 +171,9 @@ class _Verdict:
         snapshot, contest, audit = self._snapshot, self._contest, self._audit
         untried = [arm.name for arm in self._active if not arm.pulls]
         is_busy = audit.rounds >= _ENOUGH_TO_TELL + len(self._active)
-        if untried and snapshot.has_exclusions and is_busy:
-            return (
-                f"Retire {named(untried[0])} for now: no arm can win while it is always excluded."
-            )
+        if untried and is_busy and (snapshot.has_exclusions or self._experiment.has_weights):
+            why = "never drawn" if self._experiment.has_weights else "always excluded"
+            return f"Retire {named(untried[0])} for now: no arm can win while it is {why}."
         needed = audit.decisions_needed
         if self._is_waiting or (needed is not None and needed <= _LONG * audit.rounds):
             return ""
@@ -257,11 +265,20 @@ class _Verdict:
         return ""
 
     def _doubts(self) -> Iterator[str]:
+        if not self._experiment.traffic_share and self._experiment.state is State.RUNNING:
+            yield "Enrolment is stopped, so no evidence will come from anybody new."
         values = Counter(each.attribute for each in self._audit.segments)
         for each in self._audit.segments:
             if values[each.attribute] == 1 and not each.value and each.pulls >= _ENOUGH_TO_MISS:
                 yield f"No selection has had the attribute {named(each.attribute)} in its context."
-        clipped = int(self._snapshot.extras.clipped[0].sum())
+        known, unknown, _ = self._snapshot.unit_reports
+        if unknown >= FEWEST_UNKNOWN_UNITS and unknown > _OFTEN_UNMATCHED * (known + unknown):
+            yield (
+                f"{unknown:,} of {known + unknown:,} reports by unit matched no decision: if "
+                "people have two ids, link them at login; if a caller reports for everybody, "
+                "use Track."
+            )
+        clipped = sum(arm.clipped for arm in self._audit.arms)
         rewarded = int(self._snapshot.totals.observations.sum())
         if clipped > max(_OFTEN_CLIPPED * rewarded, _FEW_CLIPPED):
             yield (

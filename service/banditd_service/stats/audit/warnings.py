@@ -33,7 +33,7 @@ MAX_ARMS_WARNED = 10  # for each kind
 _LATE_SHARE = 0.05  # of the reports
 _REAL_SHARE = 0.05  # of the traffic, or half an even share if that is less
 _RIPE_WITHOUT_REWARDS = 1000
-_FEWEST_UNKNOWN_UNITS = 20
+FEWEST_UNKNOWN_UNITS = 20
 _UNKNOWN_SHARE = 0.9
 _SILENCE_SIGNIFICANCE = 1e-3  # over all arms together
 _UNEVEN_SHARE = 0.01  # of the decisions, between two arms' cancels
@@ -61,13 +61,23 @@ UNKNOWN_UNITS = Template(
     WarningKind.UNKNOWN_UNITS,
     INFORMS,
     "{unknown:,} of {reports:,} reports by unit matched no decision and were ignored.",
-    "Check that selections and reports use the same ids for units, not a cookie and an account.",
+    "Check that selections and reports use the same ids for units, or link the two at login.",
+)
+MISSING_IDS = Template(
+    WarningKind.MISSING_IDS,
+    INFORMS,
+    "Not enrolled: {selections} with a unit that means no id, such as 'undefined' or 'null'.",
+    "Give each visitor an id of their own, such as a cookie, before you select.",
 )
 NO_REWARDS = Template(
     WarningKind.NO_REWARDS,
     HOLDS,
     "{decisions:,} decisions have had time to earn a reward, and none has counted.",
     "Check that your application reports its rewards, to this experiment and within its window.",
+)
+NO_EVENTS = NO_REWARDS._replace(
+    step="Check that your application tracks the event {event}, by that very name, for the ids "
+    "that it selects with or for ids linked to those."
 )
 SILENT_ARM = Template(
     WarningKind.SILENT_ARM,
@@ -205,12 +215,15 @@ def warnings_of(audit: Audit, contest: Contest) -> tuple[AuditWarning, ...]:
 
 
 def _missing_rewards(snapshot: Snapshot) -> Found:
-    unknown, reports = snapshot.unit_reports.unknown, sum(snapshot.unit_reports)
-    if unknown >= _FEWEST_UNKNOWN_UNITS and unknown > _UNKNOWN_SHARE * reports:
-        yield UNKNOWN_UNITS.raised(unknown=unknown, reports=reports)
+    (known, unknown, left_out), event = snapshot.unit_reports, snapshot.experiment.reward_event
+    unexplained = unknown - left_out
+    if unexplained >= FEWEST_UNKNOWN_UNITS and unexplained > _UNKNOWN_SHARE * (known + unexplained):
+        yield UNKNOWN_UNITS.raised(unknown=unknown, reports=known + unknown)
     ripe = int(evidence.unrewarded(snapshot, snapshot.ripe).sum())
     if ripe >= _RIPE_WITHOUT_REWARDS and not snapshot.totals.observations.any():
-        yield NO_REWARDS.raised(decisions=ripe)
+        yield (NO_EVENTS if event else NO_REWARDS).raised(decisions=ripe, event=named(event))
+    if snapshot.missing_ids:
+        yield MISSING_IDS.raised(selections=count(snapshot.missing_ids, "selection"))
 
 
 def _silent_arms(snapshot: Snapshot) -> Found:

@@ -2,10 +2,8 @@
 --
 -- KEYS   the experiment's, then those that the change gives it
 -- ARGV   its etag, and how many keys and arms it has; the new etag, settings and arms; the change
---        for the log; the arms whose payloads change; the metrics that are added; what steer.lua
---        takes, or ''; a 1 if it has segments and its uniform share changes, or a 0; the entry for
---        the history; if an arm is added or retired, its number and a 1 or a 0 for whether it is
---        now active
+--        for the log, and without its model; the entry for the history; its effects, as JSON that
+--        `_effects` in store/definitions.py describes
 -- reply  empty
 local experiment = require('experiment')
 local protocol = require('protocol')
@@ -13,8 +11,9 @@ local format = string.format
 
 local CHANGES_DRAWN = 100 -- on the dashboard's charts
 local key_count, arm_count = tonumber(ARGV[2]), tonumber(ARGV[3])
-local etag, settings, arms, change, edited, new_metrics, turn = unpack(ARGV, 4, 10)
-local reshared, for_history, arm, active = ARGV[11] == '1', ARGV[12], tonumber(ARGV[13]), ARGV[14]
+local etag, settings, arms, change, for_charts, for_history = unpack(ARGV, 4, 9)
+local effects = cjson.decode(ARGV[10])
+local arm, reshared = effects.added or effects.retired, effects.reshared
 
 local context, refusal = experiment.open(ARGV[1], key_count)
 if not context then return refusal end
@@ -23,11 +22,27 @@ if arm and redis.call('STRLEN', key.counts) ~= arm_count * protocol.RECORD_BYTES
   protocol.damaged('counts')
 end
 
+local function stored(field)
+  return redis.call('HGET', key.meta, field)
+end
+
+local function number(field)
+  return protocol.read_number('meta', stored(field) or 0)
+end
+
+-- A stored list with one more item at its end, and no more than so many.
+local function appended(field, pattern, item, most)
+  local items = {}
+  for each in string.gmatch(stored(field) or '', pattern) do items[#items + 1] = each end
+  items[#items + 1] = item
+  return table.concat(items, '', math.max(#items - most + 1, 1))
+end
+
 -- The stored edits with these, of which only those to arms that have had traffic matter.
 local function edits_after()
   local counts = protocol.read_records(redis.call('GET', key.counts), arm_count)
-  local edits = protocol.read_object('meta', redis.call('HGET', key.meta, 'edits') or '{}')
-  for each in string.gmatch(edited, '%d+') do
+  local edits = protocol.read_object('meta', stored('edits') or '{}')
+  for _, each in ipairs(effects.edited) do
     if counts[4 * each - 2] > 0 then edits[each] = head.rounds end
   end
   return next(edits) and cjson.encode(edits)
@@ -35,11 +50,11 @@ end
 
 -- Fields and values that say where the new metrics start, and each arm's pulls until then.
 local function metric_starts_after()
-  local starts = protocol.read_object('meta', redis.call('HGET', key.meta, 'metric_starts') or '{}')
+  local starts = protocol.read_object('meta', stored('metric_starts') or '{}')
   local counts, pulls = protocol.read_records(redis.call('GET', key.counts), arm_count), {}
   for each = 1, arm_count do pulls[each] = counts[4 * each - 2] end
   local fields = {}
-  for each in string.gmatch(new_metrics, '%d+') do
+  for _, each in ipairs(effects.new_metrics) do
     starts[each] = head.rounds
     fields[#fields + 1] = format(protocol.UNMEASURED_FIELD, tonumber(each))
     fields[#fields + 1] = cjson.encode(pulls)
@@ -47,21 +62,42 @@ local function metric_starts_after()
   return {'metric_starts', cjson.encode(starts), unpack(fields)}
 end
 
--- Unlike the log, these are kept for as long as the buckets are.
-local function latest_changes_with(entry)
-  local lines = {}
-  for line in string.gmatch(redis.call('HGET', key.meta, 'changes') or '', '[^\n]+\n') do
-    lines[#lines + 1] = line
-  end
-  lines[#lines + 1] = entry .. '\n'
-  return table.concat(lines, '', math.max(#lines - CHANGES_DRAWN + 1, 1))
+local function set(field, value)
+  experiment.set(context, 'meta', field, value)
 end
 
-local entry = format(protocol.CHANGE_ENTRY, context.now, change)
-local edits, changes = edited ~= '' and edits_after(), latest_changes_with(entry)
-local starts = new_metrics ~= '' and metric_starts_after()
-local recorded = protocol.read_number('meta', redis.call('HGET', key.meta, 'recorded') or 0) + 1
-local drops_memory = turn ~= '' and require('steer')(context, cjson.decode(turn))
+local edits = effects.edited and edits_after()
+local starts = effects.new_metrics and metric_starts_after()
+-- An era with no decision in it needs no end.
+local ends_era = effects.reweighed
+  and head.rounds > (tonumber(string.match(stored('era_ends') or '', '(%d+) $')) or 0)
+if ends_era then
+  set('era_ends', appended('era_ends', '%d+ ', format('%d ', head.rounds), protocol.CHANGES_KEPT))
+end
+-- No bucket spans two sets of arms or of metrics, two payloads, two eras or two such shares.
+if arm or edits or starts or ends_era or reshared then set('bucket_end', 0) end
+if edits then set('edits', edits) end
+if reshared then set('reshared_at', head.rounds) end
+if effects.steering then set('steering', effects.steering) end
+if effects.ramp then
+  local reports = number('known_units') + number('unknown_units')
+  set('left_out_before', format('%.17g', number('left_out_before') + effects.ramp * reports))
+end
+
+-- Nor does a segment's cell, but for an arm that is retired, and so no longer compared.
+local restarts_cells = key.value_cells and (effects.added or edits)
+if restarts_cells or key.value_cells and ends_era then
+  local earlier = (stored('cells_since') or '0') .. ' '
+  restarts_cells = restarts_cells or select(2, string.gsub(earlier, ' ', '')) >= effects.most_eras
+  set('cells_since', format('%s%d', restarts_cells and '' or earlier, context.now))
+  context.now = context.now + 1 -- cells go by time, so no later decision may have an earlier one's
+end
+
+-- Unlike the log, these are kept for as long as the buckets are.
+local line = format(protocol.CHANGE_ENTRY, context.now, for_charts) .. '\n'
+local changes = appended('changes', '[^\n]+\n', line, CHANGES_DRAWN)
+local entry, recorded = format(protocol.CHANGE_ENTRY, context.now, change), number('recorded') + 1
+local drops_memory = effects.turn and require('steer')(context, effects.turn)
 
 experiment.write_even_when_full()
 head.events = head.events + 1
@@ -76,17 +112,10 @@ experiment.save_fields(context)
 if drops_memory then redis.call('UNLINK', key.model) end
 if arm then
   -- A new arm's record, or the first byte of a known arm's.
+  local active = effects.added and '1' or '0'
   local record = arm > arm_count and format(protocol.RECORD, 1, 0, 0, 0) or active
   redis.call('SETRANGE', key.counts, (arm - 1) * protocol.RECORD_BYTES, record)
 end
-if edits then redis.call('HSET', key.meta, 'edits', edits) end
 if starts then redis.call('HSET', key.meta, unpack(starts)) end
-if reshared then redis.call('HSET', key.meta, 'reshared_at', head.rounds) end
--- No bucket spans two sets of arms or of metrics, two payloads, or two such shares.
-if arm or edits or starts or reshared then redis.call('HSET', key.meta, 'bucket_end', 0) end
--- Nor does a segment's cell, but for an arm that is retired, and so no longer compared.
-if key.value_cells and (active == '1' or edits) then
-  experiment.start_hashes(key.value_cells)
-  redis.call('HSET', key.meta, 'cells_since', context.now)
-end
+if restarts_cells then experiment.start_hashes(key.value_cells) end
 return {}

@@ -42,11 +42,13 @@ function read.values()
 end
 
 -- The time, the checkpoint where the retained log starts, one for where it ends, the values, and
--- the settings that the experiment was created with.
+-- the settings that the experiment was created with; then its arms, if any had a weight.
 function read.ends(arms)
   local start = redis.call('LINDEX', key.checkpoints, 0)
   local last = require('history').checkpoint(context, tonumber(arms))
-  return {now, start, last, read.values(), string.match(read.meta('origin')[1] or '', '^[^\n]*')}
+  local origin = read.meta('origin')[1] or ''
+  if not string.find(origin, '"weight":', 1, true) then origin = string.match(origin, '^[^\n]*') end
+  return {now, start, last, read.values(), origin}
 end
 
 -- The mark where the retained log starts, entries between two positions, and the values. The
@@ -70,7 +72,7 @@ end
 -- The time, where the log ends, the buckets, and what else parts them into periods.
 function read.outline()
   local buckets = redis.call('ZRANGE', key.buckets, 1, -1)
-  local parting = read.meta('folded_before', 'edits', 'metric_starts', 'reshared_at')
+  local parting = read.meta('folded_before', 'edits', 'metric_starts', 'reshared_at', 'era_ends')
   return {now, head.rounds, head.events, buckets, parting}
 end
 

@@ -1,7 +1,7 @@
 -- The ledger split by the values of contexts, for audits. It hears of events beside the model.
 --
 -- Every pull is counted for each of its values. A uniform decision without exclusions also adds to
--- a cell for each value, in a slot of time, so that an audit can tell what is ripe.
+-- a cell for each value and era, in a slot of time, so that an audit can tell what is ripe.
 local experiment = require('experiment')
 local protocol = require('protocol')
 local format = string.format
@@ -13,7 +13,10 @@ local WORK_PER_CELL = 30
 -- Takes a model, and the context of serve.lua.
 return function(model, context)
   local settings, breakdown = context.settings, setmetatable({}, {__index = model})
-  local since = protocol.read_number('meta', experiment.get(context, 'meta', 'cells_since') or 0)
+  local starts = {} -- the time after which each era began
+  for time in string.gmatch(experiment.get(context, 'meta', 'cells_since') or '0', '%S+') do
+    starts[#starts + 1] = protocol.read_number('meta', time)
+  end
 
   local segments_of, counted = require('contexts')(context).segments_of, {}
 
@@ -44,10 +47,13 @@ return function(model, context)
 
   local function add(arm, time, values, its_pulls, observations, sum, squares)
     time = tonumber(time)
-    if time <= since then return end
+    local era = #starts
+    while era > 0 and time <= starts[era] do era = era - 1 end
+    if era == 0 then return end
+    local ending = era > 1 and format(' %d %d', arm, era - 1) or ' ' .. protocol.numerals[arm]
     local its_end = time - time % settings.slot + settings.slot
     for _, segment in ipairs(segments_of[values]) do
-      local slots = cells[segment.name .. ' ' .. protocol.numerals[arm]]
+      local slots = cells[segment.name .. ending]
       local slot = slots[its_end] or {0, 0, 0, 0}
       slot[1], slot[2] = slot[1] + its_pulls, slot[2] + observations
       slot[3], slot[4], slots[its_end] = slot[3] + sum, slot[4] + squares, slot
