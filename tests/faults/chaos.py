@@ -10,6 +10,7 @@ from tests.faults.failover import LAG_SECONDS, cluster, fail_over, one_address, 
 from tests.faults.rig import FAULTS, Rig
 from tests.faults.slow_redis import slow_spell
 
+CALLS = ("tracks", "links", "erasures")
 ROUNDS = 10
 RUNS_PER_FAILOVER = 3
 SLOW_SECONDS = 25
@@ -31,10 +32,11 @@ def run_faults(folder):
     with Rig(folder) as rig:
         for seed, fault in enumerate(order):
             ledgers[fault].append(rig.survive(fault, f"chaos-{seed}", seed=seed))
-    print(f"| fault | runs | decisions | reports | cancels | failed tries |\n|{' --- |' * 6}")
+    columns = ["fault", "runs", "decisions", "reports", "cancels", *CALLS, "failed tries"]
+    print(f"| {' | '.join(columns)} |\n|{' --- |' * len(columns)}")
     for fault in FAULTS:
         runs = [
-            (len(x.decisions), len(x.reports), len(x.cancels), x.failures.total())
+            (*map(len, (x.decisions, x.reports, x.cancels)), *(x.calls[c] for c in CALLS), x.failures.total())
             for x in ledgers[fault]
         ]
         sums = " | ".join(f"{sum(column):,}" for column in zip(*runs, strict=True))

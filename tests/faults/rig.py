@@ -47,8 +47,9 @@ class Rig(ExitStack):
             ledger.wait_for_traffic()
         wait_until_answering(self.servers, name)
         assert ledger.losses() == (0, 0)
-        self._check_no_write_is_half_done(name)
-        self.servers[0].api.call("DeleteExperiment", name=name)
+        for each in ledger.names:
+            self._check_no_write_is_half_done(each)
+            self.servers[0].api.call("DeleteExperiment", name=each)
         self._shrink_the_file()
         return ledger
 
@@ -86,7 +87,8 @@ class Rig(ExitStack):
         for field, words in fields("rewarded"):
             bits[field.rstrip(digits)] += int(words[-1]).bit_count()
         assert (bits[""], bits["c"]) == (rewards[1], sum(arm.cancelled for arm in arms))
-        assert sum("0=" in words[2] for _, words in fields("reports")) == rewards[1]
+        sums = (f";{words[2]}" for _, words in fields("reports"))
+        assert sum(";0=" in each for each in sums) == rewards[1]
 
 
 def wait_until_answering(servers, name):

@@ -13,7 +13,9 @@ def rig(tmp_path_factory):
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_nothing_acknowledged_is_lost_or_counted_twice(rig, name, fault):
-    assert len(rig.survive(fault, name).reports) > 100
+    ledger = rig.survive(fault, name)
+    assert len(ledger.reports) > 100
+    assert ledger.calls["tracks"] and ledger.calls["links"]
 
 
 def test_without_request_ids_the_ledger_catches_dropped_replies(rig, name):

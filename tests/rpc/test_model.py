@@ -1,10 +1,12 @@
 """The service against a plain Python model of it, under any order of calls."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import count
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -17,12 +19,17 @@ from hypothesis.stateful import (
 )
 
 from banditd.v1 import banditd_pb2 as pb
-from tests.support.api import refused
-from tests.support.server import verified
+from tests.support.api import refused, responses
+from tests.support.calendar import fix_secret
+from tests.support.redis_server import RedisServer
+from tests.support.server import Server, verified
 from tests.support.textbook import ucb1_choice, ucb1_near_ties
 
 ARMS = st.sampled_from("abcd")
-UNITS = st.sampled_from(["ann", "bob", "cy"])
+NAMES = ["one", "two"]
+IDS, NO_IDS = ["ann", "bob", "cy", "di"], ["undefined", " ", "[object Object]"]
+UNITS = st.sampled_from(IDS * 6 + NO_IDS)
+SHARES = st.sampled_from([1, 1, 1, 0, 0.3, 0.7])
 REWARDS = st.sampled_from([0.0, 0.25, 1.0, 2.0])
 REQUEST_IDS = st.sampled_from(["r1", "r2", "r3"])
 EXCLUSIONS = st.sampled_from(["", "", "", "a", "b", "ab", "bc", "abcd"])
@@ -33,6 +40,17 @@ RULES = st.fixed_dictionaries(
         "clip": st.booleans(),
     }
 )
+EVENTS = st.sampled_from(["order", "order", "order", "refund"])
+TRACKED = st.fixed_dictionaries({"event": EVENTS})
+TRACKS = st.fixed_dictionaries(
+    {
+        "unit": UNITS,
+        "event": EVENTS,
+        "value": st.sampled_from([0.125, 0.125, 0.0, 2.0, None]),
+        "event_id": st.sampled_from(["o1", "o2", "o3", ""]),
+    }
+)
+ORDER = {"event": "order", "value": 0.25, "event_id": "o1"}
 REPORTS = {
     "reward": REWARDS,
     "metric": st.sampled_from(["", "", "m"]),
@@ -49,6 +67,19 @@ class Pull:
     cancelled: bool = False
     sums: dict = field(default_factory=dict)  # by metric
     events: set = field(default_factory=set)
+    is_reassigned: bool = False  # its person's earlier arm was retired
+
+
+@dataclass(eq=False)
+class Person:
+    ids: set
+    hashed: object  # the id that decides whether they are within the traffic share
+    pull: Pull | None = None
+    tracked: set = field(default_factory=set)  # of metric and event id
+
+    @property
+    def counted(self):
+        return self.pull if self.pull and not self.pull.cancelled else None
 
 
 class Refused(Exception):
@@ -58,10 +89,15 @@ class Refused(Exception):
 class Model:
     def __init__(self, rule):
         self.rules, self.made, self.withdrawn = {"": rule}, [], set()
+        self.weights, self.uniform_share, self.traffic_share = defaultdict(lambda: 1), 0, 1
+        self.hashes = defaultdict(lambda: [0, 1])  # the bounds that answers so far put on each
         self.pulls, self.observations, self.sums = ({"a": 0, "b": 0} for _ in range(3))
         self.retired, self.payloads = set(), {}
         self.control, self.paused, self.winner = "a", False, ""
-        self.units, self.requests = {}, {}
+        self.people, self.requests = {}, {}
+
+    def person(self, unit):
+        return self.people.setdefault(unit, Person({unit}, unit))
 
     def check_active(self, arm, if_retired="FAILED_PRECONDITION"):
         if arm not in self.pulls:
@@ -69,59 +105,77 @@ class Model:
         if arm in self.retired:
             raise Refused(if_retired)
 
-    def select(self, served, unit, request_id="", force_arm="", exclude_arms=()):
+    def select(self, served, unit, request_id="", force_arm="", exclude_arms=(), lookup_only=False):
         """The arm, the reason and the pull behind it. `served()` tells how a draw came out."""
+        arguments = unit, force_arm, exclude_arms, lookup_only
+        if lookup_only and not unit:
+            raise Refused("INVALID_ARGUMENT")
         if request_id in self.requests:
-            arguments, answer = self.requests[request_id]
-            if arguments != (unit, force_arm, exclude_arms):
+            if self.requests[request_id][0] != arguments:
                 raise Refused("INVALID_ARGUMENT")
-            return answer
-        answer = self._decide(served, unit, force_arm, exclude_arms)
-        if request_id:
-            self.requests[request_id] = (unit, force_arm, exclude_arms), answer
+            return self.requests[request_id][1]
+        answer = self._decide(served, *arguments)
+        if request_id and answer[1] != pb.REASON_NOT_ENROLLED:
+            self.requests[request_id] = arguments, answer
         if request_id in self.withdrawn:
             self._let_go(answer[2])
         return answer
 
-    def _decide(self, served, unit, force_arm, excluded):
+    def _decide(self, served, unit, force_arm, excluded, lookup_only):
         if force_arm:
             self.check_active(force_arm)
             return force_arm, pb.REASON_FORCED, None
         eligible = [arm for arm in self.pulls if arm not in {*self.retired, *excluded}]
         if not eligible:
             raise Refused("FAILED_PRECONDITION")
-        stand_in = (
-            self.control if self.control in eligible else eligible[0],
-            pb.REASON_EXCLUDED,
-            None,
-        )
+        default = self.control if self.control in eligible else eligible[0]
+        stand_in = default, pb.REASON_EXCLUDED, None
         if self.paused:
             return stand_in if self.control in excluded else (self.control, pb.REASON_PAUSED, None)
         if self.winner:
             return stand_in if self.winner in excluded else (self.winner, pb.REASON_CONCLUDED, None)
-        if (pull := self.units.get(unit)) and pull.arm not in self.retired and not pull.cancelled:
+        person = self.person(unit) if unit else Person(set(), object())
+        if (pull := person.counted) and pull.arm not in self.retired:
             if pull.arm in excluded:
                 return stand_in
             pull.holders += 1
             return pull.arm, pb.REASON_STICKY, pull
+        if lookup_only or unit in NO_IDS or not (pull or self._enters(served, person)):
+            return default, pb.REASON_NOT_ENROLLED, None
+        arm = self._check_draw(served(), eligible)
+        self.pulls[arm] += 1
+        person.pull = Pull(arm, len(self.made) + 1, set(self.rules), is_reassigned=bool(pull))
+        self.made.append(person.pull)
+        return arm, served().reason, person.pull
+
+    def _enters(self, served, person):
+        """The hash is secret, so any answer will do that agrees with the earlier ones."""
+        bounds = self.hashes[person.hashed]
+        if bounds[0] < self.traffic_share < bounds[1]:
+            bounds[served().reason != pb.REASON_NOT_ENROLLED] = self.traffic_share
+        return self.traffic_share >= bounds[1]
+
+    def _check_draw(self, got, eligible):
         due = [ucb1_choice(self.pulls, self.sums, arms=eligible)]
         if self.pulls != self.observations:
             due = ucb1_near_ties(self.pulls, self.sums, arms=eligible)
-        arm = served().arm
-        assert arm in due
-        assert served().propensity == 1 / len(due)
-        self.pulls[arm] += 1
-        self.made.append(pull := Pull(arm, len(self.made) + 1, set(self.rules)))
-        if unit:
-            self.units[unit] = pull
-        return arm, pb.REASON_POLICY, pull
+        assert got.arm in eligible
+        by_weight = self.weights[got.arm] / sum(self.weights[arm] for arm in eligible)
+        chances = {
+            pb.REASON_UNIFORM: self.uniform_share * by_weight,
+            pb.REASON_POLICY: (1 - self.uniform_share) * (got.arm in due) / len(due),
+        }
+        assert chances.get(got.reason)
+        assert got.propensity == pytest.approx(sum(chances.values()), rel=1e-12)
+        return got.arm
 
     def report(self, pull, reward, metric, event_id):
-        if metric not in self.rules or (reward > 1 and not self.rules[metric]["clip"]):
+        rule = self.rules.get(metric)
+        if not rule or (reward > 1 and not rule.get("clip", True)):
             raise Refused("INVALID_ARGUMENT")
         if pull is None or pull.cancelled or metric not in pull.measures:
             return pb.OUTCOME_IGNORED
-        is_sum = self.rules[metric]["aggregation"] == pb.AGGREGATION_SUM
+        is_sum = rule.get("aggregation") != pb.AGGREGATION_FIRST
         stands = metric in pull.sums and (pull.sums[metric] or not reward)  # a 0 gives way
         if (event_id and (metric, event_id) in pull.events) if is_sum else stands:
             return pb.OUTCOME_DUPLICATE
@@ -129,6 +183,41 @@ class Model:
         pull.sums[metric] = pull.sums.get(metric, 0) + min(reward, 1)
         self.observations[pull.arm], self.sums[pull.arm] = self.figures(pull.arm, "")
         return pb.OUTCOME_RECORDED
+
+    def track(self, unit, event, value, event_id):
+        """The metric, outcome and arm of each report that it comes to."""
+        person = self.person(unit)
+        for metric, rule in self.rules.items():
+            if rule.get("event") != event or not (pull := person.counted):
+                continue
+            if event_id and (metric, event_id) in person.tracked and metric in pull.measures:
+                yield metric, pb.OUTCOME_DUPLICATE, pull.arm
+                continue
+            outcome = self.report(pull, 1 if value is None else value, metric, event_id)
+            if outcome == pb.OUTCOME_RECORDED:
+                person.tracked.add((metric, event_id))
+            yield metric, outcome, pull.arm
+
+    def link(self, unit, alias):
+        ours, theirs = self.person(unit), self.person(alias)
+        if ours is theirs:
+            return
+        linked = [each for each in (ours, theirs) if len(each.ids) > 1]
+        # Between two people who both have links, the API leaves open whose hash counts.
+        hashed = object() if len(linked) == 2 else [*linked, theirs][0].hashed
+        pulls = [each.counted for each in (ours, theirs) if each.counted]
+        pull = min(pulls, key=lambda each: (each.arm in self.retired, each.round), default=None)
+        for each in pulls:
+            pull.events |= each.events
+            pull.is_reassigned |= each.is_reassigned
+        person = Person(ours.ids | theirs.ids, hashed, pull, ours.tracked | theirs.tracked)
+        self.people |= dict.fromkeys(person.ids, person)
+
+    def forget(self, unit):
+        person = self.person(unit)
+        for each in person.ids:
+            del self.people[each]
+        return person
 
     def figures(self, arm, metric):
         """Its observations and their sum."""
@@ -140,6 +229,9 @@ class Model:
         if pull and not (pull.sums or pull.cancelled):
             pull.cancelled = True
             self.pulls[pull.arm] -= 1
+            for person in self.people.values():
+                if person.pull is pull:  # a cancel forgets its unit
+                    person.tracked = set()
         return bool(pull and pull.cancelled)
 
     def withdraw(self, request_id):
@@ -174,6 +266,11 @@ class Model:
         self.check_active(control, if_retired="INVALID_ARGUMENT")
         self.control, self.payloads[control] = control, payload
 
+    def weigh(self, arm, weight):
+        if arm not in self.pulls:
+            raise Refused("INVALID_ARGUMENT")
+        self.weights[arm] = weight
+
     def pause(self):
         self.paused = True
 
@@ -188,15 +285,34 @@ class Model:
 
 
 class Machine(RuleBasedStateMachine):
-    def __init__(self, replicas, name):
-        super().__init__()
-        self._replicas, self._turns = replicas, count()
-        self.name, self.model, self.decisions = name, None, []
+    """Calls that name an experiment go to `name`, which is either of two."""
 
-    @initialize(rule=RULES)
-    def create(self, rule):
-        self.model = Model(rule)
-        self.api.create(self.name, **rule)
+    def __init__(self, replicas, redis):
+        super().__init__()
+        self._replicas, self._redis, self._turns = replicas, redis, count()
+        self.name, self.models, self._decisions = NAMES[0], {}, defaultdict(list)
+        self.tracks = []  # those with an event id
+
+    @initialize(rules=st.tuples(RULES | TRACKED, TRACKED), metric=st.none() | TRACKED)
+    def create(self, rules, metric):
+        for name, rule in zip(NAMES, rules, strict=True):
+            self.models[name] = Model(rule)
+            self.api.create(name, **({"reward_event": rule["event"]} if "event" in rule else rule))
+            fix_secret(self._redis, name)
+        if metric:
+            self.add_metric(metric)
+
+    @rule()
+    def turn_to_the_other_experiment(self):
+        self.name = NAMES[1 - NAMES.index(self.name)]
+
+    @property
+    def model(self):
+        return self.models[self.name]
+
+    @property
+    def decisions(self):
+        return self._decisions[self.name]
 
     @property
     def api(self):
@@ -224,6 +340,7 @@ class Machine(RuleBasedStateMachine):
         request_id=st.just("") | REQUEST_IDS,
         exclude_arms=EXCLUSIONS.map(list),
         force_arm=st.sampled_from(["", "", "", "", "b", "c"]),
+        lookup_only=st.sampled_from([False, False, False, True]),
     )
     def select(self, **fields):
         served = cache(lambda: self.api.select(self.name, **fields))
@@ -234,13 +351,15 @@ class Machine(RuleBasedStateMachine):
             assert got.payload == self.model.payloads.get(arm, "")
             self.decisions.append((got, pull))
 
-    @rule(units=st.lists(st.just("") | UNITS, max_size=6))
-    def select_in_a_batch(self, units):
-        selects = [{"experiment": self.name, "unit": unit} for unit in units]
-        for unit, got in zip(units, self.api.call("Batch", selects=selects).selects, strict=True):
-            arm, reason, pull = self.model.select(lambda got=got: got.response, unit)
-            assert (got.response.arm, got.response.reason) == (arm, reason)
-            self.decisions.append((got.response, pull))
+    @rule(units=st.lists(st.just("") | UNITS, max_size=6), names=st.permutations(NAMES))
+    def select_in_a_batch(self, units, names):
+        selects = [{"experiment": name, "unit": unit} for unit in units for name in names]
+        answers = responses(self.api.call("Batch", selects=selects).selects)
+        for asked, got in zip(selects, answers, strict=True):
+            name = asked["experiment"]
+            arm, reason, pull = self.models[name].select(lambda got=got: got, asked["unit"])
+            assert (got.arm, got.reason, got.round) == (arm, reason, pull.round if pull else 0)
+            self._decisions[name].append((got, pull))
 
     @precondition(lambda self: self.decisions)
     @rule(
@@ -254,9 +373,12 @@ class Machine(RuleBasedStateMachine):
 
     @rule(unit=UNITS, **REPORTS)
     def report_unit(self, unit, **report):
-        self.check_report(self.model.units.get(unit), report, unit=unit)
+        self.check_report(self.model.person(unit).pull, report, unit=unit)
 
     def check_report(self, pull, report, **target):
+        if pull and pull.is_reassigned and report["event_id"]:
+            # The API leaves open whether an id that was reported to the retired arm counts again.
+            report = report | {"event_id": f"{report['event_id']} for {pull.round}"}
         results = self.both(
             lambda: self.model.report(pull, **report),
             lambda: self.api.call("ReportReward", experiment=self.name, **report, **target),
@@ -270,6 +392,90 @@ class Machine(RuleBasedStateMachine):
                 if not report["metric"]:
                     assert got.mean == total / max(self.model.pulls[pull.arm], 1)
 
+    @rule(track=TRACKS)
+    def track(self, track):
+        self.check_track(track, self.api.call("Track", **track))
+
+    @rule(tracks=st.lists(TRACKS, min_size=1, max_size=5), is_sent_twice=st.booleans())
+    def track_in_a_batch(self, tracks, is_sent_twice=False):
+        request_id = f"batch-{next(self._turns)}" if is_sent_twice else ""
+        answer = self.api.call("Batch", tracks=tracks, request_id=request_id)
+        for track, got in zip(tracks, responses(answer.tracks), strict=True):
+            self.check_track(track, got)
+        if is_sent_twice:
+            assert self.api.call("Batch", tracks=tracks, request_id=request_id) == answer
+
+    @precondition(lambda self: self.tracks)
+    @rule()
+    def send_the_tracks_again(self):
+        self.track_in_a_batch(self.tracks[-20:])
+
+    def check_track(self, track, got):
+        if track["event_id"] and track not in self.tracks:
+            self.tracks.append(track)
+        expected = [
+            (name, *report)
+            for name, model in self.models.items()
+            for report in model.track(**track)
+        ]
+        assert expected == [
+            (each.experiment, each.metric, each.outcome, each.arm)
+            for each in got.reports
+            # A cancelled decision may be listed or not.
+            if each.outcome != pb.OUTCOME_IGNORED
+            or self.models[each.experiment].person(track["unit"]).counted
+        ]
+
+    @rule(unit=UNITS, alias=UNITS, names=st.sampled_from([[], [], NAMES, NAMES[:1], NAMES[1:]]))
+    def link(self, unit, alias, names):
+        if {unit, alias} & {*NO_IDS}:
+            with refused("INVALID_ARGUMENT"):
+                self.api.link(unit, alias, *names)
+            return
+        reached = names or [name for name, model in self.models.items() if not model.winner]
+        assert sorted(self.api.link(unit, alias, *names)) == reached
+        for name in reached:
+            self.models[name].link(unit, alias)
+
+    @rule(ids=st.permutations(IDS), visits=st.integers(1, 4), track=TRACKS)
+    def visit_order_and_log_in(self, ids, visits, track):
+        """A run of calls that chance alone seldom puts together."""
+        self.select_in_a_batch(ids[:visits], NAMES)
+        self.track_in_a_batch([track | {"unit": ids[1]}])
+        self.link(*sorted(ids[:2]), [])
+        self.track_in_a_batch([track | {"unit": ids[0]}])
+
+    @rule(unit=UNITS)
+    def forget(self, unit):
+        held = self.api.forget(unit)
+        for name, model in self.models.items():
+            person = model.forget(unit)
+            if person.counted or len(person.ids) > 1:
+                assert name in held
+            elif not person.pull:  # an id may outlast its cancelled decision
+                assert name not in held
+
+    @rule(traffic_share=SHARES, uniform_share=st.sampled_from([0, 0.5, 1]))
+    def set_shares(self, **shares):
+        vars(self.model).update(shares)
+        self.api.update(self.name, **shares)
+
+    @rule(shares=st.lists(SHARES, min_size=2, max_size=4), units=st.lists(UNITS, max_size=4))
+    def ramp(self, shares, units):
+        for share in shares:
+            self.set_shares(traffic_share=share)
+            self.select_in_a_batch(units, [self.name])
+
+    @rule(arm=ARMS, weight=st.sampled_from([1, 9, 0.25]))
+    def weigh(self, arm, weight):
+        experiment = {"name": self.name, "arms": [{"name": arm, "weight": weight}]}
+        self.both(
+            lambda: self.model.weigh(arm, weight),
+            lambda: self.api.call(
+                "UpdateExperiment", experiment=experiment, update_mask={"paths": ["arms.weight"]}
+            ),
+        )
+
     @precondition(lambda self: self.decisions)
     @rule(choice=st.integers(0))
     def cancel(self, choice):
@@ -280,13 +486,13 @@ class Machine(RuleBasedStateMachine):
     def cancel_units_in_a_batch(self, units):
         cancels = [{"experiment": self.name, "unit": unit} for unit in units]
         for unit, got in zip(units, self.api.call("Batch", cancels=cancels).cancels, strict=True):
-            assert got.response.cancelled == self.model.cancel(self.model.units.get(unit))
+            assert got.response.cancelled == self.model.cancel(self.model.person(unit).pull)
 
     @rule(request_id=REQUEST_IDS)
     def cancel_request(self, request_id):
         assert self.api.cancel(self.name, request_id=request_id) == self.model.withdraw(request_id)
 
-    @rule(rule=RULES)
+    @rule(rule=RULES | TRACKED)
     def add_metric(self, rule):
         self.both(
             lambda: self.model.add_metric(rule),
@@ -300,6 +506,14 @@ class Machine(RuleBasedStateMachine):
     @rule(arm=ARMS)
     def retire_arm(self, arm):
         self.manage(self.model.retire_arm, "RetireArm", arm=arm)
+
+    @rule(units=st.permutations(IDS))
+    def retire_an_arm_under_its_buyers(self, units):
+        self.add_arm("b")
+        self.visit_order_and_log_in(units, 4, ORDER)
+        self.retire_arm("b")
+        self.select_in_a_batch(units, NAMES)
+        self.send_the_tracks_again()
 
     @rule(arm=ARMS, payload=st.text(max_size=3))
     def update(self, arm, payload):
@@ -322,28 +536,40 @@ class Machine(RuleBasedStateMachine):
         self.manage(self.model.resume, "ResumeExperiment", reopen=reopen)
 
     @invariant()
-    def the_totals_agree(self):
-        model = self.model
-        assert self.api.totals(self.name) == {
-            arm: (model.pulls[arm], model.observations[arm], model.sums[arm]) for arm in model.pulls
-        }
+    def the_totals_and_the_units_agree(self):
+        for name, model in self.models.items():
+            assert self.api.totals(name) == {
+                arm: (pulls, model.observations[arm], model.sums[arm])
+                for arm, pulls in model.pulls.items()
+            }
+            pulls = [model.person(unit).counted for unit in IDS + NO_IDS]
+            rounds = [pull.round if pull else 0 for pull in pulls]
+            assert self.api.rounds(name, *IDS, *NO_IDS) == rounds
 
     def teardown(self):
-        if not self.model:
-            return
-        cancelled = Counter(pull.arm for pull in self.model.made if pull.cancelled)
-        for arm in self.api.audit(self.name, include_timeline=True).arms:
+        try:
+            for name, model in self.models.items():
+                self.check_the_audit(name, model)
+                assert verified(self._replicas[0], name)["ok"]
+        finally:
+            for name in self.models:
+                self.api.call("DeleteExperiment", name=name)
+
+    def check_the_audit(self, name, model):
+        cancelled = Counter(pull.arm for pull in model.made if pull.cancelled)
+        for arm in self.api.audit(name, include_timeline=True).arms:
             assert arm.cancelled == cancelled[arm.name]
-            measured = [p for p in self.model.made if p.arm == arm.name and "m" in p.measures]
+            measured = [p for p in model.made if p.arm == arm.name and "m" in p.measures]
             pulls = sum(not pull.cancelled for pull in measured)
             for metric in arm.metrics:
-                observations, total = self.model.figures(arm.name, "m")
+                observations, total = model.figures(arm.name, "m")
                 assert (metric.observations, metric.mean) == (observations, total / max(pulls, 1))
-        assert verified(self._replicas[0], self.name)["ok"]
-        self.api.call("DeleteExperiment", name=self.name)
 
 
-def test_no_order_of_calls_tells_the_service_from_the_model(replicas, name):
-    run_state_machine_as_test(
-        lambda: Machine(replicas, name), settings=settings(max_examples=20, stateful_step_count=50)
-    )
+def test_no_order_of_calls_tells_the_service_from_the_model(tmp_path):
+    # A Redis of its own, since a link or an erasure reaches every experiment.
+    with RedisServer(tmp_path) as redis, ExitStack() as stack:
+        replicas = [stack.enter_context(Server(redis.url, "--seed", seed)) for seed in (1, 2, 3)]
+        run_state_machine_as_test(
+            lambda: Machine(replicas, redis.client), settings=settings(max_examples=30, stateful_step_count=50)
+        )

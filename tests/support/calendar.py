@@ -4,6 +4,7 @@ import math
 import random
 import time
 from collections import defaultdict
+from hashlib import sha256
 from itertools import count
 
 from tests.support.api import responses
@@ -11,16 +12,24 @@ from tests.support.waiting import wait_for
 
 _DUE = "banditd:{@}:due"
 _HOUR_MS = 3_600_000
-_AT_ONCE = 5000
+_AT_ONCE = {"selects": 5000, "rewards": 5000, "tracks": 1000}
+_LINKS_AT_ONCE = 50
 _BEYOND_A_LEASE_MS = 4500
+
+
+def fix_secret(redis, name, seed=1):
+    """Makes a new experiment enrol the same units in every run. The etag tells the replicas."""
+    secret = sha256(f"{seed} {name}".encode()).hexdigest()
+    redis.hset(f"banditd:{{{name}}}:meta", mapping={"secret": secret, "etag": secret[:16]})
 
 
 class Calendar:
     """For a service of its own. Upkeep runs only when asked, so a seed fixes all that happens."""
 
-    def __init__(self, server, redis):
+    def __init__(self, server, redis, seed=1):
         self.server, self.api, self.redis = server, server.api, redis
-        self.rng, self.hour, self.names = random.Random(1), 0, []
+        self.rng, self.hour, self.names = random.Random(seed), 0, []
+        self._seed = seed
         self._start_ms = int(time.time() + 600) * 1000
         self._reports = defaultdict(lambda: defaultdict(list))  # by hour and experiment
         self._people = (f"person-{number}" for number in count())
@@ -31,6 +40,7 @@ class Calendar:
 
     def create(self, name, arms="ab", **fields):
         self.api.create(name, arms, **fields)
+        fix_secret(self.redis, name, self._seed)
         self.names.append(name)
         self.redis.zadd(_DUE, {name: math.inf})
         self.wait(0)
@@ -51,6 +61,17 @@ class Calendar:
     def select(self, name, people):
         """Each one's decision."""
         return self._batch("selects", [{"experiment": name, "unit": each} for each in people])
+
+    def link(self, pairs):
+        """Links each account to its cookie, in all experiments."""
+        for first in range(0, len(pairs), _LINKS_AT_ONCE):
+            some = pairs[first : first + _LINKS_AT_ONCE]
+            for call in [self.api.start("LinkUnits", unit=a, alias=b) for a, b in some]:
+                call.result()
+
+    def track(self, tracks):
+        """Sends them now, and gives the answers."""
+        return self._batch("tracks", tracks)
 
     def report(self, name, person, reward=1, after_hours=0, **fields):
         report = {"experiment": name, "unit": person, "reward": reward, **fields}
@@ -97,6 +118,7 @@ class Calendar:
         return self._start_ms + round(self.hour * _HOUR_MS)
 
     def _batch(self, field, items):
-        calls = (items[first : first + _AT_ONCE] for first in range(0, len(items), _AT_ONCE))
+        most = _AT_ONCE[field]
+        calls = (items[first : first + most] for first in range(0, len(items), most))
         results = (getattr(self.api.call("Batch", **{field: some}), field) for some in calls)
         return [response for each in results for response in responses(each)]
