@@ -36,7 +36,11 @@ def run_faults(folder):
     print(f"| {' | '.join(columns)} |\n|{' --- |' * len(columns)}")
     for fault in FAULTS:
         runs = [
-            (*map(len, (x.decisions, x.reports, x.cancels)), *(x.calls[c] for c in CALLS), x.failures.total())
+            (
+                *map(len, (x.decisions, x.reports, x.cancels)),
+                *(x.calls[c] for c in CALLS),
+                x.failures.total(),
+            )
             for x in ledgers[fault]
         ]
         sums = " | ".join(f"{sum(column):,}" for column in zip(*runs, strict=True))

@@ -15,7 +15,7 @@ def rig(tmp_path_factory):
 def test_nothing_acknowledged_is_lost_or_counted_twice(rig, name, fault):
     ledger = rig.survive(fault, name)
     assert len(ledger.reports) > 100
-    assert ledger.calls["tracks"] and ledger.calls["links"]
+    assert min(ledger.calls["tracks"], ledger.calls["links"]) > 0
 
 
 def test_without_request_ids_the_ledger_catches_dropped_replies(rig, name):

@@ -187,8 +187,8 @@ class Model:
     def track(self, unit, event, value, event_id):
         """The metric, outcome and arm of each report that it comes to."""
         person = self.person(unit)
-        for metric, rule in self.rules.items():
-            if rule.get("event") != event or not (pull := person.counted):
+        for metric, rules in self.rules.items():
+            if rules.get("event") != event or not (pull := person.counted):
                 continue
             if event_id and (metric, event_id) in person.tracked and metric in pull.measures:
                 yield metric, pb.OUTCOME_DUPLICATE, pull.arm
@@ -295,9 +295,9 @@ class Machine(RuleBasedStateMachine):
 
     @initialize(rules=st.tuples(RULES | TRACKED, TRACKED), metric=st.none() | TRACKED)
     def create(self, rules, metric):
-        for name, rule in zip(NAMES, rules, strict=True):
-            self.models[name] = Model(rule)
-            self.api.create(name, **({"reward_event": rule["event"]} if "event" in rule else rule))
+        for name, own in zip(NAMES, rules, strict=True):
+            self.models[name] = Model(own)
+            self.api.create(name, **({"reward_event": own["event"]} if "event" in own else own))
             fix_secret(self._redis, name)
         if metric:
             self.add_metric(metric)
@@ -571,5 +571,6 @@ def test_no_order_of_calls_tells_the_service_from_the_model(tmp_path):
     with RedisServer(tmp_path) as redis, ExitStack() as stack:
         replicas = [stack.enter_context(Server(redis.url, "--seed", seed)) for seed in (1, 2, 3)]
         run_state_machine_as_test(
-            lambda: Machine(replicas, redis.client), settings=settings(max_examples=30, stateful_step_count=50)
+            lambda: Machine(replicas, redis.client),
+            settings=settings(max_examples=30, stateful_step_count=50),
         )

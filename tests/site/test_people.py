@@ -22,7 +22,9 @@ def client(site):
 
 
 def warnings_of(audit):
-    return {each.kind: each for each in audit.warnings if each.kind != pb.WARNING_KIND_POLICY_ADVICE}
+    return {
+        each.kind: each for each in audit.warnings if each.kind != pb.WARNING_KIND_POLICY_ADVICE
+    }
 
 
 def purchases_in(site, name):
@@ -126,7 +128,10 @@ def test_two_orders_and_a_refund_reach_six_experiments_in_three_calls(site, clie
             [50, 83.20, 20],
         ),
         "clicks": ({"metrics": [spent, refunded]}, [0, 83.20 + 40, 1]),
-        "regret": ({"reward_event": "refund", "reward_max": 200, "metrics": [spent]}, [83.20, 123.20]),
+        "regret": (
+            {"reward_event": "refund", "reward_max": 200, "metrics": [spent]},
+            [83.20, 123.20],
+        ),
     }
     for name, (settings, _) in experiments.items():
         client.create(name, ["a", "b"], **settings)

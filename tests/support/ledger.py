@@ -155,7 +155,9 @@ class Ledger:
             event_id = order if self._event_ids else ""
             tracks.append({"event": self._events[metric], "value": value, "event_id": event_id})
             self.reports += [(each.decision_id, metric, value) for each in decisions]
-        self._call(chance, "Batch", tracks=[each | {"unit": chance.choice(ids)} for each in tracks[1:]])
+        self._call(
+            chance, "Batch", tracks=[each | {"unit": chance.choice(ids)} for each in tracks[1:]]
+        )
         self._call(chance, "Track", unit=chance.choice(ids), **tracks[0])
         self.calls["tracks"] += len(tracks)
 
@@ -243,7 +245,9 @@ class Ledger:
         for name in self.names:
             decisions, reports, cancels = self._logged(name)
             # Where a link is lost, reports go to the decision that it should have replaced.
-            credited = Counter(each for each in reports.elements() if each[0] not in self._superseded)
+            credited = Counter(
+                each for each in reports.elements() if each[0] not in self._superseded
+            )
             assert decisions.items() <= self.decisions.items(), "a decision counted twice"
             assert credited <= Counter(self.reports), "a report was doubled, or went astray"
             assert cancels <= Counter(self.cancels), "a cancel was doubled, or went astray"
