@@ -111,7 +111,7 @@ class Caller:
                     if is_swamped or pause is None or left <= 0:
                         raise
                     lost = replica if error.reason == _errors.UNREACHABLE else None
-                    await self._sleep(min(jittered(pause), left * 0.75), lost)
+                    await self.sleep(min(jittered(pause), left * 0.75), lost)
                 now = time.monotonic()
                 if now >= last_start:
                     raise
@@ -241,7 +241,7 @@ class Caller:
     async def _attempt(self, replica: Replica, method: str, request: Message, end: float) -> Any:
         return replica.call(method, request, end)
 
-    async def _sleep(self, seconds: float, lost: Replica | None) -> None:
+    async def sleep(self, seconds: float, lost: Replica | None) -> None:
         """Waits between attempts. `lost` is the replica, if the last could not reach it."""
         if lost:  # The probe does this too, but only where its thread runs.
             lost.await_connection(seconds)
@@ -258,7 +258,7 @@ class AsyncioCaller(Caller):
     async def _attempt(self, replica: Replica, method: str, request: Message, end: float) -> Any:
         return await replica.call_async(method, request, end)
 
-    async def _sleep(self, seconds: float, lost: Replica | None) -> None:
+    async def sleep(self, seconds: float, lost: Replica | None) -> None:
         await asyncio.sleep(seconds)
 
 

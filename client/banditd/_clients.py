@@ -277,10 +277,10 @@ class AsyncClient(BaseClient):
         alias: Unit,
         experiments: Iterable[str] | None = None,
         timeout: float | None = None,
-    ) -> builtins.list[str]:
+    ) -> int:
         """Makes two ids one person, such as an account and its cookie. It is safe to repeat.
 
-        Returns the experiments that have the link: those given, or else all that are not concluded.
+        Returns how many experiments have the link: those given, or all that are not concluded.
         While the service is known to be down, it raises Unavailable at once.
         """
         return await self._serving().link(_protobuf.encode_link(unit, alias, experiments), timeout)
@@ -462,7 +462,8 @@ class AsyncClient(BaseClient):
             self._forget(name)
 
     async def forget(self, unit: Unit, *, timeout: float | None = None) -> builtins.list[str]:
-        """Erases an id, and all that are linked to it. Returns the experiments that held it.
+        """Erases an id from every experiment, with the ids linked to it there. Returns those that
+        held it.
 
         It flushes first, since a buffered reward would afterwards find no decision.
         """

@@ -19,7 +19,7 @@ from banditd._arguments import Item, Options, subject_of
 from banditd._background import Background, at_exit, will_end_unannounced
 from banditd._calls import MAX_ITEMS, Batch, Caller, finish, tracked_reports
 from banditd._decisions import Outcome, Receipt
-from banditd._errors import AccessDenied, BanditError, NotFound, Overloaded, Unavailable
+from banditd._errors import AccessDenied, BanditError, Overloaded, Unavailable
 from banditd._health import Counting
 from banditd.v1 import banditd_pb2 as pb
 
@@ -56,18 +56,6 @@ _WASTED = {
 }
 
 
-class Ambiguous(dict[str, object]):
-    """A reward by unit, under a name that may be an event's as well, or instead.
-
-    Once it is settled, its track takes its place. They share an event id, and whatever an event
-    feeds is summed, so a reward or metric that both reach counts one.
-    """
-
-    def __init__(self, reward: Item, track: Item) -> None:
-        super().__init__(reward)
-        self.track = track
-
-
 class Outbox:
     def __init__(self, caller: Caller, options: Options, counting: Counting) -> None:
         self.caller = caller
@@ -83,6 +71,7 @@ class Outbox:
         # The tracks that have failed, oldest first. One listener is enough for that, while the
         # others have taken them, so these are the first to go from a full buffer.
         self._failed: OrderedDict[int, None] = OrderedDict()
+        self.latest_tracks: dict[str | None, int] = {}  # by unit, of those that are here
         self._arrivals = 0
         self._last_tried = 0  # the rewards up to this one have been sent at least once
         self._rewards_due = self._cancels_due = self._caller_retries_at = 0.0
@@ -106,6 +95,8 @@ class Outbox:
                         self._wake()
                 self._arrivals += 1
                 self.rewards[self._arrivals] = item, time.monotonic()
+                if "event" in item:
+                    self.latest_tracks[item["unit"]] = self._arrivals
         if is_refused:
             self.dropped(subject_of(item), _errors.closed() if self._closed else _FULL)
         elif sends_itself or not self._start():
@@ -121,6 +112,14 @@ class Outbox:
         self._held(experiment, _NO_THREAD)
         self._wake()
         self._start()
+
+    def hurry(self, number: int) -> bool:
+        """Has it sent now. Says whether it is still here and worth waiting for."""
+        if number not in self.rewards or self._failed:
+            return False
+        self._rewards_due = min(self._rewards_due, time.monotonic())
+        self._wake()
+        return True
 
     def add_cancel(self, item: Item) -> None:
         """Where no thread can start, it waits for `flush`."""
@@ -188,6 +187,7 @@ class Outbox:
         with self._lock:
             lost = [item for item, _ in self.rewards.values()]
             self._failed.clear()
+            self.latest_tracks.clear()
             self.rewards.clear()
             self._cancels.clear()
         if lost:
@@ -303,35 +303,36 @@ class Outbox:
     ) -> None:
         """The lock must be held."""
         self._failed.pop(number, None)
-        item, added_at = self.rewards[number]
-        if isinstance(item, Ambiguous):
-            self.rewards[number] = item.track, added_at
-            if isinstance(result, NotFound) or getattr(result, "outcome", "") is Outcome.IGNORED:
-                return  # which is normal for an event
-        else:
-            del self.rewards[number]
-        if isinstance(result, BanditError):
+        item, _ = self.rewards.pop(number)
+        if self.latest_tracks.get(item.get("unit")) == number:
+            del self.latest_tracks[item["unit"]]
+        if isinstance(result, pb.TrackResponse):
+            self._count_track(item, result, is_resent)
+        elif isinstance(result, BanditError):
             self.dropped(subject_of(item), result)
-        elif isinstance(result, pb.TrackResponse):
-            self._count_track(result)
         else:
-            self._counting.add("rewards_sent")
-            if why := _WASTED.get(result.outcome):
-                total = self._counting.add(name := f"rewards_{result.outcome}")
-                # The earlier attempt may have counted.
-                if not (is_resent and result.outcome is Outcome.DUPLICATE):
-                    error = BanditError(why, result.outcome.name)
-                    self._counting.warn("Wasted a reward", item["experiment"], error, name, total)
+            self._count(item["experiment"], result.outcome, is_resent)
 
-    def _count_track(self, response: pb.TrackResponse) -> None:
-        """Its caller knows nothing of decisions or windows, so only a refusal is a warning."""
+    def _count(self, experiment: str, outcome: Outcome, is_resent: bool) -> None:
+        """Warns of one that is wasted, if `experiment` is not empty."""
+        self._counting.add("rewards_sent")
+        if why := _WASTED.get(outcome):
+            total = self._counting.add(name := f"rewards_{outcome}")
+            # The earlier attempt may have counted.
+            if experiment and not (is_resent and outcome is Outcome.DUPLICATE):
+                error = BanditError(why, outcome.name)
+                self._counting.warn("Wasted a reward", experiment, error, name, total)
+
+    def _count_track(self, item: Item, response: pb.TrackResponse, is_resent: bool) -> None:
+        """Its caller knows nothing of decisions or windows, unless it has named the experiment."""
         if refused := next((one for one in response.reports if one.HasField("error")), None):
             self.dropped(refused.experiment, _errors.from_item(refused.error))
             return
-        self._counting.add("rewards_sent")
-        outcomes = {one.outcome for one in tracked_reports(response)} - {Outcome.IGNORED}
-        if outcomes in ({Outcome.DUPLICATE}, {Outcome.LATE}):
-            self._counting.add(f"rewards_{outcomes.pop()}")
+        reports = [one for one in tracked_reports(response) if one.outcome is not Outcome.IGNORED]
+        outcomes = {one.outcome for one in reports}
+        named = item["event"].partition("/")[0] if "also_by_name" in item else ""
+        named = named if any(one.experiment == named for one in reports) else ""
+        self._count(named, outcomes.pop() if len(outcomes) == 1 else Outcome.RECORDED, is_resent)
 
     def _send_cancels(self, deadline: float) -> bool:
         """Sends one batch. True if all of it is settled."""

@@ -29,6 +29,7 @@ _MOST_TRAVELLING_ALONE = 16
 # Timeouts within a fifth of each other (2 ** 0.25) count as alike.
 _TIMEOUT_CLASSES_PER_DOUBLING = 4
 _MAX_QUEUES = 256
+_WAIT_FOR_TRACKS, _TRACKS_POLL = 0.2, 0.0005  # a share of the timeout; seconds
 
 _MAX_CACHED_UNITS = 10_000
 _THE_UNITS_OWN = (Reason.POLICY, Reason.UNIFORM, Reason.STICKY)
@@ -45,6 +46,7 @@ class Serving:
         replicas = [Replica(target, options) for target in options.targets]
         self._breaker = Breaker(replicas, options.timeout)
         self.outbox = Outbox(Caller(self._breaker), options, self._counting)
+        self.tracks = self.outbox  # the one whose tracks a selection must not overtake
         self.caller = (AsyncioCaller if is_async else Caller)(self._breaker, self.outbox.add_cancel)
         self._queues: dict[Hashable, MergeQueue] = {}
         seconds = options.sticky_cache.total_seconds()
@@ -68,6 +70,8 @@ class Serving:
             result = self._breaker.refusal(item["experiment"], began)
         if result is None:
             version, items = cache.version if cache else 0, [item]
+            if self.tracks.latest_tracks:
+                await self._follow_tracks(items, began, seconds)
             answer: Decision | BanditError
             (answer,) = await self._queue(items, seconds).submit(items, began + seconds)
             if cache:
@@ -104,12 +108,13 @@ class Serving:
             raise result
         return tracked_reports(result)
 
-    async def link(self, request: pb.LinkUnitsRequest, timeout: object) -> list[str]:
+    async def link(self, request: pb.LinkUnitsRequest, timeout: object) -> int:
         began, seconds = time.monotonic(), self._seconds(timeout)
         if outage := self._breaker.refusal("", began):
             raise outage
         try:
-            return list((await self.caller.call("LinkUnits", request, began + seconds)).experiments)
+            response = await self.caller.call("LinkUnits", request, began + seconds)
+            return int(response.experiment_count)
         finally:  # a call that fails may yet count
             if self.cache:
                 self.cache.forget_linked(request.unit, request.alias)
@@ -149,6 +154,8 @@ class Serving:
         began, seconds, cache = time.monotonic(), self._seconds(timeout), self.cache
         places = [index for index, slot in enumerate(slots) if type(slot) is dict]
         items, version = [slots[index] for index in places], cache.version if cache else 0
+        if self.tracks.latest_tracks:
+            await self._follow_tracks(items, began, seconds)
         if 0 < len(items) <= _MAX_MERGED_ITEMS:
             results = await self._queue(items, seconds).submit(items, began + seconds)
         else:
@@ -160,6 +167,13 @@ class Serving:
             if self._breaker.circuits or isinstance(result, BanditError):
                 self._learn(item, result, seconds, began)
         return slots
+
+    async def _follow_tracks(self, items: list[Item], began: float, seconds: float) -> None:
+        """Lets their units' buffered tracks go first, or a purchase would count for the decision
+        on the page that thanks for it. An `age` is too rough to tell which came first."""
+        last = max((self.tracks.latest_tracks.get(one.get("unit"), 0) for one in items), default=0)
+        while self.tracks.hurry(last) and time.monotonic() - began < seconds * _WAIT_FOR_TRACKS:
+            await self.caller.sleep(_TRACKS_POLL, None)
 
     async def drop_unwanted(self) -> None:
         for queue in list(self._queues.values()):
@@ -255,8 +269,6 @@ class StickyCache:
         # Each with the time at which it expires, oldest first.
         self._decisions: OrderedDict[tuple[str, str], tuple[Decision, float]] = OrderedDict()
         self._keys_by_id: dict[str, set[tuple[str, str]]] = {}  # linked ids share a decision
-        # For each id that this client has lately linked, all that it knows to be that person's.
-        self._people: OrderedDict[str, set[str]] = OrderedDict()
         # Goes up with each change, which may outdate the answers that are then on their way.
         self.version = 0
 
@@ -289,27 +301,18 @@ class StickyCache:
         experiment = cancel["experiment"]
         decision_id = _arguments.qualify(experiment, cancel.get("decision_id", ""))
         with self._lock:
-            keys = [(experiment, unit) for unit in self._person(cancel.get("unit", ""))]
-            self._drop_decisions([*keys, *self._keys_by_id.get(decision_id, ())])
+            key = experiment, cancel.get("unit", "")
+            self._drop_decisions([key, *self._keys_by_id.get(decision_id, ())])
 
     def forget_linked(self, unit: str, alias: str) -> None:
-        """Drops the person's decisions, since the earliest now stands for all."""
+        """Drops the decisions of both, since the earlier now stands for both."""
         with self._lock:
-            person = self._person(unit) | self._person(alias)
-            for each in person:
-                self._people[each] = person
-                self._people.move_to_end(each)
-            while len(self._people) > _MAX_CACHED_UNITS:
-                self._people.popitem(last=False)
-            self._drop_decisions([key for key in self._decisions if key[1] in person])
+            self._drop_decisions([key for key in self._decisions if key[1] in (unit, alias)])
 
     def forget(self, experiment: str | None = None) -> None:
         """Drops one experiment's decisions, or all."""
         with self._lock:
             self._drop_decisions([key for key in self._decisions if experiment in (None, key[0])])
-
-    def _person(self, unit: str) -> set[str]:
-        return {unit, *filter(self._people.__contains__, self._people.get(unit, ()))}
 
     def _drop_decisions(self, keys: list[tuple[str, str]]) -> None:
         """Also for any other id that has one of them."""

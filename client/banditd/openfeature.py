@@ -21,7 +21,7 @@ from banditd._calls import finish
 from banditd._clients import AsyncClient, BaseClient, Client
 from banditd._decisions import Decision, Reason
 from banditd._errors import InvalidArgument, invalid
-from banditd._outbox import FLUSH_TIMEOUT, Ambiguous
+from banditd._outbox import FLUSH_TIMEOUT
 
 __all__ = ["BanditdProvider"]
 
@@ -67,6 +67,7 @@ def _async_resolver(
         default_value: object,
         evaluation_context: EvaluationContext | None = None,
     ) -> FlagResolutionDetails[Any]:
+        self._async_client._serving().tracks = self._client._serving().outbox
         return await _resolve(self._async_client, kind, flag_key, default_value, evaluation_context)
 
     return resolve
@@ -109,9 +110,9 @@ class BanditdProvider(AbstractProvider):
     ) -> None:
         """Tracks the event for the unit, with the value or else 1.
 
-        A name such as "EXPERIMENT" or "EXPERIMENT/METRIC" also reports to that reward or metric.
-        The details' attribute `event_id` makes a summed report count once. It neither waits nor
-        raises. A reward that cannot be sent is logged.
+        A name such as "EXPERIMENT" or "EXPERIMENT/METRIC" also reports to that reward or metric,
+        unless an event feeds it. The details' attribute `event_id` makes a summed report count
+        once. It neither waits nor raises. A reward that cannot be sent is logged.
         """
         unit = evaluation_context.targeting_key if evaluation_context else None
         details = tracking_event_details or TrackingEventDetails()
@@ -120,10 +121,9 @@ class BanditdProvider(AbstractProvider):
         try:
             if unit is None or unit == "":
                 raise invalid(_NO_KEY)
-            item = _arguments.track(unit, name, value, event_id)
-            if named := _MEASURE.fullmatch(name):
-                reward = _arguments.unit_reward(named[1], unit, value, named[2], item["event_id"])
-                item = Ambiguous(reward, item) if len(name) <= _MAX_EVENT_BYTES else reward
+            item = _arguments.track(unit, name, value, event_id) | {"also_by_name": True}
+            if len(name) > _MAX_EVENT_BYTES and (named := _MEASURE.fullmatch(name)):
+                item = _arguments.unit_reward(named[1], unit, value, named[2], event_id)
             outbox.add_reward(item)
         except InvalidArgument as error:
             outbox.dropped(name, error)

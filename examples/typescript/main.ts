@@ -32,7 +32,7 @@ const { outcome } = await bandit.reportReward({
   reward: 1,
 });
 console.log(`${arm}: ${Outcome[outcome]}`);
-console.log((await experiments.auditRegret({ name })).verdict);
+console.log((await experiments.auditRegret({ name }, { timeoutMs: 30_000 })).verdict);
 
 try {
   await bandit.selectArm({ experiment: "typo" });

@@ -58,8 +58,8 @@ def test_a_person_is_followed_from_the_first_visit_to_erasure(run, api, name):
     assert run("track", account, event, "--json") == {"reports": []}
 
     link = "link", account, "--alias", cookie, "--experiments", name
-    assert run(*link, "--json") == {"experiments": [name]}
-    assert f"are one person in {name}." in run(*link)
+    assert run(*link, "--json") == {"experiment_count": 1}
+    assert "are one person in 1 experiment." in run(*link)
     assert run("select", name, "--unit", account, "--lookup-only", "--json")["reason"] == "sticky"
     reports = run("track", account, event, 83.5, "--event-id", "order", "--json")["reports"]
     assert [(each["experiment"], each["metric"], each["outcome"]) for each in reports] == [
@@ -91,6 +91,8 @@ def test_a_track_that_is_refused_fails_as_a_reward_would(api, command, name):
     [
         ("track ann paid nan", 1, "VALUE is nan"),
         ("track ann paid 5 --evnt-id 7", 2, "--evnt-id"),
+        ("track ann paid --evnt-id 7", 2, "--evnt-id"),
+        ("track ann --dry-run", 2, "--dry-run"),
         ("link ann --alias undefined", 1, "--alias is 'undefined'"),
         ("link ann --alias bob --experiments absent", 1, "no experiment 'absent'"),
         ("link ann", 2, "--alias"),
@@ -154,7 +156,7 @@ def test_a_file_that_is_no_list_of_ids_is_refused(api, command, save, name, cont
     assert words in done.stderr
 
 
-def test_ids_stay_text(run, api, save, name):
+def test_ids_stay_text(run, command, api, save, name):
     cells = {
         '=HYPERLINK("x","y")': '\'=HYPERLINK("x","y")',
         "007": "'007",
@@ -166,7 +168,9 @@ def test_ids_stay_text(run, api, save, name):
     enrol(api, name, *cells, ' "x" ')
     export = "export", name, "--units", save("\n".join([*cells, '" ""x"" "']))
     assert units_of(run(*export)) == [*cells, ' "x" ']
-    rows = csv.DictReader(io.StringIO(run(*export, "--format", "csv")))
+    done = command(*export, "--format", "csv")
+    assert "Ids changed to stay text in a spreadsheet: 3." in done.stderr
+    rows = csv.DictReader(io.StringIO(done.stdout))
     assert [row["unit"] for row in rows] == [*cells.values(), ' "x" ']
 
 

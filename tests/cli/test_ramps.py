@@ -108,7 +108,9 @@ def test_what_an_event_implies_is_never_listed_as_chosen(run, save, name):
     assert "reward_event: unset -> 'paid'" in shown
     assert not re.search("aggregation|clip", shown)
     assert run("apply", file) == f"{name}: unchanged\n"
-    assert re.search(r"(?s)metric r +from the event refund.*reward event +paid", run("show", name))
+    assert re.search(
+        r"(?s)metric r +fed by the event 'refund'.*reward event +paid", run("show", name)
+    )
 
 
 def exposures(experiment):
@@ -127,7 +129,8 @@ RAMPS = {
     "a new arm on less traffic": (("a b",), ("a b c", 0.05), [1, 0.05]),
     "more traffic without an arm": (("a b c", 0.05), ("a b",), [0.05, 1]),
     "more traffic and other weights": (("a b", 0.1), ("a=19 b",), [0.1, 1]),
-    "an arm that is replaced": (("a=9 b",), ("a=9 c",), [1]),
+    "an arm that is replaced": (("a=9 b",), ("a=9 c",), [1, 0, 1]),
+    "even weights on another scale": (("a b",), ("a=33 b=33 c=33",), [1, 0, 1]),
     "an arm that is to be outweighed": (("a b",), ("a=98 b c",), [1, 0, 1]),
     "a light arm before a heavy one": (("a b", 0.5), ("a b c d=97", 0.2), [0.5, 0, 0.2]),
     "a light arm beside the policy": (("a b", 1, 0), ("a b c=0.01",), [1, 0, 1]),

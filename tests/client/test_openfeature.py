@@ -124,6 +124,31 @@ def test_a_name_that_is_an_experiments_and_an_events_counts_once_in_each(
     assert caplog.messages == []
 
 
+def test_an_event_that_has_an_experiments_name_is_not_its_reward(flags, bandit, name):
+    bandit.create(name, ["a", "b"], reward_event="paid", metrics=[Metric("reached", event=name)])
+    flags.get_string_value(name, "default", USER)
+    flags.track(name, USER)
+    assert flags.provider.flush(timeout=PATIENT)
+    arm = bandit.audit(name).arms[0]
+    assert (arm.observations, arm.metrics[0].mean) == (0, 1)
+
+
+def test_an_event_counts_for_no_later_evaluation(flags, evaluate, bandit, name):
+    bandit.create(name, ["a", "b"], reward_event=f"{name} paid")
+    flags.track(f"{name} paid", USER)
+    assert evaluate("string", name).reason == "SPLIT"
+    assert flags.provider.flush(timeout=PATIENT)
+    assert bandit.audit(name).arms[0].observations == 0
+
+
+def test_a_second_reward_by_name_is_logged_as_wasted(flags, bandit, name, caplog):
+    bandit.create(name, ["a", "b"])
+    flags.get_string_value(name, "default", USER)
+    for _ in range(2):
+        flags.track(name, USER)
+    wait_for(lambda: "rewards_duplicate=1" in caplog.text)
+
+
 def test_a_reward_that_its_experiment_refuses_is_logged(flags, bandit, name, caplog):
     bandit.create(name, ["a", "b"])
     flags.track(name, USER, TrackingEventDetails(2))

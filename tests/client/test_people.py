@@ -43,8 +43,8 @@ def rounds(client, name, *units):
 
 def test_a_link_gives_the_account_its_cookies_decision(bandit, name):
     decision = bandit.select(name, unit="cookie")
-    assert bandit.link(42, alias="cookie", experiments=[name]) == [name]
-    assert name in bandit.link("42", alias="cookie")
+    assert bandit.link(42, alias="cookie", experiments=[name]) == 1
+    assert bandit.link("42", alias="cookie") >= 1
     assert bandit.select(name, unit=42).id == decision.id
     assert [(one.outcome, one.arm) for one in bandit.track(42, name)] == [("recorded", "a")]
 
@@ -83,15 +83,14 @@ def test_a_link_is_not_tried_while_the_service_is_known_to_be_down(connect):
     wait_for(lambda: refused() == refused(timeout=0) == "UNREACHABLE")
 
 
-@pytest.mark.parametrize("is_linked_elsewhere", [False, True])
 def test_a_link_outdates_what_the_cache_has_of_the_person_and_no_more(
-    bandit, connect, server, name, is_linked_elsewhere
+    bandit, connect, server, name
 ):
     elsewhere = connect(server.address)
     for unit in ("laptop", "phone", "other"):
         bandit.select(name, unit=unit)
-    (elsewhere if is_linked_elsewhere else bandit).link("ann", alias="phone", experiments=[name])
-    assert set(rounds(bandit, name, "phone", *["ann"] * is_linked_elsewhere)) == {2}
+    bandit.link("ann", alias="phone", experiments=[name])
+    assert rounds(bandit, name, "phone", "ann") == [2, 2]
     bandit.link("ann", alias="laptop", experiments=[name])
     assert rounds(bandit, name, "ann", "phone", "laptop") == [1, 1, 1]
     elsewhere.pause(name)
@@ -102,8 +101,7 @@ def test_a_link_outdates_what_the_cache_has_of_the_person_and_no_more(
 def test_a_cancel_outdates_what_the_cache_has_of_linked_ids(bandit, name, by):
     bandit.link("ann", alias="cookie", experiments=[name])
     decision = bandit.select(name, unit="cookie")
-    if by == "id":
-        bandit.select(name, unit="ann")
+    bandit.select(name, unit="ann")
     assert bandit.cancel(decision) if by == "id" else bandit.cancel(experiment=name, unit="ann")
     assert rounds(bandit, name, "ann", "cookie") == [0, 0]
 

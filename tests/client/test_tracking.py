@@ -3,7 +3,6 @@
 import asyncio
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from itertools import count, islice
 
 import pytest
@@ -16,6 +15,7 @@ from banditd import (
     InvalidArgument,
     Metric,
     Outcome,
+    Selection,
     TrackedReport,
     Unavailable,
 )
@@ -73,16 +73,31 @@ def test_a_bad_argument_is_named(connect, scripted, arguments, message):
 @pytest.mark.parametrize("method", ["track", "track_later"])
 def test_an_event_whose_answer_is_lost_counts_once(connect, server, name, method, caplog):
     listen(connect(server.address), name, name)
-    with Proxy(int(server.address.rpartition(":")[2])) as proxy, ThreadPoolExecutor() as threads:
-        client = connect(proxy.host_port)
+    with Proxy(int(server.address.rpartition(":")[2])) as proxy:
+        client = connect([proxy.host_port, server.address])
         proxy.fault, proxy.trigger = "drop", name.encode()
-        call = threads.submit(getattr(client, method), "ann", name, 3)
-        wait_for(lambda: proxy.faults)
-        proxy.fault = None
-        call.result()
-        assert client.flush(timeout=PATIENT)
-    assert client.counters.retries
-    assert (earned(server, name), caplog.messages) == (3, [])
+        for _ in range(2):  # one of which begins with the proxy
+            getattr(client, method)("ann", name, 3)
+            assert client.flush(timeout=PATIENT)
+    assert proxy.faults
+    assert (earned(server, name), caplog.messages) == (6, [])
+
+
+@pytest.mark.parametrize("is_many", [False, True])
+def test_a_buffered_purchase_does_not_count_for_the_page_that_thanks_for_it(
+    connect, server, name, is_many
+):
+    client, buyers = connect(server.address), list(map(str, range(20)))
+    listen(client, name, name, buyers)
+    listen(client, thanks := f"{name}-thanks", name, [])
+    for buyer in buyers:
+        client.track_later(buyer, name)
+        if is_many:
+            client.select_many([Selection(thanks, unit=buyer)])
+        else:
+            client.select(thanks, unit=buyer)
+    assert client.flush(timeout=PATIENT)
+    assert (earned(server, name), earned(server, thanks)) == (20, 0)
 
 
 def test_buffered_events_are_counted_and_only_a_refusal_is_logged(connect, server, name, caplog):

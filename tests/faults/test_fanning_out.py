@@ -39,7 +39,7 @@ def test_a_new_listener_is_reached_at_once_from_another_replica(redis, api):
 
 def test_a_lost_index_is_rebuilt_before_any_call_goes_by_it(redis, api):
     redis.client.delete(INDEX)
-    assert api.link("account", "ann") == ["a", "b"]
+    assert api.link("account", "ann") == 2
     redis.client.delete(INDEX)
     api.create("c", reward_event="other")
     assert list(api.track("account", "buy")) == [("a", ""), ("b", "")]
@@ -88,13 +88,13 @@ def test_fanning_out_has_limits_and_a_refusal_writes_nothing(redis, api):
     assert len(api.track("ann", "view")) == 1000
     api.call("ConcludeExperiment", name="b", winner="a")
     wait_for(lambda: not redis.client.zrangebylex(INDEX, "[\n\nb", "[\n\nb"), "b to be unlisted")
-    assert len(api.link("account", "ann")) == 1000
+    assert api.link("account", "ann") == 1000
     assert len(api.forget("ann")) == 1001
 
 
 def test_a_damaged_experiment_spoils_no_other_and_is_not_passed_over_in_an_erasure(redis, api):
     redis.client.delete("banditd:{a}:counts")
-    assert api.link("account", "ann") == ["b"]
+    assert api.link("account", "ann") == 1
     reports = api.track("account", "buy")
     assert reports["a", ""].error.reason == "STATE_DAMAGED"
     assert reports["b", ""].outcome == pb.OUTCOME_RECORDED

@@ -21,3 +21,8 @@ def test_nothing_acknowledged_is_lost_or_counted_twice(rig, name, fault):
 def test_without_request_ids_the_ledger_catches_dropped_replies(rig, name):
     with pytest.raises(AssertionError, match="counted twice"):
         rig.survive(drop_replies, name, request_ids=False)
+
+
+def test_without_event_ids_it_catches_a_track_that_is_sent_again(rig, name):
+    with pytest.raises(AssertionError, match="a report was doubled"):
+        rig.survive(drop_replies, name, event_ids=False)

@@ -52,7 +52,7 @@ def test_every_unary_call_works_in_json_and_shares_its_state_with_grpc(server, n
     target = {"experiment": name, "decision_id": decision["decisionId"]}
     assert call("ReportReward", **target, reward=0)["outcome"] == "OUTCOME_RECORDED"
     assert call("CancelDecision", **target) == {"cancelled": False}
-    assert call("LinkUnits", unit=name, alias="ann", experiments=[name]) == {"experiments": [name]}
+    assert call("LinkUnits", unit=name, alias="ann", experiments=[name]) == {"experimentCount": 1}
     (report,) = call("Track", unit=name, event=name, eventId="1")["reports"]
     assert report == {"experiment": name, "metric": "m", "outcome": "OUTCOME_RECORDED", "arm": "a"}
     assert call("LookUpUnits", name=name, units=[name, "bob"]) == {"rounds": ["1", "0"]}

@@ -433,7 +433,7 @@ class Machine(RuleBasedStateMachine):
                 self.api.link(unit, alias, *names)
             return
         reached = names or [name for name, model in self.models.items() if not model.winner]
-        assert sorted(self.api.link(unit, alias, *names)) == reached
+        assert self.api.link(unit, alias, *names) == len(reached)
         for name in reached:
             self.models[name].link(unit, alias)
 

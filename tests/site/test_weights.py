@@ -106,10 +106,11 @@ def test_no_comparison_pools_a_moment_before_a_change_with_the_moment_after(site
 
 
 def test_what_is_kept_of_changes_of_weight_is_bounded(site):
-    site.create("test", weighed(a=2, b=1), uniform_share=1)
+    site.create("test", weighed(a=2, b=1, c=1), uniform_share=1)
+    site.api.call("RetireArm", name="test", arm="c")
     reweigh(site, "test", a=3)  # before any decision
     site.api.select("test")
-    reweigh(site, "test", a=6, b=2)  # which leaves the chances as they were
+    reweigh(site, "test", a=6, b=2, c=5)  # which leaves the chances as they were
     assert not site.redis.hexists("banditd:{test}:meta", "era_ends")
     for turn in range(MAX_CHANGES_KEPT + 2):
         site.api.select("test")
@@ -144,6 +145,41 @@ def test_a_ramp_and_a_stop_leave_the_lift_right_and_raise_no_warning(site):
     number, unit = re.search(r"about (\d+) (hour|day)s at this pace", ramped.verdict).groups()
     hours = int(number) * {"hour": 1, "day": 24}[unit]
     assert hours == pytest.approx(ramped.decisions_needed / 200, rel=0.4)
+
+
+def test_purchases_from_before_a_ramp_raise_no_warning_after_it(site):
+    site.create("test", traffic_share=0.02)
+    site.select("test", buyers := site.newcomers(3000))
+    site.api.update("test", traffic_share=1)
+    for buyer in buyers:
+        site.report("test", buyer)
+    site.send_reports()
+    audit = site.api.audit("test")
+    assert (audit.unmatched_reports, kinds(audit)) == (3000 - audit.rounds, set())
+
+
+def test_no_figure_that_compares_arms_pools_a_good_day_with_a_bad_one(site):
+    site.create("test", weighed(a=9, b=1), uniform_share=1)
+    for rate in 0.3, 0.15:
+        reweigh(site, "test", a=9 if rate == 0.3 else 1)
+        for _ in range(4):
+            visit(site, "test", "", 5000, rate, 0.2)
+            site.wait(6)
+    site.wait(24)
+    audit = site.api.audit("test")
+    assert audit.arms[0].mean > audit.arms[1].mean  # a total, which does pool
+    assert [arm.estimate for arm in audit.arms] == pytest.approx([0.15, 0.18], abs=0.002)
+    assert audit.arms[0].gap == pytest.approx(0.03, abs=0.002)
+    assert audit.regret.estimate == pytest.approx(10_000 * 0.03, rel=0.1)
+    assert abs(audit.gain.estimate) < 20
+    assert "20,000 decisions since the weights last changed" in audit.bounds.note
+
+
+def test_an_arm_that_was_just_added_is_not_blamed_for_having_no_traffic(site):
+    site.create("test", weighed(a=2, b=1), uniform_share=1)
+    visit(site, "test", "", 3000, 0.1, 0)
+    site.api.call("AddArm", name="test", arm={"name": "new"})
+    assert "Retire" not in site.api.audit("test").verdict
 
 
 def test_wrong_ids_are_found_during_a_ramp(site):

@@ -13,7 +13,7 @@ def test_two_ids_share_the_decision_that_either_has_or_gets(api, name, first):
     api.create(name)
     before = first and api.select(name, unit=first)
     for _ in range(2):
-        assert api.link("account", "cookie", name) == [name]
+        assert api.link("account", "cookie", name) == 1
     decision = before or api.select(name, unit="account")
     for unit in ("cookie", "account"):
         again = api.select(name, unit=unit)
@@ -79,12 +79,15 @@ def test_a_link_reaches_all_that_are_not_concluded_or_else_those_named(api, name
     api.call("PauseExperiment", name=paused)
     api.call("ConcludeExperiment", name=concluded, winner="a")
     api.call("DeleteExperiment", name=deleted)
-    assert [each for each in api.link(f"{name} 1", name) if each in names] == [running, paused]
-    assert api.link(f"{name} 2", name, concluded, concluded) == [concluded]
+    api.link(f"{name} 1", name)
+    assert api.link(f"{name} 2", name, concluded, concluded) == 1
+    for each in (running, paused):
+        assert api.rounds(each, f"{name} 1", f"{name} 2") == [1, 0]
     assert api.rounds(concluded, f"{name} 1", f"{name} 2") == [0, 1]
 
     api.call("ResumeExperiment", name=concluded, reopen=True)
-    assert concluded in api.link(f"{name} 1", name)
+    api.link(f"{name} 1", name)
+    assert api.rounds(concluded, f"{name} 1") == [1]
     with refused("NOT_FOUND", "no experiment"):
         api.link(f"{name} 3", name, deleted, running)
     assert api.rounds(running, f"{name} 3") == [1]

@@ -1,5 +1,7 @@
 """Track. Each test's experiment lends its name to the event, so that no other listens."""
 
+from itertools import count
+
 import pytest
 
 from banditd.v1 import banditd_pb2 as pb
@@ -53,11 +55,27 @@ def test_a_unit_in_no_experiment_and_an_event_that_none_names_are_normal(api, na
     assert (audit.unmatched_reports, list(audit.warnings)) == (0, [])
 
 
-def test_a_report_by_unit_to_an_events_namesake_is_as_normal(api, name):
-    """OpenFeature's `track` sends both."""
-    api.create(name, reward_event=name, metrics=[{"name": "m", "event": "other"}])
-    for metric in ("", "m"):
-        api.call("ReportReward", experiment=name, unit="ann", reward=1, metric=metric)
+@pytest.mark.parametrize("in_a_batch", [False, True])
+def test_by_name_it_is_a_report_by_unit_to_what_no_event_feeds(api, name, in_a_batch):
+    ids = map(str, count())
+
+    def fed(event, unit="ann", value=1, also_by_name=True):
+        track = {"unit": unit, "event": event, "value": value, "also_by_name": also_by_name}
+        if in_a_batch:
+            (answer,) = responses(api.call("Batch", tracks=[track], request_id=next(ids)).tracks)
+        else:
+            answer = api.call("Track", **track)
+        return [(r.experiment, r.metric, r.outcome or r.error.reason) for r in answer.reports]
+
+    api.create(name, metrics=[{"name": "plain"}, {"name": "fed", "event": name}])
+    api.select(name, unit="ann")
+    assert fed(name, also_by_name=False) == [(name, "fed", RECORDED)]
+    assert fed(name) == [(name, "fed", RECORDED), (name, "", RECORDED)]
+    assert fed(f"{name}/plain", value=2) == [(name, "plain", "INVALID_FIELD")]
+    assert fed(f"{name}/plain") == [(name, "plain", RECORDED)]
+    for event in (f"{name}/fed", f"{name}/typo", f"{name}/", f"{name}-typo", f"{{{name}}}"):
+        assert fed(event) == []
+    assert fed(name, "bob") == []
     assert api.audit(name).unmatched_reports == 1
 
 

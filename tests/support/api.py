@@ -74,7 +74,8 @@ class Api:
         return {(each.experiment, each.metric): each for each in reports}
 
     def link(self, unit, alias, *experiments):
-        return self.call("LinkUnits", unit=unit, alias=alias, experiments=experiments).experiments
+        answer = self.call("LinkUnits", unit=unit, alias=alias, experiments=experiments)
+        return answer.experiment_count
 
     def forget(self, unit):
         return self.call("ForgetUnit", unit=unit).experiments

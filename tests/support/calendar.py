@@ -20,7 +20,8 @@ _BEYOND_A_LEASE_MS = 4500
 def fix_secret(redis, name, seed=1):
     """Makes a new experiment enrol the same units in every run. The etag tells the replicas."""
     secret = sha256(f"{seed} {name}".encode()).hexdigest()
-    redis.hset(f"banditd:{{{name}}}:meta", mapping={"secret": secret, "etag": secret[:16]})
+    etag = redis.hget(meta := f"banditd:{{{name}}}:meta", "etag")
+    redis.hset(meta, mapping={"secret": secret, "etag": sha256(etag.encode()).hexdigest()[:16]})
 
 
 class Calendar:

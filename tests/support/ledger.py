@@ -253,7 +253,8 @@ class Ledger:
             assert cancels <= Counter(self.cancels), "a cancel was doubled, or went astray"
             assert not self.not_found & decisions.keys()
             self._check_audit(name, decisions, reports, cancels)
-            assert verified(self._servers[0], name)["recomputed"]
+            # The second has few decisions, of which the policy may have made none.
+            assert verified(self._servers[0], name)["recomputed"] or name != self.name
             lost -= len(decisions)
             others += (reports - credited).total() - credited.total() - cancels.total()
             others += self._ids_astray(name)

@@ -1058,6 +1058,7 @@ class TrackRequest(_message.Message):
     VALUE_FIELD_NUMBER: _builtins.int
     EVENT_ID_FIELD_NUMBER: _builtins.int
     AGE_FIELD_NUMBER: _builtins.int
+    ALSO_BY_NAME_FIELD_NUMBER: _builtins.int
     unit: _builtins.str
     """Required. As in SelectArmRequest."""
     event: _builtins.str
@@ -1066,7 +1067,12 @@ class TrackRequest(_message.Message):
     """Within 1e15 of zero. Default 1."""
     event_id: _builtins.str
     """Names this occurrence, such as an order; up to 128 bytes. Each id counts once for a person and
-    an event. Without one the value is always added, so the call is not safe to send again.
+    an event, until `unit_ttl` ends their decision. Without one the value is always added, so the
+    call is not safe to send again.
+    """
+    also_by_name: _builtins.bool
+    """For OpenFeature, which has one name for both: `event` may also be EXPERIMENT or
+    EXPERIMENT/METRIC. That reward or metric then gets a report by unit, unless an event feeds it.
     """
     @_builtins.property
     def age(self) -> _duration_pb2.Duration:
@@ -1080,10 +1086,11 @@ class TrackRequest(_message.Message):
         value: _builtins.float | None = ...,
         event_id: _builtins.str = ...,
         age: _duration_pb2.Duration | None = ...,
+        also_by_name: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_value", b"_value", "age", b"age", "value", b"value"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_value", b"_value", "age", b"age", "event", b"event", "event_id", b"event_id", "unit", b"unit", "value", b"value"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_value", b"_value", "age", b"age", "also_by_name", b"also_by_name", "event", b"event", "event_id", b"event_id", "unit", b"unit", "value", b"value"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__value: _TypeAlias = _typing.Literal["value"]  # noqa: Y015
     _WhichOneofArgType__value: _TypeAlias = _typing.Literal["_value", b"_value"]  # noqa: Y015
@@ -1101,7 +1108,7 @@ class TrackResponse(_message.Message):
     @_builtins.property
     def reports(self) -> _containers.RepeatedCompositeFieldContainer[Global___TrackedReport]:
         """One for each reward and metric that names the event, in the experiments where the unit has a
-        decision; by experiment, then by metric.
+        decision; by experiment, then by metric. Any for `also_by_name` comes last.
         """
 
     def __init__(
@@ -1137,7 +1144,7 @@ class TrackedReport(_message.Message):
     @_builtins.property
     def error(self) -> Global___Error:
         """In place of those two, a failure that sending it again would not mend: TOO_MANY_REPORTS, after
-        1,000 of this event for one decision, or STATE_DAMAGED.
+        1,000 of this event for one decision; STATE_DAMAGED; or, by name, a value that is refused.
         """
 
     def __init__(
@@ -1199,19 +1206,17 @@ class LinkUnitsResponse(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    EXPERIMENTS_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def experiments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Those in which the two ids are now one person."""
-
+    EXPERIMENT_COUNT_FIELD_NUMBER: _builtins.int
+    experiment_count: _builtins.int
+    """In how many the two ids are now one person. A client token may not learn their names."""
     def __init__(
         self,
         *,
-        experiments: _abc.Iterable[_builtins.str] | None = ...,
+        experiment_count: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["experiments", b"experiments"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["experiment_count", b"experiment_count"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -93,8 +93,8 @@ class BanditServiceServicer(object):
 
     def Track(self, request, context):
         """Reports a business event to every reward and metric that names it, in every experiment where
-        the unit has a decision. Each experiment takes it in one atomic step. If one cannot take it for
-        now, the call fails, though others may have taken it: send it again, with the same `event_id`.
+        the unit has a decision. Each takes it in one atomic step. If one cannot take it for now, the
+        call fails, though others may have taken it: send it again, with the same `event_id`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -580,9 +580,9 @@ class ExperimentServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ForgetUnit(self, request, context):
-        """Removes an id, and all that are linked to it, from every experiment. Their decisions stay in
-        the totals and the log, as nobody's. If an experiment fails, so does the call, after all others
-        have been done. Safe to repeat, and works while Redis is full.
+        """Removes an id from every experiment, with the ids that are linked to it there. Their decisions
+        stay in the totals and the log, as nobody's. If an experiment fails, so does the call, after all
+        others have been done. Safe to repeat, and works while Redis is full.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -84,8 +84,8 @@ class BanditServiceStub:
     """
     Track: _grpc.UnaryUnaryMultiCallable[_banditd_pb2.TrackRequest, _banditd_pb2.TrackResponse]
     """Reports a business event to every reward and metric that names it, in every experiment where
-    the unit has a decision. Each experiment takes it in one atomic step. If one cannot take it for
-    now, the call fails, though others may have taken it: send it again, with the same `event_id`.
+    the unit has a decision. Each takes it in one atomic step. If one cannot take it for now, the
+    call fails, though others may have taken it: send it again, with the same `event_id`.
     """
     LinkUnits: _grpc.UnaryUnaryMultiCallable[_banditd_pb2.LinkUnitsRequest, _banditd_pb2.LinkUnitsResponse]
     """Makes two ids one person, as at a login. If one has a decision, both have it. If both have, the
@@ -120,8 +120,8 @@ class BanditServiceAsyncStub(BanditServiceStub):
     """
     Track: _aio.UnaryUnaryMultiCallable[_banditd_pb2.TrackRequest, _banditd_pb2.TrackResponse]  # type: ignore[assignment]
     """Reports a business event to every reward and metric that names it, in every experiment where
-    the unit has a decision. Each experiment takes it in one atomic step. If one cannot take it for
-    now, the call fails, though others may have taken it: send it again, with the same `event_id`.
+    the unit has a decision. Each takes it in one atomic step. If one cannot take it for now, the
+    call fails, though others may have taken it: send it again, with the same `event_id`.
     """
     LinkUnits: _aio.UnaryUnaryMultiCallable[_banditd_pb2.LinkUnitsRequest, _banditd_pb2.LinkUnitsResponse]  # type: ignore[assignment]
     """Makes two ids one person, as at a login. If one has a decision, both have it. If both have, the
@@ -171,8 +171,8 @@ class BanditServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_banditd_pb2.TrackResponse, _abc.Awaitable[_banditd_pb2.TrackResponse]]:
         """Reports a business event to every reward and metric that names it, in every experiment where
-        the unit has a decision. Each experiment takes it in one atomic step. If one cannot take it for
-        now, the call fails, though others may have taken it: send it again, with the same `event_id`.
+        the unit has a decision. Each takes it in one atomic step. If one cannot take it for now, the
+        call fails, though others may have taken it: send it again, with the same `event_id`.
         """
 
     @_abc_1.abstractmethod
@@ -274,9 +274,9 @@ class ExperimentServiceStub:
     changes nothing. Since it ties people to what they earned, it needs the admin token.
     """
     ForgetUnit: _grpc.UnaryUnaryMultiCallable[_banditd_pb2.ForgetUnitRequest, _banditd_pb2.ForgetUnitResponse]
-    """Removes an id, and all that are linked to it, from every experiment. Their decisions stay in
-    the totals and the log, as nobody's. If an experiment fails, so does the call, after all others
-    have been done. Safe to repeat, and works while Redis is full.
+    """Removes an id from every experiment, with the ids that are linked to it there. Their decisions
+    stay in the totals and the log, as nobody's. If an experiment fails, so does the call, after all
+    others have been done. Safe to repeat, and works while Redis is full.
     """
 
 @_typing.type_check_only
@@ -331,9 +331,9 @@ class ExperimentServiceAsyncStub(ExperimentServiceStub):
     changes nothing. Since it ties people to what they earned, it needs the admin token.
     """
     ForgetUnit: _aio.UnaryUnaryMultiCallable[_banditd_pb2.ForgetUnitRequest, _banditd_pb2.ForgetUnitResponse]  # type: ignore[assignment]
-    """Removes an id, and all that are linked to it, from every experiment. Their decisions stay in
-    the totals and the log, as nobody's. If an experiment fails, so does the call, after all others
-    have been done. Safe to repeat, and works while Redis is full.
+    """Removes an id from every experiment, with the ids that are linked to it there. Their decisions
+    stay in the totals and the log, as nobody's. If an experiment fails, so does the call, after all
+    others have been done. Safe to repeat, and works while Redis is full.
     """
 
 class ExperimentServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -475,9 +475,9 @@ class ExperimentServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _banditd_pb2.ForgetUnitRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_banditd_pb2.ForgetUnitResponse, _abc.Awaitable[_banditd_pb2.ForgetUnitResponse]]:
-        """Removes an id, and all that are linked to it, from every experiment. Their decisions stay in
-        the totals and the log, as nobody's. If an experiment fails, so does the call, after all others
-        have been done. Safe to repeat, and works while Redis is full.
+        """Removes an id from every experiment, with the ids that are linked to it there. Their decisions
+        stay in the totals and the log, as nobody's. If an experiment fails, so does the call, after all
+        others have been done. Safe to repeat, and works while Redis is full.
         """
 
 def add_ExperimentServiceServicer_to_server(servicer: ExperimentServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -6,10 +6,10 @@ for one experiment, and safe to repeat as a whole.
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import Any
 
 from banditd_service.app.dispatcher import Dispatcher, check_batch_size
@@ -34,7 +34,7 @@ from banditd_service.store.registry import Listener, Registry
 from banditd_service.store.scripts import Scripts
 
 _FORGETTING_AT_ONCE = 50  # few enough that a selection never waits long behind them
-_LASTING = errors.TooManyReports, errors.StateDamaged  # no repeat would mend these
+_LASTING = errors.TooManyReports, errors.StateDamaged, InvalidField  # no repeat would mend these
 
 
 class People:
@@ -47,42 +47,48 @@ class People:
     async def track(self, track: Track) -> list[Tracked]:
         _check_track(track)
         listeners = (await self._registry.listeners([track.event]))[track.event]
-        served = await self._dispatcher.serve_parcels([_parcel(to, [track]) for to in listeners])
-        if isinstance(tracked := self._outcome(listeners, [r for (r,) in served]), BanditError):
+        parcels = [_parcel(to, track.event, [track]) for to in listeners]
+        if track.also_by_name:
+            listeners = listeners + (namesakes := _namesakes(track.event))
+            parcels += [_parcel(to, "", [track]) for to in namesakes]
+        served = await self._dispatcher.serve_parcels(parcels)
+        tracked = self._outcome(zip(listeners, (result for (result,) in served), strict=True))
+        if isinstance(tracked, BanditError):
             raise type(tracked)(*tracked.args)
         return tracked
 
     async def serve_batch(self, batch: Batch, tracks: Sequence[Track]) -> list[list[Any]]:
         """As the dispatcher's, but the first list has a result for each track."""
-        outcomes: list[Any] = list(map(_refusal_of, tracks))
-        places: dict[str, list[int]] = defaultdict(list)  # by event
+        refusals = list(map(_refusal_of, tracks))
+        by_event, by_name = (defaultdict[str, list[int]](list) for _ in range(2))
         for place, track in enumerate(tracks):
-            if not outcomes[place]:
-                places[track.event].append(place)
-        listeners = await self._registry.listeners(places)
-        batch.size += sum(len(listeners[event]) * len(own) for event, own in places.items())
+            if not refusals[place]:
+                by_event[track.event].append(place)
+                if track.also_by_name:
+                    by_name[track.event].append(place)
+        listeners = await self._registry.listeners(by_event)
+        routes = [(to, event, own) for event, own in by_event.items() for to in listeners[event]]
+        routes += [(to, "", own) for name, own in by_name.items() for to in _namesakes(name)]
+        batch.size += sum(len(own) for _, _, own in routes)
         check_batch_size(batch.size, ", with each reward and metric that its tracks reach")
         batch.tracked = [
-            _parcel(to, [tracks[place] for place in own], batch.id)
-            for event, own in places.items()
-            for to in listeners[event]
+            _parcel(to, event, [tracks[place] for place in own], batch.id)
+            for to, event, own in routes
         ]
-        by_parcel, *others = await self._dispatcher.serve_batch(batch)
-        unread = iter(by_parcel)
-        for event, own in places.items():
-            by_listener = list(islice(unread, len(listeners[event])))
-            for place, *results in zip(own, *by_listener, strict=True):
-                outcomes[place] = self._outcome(listeners[event], results)
+        by_route, *others = await self._dispatcher.serve_batch(batch)
+        by_track: list[list[tuple[Listener, Result]]] = [[] for _ in tracks]
+        for (to, _, own), results in zip(routes, by_route, strict=True):
+            for place, result in zip(own, results, strict=True):
+                by_track[place].append((to, result))
+        outcomes = [bad or self._outcome(own) for bad, own in zip(refusals, by_track, strict=True)]
         for failure in (each for each in outcomes if isinstance(each, BanditError)):
             self._metrics.batch_item_errors.labels(failure.code).inc()
         return [outcomes, *others]
 
-    def _outcome(
-        self, listeners: Sequence[Listener], results: Sequence[Result]
-    ) -> list[Tracked] | BanditError:
+    def _outcome(self, results: Iterable[tuple[Listener, Result]]) -> list[Tracked] | BanditError:
         """Of one track."""
         tracked, failure = [], None
-        for listener, result in zip(listeners, results, strict=True):
+        for listener, result in results:
             if isinstance(result, Receipt) and result.arm:
                 self._metrics.rewards[result.outcome].inc()
                 tracked.append(Tracked(*listener, result))
@@ -94,8 +100,8 @@ class People:
                 failure = result
         return failure or tracked
 
-    async def link(self, unit: str, alias: str, experiments: Sequence[str]) -> list[str]:
-        """Returns the experiments that have the link."""
+    async def link(self, unit: str, alias: str, experiments: Sequence[str]) -> int:
+        """Returns how many experiments have the link."""
         for field, id_ in ("unit", unit), ("alias", alias):
             _check_id(field, id_)
             if means_no_id(id_):
@@ -120,7 +126,7 @@ class People:
         for result in results:
             if isinstance(result, BanditError) and not isinstance(result, ignored):
                 raise type(result)(*result.args)
-        return [name for name, result in zip(names, results, strict=True) if result is True]
+        return results.count(True)
 
     async def forget(self, unit: str) -> list[str]:
         """Returns the experiments that held the id."""
@@ -147,13 +153,24 @@ class People:
         return await self._catalog.use(name, partial(units.rounds_of, ids))
 
 
-def _parcel(to: Listener, tracks: Sequence[Track], batch: BatchId | None = None) -> Parcel:
-    """A batch's answers are remembered for each listener apart, since others may come or go before
-    it is sent again."""
+def _namesakes(event: str) -> list[Listener]:
+    """The reward or metric that it may be the name of."""
+    experiment, slash, metric = event.partition("/")
+    with suppress(InvalidField):
+        checks.check_name("event", experiment)
+        return [Listener(experiment, metric)] if metric or not slash else []
+    return []
+
+
+def _parcel(
+    to: Listener, event: str, tracks: Sequence[Track], batch: BatchId | None = None
+) -> Parcel:
+    """`event` is empty for a namesake. A batch's answers are remembered for each listener apart,
+    since others may come or go before it is sent again."""
     reports = [
-        Report("", t.unit, t.value, "", to.metric, t.event_id, t.age_ms, t.event) for t in tracks
+        Report("", t.unit, t.value, "", to.metric, t.event_id, t.age_ms, event) for t in tracks
     ]
-    return Parcel(to.experiment, reports, batch and replace(batch, part=f"\n{to.metric}"))
+    return Parcel(to.experiment, reports, batch and replace(batch, part=f"\n{to.metric}\n{event}"))
 
 
 def _check_id(field: str, id_: str) -> None:

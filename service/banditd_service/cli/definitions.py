@@ -7,7 +7,7 @@ run does what one that was cut off did not.
 """
 
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -124,9 +124,11 @@ def _plan(client: banditd.Client, stated: Experiment) -> _Plan:
         calls.append(call)
     after = complete(replace(after, traffic_share=wanted.traffic_share))
 
-    # The traffic share falls before all else, and rises after it. The steps are worked out again,
-    # since thousands of them, each with thousands of arms, are too much to keep.
-    meanwhile = _share_meanwhile(live, (left for _, left in _steps(client, live, wanted)), after)
+    # The traffic share falls before all else, and rises after it. With weights it falls to 0, since
+    # an arm may be added before the weight that is to outweigh it.
+    meanwhile = min(live.traffic_share, after.traffic_share)
+    if len(calls) > 1 and any(arm.weight != 1 for arm in (*live.arms, *after.arms)):
+        meanwhile = 0
     if meanwhile < live.traffic_share:
         calls.insert(0, partial(client.update, name, traffic_share=meanwhile))
     if meanwhile < after.traffic_share:
@@ -187,31 +189,6 @@ def _edits(live: Experiment, wanted: Experiment, attribute: str) -> dict[str, An
         arm.name: value
         for arm in wanted.arms
         if (value := getattr(arm, attribute)) != getattr(_find(live, arm.name) or arm, attribute)
-    }
-
-
-def _share_meanwhile(before: Experiment, between: Iterable[Experiment], after: Experiment) -> float:
-    """The lower traffic share of the two; or 0, if even so a step between them would give an arm
-    more than both allow, as when it is added before the weight that is to outweigh it."""
-    share = min(before.traffic_share, after.traffic_share)
-    if not (before.has_weights or after.has_weights):
-        return share
-    old, new = (_exposures(each, each.traffic_share) for each in (before, after))
-    is_too_much = any(
-        exposure > max(old.get(arm, 0), new.get(arm, 0)) * (1 + 1e-9)
-        for state in between
-        for arm, exposure in _exposures(state, share).items()
-    )
-    return 0 if is_too_much else share
-
-
-def _exposures(experiment: Experiment, traffic_share: float) -> dict[str, float]:
-    """The most of all traffic that each arm can get. The policy may give it all that it decides."""
-    weights = {arm.name: arm.weight for arm in experiment.arms if not arm.retired}
-    total, uniform = sum(weights.values()), experiment.uniform_share
-    return {
-        arm: traffic_share * (uniform * weight / total + 1 - uniform)
-        for arm, weight in weights.items()
     }
 
 

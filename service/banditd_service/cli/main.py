@@ -100,6 +100,10 @@ class _Command(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         try:
+            if ctx.ignore_unknown_options:  # which is for -1, and must not let a misspelt flag by
+                strict = copy(ctx)
+                strict.ignore_unknown_options = False
+                self.make_parser(strict).parse_args([re.sub(r"^-(?!-|h$)", "", a) for a in args])
             self._refuse_repeats(ctx, args.copy())
             return super().parse_args(ctx, args)
         except typer.TyperException as error:

@@ -125,7 +125,6 @@ class UnitReports(NamedTuple):
 
     known: int = 0
     unknown: int = 0
-    left_out: float = 0.0  # of both, how many the traffic share of their time would leave unknown
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -207,7 +206,8 @@ class Outline:
     @property
     def may_mix_eras(self) -> NDArray[np.bool_]:
         """For each bucket, whether it is older than the ends that are kept."""
-        return self.eras < (len(self.era_ends) >= MAX_CHANGES_KEPT)
+        first_known = 1 if len(self.era_ends) >= MAX_CHANGES_KEPT else 0
+        return self.eras < first_known
 
     @cached_property
     def foldable_before(self) -> int:
@@ -277,6 +277,7 @@ class Snapshot(Outline):
     late_rewards: int = 0
     late_metrics: tuple[int, ...] = ()
     unit_reports: UnitReports = field(default_factory=UnitReports)
+    lowest_traffic_share: float = 1.0  # so far
     missing_ids: int = 0  # selections whose unit meant "no id"
     changes: tuple[TimedChange, ...] = ()  # the latest, oldest first
     steered_at: int = 0  # the last round before the policy, a parameter or the half-life changed
@@ -299,11 +300,11 @@ class Snapshot(Outline):
         """For each cell, whether regret and gain cover it.
 
         They leave out decisions with exclusions: an excluded arm could not have been given, and
-        its mean comes from other visitors. With segments they also leave out all before the last
-        change of the uniform share or the weights, since uniform decisions are a fair sample only
-        while those stay the same.
+        its mean comes from other visitors. They leave out earlier eras and, with segments, all
+        before the last change of the uniform share, since uniform decisions are a fair sample only
+        at one share.
         """
-        after = max([self.reshared_at, *self.era_ends]) if self.personalises else 0
+        after = max([self.reshared_at if self.personalises else 0, *self.era_ends])
         is_recent = self.first_rounds[self.cells.bucket] > after
         is_costed: NDArray[np.bool_] = (self.cells.group == 0) & is_recent
         return is_costed

@@ -62,7 +62,7 @@ class Report:
     metric: str = ""
     event_id: str = ""
     age_ms: float = 0
-    event: str = ""  # that it came from, if it was tracked
+    event: str | None = None  # of a track: the event that must feed its measure, or "" for none
 
 
 @dataclass(slots=True)
@@ -72,6 +72,7 @@ class Track:
     value: float
     event_id: str
     age_ms: float
+    also_by_name: bool
 
 
 @dataclass(slots=True)

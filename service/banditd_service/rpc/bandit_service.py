@@ -46,7 +46,7 @@ class BanditService:
 
     async def link_units(self, request: pb.LinkUnitsRequest) -> pb.LinkUnitsResponse:
         linked = await self._people.link(request.unit, request.alias, request.experiments)
-        return pb.LinkUnitsResponse(experiments=linked)
+        return pb.LinkUnitsResponse(experiment_count=linked)
 
     async def cancel_decision(self, request: pb.CancelDecisionRequest) -> pb.CancelDecisionResponse:
         cancellation: Any = await self._dispatcher.serve_one(*_cancel(request))
@@ -143,11 +143,9 @@ def _report(request: pb.ReportRewardRequest) -> tuple[str, Report]:
 
 
 def _track(request: pb.TrackRequest) -> Track:
-    value, age_ms = (
-        request.value if request.HasField("value") else 1,
-        request.age.ToNanoseconds() / 1e6,
-    )
-    return Track(request.unit, request.event, value, request.event_id, age_ms)
+    value = request.value if request.HasField("value") else 1
+    age_ms = request.age.ToNanoseconds() / 1e6
+    return Track(request.unit, request.event, value, request.event_id, age_ms, request.also_by_name)
 
 
 def _cancel(request: pb.CancelDecisionRequest) -> tuple[str, Cancel]:

@@ -194,7 +194,7 @@ class ChoiceChecker:
     def has_model(self, stored: Handover) -> bool:
         """Whether the log has led to this steering and this memory."""
         experiment, ours = self.experiment, self._model.memory
-        steering = {"weights": None} | handover.steering_of(experiment)
+        steering = {"weights": None} | handover.steering_of(experiment)  # which omits those of 1
         if any(stored.get(name) != each for name, each in steering.items()):
             return False
         if not experiment.has_memory:

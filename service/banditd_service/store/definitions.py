@@ -17,7 +17,6 @@ from typing import NamedTuple
 from banditd_service.domain.changes import Authorship, FieldChange, RecordedChange
 from banditd_service.domain.events import Change, ChangeKind
 from banditd_service.domain.experiment import Experiment
-from banditd_service.domain.history import MOST_SEGMENT_ERAS
 from banditd_service.domain.limits import MAX_CHANGES_KEPT
 from banditd_service.stats import handover
 from banditd_service.store import codec, protocol
@@ -140,14 +139,14 @@ def _effects(old: Experiment, new: Experiment, noise: float | None) -> dict[str,
     """What change.lua has to do beside storing the definition. Arms and metrics count from 1, and
     what does not apply is left out."""
     both = list(zip(old.arms, new.arms, strict=False))
-    factors, steering = [now.weight / was.weight for was, now in both], handover.steering_of(new)
+    factors = [now.weight / was.weight for was, now in both if not was.retired]
+    steering = handover.steering_of(new)
     effects: dict[str, object] = {
         "edited": [str(n) for n, (was, now) in enumerate(both, 1) if was.payload != now.payload],
         "new_metrics": [str(n + 1) for n in range(len(old.metrics), len(new.metrics))],
         "reshared": old.segment_by and new.uniform_share != old.uniform_share,
         "reweighed": not math.isclose(min(factors), max(factors)),
-        "most_eras": MOST_SEGMENT_ERAS,
-        "ramp": new.traffic_share - old.traffic_share,
+        "raised_from": new.traffic_share > old.traffic_share and repr(old.traffic_share),
         "steering": steering != handover.steering_of(old) and handover.write(steering),
         "turn": _turn(old, new, noise),
     }

@@ -45,7 +45,7 @@ async def read_snapshot(stored: StoredExperiment) -> Callable[[], Snapshot]:
     """Reads in pages, so that no script call is long however many arms there are."""
     experiment, lua = stored.experiment, script("read")
     sizes = _CELLS_PER_PAGE, len(experiment.arms)
-    fields = ["known_units", "unknown_units", "left_out_before", "missing_ids"]
+    fields = ["known_units", "unknown_units", "lowest_share", "missing_ids"]
     fields += "changes", "folded", "steered_at"
     for number in range(len(experiment.measures)):
         fields += f"late:{number}" if number else "late", f"replaced:{number}"
@@ -68,7 +68,7 @@ def _snapshot(
     experiment: Experiment, head: Any, pages: list[str], model: StoredModel | None
 ) -> Snapshot:
     outline, counts, extras, fields = head
-    known, unknown, left_out_before, missing_ids, changes, folded, steered_at, *by_measure = fields
+    known, unknown, lowest_share, missing_ids, changes, folded, steered_at, *by_measure = fields
     shape, arms = _outline(experiment, outline), len(experiment.arms)
     with reading(experiment.name, "cells"):
         tables = list(map(records.read_cells, pages))
@@ -77,8 +77,6 @@ def _snapshot(
     cells = _cells(np.concatenate(tables), shape)
     with reading(experiment.name, "meta"):
         late, replaced = (tuple(int(each or 0) for each in by_measure[at::2]) for at in (0, 1))
-        by_unit = int(known or 0), int(unknown or 0)
-        left_out = float(left_out_before or 0) + (1 - experiment.traffic_share) * sum(by_unit)
         snapshot = Snapshot(
             **{each.name: getattr(shape, each.name) for each in dataclasses.fields(shape)},
             **cells,
@@ -88,7 +86,8 @@ def _snapshot(
             late_rewards=late[0],
             late_metrics=late[1:],
             replaced=replaced,
-            unit_reports=UnitReports(*by_unit, left_out),
+            unit_reports=UnitReports(int(known or 0), int(unknown or 0)),
+            lowest_traffic_share=min(float(lowest_share or 1), experiment.traffic_share),
             missing_ids=int(missing_ids or 0),
             changes=records.read_changes(changes),
             steered_at=int(steered_at or 0),

@@ -212,7 +212,7 @@ def _selection(experiment: Experiment, signer: Signer, select: Select) -> str:
 
 def reward_item(experiment: Experiment, signer: Signer, report: Report) -> str:
     reward, event_id = report.reward, report.event_id
-    if report.event and not any(
+    if report.event is not None and not any(
         (each.event, each.metric) == (report.event, report.metric) for each in experiment.measures
     ):
         raise Unconcerned
@@ -233,18 +233,10 @@ def reward_item(experiment: Experiment, signer: Signer, report: Report) -> str:
     if not (report.unit or report.decision_id):
         raise InvalidField("decision_id and unit are both empty; send one of them")
     item = f"{_target(experiment, signer, report)}={_number(reward)}{how}"
-    # OpenFeature's `track` has one name for either, so it also reports to an event's namesake.
-    is_tracked = report.event or (
-        measure.event and measure.event == _track_name(experiment, report)
-    )
-    if not (report.age_ms or is_tracked):
+    if not (report.age_ms or report.event):
         return item
     checks.check_age(report.age_ms)
-    return f"{'+' if is_tracked else '<'}{int(report.age_ms)}{item}" if report.unit else item
-
-
-def _track_name(experiment: Experiment, report: Report) -> str:
-    return f"{experiment.name}/{report.metric}" if report.metric else experiment.name
+    return f"{'+' if report.event else '<'}{int(report.age_ms)}{item}" if report.unit else item
 
 
 def cancel_item(experiment: Experiment, signer: Signer, cancel: Cancel) -> str:

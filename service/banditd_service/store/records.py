@@ -42,8 +42,7 @@ Fields of `meta` that an experiment has only once it needs them:
     changes                 the latest of the log's `c` entries, without their models, as lines
     folded, folded_before   rows of little-endian doubles in base64, for the periods before a round
     known_units, unknown_units    reports by unit that found a decision, and that found none
-    left_out_before         over the changes of traffic share, the sum of (new − old) × the reports
-                            by unit until then
+    lowest_share            the lowest traffic share from which it has been raised
     missing_ids             selections whose unit meant "no id"
     cancelled, withdrawn    how many decisions were cancelled; when a request was last withdrawn
     late:MEASURE            how many reports of a metric came after the window

@@ -19,6 +19,7 @@ from banditd_service.cli.output import (
     say,
 )
 from banditd_service.domain.errors import InvalidField, quote
+from banditd_service.stats.wording import count
 
 _Unit = Annotated[str, typer.Argument(help="The user's id.")]
 
@@ -162,16 +163,17 @@ def link(
     as_json: AsJson = False,
 ) -> None:
     """Make two ids one person, as at a login."""
-    names = client.link(unit, alias=alias, experiments=listed("--experiments", experiments) or None)
+    names = listed("--experiments", experiments) or None
+    linked = client.link(unit, alias=alias, experiments=names)
     if as_json:
-        return print_json({"experiments": names})
-    if not names:
+        return print_json({"experiment_count": linked})
+    if not linked:
         return say("Nothing is linked: no experiment is running or paused.")
-    return say(f"{quote(unit)} and {quote(alias)} are one person in {', '.join(names)}.")
+    return say(f"{quote(unit)} and {quote(alias)} are one person in {count(linked, 'experiment')}.")
 
 
 def forget(client: Client, unit: _Unit, as_json: AsJson = False) -> None:
-    """Erase an id, and all that are linked to it, from every experiment."""
+    """Erase an id from every experiment, with the ids linked to it there."""
     names = client.forget(unit)
     if as_json:
         return print_json({"experiments": names})

@@ -110,6 +110,8 @@ def export(
         return
     style = _RowStyle(experiment, units, is_csv=is_csv)
     if is_csv:
+        if units and (changed := sum(_inert(each) != each for each in units.values())):
+            note(f"Ids changed to stay text in a spreadsheet: {changed:,}. Join on JSON Lines.")
         encoding = "utf-8-sig" if spreadsheet else "utf-8"
         sys.stdout.reconfigure(encoding=encoding, newline="")  # type: ignore[union-attr]
         sys.stdout.write(style.header())
@@ -225,16 +227,18 @@ class _RowStyle:
         return "{" + ", ".join(map(add, self._keys, cells)) + "}\n"
 
     def text(self, text: str) -> str:
-        if not self._is_csv:
-            return json.dumps(text)
-        text = _FORMULA.sub("'", _CONTROL.sub(lambda found: printable(found[0]), text))
-        is_rewritten = _NUMBER.fullmatch(text) or _DATE_OR_ERROR.fullmatch(text)
-        return self._cell(f"'{text}" if is_rewritten else text)
+        return self._cell(_inert(text)) if self._is_csv else json.dumps(text)
 
     def _cell(self, text: str) -> str:
         if self._is_csv and _NEEDS_QUOTES.search(text):
             return '"' + text.replace('"', '""') + '"'
         return text
+
+
+def _inert(text: str) -> str:
+    """So that no spreadsheet or terminal acts on it, or rewrites it."""
+    text = _FORMULA.sub("'", _CONTROL.sub(lambda found: printable(found[0]), text))
+    return f"'{text}" if _NUMBER.fullmatch(text) or _DATE_OR_ERROR.fullmatch(text) else text
 
 
 def _verbatim(text: str) -> str:

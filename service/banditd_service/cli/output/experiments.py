@@ -76,8 +76,7 @@ def print_experiment(experiment: Experiment) -> None:
         "rewards": ", ".join([*rewards, *traits(experiment)]),
     }
     for metric in experiment.metrics:
-        event = f"from the event {metric.event}, " if metric.event else ""
-        facts[f"metric {metric.name}"] = event + describe_metric(metric)
+        facts[f"metric {metric.name}"] = describe_metric(metric)
     for each in settings_of(declared.Experiment):
         if each.name not in declared.HEADLINE_SETTINGS:
             facts[each.label] = _shown(each.kind, getattr(experiment, each.name))

@@ -66,7 +66,7 @@ class Contest:
         self.means, is_apart = means_of(snapshot, standard.confidence)
         # Exclusions change who gets an arm, and so may part its two intervals under steady rates.
         is_apart &= not snapshot.has_exclusions
-        self.drifts = is_apart or rates_drift(evidence.of_arms(self.first_hour))
+        self.drifts = is_apart or rates_drift(evidence.of_everybody(self.first_hour))
         # Each list has the reward's, and then each metric's.
         measures = range(len(snapshot.experiment.measures))
         self.periods = [Periods(snapshot, standard, n, drifts=self.drifts) for n in measures]

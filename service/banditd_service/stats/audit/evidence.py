@@ -119,12 +119,18 @@ def first_hour(snapshot: Snapshot) -> Snapshot:
     return replace(snapshot, experiment=experiment, cells=cells)
 
 
-def of_arms(snapshot: Snapshot) -> Snapshot:
+def of_everybody(snapshot: Snapshot) -> Snapshot:
     """The decisions that say how good an arm is for everybody.
 
     A policy that personalises chooses who gets each arm, so under it only uniform decisions do.
     """
     return with_only(snapshot, snapshot.cells.uniform) if snapshot.personalises else snapshot
+
+
+def of_arms(snapshot: Snapshot) -> Snapshot:
+    """Those of the latest era that has any, so that the arms' means may be compared."""
+    eras = snapshot.eras[snapshot.cells.bucket]
+    return with_only(of_everybody(snapshot), eras == eras.max(initial=0))
 
 
 def on_basis(snapshot: Snapshot) -> Snapshot:

@@ -63,9 +63,9 @@ def coverage(snapshot: Snapshot) -> str:
 def since_when(snapshot: Snapshot) -> str:
     """The end of a sentence on regret or gain, if they do not reach back to the start."""
     reweighed_at = max(snapshot.era_ends, default=0)
-    what = "weights" if reweighed_at > snapshot.reshared_at else "uniform share"
-    is_cut = snapshot.personalises and (reweighed_at or snapshot.reshared_at)
-    return f" since the {what} last changed" if is_cut else ""
+    if snapshot.personalises and snapshot.reshared_at > reweighed_at:
+        return " since the uniform share last changed"
+    return " since the weights last changed" if reweighed_at else ""
 
 
 class Cost(NamedTuple):

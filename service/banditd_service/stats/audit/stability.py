@@ -157,8 +157,8 @@ def _fallen_alone(
     before = Moments(*table[:, at + 1 :, rivals].sum(axis=1))
     their_fall, their_error = _fall(before, Moments(*table[:, : at + 1, rivals].sum(axis=1)))
     is_unmoved = (before.n > 0) & (their_fall < _LIKELY * their_error)
-    snapshot = periods.snapshot
-    if periods.is_randomized and (snapshot.experiment.has_weights or snapshot.era_ends):
+    experiment = periods.snapshot.experiment
+    if experiment.uniform_share and (experiment.has_weights or periods.snapshot.era_ends):
         # A light rival is not starved. Its few decisions show a common fall late, but they bring
         # a winner as late, so the fall must be clear by their standard error too.
         is_unmoved &= fall[at] >= _CLEAR_FALL * their_error

@@ -171,9 +171,10 @@ class _Verdict:
         snapshot, contest, audit = self._snapshot, self._contest, self._audit
         untried = [arm.name for arm in self._active if not arm.pulls]
         is_busy = audit.rounds >= _ENOUGH_TO_TELL + len(self._active)
-        if untried and is_busy and (snapshot.has_exclusions or self._experiment.has_weights):
-            why = "never drawn" if self._experiment.has_weights else "always excluded"
-            return f"Retire {named(untried[0])} for now: no arm can win while it is {why}."
+        if untried and snapshot.has_exclusions and is_busy:
+            return (
+                f"Retire {named(untried[0])} for now: no arm can win while it is always excluded."
+            )
         needed = audit.decisions_needed
         if self._is_waiting or (needed is not None and needed <= _LONG * audit.rounds):
             return ""
@@ -271,7 +272,7 @@ class _Verdict:
         for each in self._audit.segments:
             if values[each.attribute] == 1 and not each.value and each.pulls >= _ENOUGH_TO_MISS:
                 yield f"No selection has had the attribute {named(each.attribute)} in its context."
-        known, unknown, _ = self._snapshot.unit_reports
+        known, unknown = self._snapshot.unit_reports
         if unknown >= FEWEST_UNKNOWN_UNITS and unknown > _OFTEN_UNMATCHED * (known + unknown):
             yield (
                 f"{unknown:,} of {known + unknown:,} reports by unit matched no decision: if "

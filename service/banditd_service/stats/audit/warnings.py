@@ -215,8 +215,9 @@ def warnings_of(audit: Audit, contest: Contest) -> tuple[AuditWarning, ...]:
 
 
 def _missing_rewards(snapshot: Snapshot) -> Found:
-    (known, unknown, left_out), event = snapshot.unit_reports, snapshot.experiment.reward_event
-    unexplained = unknown - left_out
+    (known, unknown), event = snapshot.unit_reports, snapshot.experiment.reward_event
+    # A report may come long after its selection, so the lowest share is the only safe one.
+    unexplained = unknown - (1 - snapshot.lowest_traffic_share) * (known + unknown)
     if unexplained >= FEWEST_UNKNOWN_UNITS and unexplained > _UNKNOWN_SHARE * (known + unexplained):
         yield UNKNOWN_UNITS.raised(unknown=unknown, reports=known + unknown)
     ripe = int(evidence.unrewarded(snapshot, snapshot.ripe).sum())

@@ -79,16 +79,17 @@ if arm or edits or starts or ends_era or reshared then set('bucket_end', 0) end
 if edits then set('edits', edits) end
 if reshared then set('reshared_at', head.rounds) end
 if effects.steering then set('steering', effects.steering) end
-if effects.ramp then
-  local reports = number('known_units') + number('unknown_units')
-  set('left_out_before', format('%.17g', number('left_out_before') + effects.ramp * reports))
+-- A share of 0 that no report has met, as before a launch, explains none.
+if effects.raised_from and tonumber(effects.raised_from) + number('unknown_units') > 0 then
+  local lowest = stored('lowest_share') and number('lowest_share') or 1
+  if tonumber(effects.raised_from) < lowest then set('lowest_share', effects.raised_from) end
 end
 
 -- Nor does a segment's cell, but for an arm that is retired, and so no longer compared.
 local restarts_cells = key.value_cells and (effects.added or edits)
 if restarts_cells or key.value_cells and ends_era then
   local earlier = (stored('cells_since') or '0') .. ' '
-  restarts_cells = restarts_cells or select(2, string.gsub(earlier, ' ', '')) >= effects.most_eras
+  restarts_cells = restarts_cells or select(2, string.gsub(earlier, ' ', '')) >= protocol.MOST_ERAS
   set('cells_since', format('%s%d', restarts_cells and '' or earlier, context.now))
   context.now = context.now + 1 -- cells go by time, so no later decision may have an earlier one's
 end

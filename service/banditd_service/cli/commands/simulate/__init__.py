@@ -108,7 +108,7 @@ def simulate(
     delay: Annotated[int, _in_decisions("How late a reward arrives.")] = 0,
     uniform_share: Annotated[
         str, Option(metavar="SHARE", help="The share of decisions drawn uniformly.")
-    ] = "0",
+    ] = "0.0",
     confidence: Annotated[float, Option(help="How sure a winner must be.")] = DEFAULT_CONFIDENCE,
     tolerance: Annotated[
         float, Option(help="By how much a winner may be worse than the best arm.")
