@@ -70,7 +70,7 @@ class Rig(ExitStack):
             cells = (
                 cell for field, cell in fields("cells") if int(field.split()[2]) >> 8 == measure
             )
-            return [sum(map(float, column)) for column in zip(*cells, strict=True)][:3]
+            return [sum(map(float, column)) for column in zip([0] * 3, *cells, strict=False)]
 
         arms = self.servers[0].api.export(name)[-1].totals.arms
         refunds = [metric for arm in arms for metric in arm.metrics]
@@ -120,9 +120,10 @@ def kill_redis(rig, ledger):
 
 
 def _spoil_replies(rig, fault, count):
-    goal, rig.proxy.fault = rig.proxy.faults + count, fault
-    rig.proxy.trigger = b"0.1,4 "  # in every answer to a selection, and in no handshake
-    wait_for(lambda: rig.proxy.faults >= goal, "replies to be spoilt")
+    """So many answers to selections, then to reports and tracks, and a third as many to links."""
+    for trigger, own in (b"0.1,4 ", count), (b"r R", count), (b"r J", count // 3):
+        goal, rig.proxy.trigger, rig.proxy.fault = rig.proxy.faults + own, trigger, fault
+        wait_for(lambda goal=goal: rig.proxy.faults >= goal, "replies to be spoilt")
     rig.proxy.fault = None
 
 

@@ -69,12 +69,13 @@ class Ledger:
             caller.result()
 
     def wait_for_traffic(self, decisions=100):
-        goal = len(self.decisions) + decisions
+        """And for at least one person to log in and order."""
+        goal, tracks = len(self.decisions) + decisions, self.calls["tracks"]
 
         def flowing():
             for caller in self._callers:
                 assert not caller.done(), caller.result()
-            return len(self.decisions) >= goal
+            return len(self.decisions) >= goal and self.calls["tracks"] > tracks
 
         wait_for(flowing, "traffic to flow")
 
