@@ -581,8 +581,8 @@ class ExperimentServiceServicer(object):
 
     def ForgetUnit(self, request, context):
         """Removes an id from every experiment, with the ids that are linked to it there. Their decisions
-        stay in the totals and the log, as nobody's. If an experiment fails, so does the call, after all
-        others have been done. Safe to repeat, and works while Redis is full.
+        stay in the totals and the log, as nobody's. If an experiment fails, so does the call, after
+        all others are done. Safe to repeat, and works while Redis is full.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -275,8 +275,8 @@ class ExperimentServiceStub:
     """
     ForgetUnit: _grpc.UnaryUnaryMultiCallable[_banditd_pb2.ForgetUnitRequest, _banditd_pb2.ForgetUnitResponse]
     """Removes an id from every experiment, with the ids that are linked to it there. Their decisions
-    stay in the totals and the log, as nobody's. If an experiment fails, so does the call, after all
-    others have been done. Safe to repeat, and works while Redis is full.
+    stay in the totals and the log, as nobody's. If an experiment fails, so does the call, after
+    all others are done. Safe to repeat, and works while Redis is full.
     """
 
 @_typing.type_check_only
@@ -332,8 +332,8 @@ class ExperimentServiceAsyncStub(ExperimentServiceStub):
     """
     ForgetUnit: _aio.UnaryUnaryMultiCallable[_banditd_pb2.ForgetUnitRequest, _banditd_pb2.ForgetUnitResponse]  # type: ignore[assignment]
     """Removes an id from every experiment, with the ids that are linked to it there. Their decisions
-    stay in the totals and the log, as nobody's. If an experiment fails, so does the call, after all
-    others have been done. Safe to repeat, and works while Redis is full.
+    stay in the totals and the log, as nobody's. If an experiment fails, so does the call, after
+    all others are done. Safe to repeat, and works while Redis is full.
     """
 
 class ExperimentServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -476,8 +476,8 @@ class ExperimentServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_banditd_pb2.ForgetUnitResponse, _abc.Awaitable[_banditd_pb2.ForgetUnitResponse]]:
         """Removes an id from every experiment, with the ids that are linked to it there. Their decisions
-        stay in the totals and the log, as nobody's. If an experiment fails, so does the call, after all
-        others have been done. Safe to repeat, and works while Redis is full.
+        stay in the totals and the log, as nobody's. If an experiment fails, so does the call, after
+        all others are done. Safe to repeat, and works while Redis is full.
         """
 
 def add_ExperimentServiceServicer_to_server(servicer: ExperimentServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
