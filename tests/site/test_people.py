@@ -73,12 +73,13 @@ def test_people_keep_their_arm_at_login_and_on_a_second_device_and_the_lift_is_t
     for _ in range(24):
         accounts = site.newcomers(400)
         ids = first_ids(site, accounts)
-        first = dict(zip(accounts, site.select("shop", ids), strict=True))
-        log_in(site, accounts, ids)
         # Some of the last step's people see a page on their phone before they log in there.
         travellers = [each for each in earlier if site.rng.random() < 0.25]
         phones = [f"phone of {each}" for each in travellers]
-        site.select("shop", phones)
+        arrivals = site.rng.sample(ids + phones, len(ids + phones))
+        made = dict(zip(arrivals, site.select("shop", arrivals), strict=True))
+        first = {account: made[each] for account, each in zip(accounts, ids, strict=True)}
+        log_in(site, accounts, ids)
         log_in(site, travellers, phones)
         kept = [*first.values(), *(earlier[each] for each in travellers)]
         again = site.select("shop", accounts + phones)

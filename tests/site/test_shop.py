@@ -66,8 +66,16 @@ class Shop:
         ]
         due = self._later.pop(site.hour // STEP_HOURS, [])
         returning = list(dict.fromkeys(person for person, _ in due))
-        self._change_devices([each for each in returning if not each.cookie and rng.random() < 0.2])
-        self._serve(newcomers + returning)
+        # Some come on another device, and see a page there as a stranger before they log in.
+        strangers = [
+            Person(each.account, self._new("cookie"))
+            for each in returning
+            if not each.cookie and rng.random() < 0.2
+        ]
+        self._serve(rng.sample(newcomers + strangers, len(newcomers + strangers)))
+        site.link([(each.account, each.cookie) for each in strangers])
+        self.second_devices += len(strangers)
+        self._serve(returning)
         for person in newcomers:
             self._arrive(person)
         for person, action in due:
@@ -87,14 +95,6 @@ class Shop:
             rows.setdefault(given.round, Row(given.round, given.arm)) if given.round else None
             for given in self._site.select(name, units)
         ]
-
-    def _change_devices(self, people):
-        """Each sees a page as a stranger, and then logs in."""
-        cookies = [self._new("cookie") for _ in people]
-        for name in EXPERIMENTS:
-            self._select(name, cookies)
-        self._site.link([(p.account, cookie) for p, cookie in zip(people, cookies, strict=True)])
-        self.second_devices += len(people)
 
     def _serve(self, people):
         units = [person.cookie or person.account for person in people]

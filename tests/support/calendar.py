@@ -13,7 +13,6 @@ from tests.support.waiting import wait_for
 _DUE = "banditd:{@}:due"
 _HOUR_MS = 3_600_000
 _AT_ONCE = {"selects": 5000, "rewards": 5000, "tracks": 1000}
-_LINKS_AT_ONCE = 50
 _BEYOND_A_LEASE_MS = 4500
 
 
@@ -64,11 +63,9 @@ class Calendar:
         return self._batch("selects", [{"experiment": name, "unit": each} for each in people])
 
     def link(self, pairs):
-        """Links each account to its cookie, in all experiments."""
-        for first in range(0, len(pairs), _LINKS_AT_ONCE):
-            some = pairs[first : first + _LINKS_AT_ONCE]
-            for call in [self.api.start("LinkUnits", unit=a, alias=b) for a, b in some]:
-                call.result()
+        """Each account to its cookie. One at a time, since each script call takes a seed."""
+        for account, cookie in pairs:
+            self.api.link(account, cookie)
 
     def track(self, tracks):
         """Sends them now, and gives the answers."""
