@@ -276,7 +276,7 @@ class Outbox:
                 size = len(items) // 2  # a track counts once more for each of its listeners
                 continue
             del numbers[:size]
-            was_retried = self.caller.retries > retries
+            was_retried = had_failed or self.caller.retries > retries
             for (number, entry), result in zip(entries.items(), batch.results, strict=True):
                 with self._lock:  # so that a flush returns only once this is counted and logged
                     if self.rewards.get(number) is not entry:
