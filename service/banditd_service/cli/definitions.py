@@ -7,7 +7,7 @@ run does what one that was cut off did not.
 """
 
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -38,7 +38,6 @@ _SINGLE = [each for each in settings_of(Experiment) if type(each.kind) is not ki
 _LOST_RACE = errors.ConcurrentChange.reason, errors.ExperimentExists.reason
 
 _Call = Callable[..., banditd.Experiment]  # which still lacks its `etag`
-_Step = tuple[_Call, Experiment]  # with what it leaves
 
 
 @dataclass(frozen=True)
@@ -119,9 +118,7 @@ def _plan(client: banditd.Client, stated: Experiment) -> _Plan:
                 f"{arm.name} stays retired, since it harmed {metric}; "
                 "take it out of the file, or bring it back with `banditd add-arm`"
             )
-    calls, after = [], live
-    for call, after in _steps(client, live, wanted):  # noqa: B007
-        calls.append(call)
+    calls, after = _steps(client, live, wanted)
     after = complete(replace(after, traffic_share=wanted.traffic_share))
 
     # The traffic share falls before all else, and rises after it. With weights it falls to 0, since
@@ -141,9 +138,12 @@ def _plan(client: banditd.Client, stated: Experiment) -> _Plan:
     return _Plan(stated, live, after, fields, calls, edited, warnings, restored)
 
 
-def _steps(client: banditd.Client, live: Experiment, wanted: Experiment) -> Iterator[_Step]:
-    """All but the traffic share. Arms are added first and retired last, so that a new arm can
-    replace the control."""
+def _steps(
+    client: banditd.Client, live: Experiment, wanted: Experiment
+) -> tuple[list[_Call], Experiment]:
+    """The calls for all but the traffic share, and what they leave. Arms are added first and
+    retired last, so that a new arm can replace the control."""
+    calls: list[_Call] = []
     name, arguments, after = live.name, _to_arguments(wanted), live
     active = {arm.name: arm for arm in wanted.arms if not arm.retired}
     serving = {arm.name for arm in live.arms if not arm.retired}
@@ -151,7 +151,7 @@ def _steps(client: banditd.Client, live: Experiment, wanted: Experiment) -> Iter
     for arm in arguments["arms"]:
         if arm.name in active and arm.name not in serving and arm.name not in harmful:
             after, _ = lifecycle.add_arm(after, active[arm.name])
-            yield partial(client.add_arm, name, arm), after
+            calls.append(partial(client.add_arm, name, arm))
     complete(after)  # the service checks each step, and payloads have yet to shrink
 
     settings = {
@@ -174,13 +174,14 @@ def _steps(client: banditd.Client, live: Experiment, wanted: Experiment) -> Iter
             for key in updated
         }
         changed |= {"payloads": payloads or None, "weights": weights or None}
-        yield partial(client.update, name, **changed), after
+        calls.append(partial(client.update, name, **changed))
 
     for gone in (arm.name for arm in live.arms if arm.name in serving and arm.name not in active):
         if gone == live.winner:
             raise InvalidField(f"{quote(gone)} is the winner, which cannot be retired; put it back")
         after, _ = lifecycle.retire_arm(after, gone)
-        yield partial(client.retire_arm, name, gone), after
+        calls.append(partial(client.retire_arm, name, gone))
+    return calls, after
 
 
 def _edits(live: Experiment, wanted: Experiment, attribute: str) -> dict[str, Any]:

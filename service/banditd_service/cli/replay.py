@@ -50,7 +50,7 @@ class _Reported:
     """A decision's sums and metrics, which are remembered for one window."""
 
     first_ms: int
-    reports: Counter[str | None] = field(default_factory=Counter)  # by tracked metric, or None
+    reports: dict[str | None, int] = field(default_factory=dict)  # by tracked metric, or None
     sums: dict[str, float] = field(default_factory=dict)  # by metric
     events: set[str] = field(default_factory=set)
 
@@ -379,7 +379,7 @@ class _Replay:
             if report.event_hash:
                 so_far.events.add(report.event_hash)
             counter = measure.metric if measure.event else None
-            so_far.reports[counter] += 1
+            so_far.reports[counter] = so_far.reports.get(counter, 0) + 1
             if so_far.reports[counter] > limits.MAX_REPORTS_PER_DECISION:
                 self._fail(round, "it took too many reports")
             so_far.sums[measure.metric] = total

@@ -159,8 +159,7 @@ def _turn(old: Experiment, new: Experiment, noise: float | None) -> dict[str, ob
     """What lua/modules/steer.lua takes. Empty if the change leaves the model alone."""
     turn: dict[str, object] = {}
     if handover.policy_of(new) != handover.policy_of(old):
-        steering = handover.write(handover.steering_of(new))
-        turn |= {"steering": steering, "starts": new.fades and not old.fades}
+        turn |= {"steers": True, "starts": new.fades and not old.fades}
     if noise is not None:
         turn["noise"] = noise
     if new.fades and len(new.arms) > len(old.arms):

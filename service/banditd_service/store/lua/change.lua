@@ -85,7 +85,7 @@ if effects.raised_from and tonumber(effects.raised_from) + number('unknown_units
   if tonumber(effects.raised_from) < lowest then set('lowest_share', effects.raised_from) end
 end
 
--- Nor does a segment's cell, but for an arm that is retired, and so no longer compared.
+-- No segment's cell spans two eras, two payloads or a new arm. A retired one is no longer compared.
 local restarts_cells = key.value_cells and (effects.added or edits)
 if restarts_cells or key.value_cells and ends_era then
   local earlier = (stored('cells_since') or '0') .. ' '

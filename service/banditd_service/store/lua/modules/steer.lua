@@ -5,7 +5,7 @@ local experiment = require('experiment')
 -- Takes the context of experiment.lua, and:
 --
 --   settings    those of serve.lua, after the change, but with the number of arms before it
---   steering    the policy, its parameters and the half-life as JSON, if any of them changes
+--   steers      whether the policy, a parameter or the half-life changes
 --   half_life   0 for none
 --   starts      whether the counts have not faded so far, and will
 --   noise       of the rewards so far, if their squares have not been kept, and will be
@@ -16,10 +16,7 @@ return function(context, turn)
   local settings = turn.settings
   context.settings, context.work = settings, 0
   local model, memory, faded = require('model')(context)
-  if turn.steering then
-    experiment.set(context, 'meta', 'steering', turn.steering)
-    experiment.set(context, 'meta', 'steered_at', context.head.rounds)
-  end
+  if turn.steers then experiment.set(context, 'meta', 'steered_at', context.head.rounds) end
   if not memory then return context.key.model ~= nil end
 
   if turn.starts then
