@@ -26,7 +26,29 @@ groups:
           summary: "An arm of {{ $labels.experiment }} has harmed a guardrail."
           description: "`banditd audit {{ $labels.experiment }}` names it, and says if it was retired."
 
-      # Only for faults: waits end by themselves, and harm and missing rewards have their own alerts.
+      # Also after a conclusion on such an arm.
+      - alert: BanditdHarmfulArm
+        expr: max by (job, experiment) (banditd_experiment_warning{kind="harmful_arm"})
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.experiment }} gives out an arm that is clearly worse than the control."
+          description: "`banditd audit {{ $labels.experiment }}` names it, and says what to do."
+
+      - alert: BanditdWinnerWaits
+        expr: |
+          max by (job, experiment, kind) (
+            banditd_experiment_warning{kind=~"catching_up|guardrail_wait"}
+          )
+          and on (job, experiment) banditd_experiment_state{state="running"}
+        for: 10m
+        labels:
+          severity: info
+        annotations:
+          summary: "An arm of {{ $labels.experiment }} would win, but waits for {{ $labels.kind }}."
+          description: "`banditd audit {{ $labels.experiment }}` says until when."
+
+      # For every fault in the data, such as broken tracking, that has no alert of its own.
       - alert: BanditdWinnerHeldBack
         expr: |
           max by (job, experiment, kind) (

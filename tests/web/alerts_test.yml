@@ -39,7 +39,7 @@ tests:
         exp_samples:
           - { labels: '{alertname="BanditdGuardrailHarmed", experiment="harmed"}', value: 1 }
 
-  - name: a winner that is held back is news only if a fault does it
+  - name: a winner that is held back is told apart from one that only waits
     interval: 1m
     input_series:
       - { series: 'banditd_experiment_warning{experiment="broken", kind="reversal", holds_winner_back="true"}', values: 1x15 }
@@ -56,6 +56,7 @@ tests:
         eval_time: 11m
         exp_samples:
           - { labels: '{alertname="BanditdWinnerHeldBack", experiment="broken"}', value: 1 }
+          - { labels: '{alertname="BanditdWinnerWaits", experiment="waits"}', value: 2 }
 
   - name: rewards have stopped only where some were to be expected
     interval: 1m

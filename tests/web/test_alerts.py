@@ -7,6 +7,10 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+import yaml
+
+from banditd_service.app.audits import GUARDRAIL_WAIT
+from banditd_service.stats.audit import warnings
 from tests.support.guarded import awaiting_refunds, retired_for_refunds
 from tests.support.http import fetch
 from tests.support.redis_server import need
@@ -23,6 +27,29 @@ def test_each_rule_fires_when_it_should_and_only_then():
     for arguments in ("check", "config", DEPLOY / "prometheus.yml"), ("test", "rules", cases):
         done = subprocess.run([need("promtool"), *arguments], capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_every_warning_that_the_webhook_tells_of_has_an_alert_and_no_other_has(tmp_path):
+    rows = [each for each in vars(warnings).values() if isinstance(each, warnings.Template)]
+    cases = {(each.kind.value, each.holds_winner_back, "running") for each in rows}
+    cases -= {("guardrail", False, "running")}  # a retirement, which the webhook tells as a change
+    cases |= {(kind, True, "running") for kind in (GUARDRAIL_WAIT, "late_rewards")}
+    cases |= {("harmful_arm", False, "concluded"), ("reversal", True, "concluded")}
+    series, firing = [], []
+    for number, (kind, holds, state) in enumerate(cases):
+        label = f'experiment="{number}"'
+        warning = f'warning{{{label}, kind="{kind}", holds_winner_back="{str(holds).lower()}"}}'
+        for each in warning, f'state{{{label}, state="{state}"}}':
+            series.append({"series": f"banditd_experiment_{each}", "values": "1x15"})
+        if kind == "harmful_arm" or (holds and state == "running"):
+            firing.append({"labels": f"{{{label}}}", "value": 1})
+    count = 'count by (experiment) (ALERTS{alertstate="firing"})'
+    check = {"expr": count, "eval_time": "11m", "exp_samples": firing}
+    test = {"interval": "1m", "input_series": series, "promql_expr_test": [check]}
+    file = tmp_path / "test.yml"
+    file.write_text(yaml.dump({"rule_files": [str(DEPLOY / "alerts.yml")], "tests": [test]}))
+    done = subprocess.run([need("promtool"), "test", "rules", file], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_the_rules_read_only_series_that_the_service_has(server):

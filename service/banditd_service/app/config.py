@@ -71,6 +71,11 @@ class Tls:
         return context
 
 
+class Webhook(NamedTuple):
+    url: str
+    key: bytes  # empty if messages are not signed
+
+
 @dataclass(frozen=True)
 class Config:
     listen: Endpoint
@@ -88,10 +93,15 @@ class Config:
     allow_anonymous: bool = False
     cors_origins: frozenset[str] = frozenset()  # as browsers write them
     allowed_hosts: frozenset[str] = frozenset()  # likewise
+    webhook: Webhook | None = field(default=None, repr=False)
     seed: int | None = None
     workers: int = 1
     # No flag: a parent sets it, once it holds the ports and has tried Redis.
     is_worker: bool = False
+
+    @property
+    def needs_certificate(self) -> bool:
+        return bool(self.tls and self.tls.client_ca)
 
     @property
     def is_loopback(self) -> bool:

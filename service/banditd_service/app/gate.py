@@ -205,9 +205,7 @@ class Gate:
         """Returns the seconds that the call has left."""
         self.check_token(method, call)
         if method not in _ROLES:
-            name = unquote(call.header("banditd-actor")).strip()
-            checks.check_line("banditd-actor", name, limits.MAX_ACTOR_BYTES)
-            actor.set(f"admin {name}".rstrip())
+            actor.set(admin_named(unquote(call.header("banditd-actor")), "banditd-actor"))
         if not (left := call.seconds_left()):  # it ran out before the call was taken up
             raise asyncio.CancelledError
         return left
@@ -261,6 +259,12 @@ class Gate:
         self._is_closed = True
         for wait in self._idle:
             wait.reschedule(0)
+
+
+def admin_named(name: str, field: str) -> str:
+    """As the history has it."""
+    checks.check_line(field, name := name.strip(), limits.MAX_ACTOR_BYTES)
+    return f"admin {name}".rstrip()
 
 
 def role_for(method: str) -> Role:

@@ -17,11 +17,13 @@ from banditd_service.app.management import Management
 from banditd_service.app.metrics import Metrics
 from banditd_service.app.people import People
 from banditd_service.app.upkeep import Upkeep
+from banditd_service.app.webhook import Sender
 from banditd_service.domain.errors import BanditError, CannotStart
 from banditd_service.store import definitions
 from banditd_service.store.catalog import Catalog
 from banditd_service.store.inspection import advice_on, check_commands, inspect
 from banditd_service.store.keys import KeySpace
+from banditd_service.store.outbox import Outbox
 from banditd_service.store.redis.private import INSTALL_REDIS, find_redis, private_redis
 from banditd_service.store.redis.router import router_for
 from banditd_service.store.redis.url import MEMORY_URL, Layout, parse_url
@@ -44,10 +46,12 @@ class Service:
         self.management = Management(scripts, self.catalog)
         self.audits = Audits(self.catalog)
         self.health = Health(scripts, metrics)
-        upkeep = Upkeep(Registry(scripts), self.catalog, self.management)
+        outbox = Outbox(scripts)
+        upkeep = Upkeep(Registry(scripts), self.catalog, self.management, outbox)
         self.dispatcher = Dispatcher(config, self.catalog, self.gate, metrics, upkeep.waker)
         self.people = People(scripts, self.catalog, self.dispatcher, metrics)
         self.chores = (
+            *([Sender(config.webhook, outbox, self.health).run] if config.webhook else ()),
             self.health.follow_redis,
             access.follow_files,
             upkeep.run,

@@ -1,4 +1,4 @@
-"""Work that no call asks for: retention, compacting history, and acting on audits.
+"""Work that no call asks for: retention, compacting history, acting on audits, and finding news.
 
 An experiment has a turn every few seconds while it is being called, and otherwise only when time
 gives it work. Replicas lease turns to share them, but nothing depends on a lease being exclusive:
@@ -20,12 +20,13 @@ import numpy as np
 from banditd_service import heavy
 from banditd_service.app.audits import audit_of
 from banditd_service.app.management import Management
+from banditd_service.app.notices import News, Notice, findings_of
 from banditd_service.domain import history, lifecycle
 from banditd_service.domain.audit import Audit, AuditOptions
 from banditd_service.domain.changes import BY_AUTO_CONCLUDE, BY_GUARDRAIL
 from banditd_service.domain.errors import BanditError, ConcurrentChange, ExperimentNotFound
 from banditd_service.domain.events import AUTOMATIC
-from banditd_service.domain.experiment import Experiment
+from banditd_service.domain.experiment import Experiment, State
 from banditd_service.domain.history import Bucket, Outline, Snapshot
 from banditd_service.domain.limits import EARLY_DAYS_MS, HOUR_MS
 from banditd_service.stats.arrays import Floats
@@ -33,6 +34,7 @@ from banditd_service.stats.audit import periods
 from banditd_service.store import upkeep
 from banditd_service.store.catalog import Catalog, StoredExperiment
 from banditd_service.store.history import read_outline, read_snapshot
+from banditd_service.store.outbox import Outbox
 from banditd_service.store.registry import Lease, Registry, entries_of
 from banditd_service.store.upkeep import Tidied
 
@@ -56,6 +58,7 @@ class _Judgement(NamedTuple):
     """What an audit calls for, and for how long there is no need of another."""
 
     edits: list[tuple[lifecycle.Edit, str]]  # each with its actor
+    findings: dict[str, Notice]
     etag: str
     events: int
     time_ms: int
@@ -69,11 +72,14 @@ class _Judgement(NamedTuple):
 
 
 class Upkeep:
-    def __init__(self, registry: Registry, catalog: Catalog, management: Management) -> None:
+    def __init__(
+        self, registry: Registry, catalog: Catalog, management: Management, outbox: Outbox
+    ) -> None:
         self.waker = upkeep.Waker(registry)
         self._registry = registry
         self._catalog = catalog
         self._management = management
+        self._outbox = outbox
         self._leases: dict[str, Lease] = {}  # the latest, of each that is having a turn
         self._retry_ms: dict[str, int] = {}  # of each whose last turn failed
         self._judged: WeakKeyDictionary[StoredExperiment, _Judgement] = WeakKeyDictionary()
@@ -109,10 +115,14 @@ class Upkeep:
 
     async def _take_turn(self, lease: Lease) -> None:
         """One that keeps failing, being damaged or on a dead shard, is tried ever less often."""
-        retry_ms = self._retry_ms.pop(lease.name, _FIRST_RETRY_MS)
+        retry_ms, news = self._retry_ms.pop(lease.name, _FIRST_RETRY_MS), None
         try:
-            next_turn = await self._catalog.use(lease.name, self._look_after)
+            if lease.webhook_since_ms:
+                news = await News.open(self._outbox, lease.name, lease.webhook_since_ms)
+            next_turn = await self._catalog.use(lease.name, partial(self._look_after, news))
         except ExperimentNotFound:
+            if news:
+                await news.tell_deletion()
             await self._registry.forget(lease)
         except Exception as error:
             if not isinstance(error, BanditError):
@@ -122,16 +132,20 @@ class Upkeep:
         else:
             await self._registry.release(lease, *next_turn)
 
-    async def _look_after(self, stored: StoredExperiment) -> tuple[int, int, set[str]]:
+    async def _look_after(
+        self, news: News | None, stored: StoredExperiment
+    ) -> tuple[int, int, set[str]]:
         """For how many milliseconds it may be left alone, without calls and with; its entries."""
         experiment = stored.experiment
         for _ in range(_STEPS_PER_TURN):
             tidied = await upkeep.tidy(stored)
             if not (has_more := tidied.due_ms == tidied.now_ms):
                 break
+        if news:
+            await news.tell_changes(stored)
         size = tidied.cells + _CELLS_PER_ARM * len(experiment.arms)
         lane = _LANES[bisect(_CELLS_BETWEEN_LANES, size)]
-        judge_ms = await self._act_when_due(stored, tidied, lane)
+        judge_ms = await self._act_when_due(stored, tidied, lane, news)
         free_ms = min(tidied.due_ms or math.inf, await self._compact_when_due(stored, tidied, lane))
         free_ms = max(free_ms, tidied.now_ms + upkeep.step_interval_ms(experiment))
         delay_ms = min(min(judge_ms, free_ms) - tidied.now_ms, _LONGEST_SLEEP_MS)
@@ -155,13 +169,18 @@ class Upkeep:
         all_settled_ms = tidied.latest_event_ms + widest_ms + experiment.reward_window_ms
         return last_ms + rest_ms if last_ms < all_settled_ms else math.inf
 
-    async def _act_when_due(self, stored: StoredExperiment, tidied: Tidied, lane: str) -> float:
-        if not (upkeep.is_watched(stored.experiment) and tidied.buckets):
+    async def _act_when_due(
+        self, stored: StoredExperiment, tidied: Tidied, lane: str, news: News | None
+    ) -> float:
+        may_have_news = news and stored.experiment.state is not State.PAUSED
+        if not (tidied.buckets and (may_have_news or upkeep.is_watched(stored.experiment))):
             return math.inf
         judgement = self._judged.get(stored)
         if not judgement or tidied.now_ms >= judgement.stands_until_ms(tidied.events):
             async with self._room.get(lane) or nullcontext():
                 judgement = await audit_of(_judge, lane, AuditOptions(), stored)
+            if news:  # first, since a winner is no finding once the experiment is concluded
+                await news.tell_findings(judgement.findings, judgement.time_ms)
             name, etag = stored.experiment.name, judgement.etag
             # It acts only on the version that was audited: not after a pause, nor a second time.
             with suppress(ConcurrentChange):
@@ -208,7 +227,8 @@ def _judge(snapshot: Snapshot, audit: Audit) -> _Judgement:
         conclude = partial(lifecycle.conclude, winner=audit.winner, note=AUTOMATIC)
         edits.append((conclude, BY_AUTO_CONCLUDE))
     return _Judgement(
-        edits=edits,
+        edits=edits if upkeep.is_watched(experiment) else [],
+        findings=findings_of(snapshot, audit),
         etag=experiment.etag,
         events=snapshot.events,
         time_ms=snapshot.now_ms,

@@ -42,7 +42,7 @@ class Hosted(NamedTuple):
 def http_application(service: Service, config: Config) -> web.Application:
     binding = HttpBinding(service, config)
     return application(
-        service, [*connect_routes(service, binding), *ofrep_routes(service, binding)]
+        service, config, [*connect_routes(service, binding), *ofrep_routes(service, binding)]
     )
 
 

@@ -150,18 +150,38 @@ class Bounds:
     note: str = ""
 
 
+class Action(StrEnum):
+    """What the dashboard can do to an experiment."""
+
+    PAUSE = "pause"
+    RESUME = "resume"
+    SHARE = "share"
+    RETIRE = "retire"
+    CONCLUDE = "conclude"
+    REOPEN = "reopen"
+
+
+class Step(NamedTuple):
+    """What to do next, in a sentence and, if one of the actions does it, as that."""
+
+    text: str = ""
+    action: Action | None = None
+    arm: str = ""  # to act on
+    doubts_winner: bool = False  # it speaks against giving everyone the winner
+
+
 @dataclass(frozen=True)
 class AuditWarning:
     kind: WarningKind
-    message: str  # what happened, and then what to do
     arm: str
     holds_winner_back: bool
     happened: str
-    step: str
+    step: Step
+    message: str  # both
 
 
 class Harm(NamedTuple):
-    """An active arm is clearly worse than the control on a guardrail, by over its margin."""
+    """An arm is clearly worse than the control on a guardrail, by over its margin."""
 
     arm: str
     metric: str
@@ -196,10 +216,13 @@ class Audit:
     timeline: tuple[TimelinePoint, ...]
     segments: tuple[SegmentAudit, ...]
     harms: tuple[Harm, ...]  # not in the proto, which has their warnings
+    past_harms: tuple[Harm, ...] = ()  # those of retired arms
     unmatched_reports: int = 0
     # The judgement, which is made from the figures above.
     warnings: tuple[AuditWarning, ...] = ()
     winner: str = ""
     winner_basis: WinnerBasis | None = None
     decisions_needed: int | None = None
-    verdict: str = ""
+    step: Step = Step()  # noqa: RUF009 (a tuple)
+    grounds: str = ""  # how the leader stands
+    verdict: str = ""  # both

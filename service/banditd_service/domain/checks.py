@@ -50,11 +50,12 @@ def check_event(field: str, name: str) -> None:
         raise InvalidField(f"{field} is {quote(name)}; remove the space at its start or end")
 
 
+def is_unprintable(char: str) -> bool:
+    return unicodedata.category(char) in _UNPRINTABLE_CATEGORIES or ord(char) in _BIDI_OVERRIDES
+
+
 def check_line(field: str, text: str, most_bytes: int) -> None:
-    if not text.isprintable() and any(
-        unicodedata.category(char) in _UNPRINTABLE_CATEGORIES or ord(char) in _BIDI_OVERRIDES
-        for char in text
-    ):
+    if not text.isprintable() and any(map(is_unprintable, text)):
         raise InvalidField(f"{field} is {quote(text)}; remove its unprintable characters")
     check_size(field, text, most_bytes)
 

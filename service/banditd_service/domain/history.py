@@ -284,6 +284,7 @@ class Snapshot(Outline):
     memory: Memory | None = None  # the model's, with only the segments below
     segments: tuple[Segment, ...] = ()  # each attribute's commonest
     crowded: tuple[str, ...] = ()  # the attributes with more values than are told apart
+    values_left_out: tuple[int, ...] = ()  # of `segments`, by attribute
     twin: str = ""  # an experiment that has been in step with it; see store/history.py
 
     @cached_property
@@ -308,6 +309,12 @@ class Snapshot(Outline):
         is_recent = self.first_rounds[self.cells.bucket] > after
         is_costed: NDArray[np.bool_] = (self.cells.group == 0) & is_recent
         return is_costed
+
+    def is_binary(self, measure: int = 0) -> bool:
+        """Whether every report of it so far has been 0 or 1, so that its mean is a percentage."""
+        cells, rewards = self.cells_of(measure), self.experiment.measures[measure].rewards
+        has_only_ends = np.array_equal(cells.squares, cells.tallies.reward_sum)
+        return rewards.support == (0, 1) and rewards.default in (0, 1) and has_only_ends
 
     def cells_of(self, measure: int) -> Cells:
         return (self.cells, *self.metric_cells)[measure]

@@ -72,3 +72,4 @@ SHUTDOWN_GRACE_SECONDS = 5  # for the calls in flight
 MAX_OPEN_STREAMS = 256
 MAX_QUEUED_AUDITS = 64
 MAX_EXPERIMENTS_IN_METRICS = 200
+MAX_MESSAGE_AGE_MS = DAY_MS  # of one that the webhook has not taken

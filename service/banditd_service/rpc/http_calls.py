@@ -42,7 +42,7 @@ class HttpBinding:
         self._gate, self._health = service.gate, service.health
         self._origins, self._access = config.cors_origins, service.access
         self._quiet_until = -math.inf
-        self._needs_certificate = bool(config.tls and config.tls.client_ca)
+        self._needs_certificate = config.needs_certificate
 
     def route(self, path: str, method: str | None, answer: Answer, refuse: Refuse) -> web.RouteDef:
         """Its calls pass the gate as this method of the API. With none, `answer` must refuse."""

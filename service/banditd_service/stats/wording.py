@@ -3,6 +3,7 @@
 An argument typed `Any` is an object of the service's, or the client's of the same name.
 """
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
@@ -10,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from banditd_service.domain.audit import Estimate
+from banditd_service.domain.checks import is_unprintable
 from banditd_service.domain.limits import DAY_MS, HOUR_MS, SECOND_MS
 
 Format = Callable[[float], str]
@@ -57,9 +59,17 @@ def magnitude(figure: Estimate, *, is_relative: bool) -> str:
     return f"{size} ({low} to {high})"
 
 
-def named(arm: str) -> str:
-    """In full, unlike text in an error, since long names often differ only at the end."""
-    return repr(arm)
+def printable(text: str) -> str:
+    """Text that cannot break a line or steer a terminal. Any name of an arm stays as it is."""
+    if text.isprintable():
+        return text
+    return "".join(repr(char)[1:-1] if is_unprintable(char) else char for char in text)
+
+
+def named(name: str) -> str:
+    """Whole and as it is, unlike text in an error, so that it can be pasted into a command."""
+    quote = '"' if "'" in name else "'"
+    return f"{quote}{printable(name)}{quote}"
 
 
 def count(number: int, noun: str) -> str:
@@ -117,9 +127,22 @@ def describe_cuts(arms: Sequence[Any]) -> str:
     return " ".join(sentences)
 
 
+def notable_arms(segment: Any) -> list[Any]:
+    """A segment's arms: its favourite, those that clearly differ from the control, and the rest."""
+
+    def rank(arm: Any) -> tuple[bool, bool, int]:
+        is_clear = arm.difference and arm.difference.lower * arm.difference.upper > 0
+        return arm.name != segment.favourite, not is_clear, -arm.pulls
+
+    return sorted(segment.arms, key=rank)
+
+
 def roughly(number: float) -> int:
     """Two significant digits."""
     return round(float(f"{number:.2g}"))
+
+
+MOMENT = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d UTC")  # as `moment` writes it
 
 
 def moment(time_ms: int) -> str:

@@ -41,7 +41,10 @@ class KeySpace:
                 "use 1 to 64 ASCII letters, digits, '.', '_', ':' or '-'"
             )
         self._prefix = prefix
-        self.registry = self._tagged(_REGISTRY_TAG, ("names", "due", "awake", "called", "index"))
+        self.registry = self._tagged(
+            _REGISTRY_TAG, ("names", "due", "awake", "called", "index", "told")
+        )
+        self.outbox = self._tagged(_REGISTRY_TAG, ("told", "unsent", "sending"))
         self.probe = self._tagged(_REGISTRY_TAG, ("probe",))
         self.meta_pattern = f"{prefix}:{{*}}:meta"
 

@@ -62,36 +62,45 @@ class Values:
         return {attribute: texts[number] for attribute, texts, number in parts}
 
 
+class _Commonest(NamedTuple):
+    """Each attribute's commonest values. Snapshot describes the other two."""
+
+    shown: Sequence[_Counted] = ()
+    crowded: tuple[str, ...] = ()
+    left_out: tuple[int, ...] = ()
+
+
 class StoredModel(NamedTuple):
     """The model's part of a snapshot, as Redis holds it."""
 
     rows: Mapping[str, str | None]
-    shown: Sequence[_Counted]
+    commonest: _Commonest
     cells: Sequence[str | None]  # for each of those, each era and each arm
-    crowded: tuple[str, ...]
 
     def added_to(self, snapshot: Snapshot) -> Snapshot:
-        experiment = snapshot.experiment
+        experiment, (shown, crowded, left_out) = snapshot.experiment, self.commonest
         with reading(experiment.name, "value_cells"):
-            segments = _with_cells(self.shown, self.cells)
+            segments = _with_cells(shown, self.cells)
         with reading(experiment.name, "model"):
             memory = read_memory(experiment, self.rows, snapshot.now_ms)
-        return replace(snapshot, memory=memory, segments=segments, crowded=self.crowded)
+        return replace(
+            snapshot, memory=memory, segments=segments, crowded=crowded, values_left_out=left_out
+        )
 
 
 async def read_model(stored: StoredExperiment) -> StoredModel:
     """Of the segments, it reads only each attribute's commonest."""
     experiment = stored.experiment
-    shown, crowded = await _read_commonest(stored) if experiment.segment_by else ([], ())
-    segments = [_segment_name(*each[:2]) for each in shown]
+    commonest = await _read_commonest(stored) if experiment.segment_by else _Commonest()
+    segments = [_segment_name(*each[:2]) for each in commonest.shown]
     arms = range(1, len(experiment.arms) + 1)
-    (starts,) = await _read_fields(stored, "meta", ["cells_since"]) if shown else [None]
+    (starts,) = await _read_fields(stored, "meta", ["cells_since"]) if segments else [None]
     eras = ["", *(f" {era}" for era in range(1, len((starts or "").split())))]
     names = [f"{segment} {arm}{era}" for segment in segments for era in eras for arm in arms]
     cells = await _read_fields(stored, "value_cells", names)
     names = ["paces", "squares", "everyone", *map(str, arms if experiment.fades else ()), *segments]
     rows = dict(zip(names, await _read_fields(stored, "model", names), strict=True))
-    return StoredModel(rows, shown, cells, crowded)
+    return StoredModel(rows, commonest, cells)
 
 
 def read_memory(experiment: Experiment, stored: Mapping[str, str | None], at_ms: int) -> Memory:
@@ -131,7 +140,7 @@ async def _read_fields(
     return found
 
 
-async def _read_commonest(stored: StoredExperiment) -> tuple[list[_Counted], tuple[str, ...]]:
+async def _read_commonest(stored: StoredExperiment) -> _Commonest:
     numbered = await stored.run(script("read"), ("values",))
     with stored.reading("values"):
         by_number = Values(stored.experiment, numbered).by_number
@@ -142,8 +151,7 @@ async def _read_commonest(stored: StoredExperiment) -> tuple[list[_Counted], tup
 
 def _commonest(
     experiment: Experiment, known: Sequence[tuple[int, int, str]], texts: Sequence[str | None]
-) -> tuple[list[_Counted], tuple[str, ...]]:
-    """Each attribute's commonest values, and the attributes with more than are told apart."""
+) -> _Commonest:
     table = np.zeros((len(known), len(experiment.arms)), dtype=np.int64)
     with reading(experiment.name, "value_pulls"):
         for row, text in zip(table, texts, strict=True):
@@ -151,14 +159,15 @@ def _commonest(
             row[: len(pulls)] = pulls
     cells_per_value = len(experiment.segment_by) * len(experiment.arms)
     most = min(limits.MAX_VALUES_SHOWN, limits.MAX_SEGMENT_ARMS_SHOWN // cells_per_value)
-    shown, crowded = [], []
+    shown, crowded, left_out = [], [], []
     for at, attribute in enumerate(experiment.segment_by):
         own = [(*each, row) for each, row in zip(known, table, strict=True) if each[0] == at]
         counted = [each for each in own if each[3].any()]
         shown += sorted(counted, key=lambda each: (-each[3].sum(), each[2]))[:most]
+        left_out.append(max(len(counted) - most, 0))
         if len(own) == NUMBERS and any(each[1] == OTHER for each in counted):
             crowded.append(attribute)
-    return shown, tuple(crowded)
+    return _Commonest(shown, tuple(crowded), tuple(left_out))
 
 
 def _with_cells(shown: Sequence[_Counted], texts: Sequence[str | None]) -> tuple[Segment, ...]:

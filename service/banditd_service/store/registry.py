@@ -37,6 +37,7 @@ class Listener(NamedTuple):
 class Lease(NamedTuple):
     name: str
     start_ms: int
+    webhook_since_ms: int  # 0 if no replica has one
 
 
 class Wake(NamedTuple):
@@ -116,22 +117,25 @@ class Registry:
     async def wake(self, wakes: Iterable[Wake]) -> None:
         await self._run("wake", *(each for w in wakes for each in (w.name, w.delay_ms, w.span_ms)))
 
+    async def wake_all(self) -> None:
+        await self._run("wake_all")
+
     async def claim(self, count: int) -> list[Lease]:
         """Up to four times `count`. A lease that is not released ends after a few seconds."""
-        start_ms, names = await self._read("claim", count)
-        return [Lease(name, start_ms) for name in names]
+        *times_ms, names = await self._read("claim", count)
+        return [Lease(name, *times_ms) for name in names]
 
     async def release(
         self, lease: Lease, upkeep_in_ms: int, pace_ms: int, entries: Iterable[str]
     ) -> None:
         """While it is being called, its next turn comes no later than `pace_ms`."""
-        await self._run("release", *lease, upkeep_in_ms, pace_ms, *entries)
+        await self._run("release", lease.name, lease.start_ms, upkeep_in_ms, pace_ms, *entries)
 
     async def postpone(self, lease: Lease, upkeep_in_ms: int) -> None:
-        await self._run("release", *lease, upkeep_in_ms)
+        await self._run("release", lease.name, lease.start_ms, upkeep_in_ms)
 
     async def forget(self, lease: Lease) -> None:
-        await self._run("release", *lease)
+        await self._run("release", lease.name, lease.start_ms)
 
     async def _read(self, action: str, *args: str | int) -> list[Any]:
         reply = await self._run(action, *args)

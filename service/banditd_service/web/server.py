@@ -3,21 +3,26 @@
 import binascii
 from base64 import b64decode
 from collections.abc import Awaitable, Collection, Sequence
+from contextlib import suppress
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from banditd_service.app.access import Access, Role, bearer_token
+from banditd_service.app.config import Config
 from banditd_service.app.service import Service
 from banditd_service.domain.errors import HostForbidden, RoleForbidden, TokenInvalid
+from banditd_service.web.dashboard.actions import ADMIN
 from banditd_service.web.dashboard.pages import Dashboard
 from banditd_service.web.metrics import MetricsPage
 
 _NO_SNIFFING = {"X-Content-Type-Options": "nosniff"}
-_SIGN_IN = "In a browser, reload and give any name, with the viewer or admin token as the password."
+_SIGN_IN = (
+    "In a browser, reload and give your name, with the viewer or admin token as the password."
+)
 
 
-def application(service: Service, calls: Sequence[web.RouteDef]) -> web.Application:
+def application(service: Service, config: Config, calls: Sequence[web.RouteDef]) -> web.Application:
     """`calls` check their own tokens, and set their own headers."""
 
     async def live(_: web.Request) -> web.Response:
@@ -32,7 +37,7 @@ def application(service: Service, calls: Sequence[web.RouteDef]) -> web.Applicat
     own = [web.get("/livez", live), web.get("/readyz", ready), web.get("/healthz", ready)]
     own += calls
     app = web.Application(
-        middlewares=[_viewers_only(service.access, but={route.handler for route in own})]
+        middlewares=[_viewers_only(service.access, config, but={route.handler for route in own})]
     )
     app.router.add_routes(own)
     app.router.add_get("/metrics", MetricsPage(service).get)
@@ -40,10 +45,15 @@ def application(service: Service, calls: Sequence[web.RouteDef]) -> web.Applicat
     return app
 
 
-def _viewers_only(access: Access, but: Collection[object]) -> Middleware:
+def _viewers_only(access: Access, config: Config, but: Collection[object]) -> Middleware:
     async def show(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            _check_viewer(access, request)
+            name, token = _sign_in(request.headers.get("Authorization", ""))
+            _check_viewer(access, token, request)
+            with suppress(RoleForbidden):  # an action needs all that a call would
+                access.check(token, Role.ADMIN)
+                if not config.needs_certificate or request.get_extra_info("peercert"):
+                    request[ADMIN] = name
             response = await handler(request)
         except web.HTTPException as refusal:
             refusal.headers.update(_NO_SNIFFING)
@@ -58,11 +68,11 @@ def _viewers_only(access: Access, but: Collection[object]) -> Middleware:
     return choose
 
 
-def _check_viewer(access: Access, request: web.Request) -> None:
+def _check_viewer(access: Access, token: str, request: web.Request) -> None:
     authorization = request.headers.get("Authorization", "")
     try:
         access.check_host(request.headers.get("Host", ""))
-        access.check(_token(authorization), Role.VIEWER)
+        access.check(token, Role.VIEWER)
     except HostForbidden as error:
         raise web.HTTPForbidden(text=f"{error}\n") from None
     except (TokenInvalid, RoleForbidden) as error:
@@ -77,15 +87,16 @@ def _challenge(request: web.Request) -> str:
     """Basic makes a browser ask for a password, which a page's own refresh must not keep doing."""
     if "X-Requested-With" in request.headers and "Authorization" in request.headers:
         return 'Bearer realm="banditd"'
-    return 'Basic realm="banditd: any name, the viewer or admin token as password"'
+    return 'Basic realm="banditd: your name, the viewer or admin token as password"'
 
 
-def _token(authorization: str) -> str:
-    """A bearer token, or the password of basic authentication, which browsers can ask for."""
+def _sign_in(authorization: str) -> tuple[str, str]:
+    """No name and a bearer token, or both by basic authentication, which browsers can ask for."""
     scheme, _, encoded = authorization.partition(" ")
     if scheme.lower() != "basic":
-        return bearer_token(authorization)
+        return "", bearer_token(authorization)
     try:
-        return b64decode(encoded).decode().partition(":")[2]
+        name, _, token = b64decode(encoded).decode().partition(":")
     except (binascii.Error, ValueError):
-        return ""
+        return "", ""
+    return name, token

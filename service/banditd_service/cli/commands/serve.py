@@ -1,5 +1,6 @@
 """`banditd serve`."""
 
+import base64
 import os
 import re
 from contextlib import suppress
@@ -7,7 +8,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Literal
 
-from banditd_service.app.config import Config, Endpoint, Tls
+from banditd_service.app.config import Config, Endpoint, Tls, Webhook
 from banditd_service.cli.commands import run_async
 from banditd_service.cli.options import duration
 from banditd_service.cli.options import env_flag as _flag
@@ -80,6 +81,10 @@ def serve(
         list[str] | None,
         _flag("cors-origin", "Let this site's pages call over HTTP. Repeatable.", metavar="ORIGIN"),
     ] = None,
+    webhook: Annotated[
+        str | None,
+        _flag("webhook", "POST winners, warnings and changes here, as to a chat.", metavar="URL"),
+    ] = None,
     log_format: Annotated[Literal["text", "json"], _flag("log-format", "How to log.")] = "text",
     seed: Annotated[
         int | None, _flag("seed", "Make random choices repeatable. For tests only.")
@@ -88,7 +93,8 @@ def serve(
     """Run the service.
 
     Tokens come from BANDITD_ADMIN_TOKEN, BANDITD_CLIENT_TOKEN and BANDITD_VIEWER_TOKEN, or from
-    the files that the same variables name with _FILE at the end.
+    the files that the same variables name with _FILE at the end. BANDITD_WEBHOOK_SECRET signs the
+    webhook's messages.
     """
     from banditd_service.cli.hosting import configure_logs, run_replica
     from banditd_service.cli.workers import run_parent
@@ -113,6 +119,7 @@ def serve(
         allow_anonymous=allow_anonymous,
         cors_origins=frozenset(map(_origin, _items(cors_origin))),
         allowed_hosts=frozenset(map(_host, _items(allow_host))) | own_name,
+        webhook=_webhook(webhook) if webhook else None,
         seed=seed,
         workers=workers,
     )
@@ -154,6 +161,23 @@ def _origin(text: str) -> str:
         f"--cors-origin is {quote(text)}; name each site by its scheme, host and any port, "
         "such as https://shop.example"
     )
+
+
+def _webhook(text: str) -> Webhook:
+    """No message quotes the address or the secret."""
+    from yarl import URL
+
+    secret = os.environ.get("BANDITD_WEBHOOK_SECRET", "").strip().removeprefix("whsec_")
+    try:
+        key = base64.b64decode(secret, validate=True)
+    except ValueError:
+        raise CannotStart(
+            "BANDITD_WEBHOOK_SECRET is not base64; make one with `openssl rand -base64 32`"
+        ) from None
+    with suppress(ValueError):
+        if (url := URL(text.strip())).scheme in ("http", "https") and url.host:
+            return Webhook(str(url), key)
+    raise CannotStart("--webhook is no web address; give it whole, starting with https://")
 
 
 def _age_ms(text: str) -> int:

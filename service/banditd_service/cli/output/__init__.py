@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from banditd_service.stats.wording import count
+from banditd_service.stats.wording import printable as printable
 
 MOST_ROWS = 50  # of a list of arms
 
@@ -20,13 +21,6 @@ _NARROWEST_TABLE = 110
 _NOISE = 1e-12  # what rounding may leave of a number, as a share of it
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-
-
-def printable(text: str) -> str:
-    """Text that cannot break a line or steer a terminal."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def plain(value: Any) -> Any:

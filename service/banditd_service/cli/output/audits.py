@@ -23,6 +23,7 @@ from banditd_service.stats.wording import (
     describe_cuts,
     format_for,
     lift_format,
+    notable_arms,
     signed,
 )
 
@@ -121,13 +122,7 @@ def _print_segments(
 
 
 def _segment_rows(segment: SegmentAudit, warned: Collection[str]) -> Iterator[tuple[str, ...]]:
-    """The favourite first, and then the arms that clearly differ from the control."""
-
-    def rank(arm: SegmentArmAudit) -> tuple[bool, bool, int]:
-        is_clear = arm.difference and arm.difference.lower * arm.difference.upper > 0
-        return arm.name != segment.favourite, not is_clear, -arm.pulls
-
-    favourite, *others = sorted(segment.arms, key=rank)[:_ARMS_SHOWN_IN_SEGMENT]
+    favourite, *others = notable_arms(segment)[:_ARMS_SHOWN_IN_SEGMENT]
     value = segment.value or "(missing)"
     marks = "favourite, has a guardrail warning" if favourite.name in warned else "favourite"
     yield value, f"{favourite.name} ({marks})", f"{favourite.pulls:,}", *_contrast(favourite)

@@ -65,6 +65,7 @@ def audit(snapshot: Snapshot, options: AuditOptions) -> Audit:
     ledger = Tallies(*np.array(snapshot.totals)[:, None])
     learnt = Model(experiment, ledger, snapshot.memory)
     arms = partial(_arms, contest, learnt, for_gaps, pull_bounds)
+    harms = [(each, contest.active[experiment.arm_index[each.arm]]) for each in contest.harms()]
     result = Audit(
         rounds=rounds,
         arms=arms(is_early_look=False),
@@ -76,7 +77,8 @@ def audit(snapshot: Snapshot, options: AuditOptions) -> Audit:
         leader="" if contest.leader == NOBODY else experiment.arms[contest.leader].name,
         confidence=confidence,
         segments=tuple(_segments(snapshot, learnt, confidence)),
-        harms=tuple(contest.harms()),
+        harms=tuple(each for each, is_active in harms if is_active),
+        past_harms=tuple(each for each, is_active in harms if not is_active),
         unmatched_reports=snapshot.unit_reports.unknown,
     )
     result = _judged(result, contest)
@@ -95,7 +97,8 @@ def _judged(figures: Audit, contest: Contest) -> Audit:
     elif is_free:
         basis = contest.snapshot.experiment.basis
         result = replace(result, winner=result.leader, winner_basis=basis)
-    return replace(result, verdict=verdict(result, contest))
+    step, grounds = verdict(result, contest)
+    return replace(result, step=step, grounds=grounds, verdict=f"{step.text} {grounds}")
 
 
 def _arms(

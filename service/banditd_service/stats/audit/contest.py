@@ -196,12 +196,12 @@ class Contest:
         return ((number, metric) for number, metric in metrics if metric.guardrail)
 
     def harms(self) -> Iterator[Harm]:
-        """The active arms that are clearly worse on a guardrail, by metric and then by arm."""
+        """The arms that are clearly worse on a guardrail, by metric and then by arm."""
         experiment = self.snapshot.experiment
         for number, metric in self.guardrails():
             compared = self.periods[number].compared
             is_harm = _is_worse(compared, metric, metric.margin)
-            is_harm &= self.active[compared.arm] & (compared.rival == experiment.control_index)
+            is_harm &= compared.rival == experiment.control_index
             if not is_harm.any():
                 continue
             # Selling more brings more refunds, unless the metric is a mean over the buyers.

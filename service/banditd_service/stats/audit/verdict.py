@@ -4,16 +4,18 @@ from collections import Counter
 from collections.abc import Iterator
 
 from banditd_service.domain.audit import (
+    Action,
     ArmAudit,
     Audit,
     Estimate,
     SegmentAudit,
     Standard,
+    Step,
     WarningKind,
 )
 from banditd_service.domain.checks import describe_duration
 from banditd_service.domain.events import AUTOMATIC, ChangeKind
-from banditd_service.domain.experiment import State
+from banditd_service.domain.experiment import AutoConclude, State
 from banditd_service.domain.history import UNMATCHED, ripe_ms
 from banditd_service.stats import wording
 from banditd_service.stats.audit import evidence
@@ -31,13 +33,14 @@ _OFTEN_CLIPPED, _FEW_CLIPPED = 0.1, 20
 _HIGH_SCORE, _VARIED = 0.4, 1e-6  # of the range
 
 
-def verdict(audit: Audit, contest: Contest) -> str:
-    """The audit's differences and lifts must be those that count, not an early look."""
-    return " ".join(filter(None, _Verdict(audit, contest).sentences()))
+def verdict(audit: Audit, contest: Contest) -> tuple[Step, str]:
+    """The next step and its grounds. The audit's lifts must be those that count, no early look."""
+    step, sentences = _Verdict(audit, contest).parts()
+    return step, " ".join(filter(None, sentences))
 
 
 class _Verdict:
-    """Each part gives a sentence, or an empty text where it has nothing to say."""
+    """Each part gives a step or a sentence, or None or "" where it has nothing to say."""
 
     def __init__(self, audit: Audit, contest: Contest) -> None:
         self._audit, self._contest = audit, contest
@@ -46,75 +49,81 @@ class _Verdict:
         self._hold = next((each for each in audit.warnings if each.holds_winner_back), None)
         self._steps = {each.kind: each.step for each in reversed(audit.warnings)}
 
-    def sentences(self) -> list[str]:
+    def parts(self) -> tuple[Step, list[str]]:
         if self._audit.rounds == 0:
-            start = "Select arms and report their rewards to start learning."
+            start = Step("Select arms and report their rewards to start learning.")
             step = self._state() or self._enrolment() or self._steps.get(WarningKind.MISSING_IDS)
-            return [step or start, "No decision has been counted yet.", *self._doubts()]
+            return step or start, ["No decision has been counted yet.", *self._doubts()]
         if len(self._active) == 1:
             harms = (
                 f"{named(arm.name)} harmed the guardrail {named(arm.retired_for)}."
                 for arm in self._experiment.arms
                 if arm.retired_for
             )
-            return [
-                self._state() or "Add an arm, or conclude the experiment.",
-                f"{named(self._active[0].name)} is the only active arm.",
-                next(harms, ""),
-                *self._doubts(),
-            ]
-        return [
-            self._state() or self._next_step(),
-            self._standing(),
-            self._hold.happened if self._hold else self._exception(),
-            *self._doubts(),
-            self._earnings(),
-        ]
+            last = self._active[0].name
+            step = Step("Add an arm, or conclude the experiment.", Action.CONCLUDE, last)
+            only = f"{named(last)} is the only active arm."
+            return self._state() or step, [only, next(harms, ""), *self._doubts()]
+        step = self._state() or self._next_step()
+        cause = next(
+            (each.happened for each in self._audit.warnings if each.step.text == step.text), ""
+        )
+        but = self._hold.happened if self._hold else self._exception()
+        return step, [cause, self._standing(), "" if but == cause else but, *self._doubts()]
 
-    def _state(self) -> str:
+    def _state(self) -> Step | None:
         experiment, winner = self._experiment, self._audit.winner
         if experiment.state is State.PAUSED:
-            return (
-                "Resume the experiment when you are ready: it is paused and everyone gets "
-                f"{named(experiment.control)}."
-            )
+            text = "Resume the experiment when you are ready: it is paused and everyone gets"
+            return Step(f"{text} {named(experiment.control)}.", Action.RESUME)
         if experiment.state is not State.CONCLUDED:
-            return ""
+            return None
+        undoing = self._steps.get(WarningKind.HARMFUL_ARM)
+        if undoing and winner in ("", experiment.winner):
+            return undoing
         status = f"it is concluded and everyone gets {named(experiment.winner)}"
         changes = (each.change for each in reversed(self._snapshot.changes))
         latest = next((each for each in changes if each.kind is ChangeKind.CONCLUDED), None)
         if winner != experiment.winner and latest and latest.note == AUTOMATIC:
             status += ", which had won by its rule when it concluded by itself"
         if winner and winner != experiment.winner:
-            return f"Consider concluding the experiment on {named(winner)} instead: {status}."
-        return f"Reopen the experiment only if you need to learn more: {status}."
+            text = f"Conclude the experiment on {named(winner)} instead: {status}."
+            return Step(text, Action.CONCLUDE, winner)
+        return Step(f"Leave the experiment: {status}.")
 
-    def _next_step(self) -> str:
+    def _next_step(self) -> Step:
         steps, is_due = self._steps, any(harm.calls_for_retiring for harm in self._audit.harms)
         is_guarded = self._hold and self._hold.kind is WarningKind.GUARDRAIL
         if is_guarded and self._contest.starves and not is_due:
-            return "Set a uniform share: without traffic to the control, harm cannot be judged."
+            return Step(
+                "Set a uniform share: without traffic to the control, harm cannot be judged."
+            )
         if repair := steps.get(WarningKind.UNKNOWN_UNITS) or (self._hold and self._hold.step):
-            return repair
+            return repair._replace(doubts_winner=True)
         if self._audit.winner:
             return self._conclusion()
+        if advice := self._sampled_scores() or self._against_concluding():
+            return Step(advice)
         return (
-            self._sampled_scores()
-            or self._against_concluding()
-            or steps.get(WarningKind.HARMFUL_ARM)
+            steps.get(WarningKind.HARMFUL_ARM)
             or self._enrolment()
-            or self._shortcut()
-            or f"Keep it running: {self._forecast()}."
+            or self._excluded_arm()
+            or Step(self._shortcut() or f"Keep it running: {self._forecast()}.")
         )
 
-    def _enrolment(self) -> str:
+    def _enrolment(self) -> Step | None:
         is_stuck = not self._experiment.traffic_share and self._audit.decisions_needed != 0
-        return "Raise the traffic share to learn more." if is_stuck else ""
+        return Step("Raise the traffic share to learn more.", Action.SHARE) if is_stuck else None
 
-    def _conclusion(self) -> str:
-        rule, winner = self._experiment.auto_conclude, named(self._audit.winner)
-        if not rule:
-            return self._against_concluding() or f"Conclude the experiment on {winner}."
+    def _conclusion(self) -> Step:
+        if rule := self._experiment.auto_conclude:
+            return Step(self._wait_for(rule))
+        if advice := self._against_concluding():
+            return Step(advice, doubts_winner=True)
+        winner = self._audit.winner
+        return Step(f"Conclude the experiment on {named(winner)}.", Action.CONCLUDE, winner)
+
+    def _wait_for(self, rule: AutoConclude) -> str:
         if self._contest.standard != Standard(rule.confidence, rule.tolerance):
             return "Keep it running: it will conclude by itself once its own rule is met."
         earliest_ms = self._experiment.create_time_ms + rule.min_duration_ms
@@ -166,15 +175,16 @@ class _Verdict:
             )
         return ""
 
+    def _excluded_arm(self) -> Step | None:
+        untried = next((arm.name for arm in self._active if not arm.pulls), "")
+        if not (untried and self._snapshot.has_exclusions and self._is_busy):
+            return None
+        text = f"Retire {named(untried)} for now: no arm can win while it is always excluded."
+        return Step(text, Action.RETIRE, untried)
+
     def _shortcut(self) -> str:
         """What would bring a winner, if none is in sight."""
         snapshot, contest, audit = self._snapshot, self._contest, self._audit
-        untried = [arm.name for arm in self._active if not arm.pulls]
-        is_busy = audit.rounds >= _ENOUGH_TO_TELL + len(self._active)
-        if untried and snapshot.has_exclusions and is_busy:
-            return (
-                f"Retire {named(untried[0])} for now: no arm can win while it is always excluded."
-            )
         needed = audit.decisions_needed
         if self._is_waiting or (needed is not None and needed <= _LONG * audit.rounds):
             return ""
@@ -189,7 +199,7 @@ class _Verdict:
                 "For a winner, set a uniform share: with exclusions the policy may misjudge arms."
             )
         compared = sum(arm.difference is not None for arm in self._active)
-        if is_busy and compared == len(self._active) - 1 and not contest.standard.tolerance:
+        if self._is_busy and compared == len(self._active) - 1 and not contest.standard.tolerance:
             return "Keep it running, or give a tolerance if a nearly best arm will do."
         return ""
 
@@ -203,6 +213,10 @@ class _Verdict:
             return "there is no telling yet how long a winner will take"
         when = "" if evidence.may_grow(self._snapshot) else "once nearly all have a reward, or "
         return f"decisions count {when}after {describe_duration(ripe_ms(self._experiment))}"
+
+    @property
+    def _is_busy(self) -> bool:
+        return self._audit.rounds >= _ENOUGH_TO_TELL + len(self._active)
 
     @property
     def _is_waiting(self) -> bool:
@@ -228,7 +242,7 @@ class _Verdict:
         featured = self._active[max(compared)[1]]
         stop, it = (".", "It") if audit.winner else (":", "it")
         subject = it if featured.name == audit.leader else named(featured.name)
-        return f"{claim}{stop} {subject} {_versus(featured)}."
+        return f"{claim}{stop} {subject} {versus(featured, self._snapshot.is_binary())}."
 
     def _victory(self) -> str:
         tolerance = self._contest.standard.tolerance
@@ -287,25 +301,14 @@ class _Verdict:
                 f"for {count(rewarded, 'rewarded decision')}."
             )
 
-    def _earnings(self) -> str:
-        """The gain, only if its sign is certain: short of that it is mostly the leader's luck."""
-        gain, snapshot = self._audit.gain, self._snapshot
-        is_unfair = (
-            self._contest.drifts or snapshot.has_exclusions or self._hold or self._audit.harms
-        )
-        if snapshot.cells.uniform.all() or is_unfair or gain.lower <= 0 <= gain.upper:
-            return ""
-        who = "personalising" if snapshot.personalises else "the bandit"
-        return (
-            f"Against an even split, {who} has {'gained' if gain.lower > 0 else 'cost'} "
-            f"about {_amounts(gain, 'in reward')}{since_when(snapshot)}."
-        )
 
-
-def _versus(arm: ArmAudit) -> str:
+def versus(arm: ArmAudit, is_binary: bool) -> str:
+    """How it stands against the control, which must be known."""
     figure = arm.lift or arm.difference
     assert figure
     unit = "" if arm.lift else " in mean reward"
+    if is_binary and not arm.lift:
+        figure, unit = figure * 100, " percentage points"
     if figure.lower <= 0 <= figure.upper:
         values = (figure.lower, figure.estimate, figure.upper)
         show = wording.lift_format(figure) if arm.lift else wording.format_for(values)

@@ -1,6 +1,6 @@
 """The warnings: one table of what each says and whether it holds a winner back, and when it arises.
 
-The verdict, `auto_conclude` and the dashboard all go by that table.
+The verdict, `auto_conclude`, the dashboard and the webhook all go by that table.
 """
 
 import math
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from banditd_service.domain.audit import Audit, AuditWarning, WarningKind
+from banditd_service.domain.audit import Action, Audit, AuditWarning, Step, WarningKind
 from banditd_service.domain.checks import describe_duration
 from banditd_service.domain.events import ChangeKind
 from banditd_service.domain.experiment import State
@@ -50,11 +50,13 @@ class Template(NamedTuple):
     holds_winner_back: bool
     happened: str
     step: str  # which must make sense alone, since it may open the verdict
+    action: Action | None = None  # that takes the step
 
     def raised(self, arm: str = "", holds: bool | None = None, **words: object) -> AuditWarning:
         holds = self.holds_winner_back if holds is None else holds
-        happened, step = (text.format(arm=named(arm), **words) for text in self[2:])
-        return AuditWarning(self.kind, f"{happened} {step}", arm, holds, happened, step)
+        happened, advice = (text.format(arm=named(arm), **words) for text in self[2:4])
+        step = Step(advice, self.action, arm)
+        return AuditWarning(self.kind, arm, holds, happened, step, f"{happened} {advice}")
 
 
 UNKNOWN_UNITS = Template(
@@ -82,7 +84,7 @@ NO_EVENTS = NO_REWARDS._replace(
 SILENT_ARM = Template(
     WarningKind.SILENT_ARM,
     HOLDS,
-    "{arm} has had no report in {pulls}, which the other arms' rates make implausible.{more}",
+    "{arm} has had no report in {pulls}, which the other arms' rates make implausible{more}.",
     "Check that {arm} works and reports its rewards, or retire it.",
 )
 UNEVEN_CANCELS = Template(
@@ -118,10 +120,12 @@ HARM = Template(
     HOLDS,  # if it is the leader's
     "{arm} is clearly worse than the control on the guardrail {metric}: {margin}.",
     "Retire {arm}, or widen the margin of {metric} if you accept the harm.",
+    Action.RETIRE,
 )
 HARM_WITH_SALES = HARM._replace(
     step="Judge {metric} for each buyer, by a guardrail with per_reward in its place: the reward "
-    "of {arm} is up by as much."
+    "of {arm} is up by as much.",
+    action=None,
 )
 LOOKS_HARMFUL = Template(
     WarningKind.GUARDRAIL,
@@ -152,6 +156,14 @@ HARMFUL_ARM = Template(
     INFORMS,
     "{arm} is clearly worse than the control, and still gets {share} of the traffic.",
     "Retire {arm}.",
+    Action.RETIRE,
+)
+HARM_FOR_ALL = Template(
+    WarningKind.HARMFUL_ARM,
+    INFORMS,
+    "Everyone gets {arm}, which is clearly worse than the control{on}.",
+    "Reopen the experiment, to undo its conclusion on {arm}.",
+    Action.REOPEN,
 )
 TOO_MANY_VALUES = Template(
     WarningKind.TOO_MANY_VALUES,
@@ -203,6 +215,7 @@ def warnings_of(audit: Audit, contest: Contest) -> tuple[AuditWarning, ...]:
         *_uneven_cancels(contest),
         *([LOCKSTEP.raised(twin=named(snapshot.twin))] if snapshot.twin else ()),
         *reversal,
+        *_harm_for_all(audit, contest, is_in_doubt=bool(reversal)),
         *_harms(audit, contest),
         *_late_reports(snapshot),
         *(_waits(audit, contest) if contest.proven != NOBODY else ()),
@@ -247,7 +260,7 @@ def _silent_arms(snapshot: Snapshot) -> Found:
     log_miss = np.log(np.maximum(1 - least * rate, 1 / bucket_pulls[cells.bucket]))
     log_chance = sum_by(cells.arm, tallies.pulls * log_miss, len(arms))
     found = np.flatnonzero(silent & (log_chance < math.log(_SILENCE_SIGNIFICANCE / len(arms))))
-    more = f" {len(found):,} arms are silent in all." if len(found) > MAX_ARMS_WARNED else ""
+    more = f" ({len(found):,} arms are silent)" if len(found) > MAX_ARMS_WARNED else ""
     for arm in found[np.argsort(log_chance[found], kind="stable")][:MAX_ARMS_WARNED]:
         pulls = count(int(snapshot.totals.pulls[arm]), "pull")
         yield SILENT_ARM.raised(arms[arm].name, pulls=pulls, more=more)
@@ -285,6 +298,21 @@ def _reversal(contest: Contest) -> Found:
             moved="fell" if found.has_fallen else "rose",
             time=moment(int(snapshot.period_spans_ms[0, found.period])),
         )
+
+
+def _harm_for_all(audit: Audit, contest: Contest, *, is_in_doubt: bool) -> Found:
+    """The experiment was concluded on an arm that harms a guardrail, or else the reward."""
+    experiment = contest.snapshot.experiment
+    if experiment.state is not State.CONCLUDED:
+        return
+    arm = audit.arms[experiment.arm_index[experiment.winner]]
+    harmed = [
+        each.metric for each in audit.harms if each.arm == arm.name and each.calls_for_retiring
+    ]
+    if harmed:
+        yield HARM_FOR_ALL.raised(arm.name, on=f" on the guardrail {named(harmed[0])}")
+    elif arm.difference and arm.difference.upper < -contest.standard.tolerance and not is_in_doubt:
+        yield HARM_FOR_ALL.raised(arm.name, on="")
 
 
 def _harms(audit: Audit, contest: Contest) -> Found:

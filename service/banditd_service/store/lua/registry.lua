@@ -8,6 +8,7 @@
 --          called   by the time until which they may have been called, or when they last changed
 --          index    ENTRY\nNAME for each of their entries, which registry.py describes; and to find
 --                   them by, \tNAME\nENTRY for each but UNCONCLUDED
+--        and `told`, which outbox.lua describes
 -- ARGV   the name of one of the functions below; that function's arguments
 -- reply  what the function returns, or 'incomplete' if it needs a registry that was lost
 local experiment = require('experiment')
@@ -16,7 +17,7 @@ local MARK = '!' -- a complete registry has it in `names`, `due` and `index`
 local UNCONCLUDED = '\n'
 local LEASE = 4000
 local HORIZON = 120000 -- no wake reaches this far, unless the clock has gone back since
-local names, due, awake, called, index = unpack(KEYS)
+local names, due, awake, called, index, told = unpack(KEYS)
 local now = experiment.server_time()
 local registry = {}
 
@@ -104,22 +105,25 @@ function registry.wake(...)
   return {}
 end
 
-local function bring_all_forward()
+function registry.wake_all()
+  experiment.write_even_when_full()
   for _, set in ipairs({due, awake, called}) do
     for _, name in ipairs(redis.call('ZRANGEBYSCORE', set, now, '(+inf')) do
       redis.call('ZADD', set, now, name)
     end
   end
+  return {}
 end
 
--- Leases experiments whose turn has come, and returns the time and their names. It takes so many
--- from each end of each queue: the oldest so that none starves, and the newest so that thousands
--- which fell due together hold up no other. One that is due at +inf is never taken.
+-- Leases experiments whose turn has come. It takes so many from each end of each queue: the oldest
+-- so that none starves, and the newest so that thousands which fell due together hold up no other.
+-- One that is due at +inf is never taken. Returns the time, since when there is a webhook or 0, and
+-- their names.
 function registry.claim(count)
   if not is_complete() then return 'incomplete' end
   experiment.write_even_when_full()
   if redis.call('ZRANGEBYSCORE', called, now + HORIZON, '+inf', 'LIMIT', 0, 1)[1] then
-    bring_all_forward()
+    registry.wake_all()
   end
   local claimed = {}
   local function lease(...)
@@ -135,7 +139,8 @@ function registry.claim(count)
     lease('ZRANGEBYSCORE', queue, '-inf', now, 'LIMIT', 0, count)
     lease('ZREVRANGEBYSCORE', queue, now, '-inf', 'LIMIT', 0, count)
   end
-  return {now, claimed}
+  local since, lasts_until = unpack(redis.pcall('HMGET', told, '!since', '!until'))
+  return {now, (tonumber(lasts_until) or 0) > now and tonumber(since) or 0, claimed}
 end
 
 -- Sets when an experiment is due and, given a pace, its next turn if it stays awake and all its
@@ -147,6 +152,7 @@ function registry.release(name, leased_at, delay, pace, ...)
   if pace or not delay then set_entries(name, {...}) end
   if not delay then
     for _, set in ipairs({names, due, awake, called}) do redis.call('ZREM', set, name) end
+    redis.pcall('HDEL', told, name)
     return {}
   end
   redis.call('ZADD', due, now + delay, name)

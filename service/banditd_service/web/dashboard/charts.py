@@ -76,14 +76,10 @@ class LiftPlot(NamedTuple):
 
 
 def lift_plot(arms: Sequence[ArmAudit]) -> LiftPlot | None:
-    """One axis has one unit, so it shows differences if any arm has a difference but no lift."""
-    differences = {arm.name: arm.difference for arm in arms if arm.difference}
-    if not differences:
-        return None
+    """One axis has one unit, so it shows differences only if no arm has a lift."""
     lifts = {arm.name: arm.lift for arm in arms if arm.lift}
-    is_relative = lifts.keys() >= differences.keys()
-    figures = lifts if is_relative else differences
-    return LiftPlot(is_relative, figures, _reach(list(figures.values())))
+    figures = lifts or {arm.name: arm.difference for arm in arms if arm.difference}
+    return LiftPlot(bool(lifts), figures, _reach(list(figures.values()))) if figures else None
 
 
 def _reach(figures: Sequence[Estimate]) -> float:

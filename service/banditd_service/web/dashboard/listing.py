@@ -55,7 +55,7 @@ class Row(NamedTuple):
             arms=len(experiment.active_arms),
             rounds=audit.rounds,
             leader=audit.leader,
-            has_won=bool(audit.winner),
+            has_won=bool(audit.winner) and not audit.step.doubts_winner,
             concluded_on=experiment.winner if experiment.state is State.CONCLUDED else "",
             warnings=tuple(sorted(topics, key=lambda topic: topic in MILD_WARNINGS)),
             traffic_share=experiment.traffic_share,
@@ -71,6 +71,7 @@ class Row(NamedTuple):
         is_running = self.state == State.RUNNING
         most_urgent_first = [
             self.state == UNREADABLE,
+            self.state == State.CONCLUDED and WarningKind.HARMFUL_ARM in self.warnings,
             is_running and not MILD_WARNINGS.issuperset(self.warnings),
             is_running and self.has_won,
             self.state == State.PAUSED,
@@ -142,6 +143,10 @@ class Survey:
         if names != self._names:
             self._names, self._listing = names, None
             self._readings = {n: self._readings[n] for n in names if n in self._readings}
+
+    def outdate(self, name: str) -> None:
+        if name in self._readings:
+            self._readings[name] = self._readings[name]._replace(fresh_until=-math.inf)
 
     def listing(self) -> Listing:
         if self._listing is None:

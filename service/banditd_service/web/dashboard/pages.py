@@ -8,7 +8,7 @@ import asyncio
 import gzip
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from functools import cache, partial
 from http import HTTPStatus
 from pathlib import Path
@@ -23,11 +23,12 @@ from banditd_service.app.service import Service
 from banditd_service.domain import errors
 from banditd_service.domain.audit import AuditOptions
 from banditd_service.store.definitions import ChangePage, read_changes
-from banditd_service.web.dashboard import rendering
+from banditd_service.web.dashboard import actions, rendering
 from banditd_service.web.dashboard.listing import UNREADABLE, Row, Survey, oldest_ms
 
 log = logging.getLogger(__name__)
 
+K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 
 _EXPERIMENTS_PER_PAGE = 25
@@ -58,13 +59,19 @@ _PROBLEMS = {
     errors.FormatTooNew: (HTTPStatus.INTERNAL_SERVER_ERROR, "This needs a newer banditd"),
     errors.StoreUnavailable: (HTTPStatus.SERVICE_UNAVAILABLE, "Redis is not available"),
 }
+_REFUSALS = {  # of an action
+    errors.OriginForbidden: HTTPStatus.FORBIDDEN,
+    errors.RoleForbidden: HTTPStatus.FORBIDDEN,
+    errors.ConcurrentChange: HTTPStatus.CONFLICT,
+    errors.StoreUnavailable: HTTPStatus.SERVICE_UNAVAILABLE,
+}
 
 
 class Dashboard:
     def __init__(self, service: Service) -> None:
         self._catalog, self._management = service.catalog, service.management
         self._audits = Audits(service.catalog)
-        self._names = BriefCache(lambda _: service.management.names(), seconds=1)
+        self._names = BriefCache[str, list[str]](lambda _: service.management.names(), seconds=1)
         self._survey = Survey(self._read_row)
         self._details = BriefCache(self._read_details, seconds=1)
 
@@ -72,10 +79,12 @@ class Dashboard:
         return [
             web.get("/", _page(self._list)),
             web.get("/experiment", _page(self._experiment)),
+            web.post("/experiment", self._act),
             web.get("/static/{name}", _static_file),
         ]
 
-    async def _list(self, query: dict[str, str]) -> bytes:
+    async def _list(self, request: web.Request) -> bytes:
+        query = dict(request.query)
         filters = {key: query.get(key, "").lower() for key in ("state", "warning")}
         state, warning = filters.values()
 
@@ -104,26 +113,37 @@ class Dashboard:
             log.exception("the audit of %s failed", name)
             return Row(name, UNREADABLE, "its audit failed; the service's log says why")
 
-    async def _experiment(self, query: dict[str, str]) -> bytes:
-        details, history = await self._details.get(query.get("name", ""))
-        return await heavy.run(rendering.render_experiment, details, history, query)
+    async def _experiment(self, request: web.Request) -> bytes:
+        """A change shows at once, whichever replica made it, since an action needs its etag."""
+        query, may_act = dict(request.query), actions.ADMIN in request
+        experiment = await self._management.get(query.get("name", ""))
+        details, history = await self._details.get((experiment.name, experiment.etag))
+        return await heavy.run(rendering.render_experiment, details, history, query, may_act)
 
-    async def _read_details(self, name: str) -> tuple[bytes, ChangePage]:
-        options = AuditOptions(include_timeline=True)
+    async def _act(self, request: web.Request) -> web.Response:
+        try:
+            self._survey.outdate((await actions.act(self._management, request)).name)
+        except errors.BanditError as error:
+            status = _REFUSALS.get(type(error), HTTPStatus.BAD_REQUEST)
+            return web.Response(text=f"It failed: {error}.", status=status)
+        return web.Response(status=HTTPStatus.NO_CONTENT)
+
+    async def _read_details(self, version: tuple[str, str]) -> tuple[bytes, ChangePage]:
+        name, options = version[0], AuditOptions(include_timeline=True)
         details = await self._audits.audit(name, rendering.details, options)
         latest = partial(read_changes, count=_CHANGES_SHOWN, after=None)
         return details, await self._catalog.use(name, latest)
 
 
-def _page(write: Callable[[dict[str, str]], Awaitable[bytes]]) -> Handler:
-    """`write` takes the query, and gives the HTML."""
+def _page(write: Callable[[web.Request], Awaitable[bytes]]) -> Handler:
+    """`write` gives the HTML."""
 
     async def get(request: web.Request) -> web.Response:
         try:
             # A trivial job starts the process for heavy work and has it import the dashboard. That
             # time must not count towards a reading, which is kept for longer the longer it took.
             await heavy.run(rendering.version_of, "icon.svg")
-            status, html = HTTPStatus.OK, await write(dict(request.query))
+            status, html = HTTPStatus.OK, await write(request)
         except errors.BanditError as error:
             status, title = _PROBLEMS.get(type(error), _PASSING_PROBLEM)
             values = {"title": title, "detail": str(error), "time_ms": None}
@@ -156,23 +176,23 @@ def _compressed(path: Path) -> bytes:
     return gzip.compress(path.read_bytes(), compresslevel=6)
 
 
-class BriefCache(Generic[T]):
+class BriefCache(Generic[K, T]):
     """Keeps a result for `seconds`, and a costly one for longer, so that watching stays cheap.
 
     Callers that miss together share one computation. A failure is not kept.
     """
 
-    def __init__(self, compute: Callable[[str], Awaitable[T]], seconds: float) -> None:
+    def __init__(self, compute: Callable[[K], Awaitable[T]], seconds: float) -> None:
         self._compute = compute
         self._seconds = seconds
-        self._results: dict[str, asyncio.Future[T]] = {}
+        self._results: dict[K, asyncio.Future[T]] = {}
 
-    async def get(self, key: str) -> T:
+    async def get(self, key: K) -> T:
         if key not in self._results:
             self._start(key)
         return await asyncio.shield(self._results[key])
 
-    def _start(self, key: str) -> None:
+    def _start(self, key: K) -> None:
         loop = asyncio.get_running_loop()
         started = loop.time()
 

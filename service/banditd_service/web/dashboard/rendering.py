@@ -8,18 +8,26 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from decimal import Decimal
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 
 from banditd_service.app.audits import GUARDRAIL_WAIT, by_topic
-from banditd_service.domain.audit import ArmAudit, Audit, Estimate, WarningKind
+from banditd_service.domain.audit import (
+    ArmAudit,
+    Audit,
+    Estimate,
+    SegmentArmAudit,
+    SegmentAudit,
+    WarningKind,
+)
 from banditd_service.domain.checks import describe_duration
-from banditd_service.domain.experiment import HEADLINE_SETTINGS, Experiment
+from banditd_service.domain.experiment import HEADLINE_SETTINGS, Experiment, State
 from banditd_service.domain.history import Snapshot, ripe_ms
 from banditd_service.domain.settings import settings_of
 from banditd_service.stats import wording
@@ -30,10 +38,11 @@ from banditd_service.web.dashboard import charts
 from banditd_service.web.dashboard.listing import MILD_WARNINGS
 
 _ARMS_PER_PAGE = 20
-_ARMS_IN_SEGMENTS = 6
+_ARMS_BESIDE_A_FAVOURITE = 3
 _SETTINGS_IN_TEMPLATES = HEADLINE_SETTINGS | {
     *("reward_window", "uniform_share", "traffic_share", "auto_conclude")
 }
+_WAITS = GUARDRAIL_WAIT, WarningKind.CATCHING_UP
 _STYLE_ID = re.compile(rb"""getElementById\(["']([0-9a-f]{64})["']\)""")
 
 # Any other warning goes by its name.
@@ -95,6 +104,18 @@ def details(snapshot: Snapshot, audit: Audit) -> bytes:
     is_fixed = experiment.uniform_share == 1 and bool(snapshot.cells.uniform.all())
     has_costs = not snapshot.has_exclusions or bool(snapshot.is_costed.any())
     timeline = audit.timeline if has_costs and pending < audit.rounds else ()
+    # The verdict has the warning that its step comes from, and advice is for an open question.
+    cause = next((t for t, each in by_topic(audit) if each.step.text == audit.step.text), "")
+    is_open = experiment.state is State.RUNNING and not audit.winner
+    warnings = [
+        (topic, each)
+        for topic, each in by_topic(audit)
+        if not (topic == cause and each.happened in audit.grounds)
+        and (is_open or topic != WarningKind.POLICY_ADVICE)
+    ]
+    is_undone = experiment.state is State.CONCLUDED and audit.step.action
+    is_won = audit.winner and not audit.step.doubts_winner
+    tone = "trouble" if is_undone or cause not in ("", *_WAITS) else "won" if is_won else ""
     values = {
         "experiment": experiment,
         "audit": replace(audit, timeline=()),  # which is long, and is in the chart
@@ -110,29 +131,91 @@ def details(snapshot: Snapshot, audit: Audit) -> bytes:
         "share_chart": charts.share_chart(snapshot, audit.leader),
         "regret_chart": charts.regret_chart(timeline, is_fixed=is_fixed),
         "other_settings": _other_settings(experiment),
-        "warnings": by_topic(audit),
+        "warnings": [each for each in warnings if each[0] not in MILD_WARNINGS],
+        "notes": [each for each in warnings if each[0] in MILD_WARNINGS],
+        "tone": tone,
+        "names": _names_in(snapshot, audit),
+        "is_binary": [snapshot.is_binary(n) for n in range(len(experiment.measures))],
+        "values_left_out": snapshot.values_left_out,
+        "harmed": {harm.arm: harm.metric for harm in audit.past_harms},
         "harming": {harm.arm for harm in audit.harms},
         "caveats": f"{wording.describe_cuts(audit.arms)} {coverage(snapshot)}".strip(),
     }
     return pickle.dumps(values)
 
 
-def render_experiment(shared: bytes, history: ChangePage, query: Mapping[str, str]) -> bytes:
+def render_experiment(
+    shared: bytes, history: ChangePage, query: Mapping[str, str], may_act: bool
+) -> bytes:
     """The control heads every page and every search, since the others are measured against it."""
     values = pickle.loads(shared)
     control, page = values["ranking"][0], find_page(values["ranking"], query, _ARMS_PER_PAGE)
     rows = [control, *(arm for arm in page.items if arm is not control)]
     measured = [arm for arm in rows if arm.pulls > arm.pending]
-    means = [arm.estimate for arm in measured]
+    means = [arm.estimate for arm in measured], *((arm.lower, arm.upper) for arm in measured)
     values |= {
         "history": history,
         "page": page,
         "rows": rows,
         "plot": charts.lift_plot(rows),
-        "mean_format": _format_for(means, *((arm.lower, arm.upper) for arm in measured)),
-        "in_segments": [arm.name for arm in rows if not arm.retired][:_ARMS_IN_SEGMENTS],
+        "mean_format": _format_for(*means, unit="%" * values["is_binary"][0]),
+        "may_act": may_act,
+        "choices": _choices(values["experiment"], values["audit"], rows),
+        "prose": partial(_prose, values["names"]),
+        "beside_favourite": partial(_beside_favourite, rows if page.search else values["ranking"]),
     }
     return render("experiment.html", values)
+
+
+def _choices(experiment: Experiment, audit: Audit, rows: Sequence[ArmAudit]) -> dict[str, str]:
+    """The active arms on the page and the next step's, each with what bears on choosing it."""
+    stepped = [arm for arm in audit.arms if arm.name == audit.step.arm]
+
+    def remark(arm: ArmAudit) -> str:
+        remarks = {
+            "harms a guardrail": any(harm.arm == arm.name for harm in audit.harms),
+            "the winner": arm.name == audit.winner and not audit.step.doubts_winner,
+            "the control": arm.name == experiment.control,
+            "worse than the control": arm.difference and arm.difference.upper < 0,
+        }
+        return ", ".join(words for words, applies in remarks.items() if applies)
+
+    return {arm.name: remark(arm) for arm in (*rows, *stepped) if not arm.retired}
+
+
+def _beside_favourite(wanted: Sequence[ArmAudit], segment: SegmentAudit) -> list[SegmentArmAudit]:
+    """The most notable, in the order of the definition."""
+    names = {arm.name for arm in wanted}
+    others = [arm for arm in wording.notable_arms(segment)[1:] if arm.name in names]
+    return sorted(others[:_ARMS_BESIDE_A_FAVOURITE], key=segment.arms.index)
+
+
+def _names_in(snapshot: Snapshot, audit: Audit) -> list[str]:
+    """The users' names that the audit's sentences have, as they have them, the longest first."""
+    experiment, text = (
+        snapshot.experiment,
+        audit.verdict + "".join(w.message for w in audit.warnings),
+    )
+    known = [
+        *experiment.arm_index,
+        *(each.value for each in audit.segments),
+        experiment.reward_event,
+    ]
+    found = (name for name in map(wording.named, filter(None, known)) if name in text)
+    return sorted(found, key=len, reverse=True)
+
+
+def _prose(names: Sequence[str], text: str) -> Markup:
+    """With each name set apart, so that one which runs right to left takes no words along, and each
+    time marked, so that the browser can give it in its own zone."""
+    pieces = re.split(f"({'|'.join([*map(re.escape, names), wording.MOMENT.pattern])})", text)
+    for at in range(1, len(pieces), 2):
+        if (piece := pieces[at]) in names:
+            pieces[at] = Markup("{0}<bdi>{1}</bdi>{0}").format(piece[0], piece[1:-1])
+        else:
+            html = Markup('<time class="rough" datetime="{0}T{1}Z">{0} {1} {2}</time>')
+            pieces[at] = html.format(*piece.split())
+    return Markup().join(pieces)
 
 
 def _other_settings(experiment: Experiment) -> dict[str, str]:
@@ -180,6 +263,7 @@ def _templates() -> Environment:
         change_format=_change_format,
         format_for=_format_for,
         link=_link,
+        whole_format=_whole,
     )
     templates.tests.update(bounded=_is_bounded, mild=lambda kind: kind in MILD_WARNINGS)
     templates.filters.update(
@@ -190,7 +274,7 @@ def _templates() -> Environment:
         duration=describe_duration,
         interval=_interval,
         percent=wording.percent,
-        roughly=wording.roughly,
+        printable=wording.printable,
         share=_share,
         traits=wording.traits,
         utc=lambda time_ms: datetime.fromtimestamp(time_ms // 1000, UTC),
@@ -212,16 +296,22 @@ def _amount(value: float) -> str:
     return _typeset(wording.amount(value))
 
 
-def _format_for(*groups: Iterable[float]) -> Format:
-    """With enough digits that the values within each group read differently."""
-    plain = wording.format_for(*groups)
-    return lambda value: _typeset(plain(value))
+def _whole(value: float) -> str:
+    return _typeset(f"{value:z,.0f}")
 
 
-def _change_format(figure: Estimate, is_relative: bool) -> Format:
+def _format_for(*groups: Iterable[float], unit: str = "") -> Format:
+    """With enough digits that the values within each group read differently. A unit, such as %,
+    stands for a hundredth."""
+    scale = 100 if unit else 1
+    plain = wording.format_for(*([scale * value for value in each] for each in groups))
+    return lambda value: _typeset(plain(scale * value)) + unit
+
+
+def _change_format(figure: Estimate, is_relative: bool, is_binary: bool) -> Format:
     """For a lift or a difference, with its sign."""
-    ends = (figure.lower, figure.upper)
-    plain = wording.lift_format(figure) if is_relative else _format_for(ends)
+    ends, unit = (figure.lower, figure.upper), "\N{NO-BREAK SPACE}pt" * is_binary
+    plain = wording.lift_format(figure) if is_relative else _format_for(ends, unit=unit)
     return wording.signed(lambda value: _typeset(plain(value)))
 
 

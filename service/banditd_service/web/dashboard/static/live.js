@@ -6,6 +6,7 @@ const PATIENCE_MS = 15000;
 const TYPING_MS = 200;
 
 let timer;
+let shownQuery = location.search;
 let latest = new AbortController();
 
 function refreshIn(delayMs) {
@@ -28,9 +29,7 @@ async function refresh() {
 async function fetchPage(cancelled) {
   let response, page;
   try {
-    const signal = AbortSignal.any([cancelled, AbortSignal.timeout(PATIENCE_MS)]);
-    const headers = { "X-Requested-With": "fetch" }; // so that a refusal opens no password box
-    response = await fetch(address(location.search), { headers, signal });
+    response = await request(location.search, "GET", cancelled);
     page = new DOMParser().parseFromString(await response.text(), "text/html");
   } catch {
     return { problem: "The service is not answering" };
@@ -45,6 +44,12 @@ async function fetchPage(cancelled) {
   return { page };
 }
 
+// The header shows that this page sent it, and keeps a refusal from opening a password box.
+function request(query, method, ...cancellers) {
+  const signal = AbortSignal.any([...cancellers, AbortSignal.timeout(PATIENCE_MS)]);
+  return fetch(address(query), { method, headers: { "X-Requested-With": "fetch" }, signal });
+}
+
 // Built from parts, since fetch refuses an address that holds a name and password.
 function address(query) {
   return location.origin + location.pathname + query;
@@ -54,11 +59,47 @@ function show(page) {
   const focused = document.activeElement;
   showLocalTimes(page);
   document.title = page.title;
+  const restore = holdStill(page);
   for (const part of ["#updated", "main"]) {
     patch(document.querySelector(part), page.querySelector(part));
   }
-  if (document.activeElement !== focused) focused.focus({ preventScroll: true });
+  if (document.activeElement !== focused) {
+    (focused.isConnected ? focused : document.querySelector("h1")).focus({ preventScroll: true });
+  }
   drawCharts();
+  restore();
+}
+
+// New figures move nothing that the reader is looking at. Until the experiment is changed or
+// searched, its rows keep their order and the verdict does not shrink. Gives what to do afterwards.
+function holdStill(page) {
+  const news = document.getElementById("news");
+  const version = (of) => of.querySelector("[data-version]")?.dataset.version;
+  const isSame = news && version(page) === version(document) && shownQuery === location.search;
+  const height = isSame ? `${news.getBoundingClientRect().height}px` : "";
+  shownQuery = location.search;
+  if (isSame) page.querySelectorAll("tbody").forEach(keepOrder);
+
+  const top = (element) => element.getBoundingClientRect().top;
+  const parts = scrollY ? [...document.querySelectorAll("main > *, main tr[id]:not(.pinned)")] : [];
+  const marks = parts.filter((part) => part.offsetHeight && top(part) >= 0).map((p) => [p, top(p)]);
+  return () => {
+    news?.style.setProperty("min-height", height);
+    const [mark, was] = marks.find(([part]) => part.offsetHeight) ?? [];
+    if (mark && isSame) scrollBy(0, top(mark) - was);
+  };
+}
+
+// Rows that are shown stay where they are, and new ones take the places that are left.
+function keepOrder(body) {
+  const rows = [...body.rows];
+  const places = rows.map((row) => document.getElementById(row.id)?.sectionRowIndex);
+  const newcomers = rows.filter((_, at) => places[at] === undefined);
+  const count = Math.max(rows.length, ...places.map((place) => (place ?? 0) + 1));
+  const inOrder = Array.from({ length: count }, (_, place) => {
+    return rows[places.indexOf(place)] ?? newcomers.shift();
+  });
+  body.replaceChildren(...inOrder.filter(Boolean));
 }
 
 // Updates a part of the page in place, so that scrolling, focus and typed text survive.
@@ -108,8 +149,8 @@ function markStale(problem) {
 }
 
 function showLocalTimes(page) {
-  const style = { dateStyle: "medium", timeStyle: "medium" };
   for (const time of page.querySelectorAll("time")) {
+    const style = { dateStyle: "medium", timeStyle: time.matches(".rough") ? "short" : "medium" };
     time.textContent = new Date(time.dateTime).toLocaleString(undefined, style);
   }
 }
@@ -128,12 +169,13 @@ function search(delayMs) {
   go(`?${query}`, { isSearch: true, delayMs });
 }
 
-document.addEventListener("input", () => search(TYPING_MS));
-document.addEventListener("submit", (event) => {
+const main = document.querySelector("main");
+main.addEventListener("input", () => search(TYPING_MS));
+main.addEventListener("submit", (event) => {
   event.preventDefault();
   search(0);
 });
-document.addEventListener("click", (event) => {
+main.addEventListener("click", (event) => {
   const link = event.target.closest(".pager a, .filter a");
   if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
   event.preventDefault();
