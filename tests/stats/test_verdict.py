@@ -32,7 +32,8 @@ CLOSE = Hour([2500, 2500], [250, 275])
 AUTOMATIC = experiment(2, auto_conclude=AutoConclude(basis=None))
 LATER = replace(AUTOMATIC.auto_conclude, min_duration_ms=48 * HOUR_MS)
 
-CONCLUDED = replace(AUTOMATIC, state=State.CONCLUDED, winner="a1")
+ON_A1 = {"state": State.CONCLUDED, "winner": "a1"}
+CONCLUDED = replace(AUTOMATIC, **ON_A1)
 GUARDED = experiment(2, metrics=(Metric("refund", lower_is_better=True, guardrail=True),))
 
 
@@ -55,9 +56,12 @@ def with_late_rewards():
 CASES = {
     "concluded by a rule that is no longer met": (
         concluded("automatic"),
-        "Reopen .* everyone gets 'a1', which had won by its rule when it concluded by itself",
+        "There is nothing .* everyone gets 'a1', which had won by its rule when it concluded",
     ),
-    "concluded by hand": (concluded(""), r"Reopen .* it is concluded and everyone gets 'a1'\."),
+    "concluded by hand": (
+        concluded(""),
+        r"There is nothing more to do: it is concluded and everyone gets 'a1'\.",
+    ),
     "empty": (snapshot(RUNNING, []), "Select arms .* No decision"),
     "all pending": (
         snapshot(RUNNING, [Hour([5, 5], [0, 0], reported=[0, 0])]),
@@ -84,16 +88,23 @@ CASES = {
         snapshot(RUNNING, [Hour([9000, 300], [4500, 60])]),
         r"Conclude the experiment on 'a0'. The control, 'a0', wins.* 'a1' trails .* by 60%",
     ),
-    "costly": (snapshot(RUNNING, [Hour([3000, 1000], [1200, 900])]), ".* cost about 500 in reward"),
+    "concluded on a harmful arm": (
+        snapshot(replace(experiment(3), **ON_A1), [Hour([900] * 3, [450, 90, 455])]),
+        "Reopen the experiment, to undo .* Everyone gets 'a1', which is clearly worse",
+    ),
+    "names as they are": (
+        snapshot(replace(RUNNING, arms=(Arm("a0"), Arm("don't\u200c\xa0\\"))), [CLEAR]),
+        'Conclude the experiment on "don\'t\u200c\xa0\\\\"',
+    ),
     "no lift": (
         snapshot(RUNNING, [CLEAR]),
-        r"Conclude .* 95% confidence. It beats .* by 0.4 \(.*\) in mean reward.* gained about 120",
+        r"Conclude .* 95% confidence. It beats .* by 40 \(.*\) percentage points.$",
     ),
     "randomized": (
         snapshot(experiment(2, uniform_share=1), [replace(CLEAR, uniform=True), CLEAR]),
         "Conclude the experiment on 'a1'.* on the randomized decisions alone",
     ),
-    "drifting, so with no gain": (
+    "drifting": (
         snapshot(RUNNING, [CLEAR, Hour([200, 800], [80, 700])]),
         r"Conclude the experiment on 'a1'.* beats the control by 175% \([^)]*\).$",
     ),
@@ -104,7 +115,7 @@ CASES = {
     ),
     "silent": (
         snapshot(AUTOMATIC, [Hour([200, 800], [0, 400], reported=[0, 800])], settled=True),
-        "Check that 'a0' works .* 'a1' leads.* 'a0' has had no report in 200 pulls",
+        "Check that 'a0' works .* 'a0' has had no report in 200 pulls.* 'a1' leads",
     ),
     "broken tracking": (
         snapshot(RUNNING, [Hour([5000] * 2, [500, 450])] * 3 + [Hour([5000] * 2, [0, 450])] * 3),
@@ -144,7 +155,7 @@ CASES = {
     ),
     "concluded on the loser": (
         snapshot(replace(RUNNING, state=State.CONCLUDED, winner="a0"), [CLEAR]),
-        "Consider concluding the experiment on 'a1' instead: .* everyone gets 'a0'",
+        "Conclude the experiment on 'a1' instead: .* everyone gets 'a0'",
     ),
     "one arm": (snapshot(ONE_ARM, [CLEAR]), "Add an arm.* 'a0' is the only active arm"),
     "a long name": (

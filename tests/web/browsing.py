@@ -1,6 +1,10 @@
 """Giving an experiment traffic, and reading its page in a browser."""
 
 import random
+import threading
+from contextlib import contextmanager
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from itertools import cycle
 
 from tests.support.waiting import wait_for
@@ -29,6 +33,35 @@ def new_tab(browser, **options):
 
 def visit(tab, server, name):
     return tab.goto(f"{server.http_url}/experiment?name={name}")
+
+
+def answer_password_boxes(tab, passwords, name="me"):
+    """Takes the next of these each time that the browser asks."""
+    devtools = tab.context.new_cdp_session(tab)
+
+    def proceed(event):
+        devtools.send("Fetch.continueRequest", {"requestId": event["requestId"]})
+
+    def answer(event):
+        typed = {"response": "ProvideCredentials", "username": name, "password": passwords.pop(0)}
+        reply = {"requestId": event["requestId"], "authChallengeResponse": typed}
+        devtools.send("Fetch.continueWithAuth", reply)
+
+    devtools.on("Fetch.requestPaused", proceed)
+    devtools.on("Fetch.authRequired", answer)
+    devtools.send("Fetch.enable", {"handleAuthRequests": True})
+
+
+@contextmanager
+def site(folder):
+    """Serves a folder, and yields its origin."""
+    handler = partial(SimpleHTTPRequestHandler, directory=folder)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.02]).start()
+        try:
+            yield f"http://localhost:{server.server_port}"
+        finally:
+            server.shutdown()
 
 
 def traces(tab, chart):

@@ -42,17 +42,17 @@ def test_the_page_shows_what_the_audit_says(tab, server, api, name):
     audit = api.audit(name)
     visit(tab, server, name)
 
-    expect(tab.locator("main section").first).to_contain_text(audit.verdict)
+    assert " ".join(tab.locator("#verdict :is(h2, p)").all_inner_texts()) == audit.verdict
     rows = tab.locator("#arms tbody tr")
     expect(rows.locator("th")).to_have_text(["poor Control", "good Winner"])
     for row, arm in zip(rows.all(), audit.arms, strict=True):
         traffic = row.locator("[data-label='Lifetime share']")
         expect(traffic).to_contain_text(f"{arm.pulls:,} decisions")
-        expect(row).to_contain_text(f"{amount(arm.lower)} to {amount(arm.upper)}")
+        expect(row).to_contain_text(f"{amount(100 * arm.lower)}% to {amount(100 * arm.upper)}%")
     lift = audit.arms[1].lift
     expect(rows.last.locator(".lift strong")).to_have_text(f"{lift.estimate:+,.0%}")
     expect(rows.last).to_contain_text(f"{lift.lower:+,.0%} to {lift.upper:+,.0%}")
-    expect(tab.locator("#rule dd")).to_have_text(["By hand", "95% on this page", "All decisions"])
+    expect(tab.locator("#rule dd")).to_have_text("By hand, at 95% confidence, on all decisions")
     expect(tab.locator("#totals")).to_contain_text("Gain over an even split")
 
     regret, share = traces(tab, "regret"), traces(tab, "share")
@@ -111,9 +111,9 @@ def test_an_experiment_is_judged_by_its_own_stopping_rule(tab, server, api, name
     assert not api.audit(name, confidence=0.9).winner
     visit(tab, server, name)
 
-    expect(tab.locator("#verdict h2")).to_have_text("There is a winner")
+    expect(tab.locator("#verdict.won")).to_contain_text("wins")
     expect(tab.locator("#rule dd")).to_contain_text(
-        ["Concludes by itself", "90%", "Randomized decisions", "Within 0.1 of the best"]
+        "By itself, at 90% confidence, on the randomized decisions, within 0.1 of the best"
     )
     earliest = datetime.fromisoformat(tab.get_attribute("#rule time", "datetime"))
     assert earliest.timestamp() == api.get(name).create_time.seconds + 1
@@ -121,12 +121,12 @@ def test_an_experiment_is_judged_by_its_own_stopping_rule(tab, server, api, name
     hurry_until(tab, "tbody tr", "Winner")
 
 
-def test_the_rule_says_how_many_decisions_are_still_needed(tab, server, api, name):
+def test_the_page_says_how_many_decisions_are_still_needed(tab, server, api, name):
     api.create(name, uniform_share=1)
     play_around(api, name, {"a": 0.5, "b": 0.53}, spread=0.4)
     visit(tab, server, name)
     needed = roughly(api.audit(name).decisions_needed)
-    expect(tab.locator("#rule")).to_contain_text(f"About {needed:,} more decisions")
+    expect(tab.locator("#verdict")).to_contain_text(f"about {needed:,} more decisions")
 
 
 def test_names_and_payloads_stay_text(tab, server, api, name):
@@ -177,9 +177,9 @@ def test_the_page_shows_each_metrics_lift_and_who_harms_a_guardrail(tab, server,
     visit(tab, server, name)
 
     expect(tab.locator("#metrics tbody th")).to_have_text(["plain", HOSTILE[0]])
-    expect(tab.locator("#metrics .worse strong")).to_have_text(f"{lift.estimate:+,.0%}")
+    expect(tab.locator("#metrics .worse")).to_have_text(f"{lift.estimate:+,.0%}")
     expect(tab.locator("#arm-1")).to_contain_text("Harms a guardrail")
-    expect(tab.locator("#warnings")).to_contain_text("Guardrail harmed.")
+    expect(tab.locator("#news")).to_contain_text("on the guardrail 'refund'")
     expect(tab.locator("#caveats")).to_contain_text("1 decision. Clipped to the range: 1 report")
     assert_fits_every_screen(tab)
 
@@ -204,9 +204,8 @@ def test_a_wait_for_refunds_holds_the_winner_back_and_is_no_harm(tab, server, ap
     awaiting_refunds(api, name)
     visit(tab, server, name)
 
-    expect(tab.locator("#verdict h2")).to_have_text("No winner yet")
-    expect(tab.locator("#warnings strong")).to_have_text(["Waiting for a guardrail."])
-    expect(tab.locator("#warnings .tag")).to_have_text(["Holds a winner back"])
+    expect(tab.locator("#verdict h2")).to_contain_text("to give 'refund' time to show")
+    expect(tab.locator(".won, .trouble, #warnings li")).to_have_count(0)
     expect(tab.locator("#arm-1 .tag")).to_have_text(["Leader"])
     tab.goto(f"{server.http_url}/?q={name}&warning=guardrail_wait")
     hurry_until(tab, "tbody tr", "Waiting for a guardrail")
@@ -235,7 +234,7 @@ def test_segments_show_their_favourite_their_lifts_and_what_was_gained(tab, serv
     expect(tab.locator("#segments tbody tr")).to_have_count(3)
     for value, arm in best.items():
         row = tab.locator("#segments tbody tr", has_text=value or "Missing")
-        expect(row.locator(".favourite")).to_have_text(arm)
+        expect(row.locator(".favourite bdi")).to_have_text(arm)
         expect(row.locator(".better" if arm == "b" else ".worse")).to_contain_text("%")
     audit, totals = api.audit(name), tab.locator("#totals")
     expect(totals).to_contain_text(re.compile(rf"even split\s+{amount(audit.gain.estimate)}"))
@@ -254,7 +253,7 @@ def test_a_gain_of_unknown_sign_is_no_headline_and_a_harmful_favourite_is_marked
     visit(tab, server, name)
 
     expect(tab.locator("#totals")).to_contain_text(re.compile(r"best single arm\s+Unknown\s+−"))
-    expect(tab.locator("#segments .favourite")).to_have_text("b Harms a guardrail")
+    expect(tab.locator("#segments .favourite p")).to_have_text("b Harms a guardrail")
     expect(tab.locator("#segments")).to_contain_text("as a difference in means")
     assert_fits_every_screen(tab)
 

@@ -120,7 +120,7 @@ def test_a_wrong_name_is_not_found(server, query):
     assert b"<b>" not in body
 
 
-def test_pages_are_read_only_and_confined(server):
+def test_pages_are_confined(server):
     _, headers, _ = get(server, "")
     policy = headers["Content-Security-Policy"]
     assert "default-src 'none'" in policy

@@ -6,29 +6,13 @@ from tests.support.api import Api
 from tests.support.server import Server
 from tests.support.waiting import wait_for
 from tests.web.browsing import (
+    answer_password_boxes,
     assert_fits_every_screen,
     hurry_until,
     new_tab,
     traces,
     visit,
 )
-
-
-def answer_password_boxes(tab, passwords):
-    """Takes the next of these each time that the browser asks."""
-    devtools = tab.context.new_cdp_session(tab)
-
-    def proceed(event):
-        devtools.send("Fetch.continueRequest", {"requestId": event["requestId"]})
-
-    def answer(event):
-        typed = {"response": "ProvideCredentials", "username": "me", "password": passwords.pop(0)}
-        reply = {"requestId": event["requestId"], "authChallengeResponse": typed}
-        devtools.send("Fetch.continueWithAuth", reply)
-
-    devtools.on("Fetch.requestPaused", proceed)
-    devtools.on("Fetch.authRequired", answer)
-    devtools.send("Fetch.enable", {"handleAuthRequests": True})
 
 
 def test_a_refresh_keeps_scroll_search_focus_and_open_payloads(tab, server, api, name):

@@ -1,10 +1,5 @@
 """Pages of other origins, in Chromium."""
 
-import threading
-from contextlib import contextmanager
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-
 import pytest
 from playwright.sync_api import expect
 
@@ -14,7 +9,7 @@ from tests.support.release import ROOT
 from tests.support.samples import aimed_at, samples
 from tests.support.server import Server
 from tests.support.waiting import wait_for
-from tests.web.browsing import new_tab
+from tests.web.browsing import new_tab, site
 
 CALL = """async ([url, body, options]) => {
     const headers = {"content-type": "application/json", ...options.headers};
@@ -30,18 +25,6 @@ FORM = """([url, start]) => {
         <input name='${start}' value='"}'></form>`;
     document.forms[0].submit();
 }"""
-
-
-@contextmanager
-def site(folder):
-    """Serves a folder, and yields its origin."""
-    handler = partial(SimpleHTTPRequestHandler, directory=folder)
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.02]).start()
-        try:
-            yield f"http://localhost:{server.server_port}"
-        finally:
-            server.shutdown()
 
 
 @pytest.fixture

@@ -21,6 +21,7 @@ from tests.support.server import Server, refusal
 
 SHOP = "https://shop.example"
 OPEN = {"/livez", "/readyz", "/healthz", "/banditd.v1.x"}  # the last is only ever UNIMPLEMENTED
+ACTION = "/action"  # which needs a header that these tests do not send; see its own tests
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +41,7 @@ def routes():
 
 @pytest.fixture(scope="module")
 def calls(routes):
-    return {path for verb, path in routes if verb == "POST"} - OPEN
+    return {path for verb, path in routes if verb == "POST"} - OPEN - {ACTION}
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +77,7 @@ def test_only_health_is_open(guarded, routes, authorization):
 
 @pytest.mark.parametrize("role", ALLOWED)
 def test_every_route_admits_exactly_its_roles(guarded, routes, calls, role):
-    pages = {path for _, path in routes} - calls
+    pages = {path for _, path in routes} - calls - {ACTION}
     expected = OPEN | (calls & set(map(path_of, ALLOWED[role])))
     expected |= {path for path in calls if "ofrep" in path and role != "viewer"}
     expected |= pages if role != "client" else set()
@@ -85,8 +86,8 @@ def test_every_route_admits_exactly_its_roles(guarded, routes, calls, role):
 
 def test_the_dashboards_sign_in_opens_pages_but_no_call(guarded, routes, calls):
     basic = "Basic " + b64encode(f"ann:{TOKENS['admin']}".encode()).decode()
-    assert admitted(guarded, routes, basic) == {path for _, path in routes} - calls
-    assert {verb for verb, path in routes if path not in calls | OPEN} == {"GET", "HEAD"}
+    assert admitted(guarded, routes, basic) == {path for _, path in routes} - calls - {ACTION}
+    assert {verb for verb, path in routes if path not in calls | OPEN | {ACTION}} == {"GET", "HEAD"}
     assert post(guarded, "PauseExperiment").headers["WWW-Authenticate"].startswith("Bearer")
 
 
@@ -125,7 +126,7 @@ def test_with_no_token_only_health_answers_to_a_name_that_a_site_can_own(named, 
     ],
 )
 def test_addresses_plain_names_and_allowed_names_are_answered(named, routes, host):
-    assert answering(named, routes, host) == {path for _, path in routes}
+    assert answering(named, routes, host) == {path for _, path in routes} - {ACTION}
 
 
 def test_with_a_token_any_name_is_answered(guarded):

@@ -51,7 +51,7 @@ def print_audit(
     _print_lifts(arms[:_ARMS_SHOWN], interval, is_early_look)
     _print_metrics(arms[:_ARMS_SHOWN], metrics, interval)
     warned = {each.arm for each in result.warnings if each.kind is WarningKind.GUARDRAIL}
-    _print_segments(result.segments, warned, interval)
+    _print_segments(result, warned, interval)
     _print_arms(arms[:_ARMS_SHOWN], {arm.name: arm.retired_for for arm in defined}, interval)
     if cuts := describe_cuts(result.arms):
         say(cuts, "dim")
@@ -111,13 +111,16 @@ def _print_metrics(arms: Sequence[ArmAudit], metrics: Sequence[Metric], interval
         say()
 
 
-def _print_segments(
-    segments: Sequence[SegmentAudit], warned: Collection[str], interval: str
-) -> None:
-    for attribute, own in groupby(segments, lambda segment: segment.attribute):
+def _print_segments(result: Audit, warned: Collection[str], interval: str) -> None:
+    for attribute, group in groupby(result.segments, lambda segment: segment.attribute):
+        own = list(group)
         headers = (attribute, "arm", "pulls", "lift", interval, "difference", interval)
         rows = (row for each in own for row in _segment_rows(each, warned))
         print_table(headers, rows, text_columns=2)
+        if (arms := len(own[0].arms) - _ARMS_SHOWN_IN_SEGMENT) > 0:
+            say(f"Each segment leaves out {count(arms, 'arm')}; --json has all.", "dim")
+        if (rest := result.rounds - sum(each.pulls for each in own)) > 0:
+            say(f"Left out: {count(rest, 'decision')} with rarer values.", "dim")
         say()
 
 

@@ -89,7 +89,7 @@ class _Verdict:
         if winner and winner != experiment.winner:
             text = f"Conclude the experiment on {named(winner)} instead: {status}."
             return Step(text, Action.CONCLUDE, winner)
-        return Step(f"Leave the experiment: {status}.")
+        return Step(f"There is nothing more to do: {status}.")
 
     def _next_step(self) -> Step:
         steps, is_due = self._steps, any(harm.calls_for_retiring for harm in self._audit.harms)

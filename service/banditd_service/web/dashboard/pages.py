@@ -1,4 +1,4 @@
-"""The dashboard's routes, which read at a cost that does not grow with their viewers.
+"""The dashboard's routes. Viewers share their audits, so these do not grow with their number.
 
 Both pages lie at the root, so the same relative links work on each and under a proxy's sub-path.
 An experiment is named in the query, because browsers rewrite "." and ".." in a path.
@@ -79,7 +79,7 @@ class Dashboard:
         return [
             web.get("/", _page(self._list)),
             web.get("/experiment", _page(self._experiment)),
-            web.post("/experiment", self._act),
+            web.post("/action", self._act),
             web.get("/static/{name}", _static_file),
         ]
 

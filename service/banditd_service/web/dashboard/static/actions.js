@@ -19,7 +19,7 @@ function ask({ action, arm }) {
 // Gives the reason if it was not done, and whether trying again could help.
 async function send(form) {
   try {
-    const response = await request(`?${new URLSearchParams(new FormData(form))}`, "POST");
+    const response = await request(`action?${new URLSearchParams(new FormData(form))}`, "POST");
     if (response.status === 204) return {};
     if ([401, 403].includes(response.status)) return { problem: "Only an admin may do this." };
     if (response.status === 409) {

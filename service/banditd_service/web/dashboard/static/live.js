@@ -45,14 +45,14 @@ async function fetchPage(cancelled) {
 }
 
 // The header shows that this page sent it, and keeps a refusal from opening a password box.
-function request(query, method, ...cancellers) {
+function request(relative, method, ...cancellers) {
   const signal = AbortSignal.any([...cancellers, AbortSignal.timeout(PATIENCE_MS)]);
-  return fetch(address(query), { method, headers: { "X-Requested-With": "fetch" }, signal });
+  return fetch(address(relative), { method, headers: { "X-Requested-With": "fetch" }, signal });
 }
 
 // Built from parts, since fetch refuses an address that holds a name and password.
-function address(query) {
-  return location.origin + location.pathname + query;
+function address(relative) {
+  return new URL(relative, location.origin + location.pathname);
 }
 
 function show(page) {
