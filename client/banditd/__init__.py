@@ -2,6 +2,7 @@
 
 # `Name as Name` tells type checkers that the name is public.
 # ruff: noqa: I001
+from banditd import testing as testing
 from banditd._audits import (
     ArmAudit as ArmAudit,
     Audit as Audit,

@@ -86,7 +86,12 @@ class BaseClient:
         self._processes: dict[int, Serving] = {}
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({','.join(self._options.targets)!r})"
+        return f"{type(self).__name__}({self.target!r})"
+
+    @property
+    def target(self) -> str:
+        """The service's address, as another client takes it. Replicas have commas between them."""
+        return ",".join(self._options.targets)
 
     @property
     def counters(self) -> Counters:
