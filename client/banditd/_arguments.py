@@ -78,7 +78,7 @@ class Options:
             try:
                 token = token()
             except Exception as error:
-                if _is_from_signal(error):  # such as a job's time limit, which is not the token's
+                if is_from_signal(error):  # such as a job's time limit, which is not the token's
                     raise
                 message = f"The token function raised {type(error).__name__}."
                 raise AccessDenied(message, "TOKEN_INVALID") from error
@@ -90,7 +90,7 @@ class Options:
         return ("authorization", f"Bearer {token.strip()}"), *actor
 
 
-def _is_from_signal(error: Exception) -> bool:
+def is_from_signal(error: Exception) -> bool:
     handlers = [getattr(signal.getsignal(one), "__code__", None) for one in signal.valid_signals()]
     return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
 

@@ -31,6 +31,7 @@ from banditd._experiments import Arm, ChangeableSettings, Duration, Experiment, 
 from banditd._outbox import FLUSH_TIMEOUT
 from banditd._protobuf import decode
 from banditd._serving import Serving
+from banditd._tracing import traced
 from banditd.v1 import banditd_pb2 as pb
 
 P = ParamSpec("P")
@@ -98,6 +99,7 @@ class BaseClient:
         """Fallbacks, retries and buffered rewards so far, in this process."""
         return self._serving().counters()
 
+    @traced
     def report_later(
         self,
         decision: Decision | str,
@@ -115,6 +117,7 @@ class BaseClient:
         if item := _arguments.decision_reward(decision, reward, experiment, metric, event_id):
             self._serving().outbox.add_reward(item)
 
+    @traced
     def report_unit_later(
         self,
         experiment: str,
@@ -128,6 +131,7 @@ class BaseClient:
         item = _arguments.unit_reward(experiment, unit, reward, metric, event_id)
         self._serving().outbox.add_reward(item)
 
+    @traced
     def track_later(
         self, unit: Unit, event: str, value: float = 1, *, event_id: EventId | None = None
     ) -> None:
@@ -193,6 +197,7 @@ class AsyncClient(BaseClient):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    @traced
     async def select(
         self,
         experiment: str,
@@ -226,6 +231,7 @@ class AsyncClient(BaseClient):
         )
         return await self._serving().select(item, fallback, timeout)
 
+    @traced
     async def report(
         self,
         decision: Decision | str,
@@ -245,6 +251,7 @@ class AsyncClient(BaseClient):
         item = _arguments.decision_reward(decision, reward, experiment, metric, event_id)
         return await self._serving().report(item, timeout)
 
+    @traced
     async def report_unit(
         self,
         experiment: str,
@@ -259,6 +266,7 @@ class AsyncClient(BaseClient):
         item = _arguments.unit_reward(experiment, unit, reward, metric, event_id)
         return await self._serving().report(item, timeout)
 
+    @traced
     async def track(
         self,
         unit: Unit,
@@ -335,7 +343,7 @@ class AsyncClient(BaseClient):
         """
         listed = _arguments.listed("rewards", rewards)
         slots = [_arguments.listed_reward(one, metric, event_id) for one in listed]
-        return await self._serving().fill(slots, timeout)
+        return await self._serving().report_many(slots, timeout)
 
     async def flush(self, *, timeout: float = FLUSH_TIMEOUT) -> bool:
         """Waits for the rewards buffered so far. Returns False if some are still unsent.

@@ -18,6 +18,7 @@ from banditd._experiments import Arm
 from banditd._health import Breaker, Counting
 from banditd._merge import MergeQueue, TaskQueue, ThreadQueue
 from banditd._outbox import Outbox
+from banditd._tracing import traced
 from banditd._transport import Replica
 from banditd.v1 import banditd_pb2 as pb
 
@@ -132,6 +133,7 @@ class Serving:
             raise result
         return bool(result)
 
+    @traced
     async def select_many(self, asked: list[tuple[Any, Any]], timeout: object) -> list[Any]:
         """Takes pairs of an item, or the error in its place, and a fallback."""
         now, cache, breaker = time.monotonic(), self.cache, self._breaker
@@ -148,6 +150,10 @@ class Serving:
             result if type(result) is Decision else self._or_fallback(item, result, fallback)
             for result, (item, fallback) in zip(await self.fill(slots, timeout), asked, strict=True)
         ]
+
+    @traced
+    async def report_many(self, slots: list[Any], timeout: object) -> list[Any]:
+        return await self.fill(slots.copy(), timeout)  # its span still needs the items
 
     async def fill(self, slots: list[Any], timeout: object) -> list[Any]:
         """Replaces each slot that holds an item with its result."""

@@ -25,6 +25,7 @@ from banditd import _errors
 from banditd._arguments import Options
 from banditd._errors import BanditError, Unavailable
 from banditd._gevent import cooperate_with_gevent
+from banditd._tracing import channel_for
 from banditd.v1 import banditd_pb2 as pb
 
 _CHANNEL_OPTIONS = (
@@ -128,7 +129,8 @@ class _Channel:
         self.waiters: set[Callable[[object], None]] = set()  # each wakes a task
         self.methods: dict[str, Any] = {}
         for method in _METHODS:
-            make = channel.unary_stream if method.server_streaming else channel.unary_unary
+            own = channel_for(method.name, channel)
+            make = own.unary_stream if method.server_streaming else own.unary_unary
             self.methods[method.name] = make(
                 f"/{method.containing_service.full_name}/{method.name}"
             )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from hashlib import sha256
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 from openfeature.evaluation_context import EvaluationContext
 from openfeature.exception import ErrorCode
@@ -22,6 +22,7 @@ from banditd._clients import AsyncClient, BaseClient, Client
 from banditd._decisions import Decision, Reason
 from banditd._errors import InvalidArgument, invalid
 from banditd._outbox import FLUSH_TIMEOUT
+from banditd._tracing import traced
 
 __all__ = ["BanditdProvider"]
 
@@ -116,17 +117,20 @@ class BanditdProvider(AbstractProvider):
         """
         unit = evaluation_context.targeting_key if evaluation_context else None
         details = tracking_event_details or TrackingEventDetails()
-        value, event_id = 1 if details.value is None else details.value, _event_id(details)
-        name, outbox = tracking_event_name, self._client._serving().outbox
         try:
-            if unit is None or unit == "":
-                raise invalid(_NO_KEY)
-            item = _arguments.track(unit, name, value, event_id) | {"also_by_name": True}
-            if len(name) > _MAX_EVENT_BYTES and (named := _MEASURE.fullmatch(name)):
-                item = _arguments.unit_reward(named[1], unit, value, named[2], event_id)
-            outbox.add_reward(item)
+            self._track_later(unit, tracking_event_name, details)
         except InvalidArgument as error:
-            outbox.dropped(name, error)
+            self._client._serving().outbox.dropped(tracking_event_name, error)
+
+    @traced
+    def _track_later(self, unit: str | None, event: str, details: TrackingEventDetails) -> None:
+        if unit is None or unit == "":
+            raise invalid(_NO_KEY)
+        value, event_id = 1 if details.value is None else details.value, _event_id(details)
+        item = _arguments.track(unit, event, value, event_id) | {"also_by_name": True}
+        if len(event) > _MAX_EVENT_BYTES and (named := _MEASURE.fullmatch(event)):
+            item = _arguments.unit_reward(named[1], unit, value, named[2], event_id)
+        self._client._serving().outbox.add_reward(item)
 
     def flush(self, *, timeout: float = FLUSH_TIMEOUT) -> bool:
         """Waits for the rewards tracked so far. See `Client.flush`."""
@@ -185,8 +189,9 @@ async def _resolve(
     if context is None or unit is None or unit == "":
         return _failure(default, ErrorCode.TARGETING_KEY_MISSING, _NO_KEY)
     try:
-        item = _arguments.selection(flag, unit, "", None, None, None, _attributes(context) or None)
-        decision = await client._serving().select(item, "", None)
+        decision = await AsyncClient.select(
+            cast(Any, client), flag, unit=unit, fallback="", context=_attributes(context) or None
+        )
     except InvalidArgument as error:
         # No experiment can have a malformed name. Failing that, it was the key that was refused.
         named_well = isinstance(flag, str) and _NAME.fullmatch(flag)

@@ -21,6 +21,17 @@ CLIENT_TESTS = [
     "tests/client/test_outages.py::test_a_killed_service_is_used_again_after_its_restart",
     "tests/client/test_without_threads.py::test_with_no_thread_a_replica_that_is_back_is_used_again",
 ]
+TRACING_TESTS = "tests/client/test_tracing.py"
+OLDEST_TRACING = ["opentelemetry-sdk==1.12.0", "setuptools<80"]  # it imports pkg_resources
+NEWEST_TRACING = ["opentelemetry-sdk", "opentelemetry-instrumentation-grpc"]
+THROWAWAY = """
+import banditd
+try:
+    with banditd.testing.service() as client:
+        print(client.create("e", ["a", "b"]).state)
+except ImportError as error:
+    print(error)
+"""
 SIMULATION = ["--means", "0.1,0.3", "--horizon", 100, "--runs", 2]
 # The service under those tests is this environment's own.
 PYTEST = """
@@ -40,12 +51,17 @@ class Installation:
     def pip(self, *arguments):
         return run(find_uv_bin(), "pip", *arguments, "--python", self.python, cwd=ROOT)
 
-    def check_client(self):
-        """Runs its tests here, with test tools that change the version of nothing installed."""
+    def check_client(self, tracing):
+        """Runs its tests here without OpenTelemetry, and then those of tracing with it."""
+        self._run_tests(CLIENT_TESTS, TEST_TOOLS.split())
+        self._run_tests([TRACING_TESTS], ["gevent", *tracing])
+
+    def _run_tests(self, tests, tools):
+        """The tools change the version of nothing installed."""
         held = self.folder / "held.txt"
         held.write_text(self.pip("freeze"))
-        self.pip("install", "--constraints", held, *TEST_TOOLS.split())
-        assert " passed" in run(self.python, "-c", PYTEST, sys.executable, *CLIENT_TESTS, cwd=ROOT)
+        self.pip("install", "--constraints", held, *tools)
+        assert " passed" in run(self.python, "-c", PYTEST, sys.executable, *tests, cwd=ROOT)
 
     def check_service(self, redis_url, monkeypatch):
         """Runs it here: every call of the client's manual, its pages, and the command line."""
@@ -67,13 +83,15 @@ def test_the_client_alone_works_on_its_lowest_versions(tmp_path):
     versions = dict(re.findall(r"^(\S+?)(?:==| @ )(.*)", client.pip("freeze"), re.MULTILINE))
     assert versions["protobuf"].startswith("5.29.")
     assert versions.keys() & {"banditd-client", "banditd", "numpy", "redis"} == {"banditd-client"}
-    client.check_client()
+    assert "install `banditd`" in run(client.python, "-c", THROWAWAY, cwd=tmp_path)
+    client.check_client(OLDEST_TRACING)
 
 
 def test_the_service_works_on_its_lowest_versions(tmp_path, monkeypatch):
     service = Installation(tmp_path / "venv")
     service.pip("install", "--resolution", "lowest-direct", ".")
     service.check_service("memory://", monkeypatch)
+    assert run(service.python, "-c", THROWAWAY, cwd=tmp_path) == "running\n"
 
 
 def test_both_work_on_the_newest_python(tmp_path, redis, monkeypatch):
@@ -82,4 +100,4 @@ def test_both_work_on_the_newest_python(tmp_path, redis, monkeypatch):
     (tmp_path / "left-out.txt").write_text("lupa")
     both.pip("install", "--excludes", tmp_path / "left-out.txt", ".[openfeature]")
     both.check_service(redis.url, monkeypatch)
-    both.check_client()
+    both.check_client(NEWEST_TRACING)
