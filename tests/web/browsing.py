@@ -2,6 +2,7 @@
 
 import random
 import threading
+from collections import Counter
 from contextlib import contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -17,6 +18,16 @@ def play(api, name, rates, batches=10, size=100):
     for _ in range(batches):
         decisions = api.select_many(name, size)
         api.report_many(name, [(d, float(chance.random() < rates[d.arm])) for d in decisions])
+
+
+def play_exactly(api, name, rates, count):
+    """Each arm's conversions come at even steps, so that chance has no say."""
+    seen, rewards = Counter(), []
+    for each in api.select_many(name, count):
+        seen[each.arm] += 1
+        rate, n = rates[each.arm], seen[each.arm]
+        rewards.append((each, int(n * rate) - int((n - 1) * rate)))
+    api.report_many(name, rewards)
 
 
 def play_around(api, name, means, spread):

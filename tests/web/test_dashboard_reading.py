@@ -11,7 +11,13 @@ from playwright.sync_api import expect
 from tests.support.guarded import awaiting_refunds
 from tests.support.server import in_process
 from tests.support.visitors import Visitors
-from tests.web.browsing import assert_fits_every_screen, hurry_until, play, play_around, visit
+from tests.web.browsing import (
+    assert_fits_every_screen,
+    hurry_until,
+    play_around,
+    play_exactly,
+    visit,
+)
 
 # Where each piece of text within an element is drawn.
 BOXES = """(root) => {
@@ -51,12 +57,11 @@ def test_similar_arms_under_traffic_stay_where_they_are(tab, server, api, name, 
     come()
     tab.set_viewport_size({"width": width, "height": 700})
     visit(tab, server, name)
-    rows, leaders = tab.locator("#arms tbody tr"), set()
+    rows = tab.locator("#arms tbody tr")
     rows.nth(6).evaluate("row => row.scrollIntoView()")
     before = rows.evaluate_all(PLACES)
     for _ in range(4):
         hurry_until(tab, "#totals dt + dd", come())
-        leaders.add(api.audit(name).leader)
         now = rows.evaluate_all(PLACES)
         assert [top for _, top in now[6:10]] == [top for _, top in before[6:10]]
         kept = dict(now).keys() & dict(before).keys()
@@ -150,9 +155,9 @@ def test_an_arm_that_harms_a_guardrail_keeps_its_reason_whoever_retires_it(tab, 
 
 def test_a_new_arm_without_a_lift_leaves_the_others_theirs(tab, server, api, name):
     api.create(name, uniform_share=1)
-    play(api, name, {"a": 0.05, "b": 0.08}, size=1000)
+    play_exactly(api, name, {"a": 0.05, "b": 0.08}, 10_000)
     api.call("AddArm", name=name, arm={"name": "new"})
-    play(api, name, {"a": 0.05, "b": 0.08, "new": 0.08}, batches=1, size=240)
+    play_exactly(api, name, {"a": 0.05, "b": 0.08, "new": 0.08}, 240)
     _, old, new = api.audit(name).arms
     assert (new.HasField("difference"), new.HasField("lift")) == (True, False)
     visit(tab, server, name)
@@ -164,7 +169,7 @@ def test_a_new_arm_without_a_lift_leaves_the_others_theirs(tab, server, api, nam
 
 def test_a_test_of_conversions_reads_in_percentages_with_one_next_step(tab, server, api, name):
     api.create(name, metrics=[{"name": "signed_up"}])
-    play(api, name, {"a": 0.09, "b": 0.095}, size=400)
+    play_exactly(api, name, {"a": 0.06, "b": 0.07}, 4000)
     api.report_many(
         name, [(d, d.round % 4 == 0) for d in api.select_many(name, 99)], metric="signed_up"
     )

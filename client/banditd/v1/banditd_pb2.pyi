@@ -360,7 +360,9 @@ class _WarningKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WarningKi
     WARNING_KIND_POLICY_ADVICE: _WarningKind.ValueType  # 5
     """UCB1 on rates below 10%, where it is little better than an even split."""
     WARNING_KIND_HARMFUL_ARM: _WarningKind.ValueType  # 6
-    """An arm is clearly worse than the control, and still gets a real share of the traffic."""
+    """An arm is clearly worse than the control, and still gets a real share of the traffic, or all
+    of it after a conclusion.
+    """
     WARNING_KIND_REVERSAL: _WarningKind.ValueType  # 7
     """The leader's standing against a rival changed at some point, as when an arm's tracking breaks."""
     WARNING_KIND_ARM_EDITED: _WarningKind.ValueType  # 8
@@ -399,7 +401,9 @@ WARNING_KIND_REGRET_ABOVE_BOUND: WarningKind.ValueType  # 4
 WARNING_KIND_POLICY_ADVICE: WarningKind.ValueType  # 5
 """UCB1 on rates below 10%, where it is little better than an even split."""
 WARNING_KIND_HARMFUL_ARM: WarningKind.ValueType  # 6
-"""An arm is clearly worse than the control, and still gets a real share of the traffic."""
+"""An arm is clearly worse than the control, and still gets a real share of the traffic, or all
+of it after a conclusion.
+"""
 WARNING_KIND_REVERSAL: WarningKind.ValueType  # 7
 """The leader's standing against a rival changed at some point, as when an arm's tracking breaks."""
 WARNING_KIND_ARM_EDITED: WarningKind.ValueType  # 8
