@@ -28,7 +28,9 @@ groups:
 
       # Also after a conclusion on such an arm.
       - alert: BanditdHarmfulArm
-        expr: max by (job, experiment) (banditd_experiment_warning{kind="harmful_arm"})
+        expr: |
+          max by (job, experiment) (banditd_experiment_warning{kind="harmful_arm"})
+          unless on (job, experiment) banditd_experiment_state{state="paused"}
         labels:
           severity: warning
         annotations:

@@ -10,10 +10,11 @@ from standardwebhooks import Webhook
 
 from banditd import Client
 from tests.support.calendar import Calendar
-from tests.support.guarded import awaiting_refunds
+from tests.support.guarded import awaiting_refunds, retired_for_refunds
 from tests.support.receiver import Receiver
 from tests.support.redis_server import RedisServer
 from tests.support.server import Server, refusal
+from tests.support.visitors import Visitors
 from tests.support.waiting import free_port, wait_for
 
 DUE, TOLD, UNSENT, SENDING = (f"banditd:{{@}}:{n}" for n in ("due", "told", "unsent", "sending"))
@@ -65,8 +66,6 @@ def test_each_change_is_told_once_and_in_order_by_any_number_of_replicas(redis, 
             bandit.resume(name)
             bandit.retire_arm(name, "c")
             bandit.conclude(name, "b")
-        for name in names:
-            chat.wait_for("concluded", name)
             bandit.delete(name)
         wait_for(lambda: len(chat.posts) >= 7 * 12 and not redis.client.exists(UNSENT))
     for name in names:
@@ -75,7 +74,7 @@ def test_each_change_is_told_once_and_in_order_by_any_number_of_replicas(redis, 
             f"{name} was changed by admin ann: traffic_share is now '0.5' (was '0.05').",
             f"{name} was paused by admin ann.",
             f"{name} was resumed by admin ann.",
-            f"{name} was changed by admin ann: arms[c] is now 'retired' (was 'active').",
+            f"In {name}, the arm 'c' was retired by admin ann.",
             f"{name} was concluded on 'b' by admin ann.",
             f"{name} was deleted.",
         ]
@@ -125,7 +124,7 @@ def test_only_warnings_that_hold_a_winner_back_or_tell_of_harm_are_told(redis, c
         api.update(name, description="which brings a turn, and an audit")
 
     assert re.match(r"In silent, 'b' has had no report .*; check that", chat.wait_for("no report"))
-    assert "reopen the experiment" in chat.wait_for("everyone gets 'b'", "shipped")
+    assert "reopen the experiment" in chat.wait_for("gives everyone 'b'", "shipped")
     chat.wait_for("reports of the guardrail 'refund' may still come", "waits")
     hurry(redis, "advised")
     assert api.audit("advised").warnings
@@ -168,6 +167,54 @@ def test_a_finding_that_comes_and_goes_is_news_again_only_after_a_day(redis, cha
     assert [times_told(hours_without=hours) for hours in (1, 23, 25)] == [1, 1, 2]
 
 
+def test_a_fault_in_many_arms_is_one_message(redis, chat, server):
+    api, arms = server.api, [f"arm-{number}" for number in range(60)]
+    api.create("shop", arms, uniform_share=1)
+    for turn in range(3):
+        api.report_many("shop", [(d, 1) for d in api.select_many("shop", 3000) if d.arm < "arm-2"])
+        api.update("shop", description=str(turn))
+        hurry(redis, "shop")
+    (text,) = chat.texts(kind="warning")
+    assert "arms are silent" in text
+
+
+def test_a_winner_comes_with_any_advice_against_concluding(chat, server):
+    server.api.create("shop", segment_by=["device"], uniform_share=0.5)
+
+    def reward(context, arm, _):
+        return 0.1 + 0.7 * ((arm == "b") == (context["device"] != "desk"))
+
+    devices = [{"device": each} for each in ("desk", "phone", "tablet")]
+    Visitors(server.api, "shop", devices, reward).come(6000)
+    server.api.update("shop", description="which brings a turn")
+    assert re.search("; but (do not conclude|keep it running)", chat.wait_for("has a winner"))
+
+
+@pytest.mark.parametrize("damage", ["history", "outbox"])
+def test_a_guardrail_acts_though_nothing_can_be_told(redis, chat, server, damage):
+    if damage == "outbox":
+        redis.client.set(SENDING, "junk")
+    awaiting_refunds(server.api, "shop")
+    if damage == "history":
+        redis.client.hset("banditd:{shop}:meta", mapping={"recorded": 2, "recorded:2": "junk"})
+    retired_for_refunds(server.api, "shop")
+    if damage == "outbox":
+        redis.client.delete(SENDING)
+        chat.wait_for("'b' was retired for harming refund by banditd (guardrail)")
+
+
+def test_a_replica_that_has_judged_an_experiment_tells_another_ones_new_webhook(redis, chat):
+    names = [f"shop-{number}" for number in range(10)]
+    with Server(redis.url) as earlier:
+        for name in names:
+            rule = {"min_duration": {"seconds": 864_000}}
+            earlier.api.create(name, uniform_share=1, auto_conclude=rule)
+            play(earlier.api, name, {"a": 0.4, "b": 0.6})
+        wait_for(lambda: not redis.client.exists("banditd:{@}:awake"))
+        with Server(redis.url, "--webhook", chat.url):
+            wait_for(lambda: len(chat.texts(kind="winner")) == len(names))
+
+
 def test_a_new_webhook_hears_what_stands_but_no_old_change(redis, chat):
     with Server(redis.url) as earlier:
         earlier.api.create("shop", uniform_share=1)
@@ -204,13 +251,18 @@ def test_retry_after_is_heeded_no_redirect_is_followed_and_a_day_ends_it(
         chat.status, chat.headers = status, {"Retry-After": "200", "Location": elsewhere.url}
         server.api.create("shop")
         wait_for(lambda: (client.zscore(SENDING, "shop") or 0) > (time.time() + 100) * 1000)
+        server.api.create("other")
+        wait_for(lambda: client.zcard(SENDING) == 2)
     assert not elsewhere.posts
 
+    server.kill()
+    client.zpopmin(UNSENT)
     ((stored, _),) = client.zpopmin(UNSENT)
     client.zadd(
         UNSENT, {re.sub(r" \d+", lambda t: f" {int(t[0]) - 86_400_001}", stored, count=1): 0}
     )
     client.zadd(SENDING, {"shop": 0})
+    server.start()
     wait_for(lambda: not client.exists(UNSENT, SENDING))
     assert len(chat.posts) == 1
     assert "dropped a message on shop" in server.log
@@ -227,8 +279,10 @@ def test_a_receiver_that_hangs_holds_up_neither_upkeep_nor_other_messages(chat, 
     assert server.stop() == 0
 
 
-def test_a_receiver_that_is_away_is_logged_without_its_address():
-    with Server("memory://", "--webhook", f"http://127.0.0.1:{free_port()}/s3cret") as server:
+@pytest.mark.parametrize("login", ["", "me:s3cret€@"])
+def test_a_receiver_that_is_away_is_logged_without_its_address(login):
+    url = f"http://{login}127.0.0.1:{free_port()}/s3cret"
+    with Server("memory://", "--webhook", url) as server:
         server.api.create("shop")
         wait_for(lambda: "the webhook failed" in server.log)
         assert "s3cret" not in server.log
@@ -266,7 +320,7 @@ def test_users_text_mentions_nobody_and_forms_no_link(chat, server):
     wait_for(lambda: len(chat.posts) == 7)
     for text in chat.texts("www.shop.example"):
         assert not re.search(r"[<>@#~&*`\n\u202e]|\]\(|[.:][\w/]|www\.", text), text
-        assert text.replace("\u200b", "").startswith("www.shop.example was")
+        assert "www.shop.example" in text.replace("\u200b", "")
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,15 @@ CASES = {
     ),
     "concluded on a harmful arm": (
         snapshot(replace(experiment(3), **ON_A1), [Hour([900] * 3, [450, 90, 455])]),
-        "Reopen the experiment, to undo .* Everyone gets 'a1', which is clearly worse",
+        "Reopen the experiment, to undo .* everyone 'a1', which is clearly worse",
+    ),
+    "concluded before anything counts": (
+        snapshot(replace(RUNNING, **ON_A1), [Hour([900] * 2, [90, 40], reported=[90, 40])]),
+        "Look again in 1d, when its decisions count: it is concluded",
+    ),
+    "concluded on a silent arm": (
+        snapshot(replace(RUNNING, **ON_A1), [Hour([900] * 2, [90, 0], reported=[90, 0])]),
+        "Check that 'a1' works: it is concluded",
     ),
     "names as they are": (
         snapshot(replace(RUNNING, arms=(Arm("a0"), Arm("don't\u200c\xa0\\"))), [CLEAR]),

@@ -128,6 +128,16 @@ def test_the_next_step_is_a_button_that_the_keyboard_reaches_first(tab, server, 
     assert_fits_every_screen(tab)
 
 
+def test_no_button_offers_to_retire_the_control(tab, server, api, name):
+    api.create(name, "abc")
+    decisions = api.select_many(name, 2000, exclude_arms=["a"])
+    api.report_many(name, [(each, 0.5) for each in decisions])
+    visit(tab, server, name)
+    expect(tab.locator("#verdict h2")).to_contain_text("Make another arm the control")
+    expect(tab.locator("#verdict button")).to_have_count(0)
+    assert tab.locator("[data-question=retire] option").count() == 3
+
+
 def test_escape_and_cancel_do_nothing_and_a_choice_is_needed(tab, server, api, name):
     etag = api.create(name).etag
     visit(tab, server, name)
@@ -152,7 +162,7 @@ def test_a_change_made_while_the_question_is_open_refuses_the_action(tab, server
     hurry_until(tab, "h1", "10% of traffic")
     expect(tab.locator("dialog [name=percent]")).to_have_value("30")
     tab.click("dialog .primary")
-    expect(tab.locator("dialog .problem")).to_contain_text("the experiment has changed")
+    expect(tab.locator("dialog .problem")).to_contain_text("has changed meanwhile")
     assert api.get(name).etag == etag
 
     tab.keyboard.press("Escape")

@@ -128,7 +128,10 @@ def test_a_conclusion_on_a_harmful_arm_comes_first_with_the_way_to_undo_it(tab, 
     hurry_until(tab, "tbody tr:first-child", "Harmful arm")
 
     tab.click("tbody tr:first-child a")
-    expect(tab.locator("#verdict.trouble")).to_contain_text("Everyone gets 'b', which is clearly")
+    expect(tab.locator("#verdict.trouble")).to_contain_text("everyone 'b', which is clearly")
+    api.call("PauseExperiment", name="z-shipped")
+    hurry_until(tab, "h1", "Paused")
+    expect(tab.locator("#verdict.trouble button")).to_have_text("Reopen")
     tab.click("#verdict button")
     tab.click("dialog .primary")
     expect(tab.locator("#verdict button")).to_have_text("Retire b")

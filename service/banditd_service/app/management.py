@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import partial
 
 from banditd_service import heavy
+from banditd_service.app.notices import tell_last_changes
 from banditd_service.domain import checks, errors, limits
 from banditd_service.domain.changes import Authorship, RecordedChange, describe
 from banditd_service.domain.definition import complete, with_defaults_of
@@ -25,6 +26,7 @@ from banditd_service.store import definitions
 from banditd_service.store.catalog import Catalog, StoredExperiment, outcome_of, start_task
 from banditd_service.store.definitions import Summary, Write, is_large
 from banditd_service.store.history import read_snapshot
+from banditd_service.store.outbox import Outbox
 from banditd_service.store.registry import Registry, entries_of
 from banditd_service.store.scripts import Scripts
 
@@ -140,6 +142,8 @@ class Management:
             _log(name, "deleted", Authorship(actor, ()))
 
         checks.check_name("name", name)
+        with suppress(BanditError):  # so that a damaged one can be deleted
+            await tell_last_changes(Outbox(self._scripts), self._catalog, name)
         await outcome_of(start_task(remove()))
         await self._hasten_upkeep(name)  # which takes it off the list
 

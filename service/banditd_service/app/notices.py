@@ -8,27 +8,30 @@ a threshold comes and goes.
 import json
 import re
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from hashlib import sha256
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from banditd_service.app.audits import by_topic
 from banditd_service.domain.audit import Audit, WarningKind
-from banditd_service.domain.changes import FieldChange, RecordedChange
+from banditd_service.domain.changes import RecordedChange
+from banditd_service.domain.errors import BanditError
 from banditd_service.domain.events import ChangeKind
-from banditd_service.domain.experiment import State
+from banditd_service.domain.experiment import Experiment, State
 from banditd_service.domain.history import Snapshot
 from banditd_service.domain.limits import DAY_MS
 from banditd_service.stats.audit.verdict import versus
 from banditd_service.stats.wording import named, printable
-from banditd_service.store.catalog import StoredExperiment
+from banditd_service.store.catalog import Catalog, StoredExperiment
 from banditd_service.store.definitions import read_changes
 from banditd_service.store.outbox import Message, Outbox
 
-_CHANGES_AT_ONCE, _FIELDS_TOLD = 20, 3
+_AT_ONCE, _FIELDS_TOLD, _LAST_TRIES = 20, 3, 5
+_ARMS_TOLD = 3  # a warning on more arms than this is one finding
 
 # Chats differ in how text is escaped, but none reads these wide forms as a mention or as markup.
 _WIDE = str.maketrans("@#~*`<>&", "＠＃～＊｀＜＞＆")
@@ -45,19 +48,49 @@ def findings_of(snapshot: Snapshot, audit: Audit) -> dict[str, Notice]:
     """By what tells each apart. Of a concluded experiment, only harm that everyone gets is news."""
     experiment, found = snapshot.experiment, {}
     name, is_running = experiment.name, experiment.state is State.RUNNING
-    for topic, each in by_topic(audit):
-        if each.kind is WarningKind.HARMFUL_ARM or (is_running and each.holds_winner_back):
-            step = each.step.text[0].lower() + each.step.text[1:]
-            text = f"In {name}, {each.happened[0].lower()}{each.happened[1:-1]}; {step}"
-            found[f"{topic} {each.arm} {experiment.state}"] = Notice("warning", text)
+    retiring = {harm.arm for harm in audit.harms if harm.calls_for_retiring}  # which is a change
+    warnings = [
+        (topic, each)
+        for topic, each in by_topic(audit)
+        if each.kind is WarningKind.HARMFUL_ARM or (is_running and each.holds_winner_back)
+        if not (is_running and each.arm in retiring)
+    ]
+    arms = Counter(topic for topic, _ in warnings)
+    for topic, each in reversed(warnings):
+        arm, more = ("", ", and so for others") if arms[topic] > _ARMS_TOLD else (each.arm, "")
+        text = f"In {name}, {_clause(each.happened)}; {_clause(each.step.text)}{more}."
+        found[f"{topic} {arm} {experiment.state}"] = Notice("warning", text)
     if is_running and audit.winner:
-        arm = audit.arms[experiment.arm_index[audit.winner]]
-        how = f", which {versus(arm, snapshot.is_binary())}" if arm.difference else ""
-        how = ", the control" if arm.name == experiment.control else how
-        found[f"winner {arm.name}"] = Notice(
-            "winner", f"{name} has a winner: {named(arm.name)}{how}."
-        )
+        winner, text = audit.arms[experiment.arm_index[audit.winner]], named(audit.winner)
+        text += ", the control" * (audit.winner == experiment.control)
+        text += f", which {versus(winner, snapshot.is_binary())}" if winner.difference else ""
+        text += f"; but {_clause(audit.step.text)}" * audit.step.doubts_winner
+        found[f"winner {audit.winner}"] = Notice("winner", f"{name} has a winner: {text}.")
     return found
+
+
+def _clause(sentence: str) -> str:
+    return sentence[0].lower() + sentence[1:-1]
+
+
+def _describe(name: str, change: RecordedChange) -> str:
+    fields, by = {each.name: each for each in change.fields}, f"by {change.actor}"
+    if change.kind in (ChangeKind.ARM_ADDED, ChangeKind.ARM_RETIRED):
+        status = change.fields[0]
+        verb = "added" if change.kind is ChangeKind.ARM_ADDED else status.after
+        return f"In {name}, the arm {named(status.name[len('arms[') : -1])} was {verb} {by}."
+    if change.kind is ChangeKind.UPDATED:
+        told = [
+            f"{each.name} is now {named(each.after) if each.after else 'unset'}"
+            + f" (was {named(each.before)})" * bool(each.before)
+            for each in change.fields[:_FIELDS_TOLD]
+        ]
+        more = ", and more" * (len(fields) > _FIELDS_TOLD)
+        return f"{name} was changed {by}: {', '.join(told)}{more}."
+    verb = "resumed" if change.kind is ChangeKind.CONCLUDED else change.kind  # after a pause
+    if winner := fields.get("winner"):
+        verb = f"concluded on {named(winner.after)}" if winner.after else "reopened"
+    return f"{name} was {verb} {by}."
 
 
 @dataclass(frozen=True)
@@ -67,52 +100,80 @@ class _Told:
     findings: dict[str, int] = field(default_factory=dict)  # when each ended; 0 while it stands
 
 
+async def tell_last_changes(outbox: Outbox, catalog: Catalog, name: str) -> None:
+    """Before a deletion, which takes the history with it. It may race with a turn of upkeep."""
+    for _ in range(_LAST_TRIES):
+        if await (news := News(outbox, name)).read():
+            await catalog.use(name, news.tell_changes)
+        if not news.is_behind:
+            return
+
+
 class News:
-    """Of one experiment, in one turn. It is opened before the experiment is read, so that nothing
-    is told on the strength of an older reading than another replica's."""
+    """Of one experiment, in one turn. What fails here must not hold up the rest of the turn, such
+    as a guardrail, so it only leaves the news `is_behind`."""
 
-    def __init__(self, outbox: Outbox, name: str, since_ms: int, stored: str) -> None:
-        self._outbox, self._name, self._since_ms, self._stored = outbox, name, since_ms, stored
-        self._told = _Told()
+    def __init__(self, outbox: Outbox, name: str) -> None:
+        self.is_behind = False
+        self._outbox, self._name = outbox, name
+        self._since_ms, self._stored, self._told = 0, "", _Told()
+
+    async def read(self) -> bool:
+        """Says whether there is a webhook. It comes before the experiment is read, so that nothing
+        is told on the strength of an older reading than another replica's."""
+        with self._trying():
+            self._since_ms, self._stored = await self._outbox.told(self._name)
         with suppress(ValueError, TypeError):
-            self._told = _Told(**json.loads(stored))
-
-    @classmethod
-    async def open(cls, outbox: Outbox, name: str, since_ms: int) -> Self:
-        """Changes from before there was a webhook are no news."""
-        return cls(outbox, name, since_ms, await outbox.told(name))
+            self._told = _Told(**json.loads(self._stored))
+        return bool(self._since_ms)
 
     async def tell_changes(self, stored: StoredExperiment) -> None:
-        if self._told.created_ms != (created_ms := stored.experiment.create_time_ms):
-            await self.tell_deletion()
-            await self._tell(_Told(created_ms), ())
-        while True:
-            changes, numbers, _ = await read_changes(stored, _CHANGES_AT_ONCE, self._told.changes)
-            if not changes:
-                return
-            messages = (
-                self._message(number, Notice("change", self._describe(change)), change.time_ms)
-                for number, change in zip(numbers, changes, strict=True)
-                if change.time_ms >= self._since_ms
-            )
-            await self._tell(replace(self._told, changes=numbers[-1]), messages)
+        """Those from before there was a webhook are no news."""
+        name = self._name
+        with self._trying():
+            await stored.confirm()  # or an earlier experiment of its name might pass for a later
+            await self._follow(stored.experiment)
+            while True:
+                changes, numbers, _ = await read_changes(stored, _AT_ONCE, self._told.changes)
+                if not changes:
+                    return
+                messages = (
+                    self._message(number, Notice("change", _describe(name, each)), each.time_ms)
+                    for number, each in zip(numbers, changes, strict=True)
+                    if each.time_ms >= self._since_ms
+                )
+                await self._tell(replace(self._told, changes=numbers[-1]), messages)
 
-    async def tell_findings(self, findings: Mapping[str, Notice], now_ms: int) -> None:
-        known = {
-            key: ended_ms or now_ms
-            for key, ended_ms in self._told.findings.items()
-            if (ended_ms or now_ms) > now_ms - DAY_MS
-        }
-        messages = (
-            self._message((key, now_ms), notice, now_ms)
-            for key, notice in findings.items()
-            if key not in known
-        )
-        await self._tell(replace(self._told, findings=known | dict.fromkeys(findings, 0)), messages)
+    async def tell_findings(
+        self, experiment: Experiment, findings: Mapping[str, Notice], now_ms: int
+    ) -> None:
+        with self._trying():
+            await self._follow(experiment)
+            ends_ms = {key: ended_ms or now_ms for key, ended_ms in self._told.findings.items()}
+            known = {key: end_ms for key, end_ms in ends_ms.items() if end_ms > now_ms - DAY_MS}
+            messages = (
+                self._message((key, now_ms), notice, now_ms)
+                for key, notice in findings.items()
+                if key not in known
+            )
+            standing = dict.fromkeys(findings, 0)
+            await self._tell(replace(self._told, findings=known | standing), messages)
 
     async def tell_deletion(self) -> None:
         notice = Notice("change", f"{self._name} was deleted.")
         await self._tell(_Told(), [self._message("deleted", notice, int(time.time() * 1000))])
+
+    async def _follow(self, experiment: Experiment) -> None:
+        if self._told.created_ms != experiment.create_time_ms:
+            await self.tell_deletion()
+            await self._tell(_Told(experiment.create_time_ms), ())
+
+    @contextmanager
+    def _trying(self) -> Iterator[None]:
+        try:
+            yield
+        except BanditError:
+            self.is_behind = True
 
     async def _tell(self, told: _Told, messages: Iterable[Message]) -> None:
         if told != self._told:
@@ -129,19 +190,3 @@ class News:
             "text": _JOINT.sub("\u200b\\g<0>\u200b", printable(notice.text).translate(_WIDE)),
         }
         return Message(f"msg_{id_[:32]}", json.dumps(body))
-
-    def _describe(self, change: RecordedChange) -> str:
-        verb, fields = str(change.kind), ""
-        if change.kind is ChangeKind.CONCLUDED:
-            verb += "".join(f" on {named(f.after)}" for f in change.fields if f.name == "winner")
-        elif change.kind not in (ChangeKind.CREATED, ChangeKind.PAUSED, ChangeKind.RESUMED):
-            verb, fields = "changed", f": {', '.join(_describe_fields(change.fields))}"
-        return f"{self._name} was {verb} by {change.actor}{fields}."
-
-
-def _describe_fields(fields: tuple[FieldChange, ...]) -> Iterator[str]:
-    for each in fields[:_FIELDS_TOLD]:
-        was = f" (was {named(each.before)})" if each.before else ""
-        yield f"{each.name} is now {named(each.after) if each.after else 'unset'}{was}"
-    if len(fields) > _FIELDS_TOLD:
-        yield "and more"

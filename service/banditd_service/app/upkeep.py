@@ -44,7 +44,7 @@ _POLL_SECONDS = 0.5
 _LEASES_FROM_EACH_END = 8
 _PATIENCE_SECONDS = 0.1  # then slower turns go on beside the next ones
 _STEPS_PER_TURN = 20
-_FIRST_RETRY_MS, _LAST_RETRY_MS = 1000, 60_000
+_FIRST_RETRY_MS, _LAST_RETRY_MS, _RETRY_NEWS_MS = 1000, 60_000, 10_000
 _LONGEST_SLEEP_MS = 6 * HOUR_MS  # in case a crash or a failover has lost a wake
 # An audit costs time for each bucket. So under traffic the next one waits in proportion, unless
 # the events have grown by a share that could change its answer by much.
@@ -115,10 +115,11 @@ class Upkeep:
 
     async def _take_turn(self, lease: Lease) -> None:
         """One that keeps failing, being damaged or on a dead shard, is tried ever less often."""
-        retry_ms, news = self._retry_ms.pop(lease.name, _FIRST_RETRY_MS), None
+        retry_ms = self._retry_ms.pop(lease.name, _FIRST_RETRY_MS)
+        news = News(self._outbox, lease.name) if lease.has_webhook else None
         try:
-            if lease.webhook_since_ms:
-                news = await News.open(self._outbox, lease.name, lease.webhook_since_ms)
+            if news:
+                await news.read()
             next_turn = await self._catalog.use(lease.name, partial(self._look_after, news))
         except ExperimentNotFound:
             if news:
@@ -148,7 +149,8 @@ class Upkeep:
         judge_ms = await self._act_when_due(stored, tidied, lane, news)
         free_ms = min(tidied.due_ms or math.inf, await self._compact_when_due(stored, tidied, lane))
         free_ms = max(free_ms, tidied.now_ms + upkeep.step_interval_ms(experiment))
-        delay_ms = min(min(judge_ms, free_ms) - tidied.now_ms, _LONGEST_SLEEP_MS)
+        longest_ms = _RETRY_NEWS_MS if news and news.is_behind else _LONGEST_SLEEP_MS
+        delay_ms = min(min(judge_ms, free_ms) - tidied.now_ms, longest_ms)
         closed = tidied.latest_event_ms + experiment.reward_window_ms <= tidied.now_ms
         entries = entries_of(experiment, windows_closed=closed)
         return 0 if has_more else int(delay_ms), upkeep.pace_ms(experiment), entries
@@ -175,18 +177,19 @@ class Upkeep:
         may_have_news = news and stored.experiment.state is not State.PAUSED
         if not (tidied.buckets and (may_have_news or upkeep.is_watched(stored.experiment))):
             return math.inf
-        judgement = self._judged.get(stored)
+        judgement, edits = self._judged.get(stored), []
         if not judgement or tidied.now_ms >= judgement.stands_until_ms(tidied.events):
             async with self._room.get(lane) or nullcontext():
                 judgement = await audit_of(_judge, lane, AuditOptions(), stored)
-            if news:  # first, since a winner is no finding once the experiment is concluded
-                await news.tell_findings(judgement.findings, judgement.time_ms)
-            name, etag = stored.experiment.name, judgement.etag
-            # It acts only on the version that was audited: not after a pause, nor a second time.
-            with suppress(ConcurrentChange):
-                for edit, actor in judgement.edits:
-                    etag = (await self._management.change(name, edit, actor, etag)).etag
-            self._judged[stored] = judgement
+            edits = judgement.edits
+        if news:  # first, since a winner is no finding once the experiment is concluded
+            await news.tell_findings(stored.experiment, judgement.findings, tidied.now_ms)
+        name, etag = stored.experiment.name, judgement.etag
+        # It acts only on the version that was audited: not after a pause, nor a second time.
+        with suppress(ConcurrentChange):
+            for edit, actor in edits:
+                etag = (await self._management.change(name, edit, actor, etag)).etag
+        self._judged[stored] = judgement
         return judgement.stands_until_ms(max(tidied.events, judgement.events))
 
     async def _compact(self, stored: StoredExperiment, lane: str) -> int:

@@ -33,6 +33,7 @@ _MATTERMOST = re.compile(r".*/hooks/[a-z0-9]{26}/?")
 class Sender:
     def __init__(self, webhook: Webhook, outbox: Outbox, health: Health) -> None:
         self._webhook, self._outbox, self._health = webhook, outbox, health
+        self._quiet_until = 0.0  # a chat's Retry-After is for all of its messages
 
     async def run(self) -> None:
         """A replica that is stopping starts no message, which it might leave half sent."""
@@ -40,8 +41,9 @@ class Sender:
         sending: set[asyncio.Task[None]] = set()
         async with session, asyncio.TaskGroup() as tasks:
             while not self._health.is_stopping:
+                room = (_AT_ONCE - len(sending)) * (time.monotonic() >= self._quiet_until)
                 with suppress(BanditError):  # the health check reports an outage
-                    for unsent in await self._outbox.claim(_AT_ONCE - len(sending), _LEASE_MS):
+                    for unsent in await self._outbox.claim(room, _LEASE_MS):
                         sending.add(tasks.create_task(self._deliver(session, unsent)))
                 if sending:
                     _, sending = await asyncio.wait(
@@ -51,21 +53,21 @@ class Sender:
                     await asyncio.sleep(_POLL_SECONDS)
 
     async def _deliver(self, session: ClientSession, unsent: Unsent) -> None:
-        asked_ms = None
-        if unsent.age_ms > MAX_MESSAGE_AGE_MS:
+        if is_done := unsent.age_ms > MAX_MESSAGE_AGE_MS:
             log_once_a_minute(f"dropped a message on {unsent.experiment}, unsent after a day")
         else:
-            asked_ms = await self._post(session, unsent.message)
+            is_done = await self._post(session, unsent.message)
         while True:  # until Redis is back, or the message would be sent again
             with suppress(BanditError):
-                if asked_ms is None:
+                if is_done:
                     return await self._outbox.remove(unsent)
-                delay_ms = max(int(_SHARE_OF_AGE * unsent.age_ms), _SOONEST_MS, asked_ms)
-                return await self._outbox.postpone(unsent, min(delay_ms, _LATEST_MS))
+                asked_ms = 1000 * (self._quiet_until - time.monotonic())
+                delay_ms = max(_SHARE_OF_AGE * unsent.age_ms, _SOONEST_MS, asked_ms)
+                return await self._outbox.postpone(unsent, int(min(delay_ms, _LATEST_MS)))
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def _post(self, session: ClientSession, message: Message) -> int | None:
-        """None if it was taken. Else the milliseconds that the receiver asks to wait, or 0."""
+    async def _post(self, session: ClientSession, message: Message) -> bool:
+        """Says whether it was taken."""
         url, body, wait = self._webhook.url, message.body, ""
         if _MATTERMOST.fullmatch(url):
             fields = json.loads(body)
@@ -74,14 +76,16 @@ class Sender:
         try:
             async with session.post(url, data=body, headers=headers, allow_redirects=False) as got:
                 if 200 <= got.status < 300:
-                    return None
+                    return True
                 problem, wait = f"status {got.status}", got.headers.get("Retry-After", "")
         except TimeoutError:
             problem = f"no answer in {_PATIENCE_SECONDS} s"
-        except ClientError as error:
+        except (ClientError, ValueError) as error:
             problem = getattr(error, "strerror", None) or type(error).__name__
         log_once_a_minute(f"the webhook failed ({problem}); retrying for a day", logging.WARNING)
-        return int(wait) * 1000 if re.fullmatch("[0-9]{1,9}", wait) else 0
+        if re.fullmatch("[0-9]{1,9}", wait):
+            self._quiet_until = time.monotonic() + min(int(wait), _LATEST_MS / 1000)
+        return False
 
     def _headers(self, id_: str, body: str) -> dict[str, str]:
         now = str(int(time.time()))

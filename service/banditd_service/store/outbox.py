@@ -26,9 +26,10 @@ class Outbox:
     def __init__(self, scripts: Scripts) -> None:
         self._scripts = scripts
 
-    async def told(self, name: str) -> str:
-        """Empty if nothing has been."""
-        return str((await self._run("told", name))[0])
+    async def told(self, name: str) -> tuple[int, str]:
+        """Since when there is a webhook, or 0; and what has been told, if anything."""
+        since_ms, text = await self._run("told", name)
+        return since_ms, text
 
     async def tell(self, name: str, before: str, after: str, messages: Sequence[Message]) -> None:
         if await self._run("tell", name, before, after, *map(" ".join, messages)) != [1]:

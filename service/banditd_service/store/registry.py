@@ -37,7 +37,7 @@ class Listener(NamedTuple):
 class Lease(NamedTuple):
     name: str
     start_ms: int
-    webhook_since_ms: int  # 0 if no replica has one
+    has_webhook: bool  # at any replica
 
 
 class Wake(NamedTuple):
@@ -122,8 +122,8 @@ class Registry:
 
     async def claim(self, count: int) -> list[Lease]:
         """Up to four times `count`. A lease that is not released ends after a few seconds."""
-        *times_ms, names = await self._read("claim", count)
-        return [Lease(name, *times_ms) for name in names]
+        start_ms, has_webhook, names = await self._read("claim", count)
+        return [Lease(name, start_ms, bool(has_webhook)) for name in names]
 
     async def release(
         self, lease: Lease, upkeep_in_ms: int, pace_ms: int, entries: Iterable[str]

@@ -25,6 +25,7 @@ from banditd_service.stats.audit.regret import since_when
 from banditd_service.stats.audit.warnings import FEWEST_UNKNOWN_UNITS
 from banditd_service.stats.wording import count, named, percent
 
+_BROKEN = WarningKind.SILENT_ARM, WarningKind.REVERSAL
 _LONG = 10  # a forecast of over this many times the decisions so far calls for advice
 _ENOUGH_TO_TELL = 1000  # decisions
 _ENOUGH_TO_MISS = 100  # decisions, or reports
@@ -73,19 +74,24 @@ class _Verdict:
 
     def _state(self) -> Step | None:
         experiment, winner = self._experiment, self._audit.winner
+        undoing = self._steps.get(WarningKind.HARMFUL_ARM) if experiment.winner else None
+        if undoing and (experiment.state is State.PAUSED or winner in ("", experiment.winner)):
+            return undoing
         if experiment.state is State.PAUSED:
             text = "Resume the experiment when you are ready: it is paused and everyone gets"
             return Step(f"{text} {named(experiment.control)}.", Action.RESUME)
         if experiment.state is not State.CONCLUDED:
             return None
-        undoing = self._steps.get(WarningKind.HARMFUL_ARM)
-        if undoing and winner in ("", experiment.winner):
-            return undoing
         status = f"it is concluded and everyone gets {named(experiment.winner)}"
         changes = (each.change for each in reversed(self._snapshot.changes))
         latest = next((each for each in changes if each.kind is ChangeKind.CONCLUDED), None)
         if winner != experiment.winner and latest and latest.note == AUTOMATIC:
             status += ", which had won by its rule when it concluded by itself"
+        elif self._hold and self._hold.kind in _BROKEN and self._hold.arm == experiment.winner:
+            return Step(f"Check that {named(experiment.winner)} works: {status}.")
+        elif self._is_waiting and not winner:
+            wait = describe_duration(ripe_ms(experiment))
+            return Step(f"Look again in {wait}, when its decisions count: {status}.")
         if winner and winner != experiment.winner:
             text = f"Conclude the experiment on {named(winner)} instead: {status}."
             return Step(text, Action.CONCLUDE, winner)
@@ -179,8 +185,10 @@ class _Verdict:
         untried = next((arm.name for arm in self._active if not arm.pulls), "")
         if not (untried and self._snapshot.has_exclusions and self._is_busy):
             return None
-        text = f"Retire {named(untried)} for now: no arm can win while it is always excluded."
-        return Step(text, Action.RETIRE, untried)
+        text = f"{named(untried)} for now: no arm can win while it is always excluded."
+        if untried == self._experiment.control:
+            return Step(f"Make another arm the control, and retire {text}")
+        return Step(f"Retire {text}", Action.RETIRE, untried)
 
     def _shortcut(self) -> str:
         """What would bring a winner, if none is in sight."""

@@ -161,7 +161,7 @@ HARMFUL_ARM = Template(
 HARM_FOR_ALL = Template(
     WarningKind.HARMFUL_ARM,
     INFORMS,
-    "Everyone gets {arm}, which is clearly worse than the control{on}.",
+    "The conclusion gives everyone {arm}, which is clearly worse than the control{on}.",
     "Reopen the experiment, to undo its conclusion on {arm}.",
     Action.REOPEN,
 )
@@ -303,7 +303,7 @@ def _reversal(contest: Contest) -> Found:
 def _harm_for_all(audit: Audit, contest: Contest, *, is_in_doubt: bool) -> Found:
     """The experiment was concluded on an arm that harms a guardrail, or else the reward."""
     experiment = contest.snapshot.experiment
-    if experiment.state is not State.CONCLUDED:
+    if not experiment.winner:  # which a pause keeps
         return
     arm = audit.arms[experiment.arm_index[experiment.winner]]
     harmed = [
@@ -324,6 +324,8 @@ def _harms(audit: Audit, contest: Contest) -> Found:
         figure = result.lift if is_telling else result.difference
         assert figure
         size = magnitude(figure, is_relative=bool(is_telling))
+        if not is_telling and contest.snapshot.is_binary(number + 1):
+            size = f"{magnitude(figure * 100, is_relative=False)} percentage points"
         side = "higher" if experiment.metrics[number].lower_is_better else "lower"
         row = HARM_WITH_SALES if harm.may_be_sales else HARM
         is_leader, metric = harm.arm == audit.leader, named(harm.metric)

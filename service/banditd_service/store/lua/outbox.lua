@@ -20,18 +20,24 @@ local function oldest_of(name)
   return redis.call('ZRANGEBYLEX', unsent, from, to, 'LIMIT', 0, 1)[1]
 end
 
+local function time_left()
+  return (tonumber(redis.call('HGET', told, '!until')) or 0) - now
+end
+
+-- Since when there is a webhook, or 0; and what has been told.
 function outbox.told(name)
-  return {redis.call('HGET', told, name) or ''}
+  local since, text = unpack(redis.call('HMGET', told, '!since', name))
+  return {time_left() > 0 and tonumber(since) or 0, text or ''}
 end
 
 -- Replaces what has been told and adds the messages, unless another replica has got there first.
 function outbox.tell(name, before, after, ...)
-  if outbox.told(name)[1] ~= before then return {0} end
+  if outbox.told(name)[2] ~= before then return {0} end
   local count = tonumber(redis.call('HGET', told, '!count')) or 0
   for _, message in ipairs({...}) do
     count = count + 1
-    redis.call('ZADD', unsent, 0, string.format('%s\n%012d %d ', name, count, now) .. message)
     redis.call('ZADD', sending, 'NX', now, name)
+    redis.call('ZADD', unsent, 0, string.format('%s\n%012d %d ', name, count, now) .. message)
   end
   redis.call('HSET', told, name, after, '!count', count)
   if after == '' then redis.call('HDEL', told, name) end
@@ -41,7 +47,7 @@ end
 -- Notes that there is a webhook, and leases the oldest message of up to so many experiments.
 -- Returns 1 if the webhook is new, the time, and the messages as they are stored.
 function outbox.claim(count, lease, lifetime)
-  local left = (tonumber(redis.call('HGET', told, '!until')) or 0) - now
+  local left = time_left()
   if left <= 0 then redis.call('HSET', told, '!since', now) end
   if left < lifetime - RENEWAL then redis.call('HSET', told, '!until', now + lifetime) end
   local names, claimed = redis.call('ZRANGEBYSCORE', sending, '-inf', now, 'LIMIT', 0, count), {}

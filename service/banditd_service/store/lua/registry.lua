@@ -117,8 +117,7 @@ end
 
 -- Leases experiments whose turn has come. It takes so many from each end of each queue: the oldest
 -- so that none starves, and the newest so that thousands which fell due together hold up no other.
--- One that is due at +inf is never taken. Returns the time, since when there is a webhook or 0, and
--- their names.
+-- One that is due at +inf is never taken. Returns the time, 1 if there is a webhook, and the names.
 function registry.claim(count)
   if not is_complete() then return 'incomplete' end
   experiment.write_even_when_full()
@@ -139,8 +138,8 @@ function registry.claim(count)
     lease('ZRANGEBYSCORE', queue, '-inf', now, 'LIMIT', 0, count)
     lease('ZREVRANGEBYSCORE', queue, now, '-inf', 'LIMIT', 0, count)
   end
-  local since, lasts_until = unpack(redis.pcall('HMGET', told, '!since', '!until'))
-  return {now, (tonumber(lasts_until) or 0) > now and tonumber(since) or 0, claimed}
+  local webhook_until = tonumber(redis.pcall('HMGET', told, '!until')[1]) or 0
+  return {now, webhook_until > now and 1 or 0, claimed}
 end
 
 -- Sets when an experiment is due and, given a pace, its next turn if it stays awake and all its

@@ -106,15 +106,15 @@ def details(snapshot: Snapshot, audit: Audit) -> bytes:
     timeline = audit.timeline if has_costs and pending < audit.rounds else ()
     # The verdict has the warning that its step comes from, and advice is for an open question.
     cause = next((t for t, each in by_topic(audit) if each.step.text == audit.step.text), "")
-    is_open = experiment.state is State.RUNNING and not audit.winner
+    is_running = experiment.state is State.RUNNING
     warnings = [
         (topic, each)
         for topic, each in by_topic(audit)
-        if not (topic == cause and each.happened in audit.grounds)
-        and (is_open or topic != WarningKind.POLICY_ADVICE)
+        if not (each.happened in audit.grounds and (topic == cause or not is_running))
+        and ((is_running and not audit.winner) or topic != WarningKind.POLICY_ADVICE)
     ]
     is_undone = experiment.state is State.CONCLUDED and audit.step.action
-    is_won = audit.winner and not audit.step.doubts_winner
+    is_won = audit.winner and not audit.step.doubts_winner and experiment.state is not State.PAUSED
     tone = "trouble" if is_undone or cause not in ("", *_WAITS) else "won" if is_won else ""
     values = {
         "experiment": experiment,
@@ -319,10 +319,11 @@ def _is_bounded(figure: Estimate | ArmAudit) -> bool:
     return math.isfinite(figure.lower) and math.isfinite(figure.upper)
 
 
-def _interval(figure: Estimate | ArmAudit, show: Format) -> str:
+def _interval(figure: Estimate | ArmAudit, show: Format, top: float = math.inf) -> str:
+    """An upper end at the `top` of the range says only that rewards may still come."""
     if figure.lower == figure.upper:
         return "exactly"
-    if _is_bounded(figure):
+    if _is_bounded(figure) and figure.upper < top:
         return f"{show(figure.lower)} to {show(figure.upper)}"
     if math.isfinite(figure.lower):
         return f"at least {show(figure.lower)}"

@@ -23,7 +23,7 @@ async function send(form) {
     if (response.status === 204) return {};
     if ([401, 403].includes(response.status)) return { problem: "Only an admin may do this." };
     if (response.status === 409) {
-      const problem = "Nothing was done: the experiment has changed. Look at it again first.";
+      const problem = "The experiment has changed meanwhile. Close this, and look at it again.";
       return { problem, isFinal: true };
     }
     if (response.status === 400) return { problem: await response.text() };
