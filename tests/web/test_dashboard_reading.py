@@ -63,7 +63,8 @@ def test_similar_arms_under_traffic_stay_where_they_are(tab, server, api, name, 
     for _ in range(4):
         hurry_until(tab, "#totals dt + dd", come())
         now = rows.evaluate_all(PLACES)
-        assert [top for _, top in now[6:10]] == [top for _, top in before[6:10]]
+        tops = [[top for _, top in each[6:10]] for each in (before, now)]
+        assert tops[1] == pytest.approx(tops[0], abs=2)  # a page scrolls by whole pixels
         kept = dict(now).keys() & dict(before).keys()
         assert all(new[0] == old[0] for new, old in zip(now, before, strict=True) if old[0] in kept)
         before = now
