@@ -105,6 +105,17 @@ def test_a_full_uniform_share_gains_nothing_and_has_no_bounds():
     assert 20 < ucb1["median_winner_round"] < 100
 
 
+def test_the_median_counts_the_runs_that_have_no_winner():
+    def at(horizon):
+        return f"--means .2,.3 --uniform-share 1 --policy ucb1 --runs 1000 --horizon {horizon}"
+
+    few, most, every = (policies(at(horizon))["ucb1"] for horizon in (500, 1200, 5000))
+    assert 0 < few["winner_share"] < 0.5 < most["winner_share"] < 0.8 < every["winner_share"]
+    assert few["median_winner_round"] is None
+    assert most["median_winner_round"] == pytest.approx(every["median_winner_round"], rel=0.15)
+    assert re.search(r"median decisions to one +over 500", run(at(500)))
+
+
 def test_any_winner_among_equal_arms_is_wrong_unless_tolerated():
     flags = "--means .5,.5 --horizon 1000 --policy ucb1 --confidence 0.01"
     strict, tolerant = policies(flags)["ucb1"], policies(f"{flags} --tolerance 0.3")["ucb1"]

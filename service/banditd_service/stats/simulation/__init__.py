@@ -11,7 +11,7 @@ from banditd_service.domain.audit import Bounds, Standard
 from banditd_service.domain.experiment import Experiment
 from banditd_service.stats.arrays import Floats, Ints
 from banditd_service.stats.audit.regret import Theory
-from banditd_service.stats.simulation.runs import Judge, Runs
+from banditd_service.stats.simulation.runs import Judge, Runs, reached_by
 from banditd_service.stats.simulation.scenario import Scenario
 
 LOOKS = 100
@@ -64,7 +64,7 @@ class Performance:
     bounds: Bounds
     winner_share: float
     wrong_winner_share: float
-    median_winner_round: int | None  # among the runs that named one
+    median_winner_round: int | None  # of all runs; None unless half of them named one
     regret_curve: tuple[float, ...]  # mean pseudo-regret at each of the study's looks
     bounds_curve: tuple[Bounds, ...]
 
@@ -89,16 +89,16 @@ def simulate(
         realized[batch] = [scenario.best_reward for scenario in scenarios] - runs.earned
         is_wrong[batch] = judge.is_wrong()
 
-    regret, named = _measure(pseudo, study), winner_round[winner_round > 0]
+    regret, median = _measure(pseudo, study), reached_by(winner_round, 0.5)
     bounds = tuple(_bounds_curve(experiment, study))
     return Performance(
         pseudo_regret=regret,
         realized_regret=_measure(realized, study),
         gain=Measured(study.even_split_regret() - regret.mean, regret.standard_error),
         bounds=bounds[-1],
-        winner_share=len(named) / len(winner_round),
+        winner_share=float(np.isfinite(winner_round).mean()),
         wrong_winner_share=float(is_wrong.mean()),
-        median_winner_round=int(np.median(named)) if len(named) else None,
+        median_winner_round=None if median is None else int(median),
         regret_curve=tuple((curve / study.runs).tolist()),
         bounds_curve=bounds,
     )

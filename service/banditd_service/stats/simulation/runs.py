@@ -9,7 +9,7 @@ from banditd_service.domain.audit import Standard
 from banditd_service.domain.experiment import Experiment, WinnerBasis
 from banditd_service.domain.history import SHARE_OF_AGE, Tallies, period_decisions
 from banditd_service.stats import policies
-from banditd_service.stats.arrays import Floats, Ints, Mask
+from banditd_service.stats.arrays import Floats, Ints, Mask, finite
 from banditd_service.stats.audit import comparisons
 from banditd_service.stats.audit.comparisons import NOBODY, Comparisons, Moments, Standings
 from banditd_service.stats.audit.evidence import scaled_total
@@ -159,8 +159,8 @@ class Judge:
         self._folded = np.zeros((comparisons.SUMS, count, self._pairs.shape[1]))
         self._at_period_start = np.zeros((3, count, arms))
         self.period_end = runs.delay + period_decisions(arms)  # a round
-        # Each run's first winner, and the round in which it was named, which is 0 until then.
-        self._winner, self.winner_round = np.full(count, NOBODY), np.zeros(count)
+        # Each run's first winner, and the round in which it was named, which is infinite until then.
+        self._winner, self.winner_round = np.full(count, NOBODY), np.full(count, np.inf)
 
     def end_period(self, is_live: Mask) -> None:
         undecided = np.flatnonzero(is_live & (self._winner == NOBODY))
@@ -206,3 +206,8 @@ class Judge:
         period = Moments(*(moments - self._at_period_start[:, runs]))
         sums: Floats = self._folded[:, runs] + comparisons.pair_sums(period, self._pairs)
         return sums
+
+
+def reached_by(times: Floats, share: float) -> float | None:
+    """When this share of all runs had finished, if it ever had. The others' times are infinite."""
+    return finite(np.quantile(times, share, method="inverted_cdf"))

@@ -149,6 +149,7 @@ class SimulationSummary:
     def _figures(self, result: Performance) -> dict[str, str]:
         relative, bounds = self._relative(result.gain.mean), result.bounds
         median = result.median_winner_round
+        judged = min([self.study.looks[-1], *self.study.scenarios[0].changes])
         return {
             "pseudo-regret": self._measured(result.pseudo_regret),
             "realized regret": self._measured(result.realized_regret),
@@ -159,7 +160,7 @@ class SimulationSummary:
             "Lai–Robbins": _bound(bounds.lai_robbins),
             "runs with a winner": f"{result.winner_share:.1%}",
             "  with a wrong one": f"{result.wrong_winner_share:.1%}",
-            "  their median round": "" if median is None else f"{median:,}",
+            "median decisions to one": f"over {judged:,}" if median is None else f"{median:,}",
         }
 
     def _notes(self) -> list[str]:
@@ -181,6 +182,7 @@ class SimulationSummary:
             f"{gains} ± is one standard error.",
             f"Winners are looked for up to {LOOKS} times in a run, at {percent(confidence)} "
             f"confidence with a tolerance of {tolerance:g}{scope}.",
+            "For the days that a test would take, run `banditd plan`.",
             (bounded or results)[0].bounds.note,
         ]
 
