@@ -1,4 +1,4 @@
-"""Running `banditd simulate` in this process."""
+"""Running `banditd simulate` and `banditd plan` in this process."""
 
 import json
 
@@ -7,9 +7,9 @@ from typer.testing import CliRunner
 from banditd_service.cli.main import app
 
 
-def invoke(flags, *more):
+def invoke(flags, *more, command="simulate"):
     result = CliRunner().invoke(
-        app, ["simulate", *flags.split(), *map(str, more)], catch_exceptions=False
+        app, [command, *flags.split(), *map(str, more)], catch_exceptions=False
     )
     assert result.exit_code == 0, result.output
     return result
@@ -25,3 +25,11 @@ def document(flags, *more):
 
 def policies(flags, *more):
     return {one["policy"]: one for one in document(flags, *more)["policies"]}
+
+
+def plan(flags):
+    return invoke(flags, command="plan").stdout
+
+
+def planned(flags):
+    return json.loads(plan(f"{flags} --json"))

@@ -17,6 +17,7 @@ from banditd_service.cli.commands.decisions import cancel, forget, link, reward,
 from banditd_service.cli.commands.demo import demo
 from banditd_service.cli.commands.export import export
 from banditd_service.cli.commands.load import load
+from banditd_service.cli.commands.plan import plan
 from banditd_service.cli.commands.serve import serve
 from banditd_service.cli.commands.simulate import simulate
 from banditd_service.cli.options import is_fixed
@@ -25,7 +26,7 @@ from banditd_service.cli.remote import remote_command
 from banditd_service.domain.errors import BanditError, CannotStart
 
 # In the order of the help.
-_LOCAL: tuple[Any, ...] = (demo, serve, simulate)
+_LOCAL: tuple[Any, ...] = (demo, serve, plan, simulate)
 _REMOTE: tuple[Any, ...] = (
     *(experiments.create, experiments.apply, experiments.list_, experiments.show),
     *(experiments.history, select, reward, track, link, cancel, forget, experiments.audit),

@@ -60,11 +60,16 @@ def duration(field: str, text: str) -> timedelta:
     return parsed
 
 
+def fraction(text: str) -> float:
+    """As `float`, but 5% is 0.05."""
+    return float(re.sub(r"(?<=[\d.])\s*%\s*$", "e-2", text))
+
+
 def share(field: str, text: str) -> float:
     """Takes 0.05 and 5%. A bare 5 is refused, since a bare 1 means everybody."""
     shown = quote(text)
     with suppress(ValueError):
-        if 0 <= (number := float(re.sub(r"\s*%\s*$", "e-2", text))) <= 1:
+        if 0 <= (number := fraction(text)) <= 1:
             return number
         shown = text if "%" in text else repr(number)
     raise InvalidField(

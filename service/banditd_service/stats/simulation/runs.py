@@ -159,7 +159,7 @@ class Judge:
         self._folded = np.zeros((comparisons.SUMS, count, self._pairs.shape[1]))
         self._at_period_start = np.zeros((3, count, arms))
         self.period_end = runs.delay + period_decisions(arms)  # a round
-        # Each run's first winner, and the round in which it was named, which is infinite until then.
+        # Each run's first winner, and the round in which it was named: infinite until then.
         self._winner, self.winner_round = np.full(count, NOBODY), np.full(count, np.inf)
 
     def end_period(self, is_live: Mask) -> None:
@@ -174,38 +174,48 @@ class Judge:
         """Looks for a winner in those of these runs that have none yet."""
         if not len(undecided := np.flatnonzero(is_due & (self._winner == NOBODY))):
             return
-        runs, (confidence, tolerance) = self._runs, self._standard
-        rewards, ledger = runs.experiment.rewards, runs.on_basis.of(undecided)
-        error = comparisons.pair_error(confidence, len(runs.active))
-        pulls, moments = ledger[0], Moments(*ledger[1:])
-        as_one = comparisons.pair_sums(moments, self._pairs)
-        direct, overall = (
-            Comparisons.both_ways(self._pairs, sums, error, is_randomized=runs.is_randomized)
-            for sums in (self._sums(undecided, ledger[1:]), as_one)
-        )
-        # As if the reward window closed just after each reward arrived.
-        total = scaled_total(rewards, moments.total, moments.n, np.zeros(1))
-        seen = Evidence(pulls, pulls - moments.n, total, moments.n, total)
-        own = comparisons.own_intervals(seen, confidence, rewards)
-        standings = Standings(direct, None if runs.is_randomized else overall, own)
-        self._winner[undecided] = winners = standings.winner(runs.active, tolerance)
-        self.winner_round[undecided[winners != NOBODY]] = runs.rounds
+        runs, ledger = self._runs, self._runs.on_basis.of(undecided)
+        sums = self._sums(undecided, ledger[1:])
+        named = winners(runs.experiment, self._standard, self._pairs, sums, ledger)
+        self._winner[undecided] = named
+        self.winner_round[undecided[named != NOBODY]] = runs.rounds
 
     def is_wrong(self) -> Mask:
-        """A winner claims that every other arm's mean is below its own plus the tolerance."""
         means = np.array([scenario.steady_means for scenario in self._runs.scenarios])
-        is_winner = np.arange(means.shape[1]) == self._winner[:, np.newaxis]
-        own = means.min(axis=1, where=is_winner, initial=np.inf)  # infinite without a winner
-        wrong: Mask = (
-            np.where(is_winner, -np.inf, means).max(axis=1) >= own + self._standard.tolerance
-        )
-        return wrong
+        return is_wrong(self._winner, means, self._standard.tolerance)
 
     def _sums(self, runs: Ints, moments: Floats) -> Floats:
         """The sums of the ended periods, and of the rewards that the current one has so far."""
         period = Moments(*(moments - self._at_period_start[:, runs]))
         sums: Floats = self._folded[:, runs] + comparisons.pair_sums(period, self._pairs)
         return sums
+
+
+def winners(
+    experiment: Experiment, standard: Standard, pairs: Ints, sums: Floats, ledger: Floats
+) -> Ints:
+    """Each run's, by the audit's rule. `sums` are its periods', and `ledger` is as `_Ledger.of`."""
+    rewards, pulls, moments = experiment.rewards, ledger[0], Moments(*ledger[1:])
+    arms, is_randomized = pulls.shape[-1], experiment.basis is WinnerBasis.RANDOMIZED
+    error = comparisons.pair_error(standard.confidence, arms)
+    direct, overall = (
+        Comparisons.both_ways(pairs, each, error, is_randomized=is_randomized)
+        for each in (sums, comparisons.pair_sums(moments, pairs))
+    )
+    # As if the reward window closed just after each reward arrived.
+    total = scaled_total(rewards, moments.total, moments.n, np.zeros(1))
+    seen = Evidence(pulls, pulls - moments.n, total, moments.n, total)
+    own = comparisons.own_intervals(seen, standard.confidence, rewards)
+    standings = Standings(direct, None if is_randomized else overall, own)
+    return standings.winner(np.full(arms, True), standard.tolerance)
+
+
+def is_wrong(winner: Ints, means: Floats, tolerance: float) -> Mask:
+    """A winner claims that every other arm's mean is below its own plus the tolerance."""
+    is_winner = np.arange(means.shape[1]) == winner[:, np.newaxis]
+    own = means.min(axis=1, where=is_winner, initial=np.inf)  # infinite without a winner
+    wrong: Mask = np.where(is_winner, -np.inf, means).max(axis=1) >= own + tolerance
+    return wrong
 
 
 def reached_by(times: Floats, share: float) -> float | None:

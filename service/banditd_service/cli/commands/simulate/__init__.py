@@ -49,6 +49,28 @@ SegmentColumns = Annotated[
     Option(metavar="NAME", help="A column to learn the best arm by. Repeat it, or use commas."),
 ]
 
+# `plan` takes these too.
+Sigma = Annotated[
+    float | None,
+    Option(help="Gaussian scores with this standard deviation. Without a range, UCB1 only."),
+]
+Spend = Annotated[
+    float | None,
+    Option(
+        help="Revenue: an arm's rate or mean is the share who buy, and this is a buyer's mean "
+        "amount. --sigma is its standard deviation, by default as much."
+    ),
+]
+RewardMin = Annotated[float | None, Option(help="The least reward. Default: 0.")]
+RewardMax = Annotated[float | None, Option(help="The greatest reward. Default: 1.")]
+UniformShare = Annotated[
+    str,
+    Option(metavar="SHARE", help="The share of decisions drawn uniformly; 1 is a plain A/B test."),
+]
+Confidence = Annotated[float, Option(help="How sure a winner must be.")]
+Tolerance = Annotated[float, Option(help="By how much a winner may be worse than the best arm.")]
+Seed = Annotated[int, Option(help="The same seed gives the same results.")]
+
 
 def _in_decisions(help_: str) -> Any:
     return Option(parser=decisions, metavar="DECISIONS", help=help_)
@@ -83,19 +105,10 @@ def simulate(
             f"The length of a run. Default: {_DEFAULT_HORIZON:,}, or a test's impressions."
         ),
     ] = None,
-    sigma: Annotated[
-        float | None,
-        Option(help="Gaussian scores with this standard deviation. Without a range, UCB1 only."),
-    ] = None,
-    spend: Annotated[
-        float | None,
-        Option(
-            help="Revenue: the means are the shares who buy, and this is a buyer's mean amount. "
-            "--sigma is its standard deviation, by default as much."
-        ),
-    ] = None,
-    reward_min: Annotated[float | None, Option(help="The least reward. Default: 0.")] = None,
-    reward_max: Annotated[float | None, Option(help="The greatest reward. Default: 1.")] = None,
+    sigma: Sigma = None,
+    spend: Spend = None,
+    reward_min: RewardMin = None,
+    reward_max: RewardMax = None,
     alpha: Annotated[
         float | None, Option(help="UCB1's exploration weight. Default: 2, or 6 with --sigma.")
     ] = None,
@@ -106,24 +119,20 @@ def simulate(
         ),
     ] = None,
     delay: Annotated[int, _in_decisions("How late a reward arrives.")] = 0,
-    uniform_share: Annotated[
-        str, Option(metavar="SHARE", help="The share of decisions drawn uniformly.")
-    ] = "0.0",
-    confidence: Annotated[float, Option(help="How sure a winner must be.")] = DEFAULT_CONFIDENCE,
-    tolerance: Annotated[
-        float, Option(help="By how much a winner may be worse than the best arm.")
-    ] = 0.0,
+    uniform_share: UniformShare = "0.0",
+    confidence: Confidence = DEFAULT_CONFIDENCE,
+    tolerance: Tolerance = 0.0,
     runs: Annotated[
         int | None,
         Option(help=f"Runs of each test. Default: {_DEFAULT_RUNS} in all, and at least 2 each."),
     ] = None,
-    seed: Annotated[int, Option(help="The same seed gives the same results.")] = 0,
+    seed: Seed = 0,
     plot: Annotated[
         Path | None, Option(metavar="FILE", help="Draw regret and the bounds to this HTML file.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Compare policies on known means, with no server: which one, and how much traffic?"""
+    """Compare policies on known means, with no server: which one earns the most?"""
     from rich.progress import Progress
 
     from banditd_service.cli.commands.simulate import sources
@@ -139,8 +148,7 @@ def simulate(
     checks.check_number("--delay", delay, 0, _MAX_DELAY)
     uniform = share("--uniform-share", uniform_share)
     checks.check_number("--seed", seed, 0)
-    checks.check_confidence("--confidence", confidence)
-    checks.check_number("--tolerance", tolerance, 0)
+    standard = standard_of(confidence, tolerance)
     rewards = sources.RewardFlags(reward_min, reward_max, sigma, spend)
     columns = name_columns(counts, test, arm_column, reward_column, pulls_column, segment_column)
     if counts is not None and (means is not None or means_after):
@@ -155,9 +163,9 @@ def simulate(
     tests = len(source.scenarios)
     runs = max(2, _DEFAULT_RUNS // tests) if runs is None else runs
     checks.check_number("--runs", runs, 1, _MAX_RUNS // tests)
-    study = simulation.Study(source.scenarios, runs, delay, seed, Standard(confidence, tolerance))
+    study = simulation.Study(source.scenarios, runs, delay, seed, standard)
     settings = {"uniform_share": uniform, "half_life_ms": half_life and half_life * ROUND_MS}
-    experiments = _experiments(listed("--policy", policy), alpha, source.settings | settings)
+    experiments = experiments_for(listed("--policy", policy), alpha, source.settings | settings)
     if plot is not None and plot.suffix.lower() not in (".html", ".htm"):
         raise InvalidField(f"--plot is {quote(str(plot))}; name a file that ends in .html")
     if plot is not None and (plot.is_dir() or not plot.parent.is_dir()):
@@ -189,7 +197,13 @@ def simulate(
         summary.write_plot(plot)
 
 
-def _experiments(
+def standard_of(confidence: float, tolerance: float) -> Standard:
+    checks.check_confidence("--confidence", confidence)
+    checks.check_number("--tolerance", tolerance, 0)
+    return Standard(confidence, tolerance)
+
+
+def experiments_for(
     names: Sequence[str], alpha: float | None, settings: dict[str, Any]
 ) -> list[Experiment]:
     """The settings for each policy, under the rules of a real experiment."""

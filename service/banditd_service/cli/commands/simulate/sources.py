@@ -11,6 +11,7 @@ import numpy as np
 
 from banditd import AsyncClient, BanditError, Decision, Selection
 from banditd_service.cli.files.counts import Columns, PastTest, read_counts
+from banditd_service.cli.options import fraction
 from banditd_service.cli.output import figure
 from banditd_service.domain import checks, limits
 from banditd_service.domain.errors import InvalidField, quote
@@ -53,6 +54,13 @@ class RewardFlags(NamedTuple):
         """Whether a mean is in reward units of the user's choice, and so is no share."""
         return self.spend is None and any(value is not None for value in self)
 
+    @property
+    def levels(self) -> tuple[float, float]:
+        """The least and the greatest that an arm may have."""
+        if self.is_unbounded:
+            return -limits.MAX_MAGNITUDE, limits.MAX_MAGNITUDE
+        return (0, 1) if self.spend else self.range()
+
     def outcomes(self) -> Outcomes:
         for flag, value in (("--sigma", self.sigma), ("--spend", self.spend)):
             if value is not None:
@@ -64,7 +72,7 @@ class RewardFlags(NamedTuple):
         return Scores(self.sigma) if self.is_unbounded else Scores(self.sigma, *self.range())
 
     def check_level(self, source: str, level: float) -> None:
-        low, high = (0, 1) if self.spend else self.range()
+        low, high = self.levels
         if not self.is_unbounded and not low <= level <= high:
             remedy = "the share who buy" if self.spend else "or give --reward-min and --reward-max"
             raise InvalidField(f"{source} has {level!r}; use {low:g} to {high:g}, {remedy}")
@@ -146,7 +154,7 @@ def from_means(means: str, changes: Sequence[str], flags: RewardFlags, horizon: 
 
 def _parse_means(flag: str, text: str, flags: RewardFlags) -> list[float]:
     try:
-        means = [float(re.sub(r"(?<=\d) ?%$", "e-2", part.strip())) for part in text.split(",")]
+        means = [fraction(part) for part in text.split(",")]
     except ValueError:
         means = []
     if not limits.MIN_ARMS <= len(means) <= limits.MAX_ARMS:

@@ -1,0 +1,157 @@
+"""`banditd plan`."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from banditd_service.cli.commands import simulate
+from banditd_service.cli.options import PolicyName, decisions, fraction, share
+from banditd_service.cli.output import AsJson, print_json, print_table, say
+from banditd_service.domain import checks, limits
+from banditd_service.domain.errors import InvalidField, quote
+from banditd_service.domain.experiment import DEFAULT_CONFIDENCE
+from banditd_service.stats.wording import amount, count, percent, rough_share, roughly
+
+if TYPE_CHECKING:
+    from banditd_service.stats.simulation.plan import Plan
+
+_MOST_PER_DAY = 10**9
+_MOST_LIFT = 10
+_RUNS = "half of runs", "80% of runs"
+
+
+def plan(
+    *,
+    rate: Annotated[
+        str,
+        Option(metavar="MEAN", help="The control's rate, such as 0.03 or 3%, or its mean score."),
+    ],
+    lift: Annotated[
+        str | None,
+        Option(
+            metavar="SHARE",
+            help="How much better one arm is: 0.1 or 10% turns a rate of 3% into 3.3%. "
+            "Default: find the smallest lift that 1, 2 and 4 weeks would show.",
+        ),
+    ] = None,
+    per_day: Annotated[
+        int,
+        Option(
+            parser=decisions,
+            metavar="N",
+            help="The new units that enter the experiment each day. With a traffic share of 5%, "
+            "that is 5% of your new visitors.",
+        ),
+    ],
+    arms: Annotated[int, Option(help="How many, with the control.")] = 2,
+    policy: PolicyName = "ucb1",
+    uniform_share: simulate.UniformShare = "0.0",
+    sigma: simulate.Sigma = None,
+    spend: simulate.Spend = None,
+    reward_min: simulate.RewardMin = None,
+    reward_max: simulate.RewardMax = None,
+    confidence: simulate.Confidence = DEFAULT_CONFIDENCE,
+    tolerance: simulate.Tolerance = 0.0,
+    seed: simulate.Seed = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Say how many days a test will take to find its winner, with no server."""
+    from banditd_service.cli.commands.simulate.sources import RewardFlags
+    from banditd_service.stats.audit.comparisons import MOST_ARMS_FOR_ALL_PAIRS
+    from banditd_service.stats.simulation.plan import LEAST_LIFT, MOST_DAYS, SPANS, Plan
+
+    checks.check_number("--per-day", per_day, 1, _MOST_PER_DAY)
+    checks.check_number("--arms", arms, limits.MIN_ARMS, MOST_ARMS_FOR_ALL_PAIRS)
+    checks.check_number("--seed", seed, 0)
+    rewards = RewardFlags(reward_min, reward_max, sigma, spend)
+    outcomes, base, (low, high) = rewards.outcomes(), _number("--rate", rate), rewards.levels
+    rewards.check_level("--rate", base)
+    if base < limits.MIN_SCALE:
+        raise InvalidField(f"--rate is {base:g}; a lift is a share of it, so make it above 0")
+    gain = None if lift is None else _lift(lift)
+    lifted, most = float(f"{base * (1 + (gain or 0)):.15g}"), min(high / base - 1, _MOST_LIFT)
+    if not low <= lifted <= high:
+        raise InvalidField(f"--lift takes --rate to {lifted:g}; keep it from {low:g} to {high:g}")
+    if gain is None and most <= LEAST_LIFT:
+        raise InvalidField(f"--rate is {base:g}, which leaves no room for a lift; make it less")
+    settings = rewards.settings(min(base, lifted))
+    settings["uniform_share"] = share("--uniform-share", uniform_share)
+    (experiment,) = simulate.experiments_for([policy], None, settings)
+    standard = simulate.standard_of(confidence, tolerance)
+    asked = Plan(experiment, outcomes, base, per_day, arms, standard, seed)
+
+    answer: dict[str, object]
+    show = amount if rewards.gives_amounts else percent
+    if gain is None:
+        lifts = list(zip(SPANS, asked.smallest_lifts(most), strict=True))
+        found = [{"days": span, "lift_50": half, "lift_80": usual} for span, (half, usual) in lifts]
+        answer, subject = {"smallest_lifts": found}, f"The smallest lift on {show(base)}"
+        headers = ["found within", *(f"in {runs}" for runs in _RUNS)]
+        rows = [
+            [
+                count(span // 7, "week"),
+                *(f"{'+' if x else 'over +'}{rough_share(x or most)}" for x in each),
+            ]
+            for span, each in lifts
+        ]
+    else:
+        days = asked.days(gain)
+        answer = {"days_50": days[0], "days_80": days[1], "most_days": MOST_DAYS}
+        subject = f"A lift of {100 * gain:+,g}%, from {show(base)} to {show(lifted)}"
+        headers = ["the right winner in", "days", "units"]
+        rows = [
+            [runs, amount(x, 2), f"{roughly(x * per_day):,}"]
+            if x
+            else [runs, f"over {MOST_DAYS}", ""]
+            for runs, x in zip(_RUNS, days, strict=True)
+        ]
+    if as_json:
+        given = {"rate": base, "lift": gain, "per_day": per_day, "arms": arms, "seed": seed}
+        given |= {"uniform_share": experiment.uniform_share, **standard._asdict()}
+        print_json({"policy": str(experiment.policy), **given, **answer})
+        return
+    say(f"{subject}: {_setting(asked)}.")
+    print_table(headers, rows)
+    for line in _assumptions(asked):
+        say(line, "dim")
+
+
+def _number(flag: str, text: str) -> float:
+    try:
+        return fraction(text)
+    except ValueError:
+        raise InvalidField(f"{flag} is {quote(text)}; use a number, such as 0.05 or 5%") from None
+
+
+def _lift(text: str) -> float:
+    lift = _number("--lift", text)
+    if "%" not in text and 1 < abs(lift) < 100:
+        raise InvalidField(
+            f"--lift is {lift:g}, which would mean {100 * lift:+,g}%; give a percentage, "
+            f"such as {lift:g}%"
+        )
+    if not -1 < lift <= _MOST_LIFT:
+        raise InvalidField(f"--lift is {quote(text)}; use over -100%, up to {_MOST_LIFT:.0%}")
+    return lift
+
+
+def _setting(asked: "Plan") -> str:
+    uniform, way = asked.experiment.uniform_share, str(asked.experiment.policy)
+    if uniform:
+        way = "an even split" if uniform == 1 else f"{way} with a uniform share of {uniform:g}"
+    return f"{asked.arms} arms, {count(asked.per_day, 'new unit')} a day, {way}"
+
+
+def _assumptions(asked: "Plan") -> Iterator[str]:
+    experiment, counting = asked.experiment, "all reported, so they count at once"
+    if asked.wait:
+        counting = "only conversions reported, so they count a day later"
+    yield f"Assumed: {asked.outcomes}, within about an hour; {counting}."
+    if asked.arms > limits.MIN_ARMS:
+        yield "One arm has the lift, and the rest equal the control."
+    if experiment.uniform_share < 1 and not experiment.policy.is_random:
+        yield (
+            f"If rewards come within minutes, {experiment.policy} can take several times as long; "
+            "top-two and an even split do not."
+        )

@@ -1,0 +1,165 @@
+"""Many runs of a bandit, played a period at a time, so that heavy traffic costs no more than light.
+
+A period's decisions are shared out among the arms, and only the sums of their rewards are drawn.
+The policy hears of those when the period ends.
+"""
+
+import math
+
+import numpy as np
+
+from banditd_service.domain.experiment import Experiment
+from banditd_service.domain.history import Tallies
+from banditd_service.stats import policies
+from banditd_service.stats.arrays import Floats, Ints, Mask, Numbers, kl
+from banditd_service.stats.audit.comparisons import SUMS, Moments, pair_sums
+from banditd_service.stats.model import Model, Occasion, View
+from banditd_service.stats.policies import thompson
+from banditd_service.stats.simulation.scenario import Coins, Outcomes, Revenue
+
+# Of the decisions so far. Within a block a score must fall about linearly, pull by pull.
+_LARGEST_BLOCK, _FINE_ENOUGH = 1 / 16, 1 / 500
+_MOST_PIECES = 4  # of a period, once it is smaller than the largest block
+_FALLS = 1e-12, 1e3  # the least and the most that one pull takes off a score
+_FAR_BEHIND = 1e15  # in place of an infinite difference of scores
+_DRAWS, _KNOTS = 100_000, 9  # an amount's variance is drawn at so many levels, and interpolated
+_Z = np.linspace(0, 9, 91)
+_LOG_ODDS = np.log([math.erfc(z / 2**0.5) / math.erfc(-z / 2**0.5) for z in _Z])  # of exceeding z
+
+
+class Blocks:
+    """One run for each row of `levels`. `sums` are what its periods add up to for the `pairs`."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        outcomes: Outcomes,
+        levels: Floats,
+        pairs: Ints,
+        rng: np.random.Generator,
+    ) -> None:
+        self._experiment, self._pairs, self._rng, self.rounds = experiment, pairs, rng, 0
+        self._truth = np.array(np.broadcast_arrays(*_truth(outcomes, levels, rng)))
+        self._truth[1].clip(0, 1, out=self._truth[1])  # a lift may round past the range's end
+        self._is_amount = not isinstance(outcomes, Coins)
+        # The more a pending pull drags its arm's mean down, the sooner the arms change places.
+        drag = (self.means.min() - experiment.rewards.default) / experiment.rewards.scale
+        self._pieces = min(1 + int(_MOST_PIECES * max(drag, 0)), _MOST_PIECES)
+        self.ledger = np.zeros((4, *levels.shape))  # the pulls, and then the rewards' Moments
+        self.sums = np.zeros((SUMS, len(levels), pairs.shape[1]))
+        self.keep(np.full(len(levels), True))
+
+    @property
+    def means(self) -> Floats:
+        means: Floats = self._truth[0]
+        return means
+
+    def keep(self, runs: Mask) -> None:
+        """The others stop for good. Runs lie side by side, which makes sums over arms fast."""
+        self._truth, self.ledger, self.sums = (
+            each.swapaxes(1, 2).compress(runs, axis=2).swapaxes(1, 2)
+            for each in (self._truth, self.ledger, self.sums)
+        )
+        self._model = Model(self._experiment, Tallies(*self.ledger[:3]))
+
+    def play_period(self, decisions: int) -> None:
+        pulls, end = self.ledger[0], self.rounds + decisions
+        piece = math.ceil(max(decisions / self._pieces, _FINE_ENOUGH * self.rounds))
+        while (left := end - self.rounds) > 0:
+            block = min(left, piece, max(pulls.shape[1], int(_LARGEST_BLOCK * self.rounds)))
+            pulls += self._share_out(block)
+            self.rounds += block
+        period = self._draw(pulls - self.ledger[1])
+        self.ledger[1:] += period
+        self.sums += pair_sums(period, self._pairs)
+        if self._experiment.needs_spread:
+            (n, total, squares), rewards = self.ledger[1:].sum(axis=2), self._experiment.rewards
+            squares -= rewards.offset * (2 * total - n * rewards.offset)
+            self._model.memory.squares[:, 0] = squares / rewards.scale**2
+
+    def _share_out(self, block: int) -> Numbers:
+        """Each arm's pulls in so many decisions, while no reward comes."""
+        experiment, rng, (runs, arms) = self._experiment, self._rng, self.means.shape
+        uniform, even = experiment.uniform_share, np.full(arms, 1 / arms)
+        if uniform == 1:
+            return rng.multinomial(block, even, runs)
+        view = self._model.view(self.rounds + 1, np.full(arms, True), Occasion(0))
+        if experiment.policy == thompson.POLICY:
+            return rng.multinomial(block, uniform * even + (1 - uniform) * _chances_of_best(view))
+        if not uniform:
+            return _by_rank(experiment, view, np.full(runs, block), rng)
+        drawn = rng.binomial(np.full(runs, block), uniform)
+        return rng.multinomial(drawn, even) + _by_rank(experiment, view, block - drawn, rng)
+
+    def _draw(self, n: Floats) -> Moments:
+        _, chance, amount, variance, otherwise = self._truth
+        hits = self._rng.binomial(n.T.astype(np.int64), chance.T).T.astype(float)
+        total = hits * amount
+        if self._is_amount:
+            total += np.sqrt(hits * variance) * self._rng.standard_normal(n.T.shape).T
+        squares = total**2 / np.maximum(hits, 1) + np.maximum(hits - 1, 0) * variance
+        return Moments(hits, total, squares).plus(n - hits, otherwise[0, 0])
+
+
+def _truth(outcomes: Outcomes, levels: Floats, rng: np.random.Generator) -> list[Floats | float]:
+    """The mean; the chance of an amount, its mean and its variance; and the reward otherwise."""
+    means = np.vectorize(outcomes.mean, otypes=[np.float64])(levels)
+    if isinstance(outcomes, Coins):
+        low, high = outcomes.low, outcomes.high
+        return [means, (levels - low) / (high - low), high, 0, low]
+    if isinstance(outcomes, Revenue):
+        return [means, levels, outcomes.mean(1), outcomes.draw(np.ones(_DRAWS), rng).var(), 0]
+    knots = np.linspace(levels.min(), levels.max(), _KNOTS)
+    variances = [outcomes.draw(np.full(_DRAWS, knot), rng).var() for knot in knots]
+    return [means, 1, means, np.interp(levels, knots, variances), 0]
+
+
+def _by_rank(
+    experiment: Experiment, view: View, decisions: Ints, rng: np.random.Generator
+) -> Floats:
+    """The pulls of a policy that takes the best score each time, perhaps after tossing a coin."""
+    policy, parameters = experiment.policy, experiment.parameters
+    *on_heads, scores = policies.rankings(policy, view, parameters)
+    tails = {"heads": False} if on_heads else {}
+    after = policies.bars(policy, view, parameters | tails, np.arange(view.n.shape[1])[np.newaxis])
+    falls = np.clip(scores - after.score, 0, _FALLS[1]) + _FALLS[0]
+    heads = rng.binomial(decisions, 0.5) if on_heads else 0
+    pulls = _level(scores, falls, decisions - heads)
+    if on_heads:
+        pulls[np.arange(len(pulls)), on_heads[0].argmax(axis=1)] += heads
+    # Rounded at random, so that each run's add up to its decisions.
+    whole: Floats = np.floor(pulls.cumsum(axis=1) + rng.random((len(pulls), 1)))
+    whole[:, 1:] -= whole[:, :-1]
+    return whole
+
+
+def _level(scores: Floats, falls: Floats, decisions: Ints) -> Floats:
+    """The pulls that bring the best scores down to one level, if each takes its fall off."""
+    scores = np.minimum(scores, np.finfo(float).max / 2)
+    behind = np.minimum(scores.max(axis=1, keepdims=True) - scores, _FAR_BEHIND)
+    # The level cannot sink further than if one arm had all the decisions.
+    is_pulled = behind <= (behind + falls * decisions[:, np.newaxis]).min(axis=1, keepdims=True)
+    while True:
+        room = is_pulled / falls
+        depth = (decisions + (room * behind).sum(axis=1)) / room.sum(axis=1)
+        pulls: Floats = room * (depth[:, np.newaxis] - behind)
+        if pulls.min() >= 0:
+            return pulls
+        is_pulled &= pulls >= 0
+
+
+def _chances_of_best(view: View) -> Floats:
+    """Thompson sampling's, from each arm's odds of drawing more than the leader.
+
+    They can be far too small to find by drawing. The root of the likelihood ratio of two Beta
+    distributions, each centred on its median, is nearly normal even far into the tail.
+    """
+    n = view.n + 4 / 3
+    median = (view.n * view.mean + 2 / 3) / n
+    top = median.max(axis=1, keepdims=True)
+    top_n = np.where(median == top, n, 0).max(axis=1, keepdims=True)
+    both = (n * median + top_n * top) / (n + top_n)
+    z = np.sqrt(2 * np.maximum(n * kl(median, both) + top_n * kl(top, both), 0))
+    odds: Floats = np.exp(np.interp(z, _Z, _LOG_ODDS))
+    odds /= odds.sum(axis=1, keepdims=True)
+    return odds
