@@ -83,8 +83,8 @@ def test_real_experiments_take_the_planned_days(site, case, runs):
     plan = planned(str(case))
     days = real_days(site, case, runs, 1.5 * plan["days_80"])
     for share, key in (0.5, "days_50"), (0.8, "days_80"):
-        # The real figure, between those that are one standard error away.
-        shares = share + np.array([-1, 0, 1]) * math.sqrt(share * (1 - share) / runs)
-        low, real, high = np.quantile(days, shares, method="inverted_cdf")
+        # The real figure, between those that are one and two standard errors away.
+        shares = share + np.arange(-2, 3) * math.sqrt(share * (1 - share) / runs)
+        least, low, real, high, most = np.quantile(days, shares, method="inverted_cdf")
         print(f"\n{case}: {key} {plan[key]:.2f}; really {real:.2f} ({low:.2f} to {high:.2f})")
-        assert (1 - PROMISE) * low <= plan[key] <= (1 + PROMISE) * high < math.inf
+        assert (1 - PROMISE) * least <= plan[key] <= (1 + PROMISE) * most

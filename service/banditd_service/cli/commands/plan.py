@@ -147,11 +147,11 @@ def _assumptions(asked: "Plan") -> Iterator[str]:
     experiment, counting = asked.experiment, "all reported, so they count at once"
     if asked.wait:
         counting = "only conversions reported, so they count a day later"
-    yield f"Assumed: {asked.outcomes}, within about an hour; {counting}."
+    yield f"Assumed: {asked.outcomes}; {counting}."
     if asked.arms > limits.MIN_ARMS:
         yield "One arm has the lift, and the rest equal the control."
     if experiment.uniform_share < 1 and not experiment.policy.is_random:
         yield (
-            f"If rewards come within minutes, {experiment.policy} can take several times as long; "
-            "top-two and an even split do not."
+            f"This is for rewards that reach {experiment.policy} hourly. Prompter ones can make it "
+            "take several times as long, unlike top-two or --uniform-share 1."
         )

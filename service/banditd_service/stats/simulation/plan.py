@@ -26,7 +26,7 @@ LEAST_LIFT = 1e-6
 
 _FEWEST_CELLS, _MOST_CELLS = 1000, 6000  # runs × arms
 _CELL_DAYS = 200_000  # the work that a quick test may spend on more runs
-_FEW_ARMS = 8
+_FEW_ARMS = 8  # with more, comparing every pair would take too long
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,9 +86,9 @@ class Plan:
         days, live = np.full(len(lifts), np.inf), np.arange(len(lifts))
         last, fewest = int((most - self.wait) * self.per_day), period_decisions(self.arms)
         while len(live) and blocks.rounds < last and np.isfinite(days).mean() < share:
-            look = blocks.rounds + max(
-                SHARE_OF_AGE * blocks.rounds, min(blocks.rounds / 4, hourly), 1
-            )
+            # Looks are the dearest step, so within the first hours they are further apart.
+            made = blocks.rounds
+            look = made + max(SHARE_OF_AGE * made, min(made / 4, hourly), 1)
             while blocks.rounds < min(look, last):
                 # A period opens with a decision, and ends after an hour or once it is full.
                 room = max(fewest, int(SHARE_OF_AGE * blocks.rounds))
@@ -104,9 +104,6 @@ class Plan:
 
 def _first(lifts: Floats, is_found: Mask, share: float) -> float | None:
     """The least of these rising lifts around which this share of the runs found theirs."""
-    reach = len(lifts) // 16
-    window = np.bartlett(2 * reach + 1)
-    around = np.convolve(is_found, window, "same") / np.convolve(
-        np.ones(len(lifts)), window, "same"
-    )
-    return next(iter(lifts[around >= share].tolist()), None)
+    window = np.bartlett(len(lifts) // 16 * 2 + 1)
+    found, tried = (np.convolve(each, window, "same") for each in (is_found, np.ones(len(lifts))))
+    return next(iter(lifts[found / tried >= share].tolist()), None)
