@@ -19,7 +19,15 @@ def test_the_table_has_the_days_of_the_json_and_says_what_was_read():
     for row, key in ("half", "days_50"), ("80%", "days_80"):
         days = float(re.search(rf"{row} of runs +(\S+)", shown)[1])
         assert days == pytest.approx(answer[key], abs=0.05)
-    assert all(words in shown for words in ("a day later", "equal the control", "several times"))
+    assert all(words in shown for words in ("a day later", "equal the control", "within seconds"))
+
+
+def test_prompt_rewards_get_their_own_figure_where_they_matter():
+    flags = "--rate 25% --lift 60% --per-day 240"
+    bandit, even = planned(flags), planned(f"{flags} --uniform-share 1")
+    assert bandit["prompt_rewards"]["days_50"] > 1.5 * bandit["days_50"]
+    assert even["prompt_rewards"].items() <= even.items()
+    assert "within seconds" not in plan(f"{flags} --uniform-share 1")
 
 
 def test_equal_spellings_give_the_same_answer_and_another_seed_a_close_one():

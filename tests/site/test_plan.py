@@ -25,9 +25,11 @@ class Case(NamedTuple):
     sigma: float | None = None
     spend: float | None = None
     reward_max: float = 1
+    is_prompt: bool = False
 
     def __str__(self):
         given = (each for each in self._asdict().items() if each[1] is not None)
+        given = (each for each in given if each[0] != "is_prompt")
         return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in given)
 
     def reward(self, arm, rng):
@@ -54,11 +56,12 @@ def real_days(site, case, runs, most_days):
     while site.names and site.day < most_days:
         swing = 1 + 0.3 * math.sin(2 * math.pi * site.day)
         people = site.newcomers(int(case.per_day / 24 * swing + site.rng.random()))
-        for name in site.names:
-            for person, decision in zip(people, site.select(name, people), strict=True):
-                if (reward := case.reward(decision.arm, site.rng)) is not None:
-                    site.report(name, person, reward)
-        site.send_reports()
+        for some in ([each] for each in people) if case.is_prompt else [people]:
+            for name in site.names:
+                for person, decision in zip(some, site.select(name, some), strict=True):
+                    if (reward := case.reward(decision.arm, site.rng)) is not None:
+                        site.report(name, person, reward)
+            site.send_reports()
         site.wait(1)
         for name, audit in (site.audits() if site.hour % AUDIT_HOURS == 0 else {}).items():
             if audit.winner:
@@ -70,17 +73,20 @@ def real_days(site, case, runs, most_days):
 QUICK = [
     (Case(0.25, 0.8, 240, arms=3), 24),
     (Case(0.6, 0.08, 120, policy="top-two", sigma=0.12), 40),
+    (Case(0.3, 1.0, 120, is_prompt=True), 16),
 ]
 LONG = [
     Case(0.06, 0.4, 1500),
     Case(0.7, 0.04, 700, arms=4, policy="top-two", sigma=0.15),
     Case(0.1, 0.8, 1500, arms=3, policy="thompson", uniform_share=0.25, spend=40, reward_max=200),
+    Case(0.15, 0.8, 400, is_prompt=True),
 ]
 
 
 @pytest.mark.parametrize(("case", "runs"), [(c, RUNS) for c in LONG] if RUNS else QUICK, ids=str)
 def test_real_experiments_take_the_planned_days(site, case, runs):
     plan = planned(str(case))
+    plan = plan["prompt_rewards"] if case.is_prompt else plan
     days = real_days(site, case, runs, 1.5 * plan["days_80"])
     for share, key in (0.5, "days_50"), (0.8, "days_80"):
         # The real figure, between those that are one and two standard errors away.

@@ -1,7 +1,7 @@
 """`banditd plan`."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from typer import Option
 
@@ -19,6 +19,16 @@ if TYPE_CHECKING:
 _MOST_PER_DAY = 10**9
 _MOST_LIFT = 10
 _RUNS = "half of runs", "80% of runs"
+_TIMINGS = (
+    "If rewards come about an hour after the visit, as purchases do:",
+    "If they come within seconds, as clicks do:",
+)
+
+
+class _Answer(NamedTuple):
+    fields: Mapping[str, object]
+    headers: list[str]
+    rows: list[list[str]]
 
 
 def plan(
@@ -59,7 +69,7 @@ def plan(
     """Say how many days a test will take to find its winner, with no server."""
     from banditd_service.cli.commands.simulate.sources import RewardFlags
     from banditd_service.stats.audit.comparisons import MOST_ARMS_FOR_ALL_PAIRS
-    from banditd_service.stats.simulation.plan import LEAST_LIFT, MOST_DAYS, SPANS, Plan
+    from banditd_service.stats.simulation.plan import LEAST_LIFT, Plan
 
     checks.check_number("--per-day", per_day, 1, _MOST_PER_DAY)
     checks.check_number("--arms", arms, limits.MIN_ARMS, MOST_ARMS_FOR_ALL_PAIRS)
@@ -81,40 +91,49 @@ def plan(
     standard = simulate.standard_of(confidence, tolerance)
     asked = Plan(experiment, outcomes, base, per_day, arms, standard, seed)
 
-    answer: dict[str, object]
     show = amount if rewards.gives_amounts else percent
-    if gain is None:
-        lifts = list(zip(SPANS, asked.smallest_lifts(most), strict=True))
-        found = [{"days": span, "lift_50": half, "lift_80": usual} for span, (half, usual) in lifts]
-        answer, subject = {"smallest_lifts": found}, f"The smallest lift on {show(base)}"
-        headers = ["found within", *(f"in {runs}" for runs in _RUNS)]
-        rows = [
-            [
-                count(span // 7, "week"),
-                *(f"{'+' if x else 'over +'}{rough_share(x or most)}" for x in each),
-            ]
-            for span, each in lifts
-        ]
-    else:
-        days = asked.days(gain)
-        answer = {"days_50": days[0], "days_80": days[1], "most_days": MOST_DAYS}
+    subject = f"The smallest lift on {show(base)}"
+    if gain is not None:
         subject = f"A lift of {100 * gain:+,g}%, from {show(base)} to {show(lifted)}"
-        headers = ["the right winner in", "days", "units"]
-        rows = [
-            [runs, amount(x, 2), f"{roughly(x * per_day):,}"]
-            if x
-            else [runs, f"over {MOST_DAYS}", ""]
-            for runs, x in zip(_RUNS, days, strict=True)
-        ]
+    answers = (_lifts(each, most) if gain is None else _days(each, gain) for each in asked.cases())
     if as_json:
         given = {"rate": base, "lift": gain, "per_day": per_day, "arms": arms, "seed": seed}
         given |= {"uniform_share": experiment.uniform_share, **standard._asdict()}
-        print_json({"policy": str(experiment.policy), **given, **answer})
+        usual, *others = (each.fields for each in answers)
+        prompt = others[0] if others else usual
+        print_json({"policy": str(experiment.policy), **given, **usual, "prompt_rewards": prompt})
         return
     say(f"{subject}: {_setting(asked)}.")
-    print_table(headers, rows)
+    for timing, answer in zip(_TIMINGS, answers, strict=False):
+        say()
+        if asked.depends_on_timing:
+            say(timing)
+        print_table(answer.headers, answer.rows)
+    say()
     for line in _assumptions(asked):
         say(line, "dim")
+
+
+def _days(asked: "Plan", lift: float) -> _Answer:
+    days = asked.days(lift)
+    rows = [
+        [runs, amount(x, 2), f"{roughly(x * asked.per_day):,}"]
+        if x
+        else [runs, f"over {asked.most_days}", ""]
+        for runs, x in zip(_RUNS, days, strict=True)
+    ]
+    fields = {"days_50": days[0], "days_80": days[1], "most_days": asked.most_days}
+    return _Answer(fields, ["the right winner in", "days", "units"], rows)
+
+
+def _lifts(asked: "Plan", most: float) -> _Answer:
+    lifts = asked.smallest_lifts(most).items()
+    found = [{"days": span, "lift_50": half, "lift_80": usual} for span, (half, usual) in lifts]
+    rows = [
+        [count(span // 7, "week"), *(f"{'over ' * (not x)}+{rough_share(x or most)}" for x in each)]
+        for span, each in lifts
+    ]
+    return _Answer({"smallest_lifts": found}, ["found within", *(f"in {r}" for r in _RUNS)], rows)
 
 
 def _number(flag: str, text: str) -> float:
@@ -144,14 +163,11 @@ def _setting(asked: "Plan") -> str:
 
 
 def _assumptions(asked: "Plan") -> Iterator[str]:
-    experiment, counting = asked.experiment, "all reported, so they count at once"
+    counting = "all reported, so they count at once"
     if asked.wait:
         counting = "only conversions reported, so they count a day later"
     yield f"Assumed: {asked.outcomes}; {counting}."
     if asked.arms > limits.MIN_ARMS:
         yield "One arm has the lift, and the rest equal the control."
-    if experiment.uniform_share < 1 and not experiment.policy.is_random:
-        yield (
-            f"This is for rewards that reach {experiment.policy} hourly. Prompter ones can make it "
-            "take several times as long, unlike top-two or --uniform-share 1."
-        )
+    if asked.depends_on_timing:
+        yield "To decide sooner, try --uniform-share 1 or --policy top-two."

@@ -1,10 +1,11 @@
 """Many runs of a bandit, played a period at a time, so that heavy traffic costs no more than light.
 
 A period's decisions are shared out among the arms, and only the sums of their rewards are drawn.
-The policy hears of those when the period ends.
+The policy hears of those when the period ends or, if they are prompt, after each piece of it.
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -37,14 +38,16 @@ class Blocks:
         levels: Floats,
         pairs: Ints,
         rng: np.random.Generator,
+        *,
+        is_prompt: bool,
     ) -> None:
         self._experiment, self._pairs, self._rng, self.rounds = experiment, pairs, rng, 0
         self._truth = np.array(np.broadcast_arrays(*_truth(outcomes, levels, rng)))
         self._truth[1].clip(0, 1, out=self._truth[1])  # a lift may round past the range's end
-        self._is_amount = not isinstance(outcomes, Coins)
+        self._is_amount, self._is_prompt = not isinstance(outcomes, Coins), is_prompt
         # The more a pending pull drags its arm's mean down, the sooner the arms change places.
         drag = (self.means.min() - experiment.rewards.default) / experiment.rewards.scale
-        self._pieces = min(1 + int(_MOST_PIECES * max(drag, 0)), _MOST_PIECES)
+        self._pieces = min(1 + int(_MOST_PIECES * max(drag, is_prompt)), _MOST_PIECES)
         self.ledger = np.zeros((4, *levels.shape))  # the pulls, and then the rewards' Moments
         self.sums = np.zeros((SUMS, len(levels), pairs.shape[1]))
         self.keep(np.full(len(levels), True))
@@ -63,15 +66,19 @@ class Blocks:
         self._model = Model(self._experiment, Tallies(*self.ledger[:3]))
 
     def play_period(self, decisions: int) -> None:
-        pulls, end = self.ledger[0], self.rounds + decisions
-        piece = math.ceil(max(decisions / self._pieces, _FINE_ENOUGH * self.rounds))
+        pulls, end, before = self.ledger[0], self.rounds + decisions, self.ledger[1:].copy()
+        fine_enough = 0 if self._is_prompt else _FINE_ENOUGH * self.rounds
+        piece = math.ceil(max(decisions / self._pieces, fine_enough))
         while (left := end - self.rounds) > 0:
             block = min(left, piece, max(pulls.shape[1], int(_LARGEST_BLOCK * self.rounds)))
             pulls += self._share_out(block)
             self.rounds += block
-        period = self._draw(pulls - self.ledger[1])
-        self.ledger[1:] += period
-        self.sums += pair_sums(period, self._pairs)
+            if self._is_prompt or self.rounds == end:
+                self._hear()
+        self.sums += pair_sums(Moments(*(self.ledger[1:] - before)), self._pairs)
+
+    def _hear(self) -> None:
+        self.ledger[1:] += self._draw(self.ledger[0] - self.ledger[1])
         if self._experiment.needs_spread:
             (n, total, squares), rewards = self.ledger[1:].sum(axis=2), self._experiment.rewards
             squares -= rewards.offset * (2 * total - n * rewards.offset)
@@ -86,6 +93,8 @@ class Blocks:
         view = self._model.view(self.rounds + 1, np.full(arms, True), Occasion(0))
         if experiment.policy == thompson.POLICY:
             return rng.multinomial(block, uniform * even + (1 - uniform) * _chances_of_best(view))
+        if self._is_prompt:  # no pull is pending for long enough to drag a mean down
+            view = replace(view, pull_worth=math.nan)
         if not uniform:
             return _by_rank(experiment, view, np.full(runs, block), rng)
         drawn = rng.binomial(np.full(runs, block), uniform)

@@ -1,6 +1,7 @@
 """How many days a test takes until the audit names the right winner, and what lift it can find."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -21,11 +22,11 @@ from banditd_service.stats.simulation.scenario import Outcomes, Scores
 
 SHARES = 0.5, 0.8  # of the runs
 SPANS = 7, 14, 28  # in days
-MOST_DAYS = 365
 LEAST_LIFT = 1e-6
 
 _FEWEST_CELLS, _MOST_CELLS = 1000, 6000  # runs × arms
 _CELL_DAYS = 200_000  # the work that a quick test may spend on more runs
+_ENOUGH_UNIFORM = 0.3  # of the decisions, for every period to have all arms
 _FEW_ARMS = 8  # with more, comparing every pair would take too long
 
 
@@ -40,6 +41,20 @@ class Plan:
     arms: int
     standard: Standard
     seed: int
+    is_prompt: bool = False  # the policy has each reward at once, and not about an hour later
+
+    most_days: ClassVar[int] = 365
+
+    @property
+    def depends_on_timing(self) -> bool:
+        """With prompt rewards, a policy that goes by a score gives each arm in long runs. Arms are
+        compared within the hour, so that costs evidence."""
+        experiment = self.experiment
+        return not experiment.policy.is_random and experiment.uniform_share < _ENOUGH_UNIFORM
+
+    def cases(self) -> list["Plan"]:
+        """This one and, if that differs, the one with prompt rewards."""
+        return [self, replace(self, is_prompt=True)] if self.depends_on_timing else [self]
 
     @property
     def wait(self) -> float:
@@ -47,15 +62,17 @@ class Plan:
         return 0 if isinstance(self.outcomes, Scores) else ripe_ms(self.experiment) / DAY_MS
 
     def days(self, lift: float) -> list[float | None]:
-        """For each of SHARES, or None if it is over MOST_DAYS."""
-        rng = np.random.default_rng(self.seed)
-        days = self._play(np.full(self._runs(_FEWEST_CELLS), lift), MOST_DAYS, SHARES[-1], rng)
-        length = reached_by(days, SHARES[-1]) or MOST_DAYS
-        if (cells := min(_CELL_DAYS / length, _MOST_CELLS)) > 1.5 * _FEWEST_CELLS:
-            days = self._play(np.full(self._runs(cells), lift), MOST_DAYS, SHARES[-1], rng)
+        """For each of SHARES, or None if it is over `most_days`."""
+        rng, most = np.random.default_rng(self.seed), self.most_days
+        days = self._play(np.full(self._runs(_FEWEST_CELLS), lift), most, SHARES[-1], rng)
+        length = reached_by(days, SHARES[-1]) or most
+        if (
+            cells := min(_CELL_DAYS / length / (1 + 2 * self.is_prompt), _MOST_CELLS)
+        ) > 1.5 * _FEWEST_CELLS:
+            days = self._play(np.full(self._runs(cells), lift), most, SHARES[-1], rng)
         return [reached_by(days, share) for share in SHARES]
 
-    def smallest_lifts(self, most: float) -> list[list[float | None]]:
+    def smallest_lifts(self, most: float) -> dict[int, list[float | None]]:
         """For each of SPANS and SHARES, or None if no lift up to `most` would do.
 
         Each run has a lift of its own. A first round of them finds where a second should look.
@@ -66,7 +83,7 @@ class Plan:
             days = self._play(lifts, SPANS[-1], 1, rng)
             found = [[_first(lifts, days <= span, share) for share in SHARES] for span in SPANS]
             low, high = max((found[-1][0] or most) / 2, low), min((found[0][-1] or most) * 2, most)
-        return found
+        return dict(zip(SPANS, found, strict=True))
 
     def _runs(self, cells: float) -> int:
         return int(cells / max(self.arms, self._pairs(0).shape[1]))
@@ -82,7 +99,9 @@ class Plan:
         levels = np.full((len(lifts), self.arms), self.rate, dtype=np.float64)
         levels[:, 1] *= 1 + lifts
         pairs, hourly = self._pairs(int(lifts[0] > 0)), self.per_day * LONGEST_PERIOD_MS / DAY_MS
-        blocks = Blocks(self.experiment, self.outcomes, levels, pairs, rng)
+        blocks = Blocks(
+            self.experiment, self.outcomes, levels, pairs, rng, is_prompt=self.is_prompt
+        )
         days, live = np.full(len(lifts), np.inf), np.arange(len(lifts))
         last, fewest = int((most - self.wait) * self.per_day), period_decisions(self.arms)
         while len(live) and blocks.rounds < last and np.isfinite(days).mean() < share:
