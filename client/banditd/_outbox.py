@@ -311,7 +311,9 @@ class Outbox:
         elif isinstance(result, BanditError):
             self.dropped(subject_of(item), result)
         else:
-            self._count(item["experiment"], result.outcome, is_resent)
+            # The service gives out ids that count for nothing, as in a ramp or after a conclusion.
+            is_expected = result.outcome is Outcome.IGNORED and "decision_id" in item
+            self._count("" if is_expected else item["experiment"], result.outcome, is_resent)
 
     def _count(self, experiment: str, outcome: Outcome, is_resent: bool) -> None:
         """Warns of one that is wasted, if `experiment` is not empty."""

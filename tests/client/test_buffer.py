@@ -89,6 +89,16 @@ def test_outcomes_are_counted_and_wasted_rewards_logged_once_each(connect, serve
         assert word in line
 
 
+def test_rewards_of_those_outside_a_ramp_are_no_waste_to_log(connect, server, name, caplog):
+    client = connect(server.address)
+    client.create(name, ["a", "b"], traffic_share=0)
+    client.report_later(client.select(name, unit="ann"), 1)
+    client.report_later(f"missing-{client.select(name).id}", 1)  # whose line comes after any other
+    assert client.flush(timeout=PATIENT)
+    assert client.counters.rewards_ignored == 1
+    assert "Dropped" in wait_for(lambda: caplog.messages)[0]
+
+
 @pytest.mark.parametrize("refusal", [("UNAVAILABLE", "LOST"), ("RESOURCE_EXHAUSTED", "OVERLOADED")])
 def test_a_duplicate_of_the_clients_own_making_is_not_logged(connect, scripted, caplog, refusal):
     def reward(_):

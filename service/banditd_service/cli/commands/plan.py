@@ -1,6 +1,7 @@
 """`banditd plan`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from typer import Option
@@ -95,7 +96,9 @@ def plan(
     subject = f"The smallest lift on {show(base)}"
     if gain is not None:
         subject = f"A lift of {100 * gain:+,g}%, from {show(base)} to {show(lifted)}"
-    answers = (_lifts(each, most) if gain is None else _days(each, gain) for each in asked.cases())
+    answers = _answers(
+        asked, lambda case: _lifts(case, most) if gain is None else _days(case, gain)
+    )
     if as_json:
         given = {"rate": base, "lift": gain, "per_day": per_day, "arms": arms, "seed": seed}
         given |= {"uniform_share": experiment.uniform_share, **standard._asdict()}
@@ -112,6 +115,14 @@ def plan(
     say()
     for line in _assumptions(asked):
         say(line, "dim")
+
+
+def _answers(asked: "Plan", answer: Callable[["Plan"], _Answer]) -> Iterator[_Answer]:
+    """For each of _TIMINGS that differs. Prompt rewards are slow to play, and shorten no test."""
+    yield (usual := answer(asked))
+    if asked.depends_on_timing:
+        is_endless = usual.fields.get("days_50", 0) is None
+        yield usual if is_endless else answer(replace(asked, is_prompt=True))
 
 
 def _days(asked: "Plan", lift: float) -> _Answer:

@@ -1,6 +1,6 @@
 """How many days a test takes until the audit names the right winner, and what lift it can find."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
@@ -51,10 +51,6 @@ class Plan:
         compared within the hour, so that costs evidence."""
         experiment = self.experiment
         return not experiment.policy.is_random and experiment.uniform_share < _ENOUGH_UNIFORM
-
-    def cases(self) -> list["Plan"]:
-        """This one and, if that differs, the one with prompt rewards."""
-        return [self, replace(self, is_prompt=True)] if self.depends_on_timing else [self]
 
     @property
     def wait(self) -> float:
