@@ -41,14 +41,14 @@ def test_under_bayes_ucb_it_is_retired_as_soon_as_it_is_flagged(site, seed):
         "test", metrics=[REFUNDS], policy=pb.POLICY_BAYES_UCB, reward_window={"seconds": 14 * 86400}
     )
     flagged = next(each for each in audits_with_refunds(site) if HARMED in each.verdict)
-    assert flagged.verdict.startswith(RETIRE.step)
+    assert flagged.verdict.startswith(RETIRE.step.text)
     site.upkeep()
     assert [arm.retired for arm in site.api.get("test").arms] == [False, True]
 
 
 def test_an_arm_whose_sales_come_back_is_retired_and_never_wins(site):
     site.create("test", metrics=[REFUNDS], auto_conclude=BY_ITSELF)
-    assert any(each.verdict.startswith(RETIRE.step) for each in audits_with_refunds(site))
+    assert any(each.verdict.startswith(RETIRE.step.text) for each in audits_with_refunds(site))
     site.upkeep()
     experiment = site.api.get("test")
     assert [arm.retired for arm in experiment.arms] == [False, True]

@@ -138,12 +138,12 @@ class Management:
 
     async def delete(self, name: str, actor: str) -> None:
         async def remove() -> None:
+            with suppress(BanditError):  # so that a damaged one can be deleted
+                await tell_last_changes(Outbox(self._scripts), self._catalog, name)
             await definitions.delete(self._scripts, name)
             _log(name, "deleted", Authorship(actor, ()))
 
         checks.check_name("name", name)
-        with suppress(BanditError):  # so that a damaged one can be deleted
-            await tell_last_changes(Outbox(self._scripts), self._catalog, name)
         await outcome_of(start_task(remove()))
         await self._hasten_upkeep(name)  # which takes it off the list
 

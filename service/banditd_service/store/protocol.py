@@ -172,10 +172,10 @@ def settings_table(experiment: Experiment) -> dict[str, object]:
 
 
 def select_item(experiment: Experiment, signer: Signer, select: Select) -> str:
+    if select.lookup_only and not select.unit:
+        raise InvalidField("lookup_only is set and unit is empty; name the unit to look up")
     item = _selection(experiment, signer, select)
     if select.lookup_only:
-        if not select.unit:
-            raise InvalidField("lookup_only is set and unit is empty; name the unit to look up")
         item = f"&{item}"
     if not experiment.segment_by:
         return item

@@ -6,7 +6,7 @@ const PATIENCE_MS = 15000;
 const TYPING_MS = 200;
 
 let timer;
-let shownQuery = location.search;
+let shownView = viewOf(document.querySelector("[data-version]")?.dataset.version);
 let latest = new AbortController();
 
 function refreshIn(delayMs) {
@@ -71,23 +71,27 @@ function show(page) {
 }
 
 // New figures move nothing that the reader is looking at. Until the experiment is changed or
-// searched, its rows keep their order and the verdict does not shrink. Gives what to do afterwards.
+// searched, its rows keep their order, and neither they nor the verdict shrink. Gives what to do
+// once the page is patched.
 function holdStill(page) {
-  const news = document.getElementById("news");
-  const version = (of) => of.querySelector("[data-version]")?.dataset.version;
-  const isSame = news && version(page) === version(document) && shownQuery === location.search;
-  const height = isSame ? `${news.getBoundingClientRect().height}px` : "";
-  shownQuery = location.search;
-  if (isSame) page.querySelectorAll("tbody").forEach(keepOrder);
+  const version = page.querySelector("[data-version]")?.dataset.version;
+  const previous = shownView;
+  shownView = viewOf(version);
+  if (!version || shownView !== previous) return () => {};
+  page.querySelectorAll("tbody").forEach(keepOrder);
 
-  const top = (element) => element.getBoundingClientRect().top;
-  const parts = scrollY ? [...document.querySelectorAll("main > *, main tr[id]:not(.pinned)")] : [];
-  const marks = parts.filter((part) => part.offsetHeight && top(part) >= 0).map((p) => [p, top(p)]);
+  const parts = [...document.querySelectorAll("main > *, main tr[id]")];
+  const boxes = new Map(parts.map((part) => [part, part.getBoundingClientRect()]));
+  const isMark = (part) => part.offsetHeight && boxes.get(part).top >= 0 && !part.matches(".pinned");
   return () => {
-    news?.style.setProperty("min-height", height);
-    const [mark, was] = marks.find(([part]) => part.offsetHeight) ?? [];
-    if (mark && isSame) scrollBy(0, top(mark) - was);
+    boxes.forEach((box, part) => part.style.setProperty("--held", `${box.height}px`));
+    const mark = scrollY && parts.find(isMark);
+    if (mark) scrollBy(0, mark.getBoundingClientRect().top - boxes.get(mark).top);
   };
+}
+
+function viewOf(version) {
+  return `${version} ${location.search} ${innerWidth}`;
 }
 
 // Rows that are shown stay where they are, and new ones take the places that are left.
