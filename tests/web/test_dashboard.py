@@ -103,6 +103,15 @@ def test_close_means_have_enough_digits_to_differ(tab, server, api, name):
     assert first[1] < first[2] < second[1] < second[2]
 
 
+def test_means_that_differ_by_next_to_nothing_get_no_more_digits(tab, server, api, name):
+    api.create(name, uniform_share=1)
+    decisions = api.select_many(name, 400)
+    api.report_many(name, [(each, 0.3123 + 1e-7 * (each.arm == "b")) for each in decisions])
+    visit(tab, server, name)
+    cells = tab.locator("#arms [data-label='Mean reward']").all_inner_texts()
+    assert [cell.split()[0] for cell in cells] == ["0.312", "0.312"]
+
+
 def test_an_experiment_is_judged_by_its_own_stopping_rule(tab, server, api, name):
     rule = {"confidence": 0.9, "tolerance": 0.1, "min_duration": {"seconds": 1}}
     api.create(name, uniform_share=1, auto_conclude=rule)

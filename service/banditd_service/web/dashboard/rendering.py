@@ -152,13 +152,12 @@ def render_experiment(
     control, page = values["ranking"][0], find_page(values["ranking"], query, _ARMS_PER_PAGE)
     rows = [control, *(arm for arm in page.items if arm is not control)]
     measured = [arm for arm in rows if arm.pulls > arm.pending]
-    means = [arm.estimate for arm in measured], *((arm.lower, arm.upper) for arm in measured)
     values |= {
         "history": history,
         "page": page,
         "rows": rows,
         "plot": charts.lift_plot(rows),
-        "mean_format": _format_for(*means, unit="%" * values["is_binary"][0]),
+        "mean_format": _mean_format(measured, unit="%" * values["is_binary"][0]),
         "may_act": may_act,
         "choices": _choices(values["experiment"], values["audit"], rows),
         "prose": partial(_prose, values["names"]),
@@ -306,6 +305,15 @@ def _format_for(*groups: Iterable[float], unit: str = "") -> Format:
     scale = 100 if unit else 1
     plain = wording.format_for(*([scale * value for value in each] for each in groups))
     return lambda value: _typeset(plain(scale * value)) + unit
+
+
+def _mean_format(arms: Sequence[ArmAudit], unit: str) -> Format:
+    """Means within a hundredth of the narrowest interval may read the same. Otherwise the digits
+    would come and go as similar arms pass each other."""
+    figures = [each for arm in arms for each in (arm, arm.difference) if each and _is_bounded(each)]
+    step = min((each.upper - each.lower for each in figures), default=0) / 100
+    means = [arm.estimate // step * step if step else arm.estimate for arm in arms]
+    return _format_for(means, *((arm.lower, arm.upper) for arm in arms), unit=unit)
 
 
 def _change_format(figure: Estimate, is_relative: bool, is_binary: bool) -> Format:
