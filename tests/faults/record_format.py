@@ -81,7 +81,8 @@ def load(client, keys):
 
 
 def set_time(redis, seconds):
-    redis.set_clock(round(seconds - time.time()))
+    """Never earlier, since an experiment's time would stand still until Redis caught up."""
+    redis.set_clock(math.ceil(seconds - time.time()))
 
 
 def hold_upkeep(redis, *names):
@@ -171,6 +172,7 @@ def _record(stage):
     resume_upkeep(stage.redis, *recorded_traffic.NAMES)
     keys = {key: each for key, each in dump(stage.redis.client).items() if ":probe" not in key}
     _check_that_nothing_is_left_out(keys)
+    after_all = stage.redis.client.time()[0] + 1
     stage.restart()
 
     methods = ("GetExperiment", "ListChanges", "ExportLog", "AuditRegret")
@@ -180,7 +182,7 @@ def _record(stage):
         assert held(stage.call(method, request), expected) == expected, (method, request)
     assert all(verified(stage.server, name)["ok"] for name in recorded_traffic.NAMES)
     calls = {"reads": reads, "writes": writes}
-    return {"time": stage.now + 1, "remembered": remembered, **calls, "keys": keys}
+    return {"time": after_all, "remembered": remembered, **calls, "keys": keys}
 
 
 def _check_that_nothing_is_left_out(keys):
