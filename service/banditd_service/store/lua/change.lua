@@ -15,9 +15,9 @@ local etag, settings, arms, change, for_charts, for_history = unpack(ARGV, 4, 9)
 local effects = cjson.decode(ARGV[10])
 local arm, reshared = effects.added or effects.retired, effects.reshared
 
-local context, refusal = experiment.open(ARGV[1], key_count)
-if not context then return refusal end
-local key, head = context.key, context.head
+local refusal = experiment.open(ARGV[1], key_count)
+if refusal then return refusal end
+local key, head = experiment.key, experiment.head
 if arm and redis.call('STRLEN', key.counts) ~= arm_count * protocol.RECORD_BYTES then
   protocol.damaged('counts')
 end
@@ -63,7 +63,7 @@ local function metric_starts_after()
 end
 
 local function set(field, value)
-  experiment.set(context, 'meta', field, value)
+  experiment.set('meta', field, value)
 end
 
 local edits = effects.edited and edits_after()
@@ -90,26 +90,28 @@ local restarts_cells = key.value_cells and (effects.added or edits)
 if restarts_cells or key.value_cells and ends_era then
   local earlier = (stored('cells_since') or '0') .. ' '
   restarts_cells = restarts_cells or select(2, string.gsub(earlier, ' ', '')) >= protocol.MOST_ERAS
-  set('cells_since', format('%s%d', restarts_cells and '' or earlier, context.now))
-  context.now = context.now + 1 -- cells go by time, so no later decision may have an earlier one's
+  set('cells_since', format('%s%d', restarts_cells and '' or earlier, experiment.now))
+  -- Cells go by time, so no later decision may have the time of an earlier one.
+  experiment.now = experiment.now + 1
 end
 
 -- Unlike the log, these are kept for as long as the buckets are.
-local line = format(protocol.CHANGE_ENTRY, context.now, for_charts) .. '\n'
+local line = format(protocol.CHANGE_ENTRY, experiment.now, for_charts) .. '\n'
 local changes = appended('changes', '[^\n]+\n', line, CHANGES_DRAWN)
-local entry, recorded = format(protocol.CHANGE_ENTRY, context.now, change), number('recorded') + 1
-local drops_memory = effects.turn and require('steer')(context, effects.turn)
+local entry = format(protocol.CHANGE_ENTRY, experiment.now, change)
+local recorded = number('recorded') + 1
+local drops_memory = effects.turn and require('steer')(effects.turn)
 
 experiment.write_even_when_full()
 head.events = head.events + 1
 redis.call('XADD', key.log, format(protocol.POSITION, head.rounds, head.events), 'e', entry)
-experiment.save_head(context,
+experiment.save_head(
   'etag', etag, 'settings', settings, 'arms', arms, 'changes', changes, 'recorded', recorded,
   format(protocol.HISTORY_FIELD, recorded),
-  format(protocol.HISTORY_ENTRY, context.now, for_history))
+  format(protocol.HISTORY_ENTRY, experiment.now, for_history))
 redis.call('HDEL', key.meta, format(protocol.HISTORY_FIELD, recorded - protocol.CHANGES_KEPT))
 experiment.start_hashes(unpack(KEYS, key_count + 1))
-experiment.save_fields(context)
+experiment.save_fields()
 if drops_memory then redis.call('UNLINK', key.model) end
 if arm then
   -- A new arm's record, or the first byte of a known arm's.

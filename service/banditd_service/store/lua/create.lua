@@ -9,7 +9,7 @@ local protocol = require('protocol')
 local format = string.format
 
 local etag, secret, settings, arms, origin, change, active, half_life, for_history = unpack(ARGV)
-local key = experiment.keys()
+local key = experiment.key
 
 local function create(now)
   local start = format(protocol.MARK, now, 0, 0)
@@ -40,7 +40,7 @@ local function create(now)
   end
 end
 
-local _, refusal = experiment.open('', experiment.COMMON_KEYS)
+local refusal = experiment.open('', experiment.COMMON_KEYS)
 if refusal == 'missing' then
   create(experiment.server_time())
 elseif refusal then

@@ -10,9 +10,9 @@ local protocol = require('protocol')
 
 local was_before, before, sums = unpack(ARGV, 2, 4)
 
-local context, refusal = experiment.open(ARGV[1])
-if not context then return refusal end
-local key = context.key
+local refusal = experiment.open(ARGV[1])
+if refusal then return refusal end
+local key = experiment.key
 if (redis.call('HGET', key.meta, 'folded_before') or '0') ~= was_before then return {} end
 if #redis.call('ZRANGEBYSCORE', key.buckets, before, before) == 0 then return {} end
 

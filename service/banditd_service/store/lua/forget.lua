@@ -7,13 +7,13 @@ local experiment = require('experiment')
 local protocol = require('protocol')
 local units = require('units')
 
-local context, refusal = experiment.open('')
-if not context then return refusal end
+local refusal = experiment.open('')
+if refusal then return refusal end
 
-local person = string.match(experiment.get(context, 'units', ARGV[1]) or '', protocol.READ_ALIAS)
+local person = string.match(experiment.get('units', ARGV[1]) or '', protocol.READ_ALIAS)
   or ARGV[1]
 local fields = {}
-for _, id in ipairs({person, unpack(units.aliases_of(context, person))}) do
+for _, id in ipairs({person, unpack(units.aliases_of(person))}) do
   fields[#fields + 1], fields[#fields + 2] = id, id .. protocol.ALIASES
 end
-return {redis.call('HDEL', context.key.units, unpack(fields))}
+return {redis.call('HDEL', experiment.key.units, unpack(fields))}

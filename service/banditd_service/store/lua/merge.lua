@@ -7,7 +7,6 @@
 --
 -- The later bucket leaves the list at once and its cells follow in steps. Readers place a cell
 -- by its round, so every state in between is a true one, and any replica can finish the work.
-local history = require('history')
 local protocol = require('protocol')
 local experiment = require('experiment')
 local format = string.format
@@ -16,9 +15,9 @@ local CELLS_PER_STEP = 500
 local arms, metrics = tonumber(ARGV[2]), tonumber(ARGV[3])
 local earlier, later, merged = unpack(ARGV, 4, 6)
 
-local context, refusal = experiment.open(ARGV[1])
-if not context then return refusal end
-local key = context.key
+local refusal = experiment.open(ARGV[1])
+if refusal then return refusal end
+local key = experiment.key
 local unfinished, merges, folded_before =
   unpack(redis.call('HMGET', key.meta, 'merging', 'merges', 'folded_before'))
 merges = protocol.read_number('meta', merges)
@@ -53,27 +52,27 @@ end
 
 local kinds = kinds_in_use()
 local last = math.min(first + math.ceil(CELLS_PER_STEP / #kinds) - 1, arms)
-local sources, places, targets, additions = {}, {}, {}, {}
+local sources, targets, cells = {}, {}, {}
 for arm = first, last do
   for _, kind in ipairs(kinds) do
     sources[#sources + 1] = format(protocol.CELL_NAME, from, arm, kind)
-    places[#sources] = format(protocol.CELL_NAME, into, arm, kind)
+    targets[#sources] = format(protocol.CELL_NAME, into, arm, kind)
   end
 end
+local old = redis.call('HMGET', key.cells, unpack(targets))
 for i, cell in ipairs(redis.call('HMGET', key.cells, unpack(sources))) do
   if cell then
-    targets[#targets + 1] = places[i]
-    additions[#targets] = {protocol.read('cells', protocol.READ_CELL, cell)}
+    local sum = protocol.add_to_cell(old[i], {protocol.read('cells', protocol.READ_CELL, cell)})
+    cells[#cells + 1], cells[#cells + 2] = targets[i], sum
   end
 end
-local cells = #targets > 0 and history.cells_after(context, targets, additions)
 
 experiment.write_even_when_full()
 if not unfinished then
   redis.call('ZREM', key.buckets, earlier, later)
   redis.call('ZADD', key.buckets, into, merged)
 end
-if cells then
+if #cells > 0 then
   redis.call('HSET', key.cells, unpack(cells))
   redis.call('HDEL', key.cells, unpack(sources))
 end

@@ -5,9 +5,9 @@
 -- reply  what the function returns
 local experiment = require('experiment')
 
-local context, refusal = experiment.open(ARGV[1])
-if not context then return refusal end
-local key, now, head = context.key, context.now, context.head
+local refusal = experiment.open(ARGV[1])
+if refusal then return refusal end
+local key, now, head = experiment.key, experiment.now, experiment.head
 local read = {}
 
 -- The values of these fields.
@@ -23,13 +23,13 @@ end
 -- The round of each unit's decision, or 0.
 function read.units(unit_ttl, ...)
   local units, rounds = require('units'), {...}
-  context.settings = {unit_ttl = tonumber(unit_ttl)}
-  experiment.prefetch(context, 'units', rounds)
+  experiment.settings = {unit_ttl = tonumber(unit_ttl)}
+  experiment.prefetch('units', rounds)
   for i, unit in ipairs(rounds) do
-    local decision = units.latest_of(context, unit)
+    local decision = units.latest_of(unit)
     rounds[i] = 0
     if decision then
-      local round, _, is_cancelled = units.standing(context, decision)
+      local round, _, is_cancelled = units.standing(decision)
       if not is_cancelled then rounds[i] = round end
     end
   end
@@ -38,14 +38,14 @@ end
 
 -- The numbered values of contexts, as fields and values.
 function read.values()
-  return key.values and experiment.get_all(context, 'values') or {}
+  return key.values and require('checkpoints').all_of(key.values) or {}
 end
 
 -- The time, the checkpoint where the retained log starts, one for where it ends, the values, and
 -- the settings that the experiment was created with; then its arms, if any had a weight.
 function read.ends(arms)
   local start = redis.call('LINDEX', key.checkpoints, 0)
-  local last = require('history').checkpoint(context, tonumber(arms))
+  local last = require('checkpoints').latest(tonumber(arms))
   local origin = read.meta('origin')[1] or ''
   if not string.find(origin, '"weight":', 1, true) then origin = string.match(origin, '^[^\n]*') end
   return {now, start, last, read.values(), origin}
@@ -83,7 +83,7 @@ function read.history(cursor, count, arms, ...)
   local page = redis.call('HSCAN', key.cells, cursor, 'COUNT', count)
   local first = cursor == '0' and {
     read.outline(), redis.call('GET', key.counts),
-    require('extras').of_all(context, tonumber(arms)), read.meta(...),
+    require('checkpoints').extras(tonumber(arms)), read.meta(...),
   }
   return {page[1], table.concat(page[2], ' '), read.meta('merges')[1], first}
 end

@@ -7,7 +7,6 @@
 --        that time; when there will be more to do without another call, or 0; the numbers of
 --        buckets, of cells and of events; the time of the latest event
 local experiment = require('experiment')
-local history = require('history')
 local protocol = require('protocol')
 local format = string.format
 
@@ -19,12 +18,12 @@ local STEP_WHILE_AHEAD = 60000 -- of Redis's clock, since its time then runs on 
 local arms, events_kept, keep_for = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
 local unit_ttl, window = tonumber(ARGV[5]), tonumber(ARGV[6])
 
-local context, refusal = experiment.open(ARGV[1])
-if not context then return refusal end
-context.settings = {unit_ttl = unit_ttl}
-local key, now, all_events = context.key, context.now, context.head.rounds + context.head.events
-
-local due = math.huge
+local refusal = experiment.open(ARGV[1])
+if refusal then return refusal end
+experiment.settings = {unit_ttl = unit_ttl}
+local decisions = require('decisions')
+local key, now, head = experiment.key, experiment.now, experiment.head
+local all_events, due = head.rounds + head.events, math.huge
 
 -- Whether a time is still to come. The next step is then due by that time.
 local function must_wait_until(time)
@@ -39,8 +38,8 @@ local function take_checkpoint()
     protocol.read('meta', protocol.READ_MARK, (last[2] or '') .. ' ' .. (last[1] or ''))
   if all_events - rounds - events <= events_kept / CHECKPOINTS then return end
   if must_wait_until(time + keep_for / CHECKPOINTS) then return end
-  local position = format(protocol.POSITION, context.head.rounds, context.head.events)
-  redis.call('RPUSH', key.checkpoints, history.checkpoint(context, arms))
+  local position = format(protocol.POSITION, head.rounds, head.events)
+  redis.call('RPUSH', key.checkpoints, require('checkpoints').latest(arms))
   redis.call('HSET', key.meta, 'checkpoint_at', position, 'checkpoint_time', now)
 end
 
@@ -80,9 +79,9 @@ local function keep_trace(id, entry)
   local last = tonumber(string.match(id, protocol.READ_LEADING_NUMBER))
   local first = last - select(2, string.gsub(tokens, ' ', '')) + 1
   for word = word_of(first), word_of(last) do
-    local _, traces = history.traces_in(context, word)
-    experiment.set(context, 'rewarded',
-      format(protocol.TRACES_FIELD, word), time .. ' ' .. traces .. history.trace_of(nonce))
+    local _, traces = decisions.traces_in(word)
+    experiment.set('rewarded',
+      format(protocol.TRACES_FIELD, word), time .. ' ' .. traces .. decisions.trace_of(nonce))
   end
 end
 
@@ -90,7 +89,7 @@ local function free_entries(position)
   local entries = redis.call('XRANGE', key.log, '-', position, 'COUNT', ENTRIES_PER_STEP)
   if #entries == 0 then return false end
   for _, entry in ipairs(entries) do keep_trace(entry[1], entry[2][2]) end
-  experiment.save_fields(context)
+  experiment.save_fields()
   local rounds, events = string.match(entries[#entries][1], '(%d+)-(%d+)')
   redis.call('XTRIM', key.log, 'MINID', format(protocol.POSITION, rounds, events + 1))
   return true
@@ -104,7 +103,7 @@ local function free_rewarded_words(rounds, from)
   local most = spared > 0 and math.min(surplus, WORDS_PER_STEP) or WORDS_PER_STEP
   local first_kept, word, fields = word_of(rounds + 1), from, {}
   while word < math.min(first_kept, from + most) do
-    if must_wait_until(history.traces_in(context, word) + window) then break end
+    if must_wait_until(decisions.traces_in(word) + window) then break end
     fields[#fields + 1], fields[#fields + 2], fields[#fields + 3] =
       word, format(protocol.TRACES_FIELD, word), format(protocol.DEFAULTED_FIELD, word)
     word = word + 1
@@ -128,8 +127,8 @@ end
 local function add_unit(expired, field)
   local units, person = require('units'), string.match(field, protocol.READ_ALIASES_FIELD)
   if person then
-    if units.latest_of(context, person) then return end
-    for _, alias in ipairs(units.aliases_of(context, person)) do table.insert(expired, alias) end
+    if units.latest_of(person) then return end
+    for _, alias in ipairs(units.aliases_of(person)) do table.insert(expired, alias) end
   end
   table.insert(expired, field)
 end
@@ -169,12 +168,12 @@ local more = sweep('units', '*', unit_ttl)
 more = trim_log() or more
 more = sweep('requests', '*', protocol.REQUEST_TTL) or more
 if key.reports then more = sweep('reports', '*', window) or more end
-if context.head.cancelled > 0 then -- no unit may outlive the mark that cancels its decision
+if head.cancelled > 0 then -- no unit may outlive the mark that cancels its decision
   local lifetime = math.max(window, redis.call('HLEN', key.units) > 1 and unit_ttl or 0)
-  more = sweep('rewarded', 'c*', lifetime, context.head.clock) or more
+  more = sweep('rewarded', 'c*', lifetime, head.clock) or more
 end
 local buckets = redis.call('ZCARD', key.buckets) - 1
 local cells = redis.call('HLEN', key.cells)
   + (key.value_cells and redis.call('HLEN', key.value_cells) or 0)
 due = more and now or due < math.huge and due or 0
-return {gained, now, due, buckets, cells, all_events, context.head.clock}
+return {gained, now, due, buckets, cells, all_events, head.clock}

@@ -10,18 +10,17 @@ local UNIFORM = 1 -- the kind of such a decision
 local SLOT = 5 -- numbers: its end, and then pulls, observations, sum and squares
 local WORK_PER_CELL = 30
 
--- Takes a model, and the context of serve.lua.
-return function(model, context)
-  local settings, breakdown = context.settings, setmetatable({}, {__index = model})
+return function(model)
+  local settings, breakdown = experiment.settings, setmetatable({}, {__index = model})
   local starts = {} -- the time after which each era began
-  for time in string.gmatch(experiment.get(context, 'meta', 'cells_since') or '0', '%S+') do
+  for time in string.gmatch(experiment.get('meta', 'cells_since') or '0', '%S+') do
     starts[#starts + 1] = protocol.read_number('meta', time)
   end
 
-  local segments_of, counted = require('contexts')(context).segments_of, {}
+  local segments_of, counted = require('contexts').segments_of, {}
 
   local function read_pulls(segment)
-    local text = experiment.get(context, 'value_pulls', segment.name) or '[]'
+    local text = experiment.get('value_pulls', segment.name) or '[]'
     local by_arm = protocol.read_list('value_pulls', text)
     for arm = #by_arm + 1, settings.arms do by_arm[arm] = 0 end
     segment.pulls, counted[#counted + 1] = by_arm, segment
@@ -31,17 +30,17 @@ return function(model, context)
   -- Slots by their ends. Those that are ripe become one, which ends at 0. So do the longer slots
   -- of format 2, which end later than any other can.
   local cells = setmetatable({}, {__index = function(known, field)
-    local text, slots = experiment.get(context, 'value_cells', field) or '[]', {}
+    local text, slots = experiment.get('value_cells', field) or '[]', {}
     local numbers = protocol.read_list('value_cells', text)
     if #numbers % SLOT ~= 0 then protocol.damaged('value_cells') end
     for i = 1, #numbers, SLOT do
-      local age = context.now - numbers[i]
+      local age = experiment.now - numbers[i]
       local its_end = age < settings.ripe and age >= -settings.slot and numbers[i] or 0
       local slot = slots[its_end] or {0, 0, 0, 0}
       for j = 1, SLOT - 1 do slot[j] = slot[j] + numbers[i + j] end
       slots[its_end] = slot
     end
-    known[field], context.work = slots, context.work + WORK_PER_CELL
+    known[field], experiment.work = slots, experiment.work + WORK_PER_CELL
     return slots
   end})
 
@@ -71,7 +70,7 @@ return function(model, context)
 
   function breakdown.on_pull(arm, values, kind)
     model.on_pull(arm)
-    count(arm, context.now, values, kind, 1)
+    count(arm, experiment.now, values, kind, 1)
   end
 
   function breakdown.on_cancel(arm, time, values, kind)
@@ -90,14 +89,14 @@ return function(model, context)
     model.save()
     local pattern = '[%d' .. string.rep(',%d', settings.arms - 1) .. ']'
     for _, segment in ipairs(counted) do
-      experiment.set(context, 'value_pulls', segment.name, format(pattern, unpack(segment.pulls)))
+      experiment.set('value_pulls', segment.name, format(pattern, unpack(segment.pulls)))
     end
     for field, slots in pairs(cells) do
       local texts = {}
       for its_end, slot in pairs(slots) do
         texts[#texts + 1] = format(protocol.SLOT, its_end, unpack(slot))
       end
-      experiment.set(context, 'value_cells', field, '[' .. table.concat(texts, ',') .. ']')
+      experiment.set('value_cells', field, '[' .. table.concat(texts, ',') .. ']')
     end
   end
 

@@ -14,58 +14,50 @@ local function remembering(make)
   end})
 end
 
-local function number_of(context, attribute, value)
+local function number_of(attribute, value)
   if value == '' then return protocol.MISSING_VALUE end
   if value == protocol.OTHER then return protocol.OTHER_VALUE end
-  context.work = context.work + WORK_PER_VALUE + #value / BYTES_PER_WORK
+  experiment.work = experiment.work + WORK_PER_VALUE + #value / BYTES_PER_WORK
   local field = format(protocol.VALUE_FIELD, attribute, value)
-  local known = experiment.get(context, 'values', field)
+  local known = experiment.get('values', field)
   if known then return protocol.read_number('values', known) end
-  local count = protocol.read_number('values', experiment.get(context, 'values', attribute) or 0)
+  local count = protocol.read_number('values', experiment.get('values', attribute) or 0)
   if count >= protocol.MOST_VALUES then return protocol.OTHER_VALUE end
-  experiment.set(context, 'values', attribute, count + 1)
-  experiment.set(context, 'values', field, count + 1)
+  experiment.set('values', attribute, count + 1)
+  experiment.set('values', field, count + 1)
   return count + 1
 end
 
-local function open(context)
-  local attributes, by_digits, by_value = context.settings.attributes, {}, {}
-  for attribute = 1, attributes do
-    by_digits[attribute] = remembering(function(digits)
-      return {name = format(protocol.SEGMENT, attribute, digits), digits = digits}
-    end)
-    by_value[attribute] = remembering(function(value)
-      return by_digits[attribute][format('%02x', number_of(context, attribute, value))]
-    end)
-  end
-
-  local values_pattern, context_pattern = ('(%x%x)'):rep(attributes), ('([^,]*),'):rep(attributes)
-  local segments_of = remembering(function(values)
-    local list = {match(values, values_pattern)}
-    for attribute = 1, attributes do list[attribute] = by_digits[attribute][list[attribute]] end
-    return list
+local attributes, by_digits, by_value = experiment.settings.attributes, {}, {}
+for attribute = 1, attributes do
+  by_digits[attribute] = remembering(function(digits)
+    return {name = format(protocol.SEGMENT, attribute, digits), digits = digits}
   end)
+  by_value[attribute] = remembering(function(value)
+    return by_digits[attribute][format('%02x', number_of(attribute, value))]
+  end)
+end
 
-  local digits = {[0] = '/'}
+local values_pattern, context_pattern = ('(%x%x)'):rep(attributes), ('([^,]*),'):rep(attributes)
+-- A list of segments, by VALUES.
+local segments_of = remembering(function(values)
+  local list = {match(values, values_pattern)}
+  for attribute = 1, attributes do list[attribute] = by_digits[attribute][list[attribute]] end
+  return list
+end)
 
-  -- It numbers new values, so it is only for a pull.
-  local function values_of(text)
-    local list = {match(text, context_pattern)}
-    for attribute = 1, attributes do
-      local segment = by_value[attribute][list[attribute]]
-      list[attribute], digits[attribute] = segment, segment.digits
-    end
-    local values = table.concat(digits, '', 0)
-    segments_of[values] = list
-    return values
+local digits = {[0] = '/'}
+
+-- From a CONTEXT to its VALUES. It numbers new values, so it is only for a pull.
+local function values_of(text)
+  local list = {match(text, context_pattern)}
+  for attribute = 1, attributes do
+    local segment = by_value[attribute][list[attribute]]
+    list[attribute], digits[attribute] = segment, segment.digits
   end
-
-  return {values_of = values_of, segments_of = segments_of}
+  local values = table.concat(digits, '', 0)
+  segments_of[values] = list
+  return values
 end
 
--- Takes the context of serve.lua. Returns `values_of`, a function from a CONTEXT to its VALUES, and
--- `segments_of`, a table from VALUES to segments. All modules of one call get the same.
-return function(context)
-  context.contexts = context.contexts or open(context)
-  return context.contexts
-end
+return {values_of = values_of, segments_of = segments_of}

@@ -1,10 +1,14 @@
--- Opens a stored experiment, and gives the context that the other modules take:
+-- The stored experiment that this call is about. Once it is `open`, the module's table has:
 --
 --   key     its keys by part, such as key.counts
 --   now     the experiment's time, in milliseconds
 --   head    where its log ends, after `rounds` decisions and `events` others, at time `clock`;
 --           its latest `bucket` and `bucket_end`; when its decisions `began`; how many were
 --           `cancelled`; when a request was last `withdrawn`
+--   unsaved the fields that this call has `set`, by part
+--
+-- The script adds the `settings` of store/protocol.py, or those of them that it needs, before it
+-- requires a module that serves. Such modules add what they cost to `work`. serve.lua has the rest.
 --
 -- KEYS are the nine that every experiment has, in the order of keys.py, then those of its features.
 -- After the ARGV that it describes, every script gets the time that the replica expects of Redis,
@@ -14,6 +18,13 @@ local protocol = require('protocol')
 local COMMON_KEYS, ARGUMENTS_AT_ONCE = 9, 4000
 local CATCH_UP_PACE, LONGEST_UNTIDIED = 0.9, 120000
 local expected = tonumber(table.remove(ARGV))
+local prefetched, unsaved, experiment = {}, {}, nil
+
+local key = {
+  meta = KEYS[1], counts = KEYS[2], log = KEYS[3], buckets = KEYS[4], cells = KEYS[5],
+  rewarded = KEYS[6], units = KEYS[7], requests = KEYS[8], checkpoints = KEYS[9],
+}
+for i = COMMON_KEYS + 1, #KEYS do key[string.match(KEYS[i], '[^:]+$')] = KEYS[i] end
 
 -- The time in milliseconds, and whether it is Redis's own: just after a step, it is not.
 local function server_time()
@@ -37,17 +48,6 @@ local function start_hashes(...)
   end
 end
 
-local function keys()
-  local key = {
-    meta = KEYS[1], counts = KEYS[2], log = KEYS[3], buckets = KEYS[4], cells = KEYS[5],
-    rewarded = KEYS[6], units = KEYS[7], requests = KEYS[8], checkpoints = KEYS[9],
-  }
-  for i = COMMON_KEYS + 1, #KEYS do
-    key[string.match(KEYS[i], '[^:]+$')] = KEYS[i]
-  end
-  return key
-end
-
 -- An experiment's time never goes back, though Redis's may. Nor does it stand still: while it is
 -- ahead, it runs on slowly from the last tidying, when it was `tidied` and Redis's was `tidied_at`.
 local function time_of(clock, tidied, tidied_at)
@@ -58,7 +58,7 @@ local function time_of(clock, tidied, tidied_at)
   return math.max(now, clock, tidied or 0)
 end
 
--- The context, or nil and the word to reply with. An `etag` other than '' must be the current one.
+-- If it cannot be opened, the word to reply with. An `etag` other than '' must be the current one.
 -- The first `key_count` KEYS, by default all, must exist: none is ever empty, so one that is absent
 -- was lost. If key.meta was overwritten it has no fields, so it too counts as lost.
 local function open(etag, key_count)
@@ -67,89 +67,78 @@ local function open(etag, key_count)
       'events', 'clock', 'bucket', 'bucket_end', 'first_decision', 'tidied', 'tidied_at',
       'cancelled', 'withdrawn'))
   format = tonumber(format)
-  if format and format > protocol.NEWEST_FORMAT then return nil, 'newer' end
+  if format and format > protocol.NEWEST_FORMAT then return 'newer' end
   local present = redis.call('EXISTS', unpack(KEYS, 1, key_count))
-  if present == 0 then return nil, 'missing' end
-  if not (format and current) then return nil, 'lost' end
-  if etag ~= '' and etag ~= current then return nil, 'stale' end -- its keys may differ too
-  if present < (key_count or #KEYS) then return nil, 'lost' end
+  if present == 0 then return 'missing' end
+  if not (format and current) then return 'lost' end
+  if etag ~= '' and etag ~= current then return 'stale' end -- its keys may differ too
+  if present < (key_count or #KEYS) then return 'lost' end
 
   local number = protocol.read_number
-  local head = {
+  experiment.head = {
     rounds = number('meta', rounds), events = number('meta', events),
     clock = number('meta', clock), bucket = number('meta', bucket),
     bucket_end = number('meta', bucket_end), began = began and number('meta', began),
     cancelled = cancelled and number('meta', cancelled) or 0,
     withdrawn = withdrawn and number('meta', withdrawn),
   }
-  local now = time_of(head.clock, tidied and number('meta', tidied), tonumber(tidied_at))
-  return {key = keys(), now = now, head = head, stored = {}, unsaved = {}}
+  experiment.now =
+    time_of(experiment.head.clock, tidied and number('meta', tidied), tonumber(tidied_at))
 end
 
 -- Stores the log's new end, and any more fields and values of key.meta. From then on earlier
 -- releases refuse the experiment.
-local function save_head(context, ...)
-  local head = context.head
-  redis.call('HSET', context.key.meta, 'format', protocol.NEWEST_FORMAT,
-    'rounds', head.rounds, 'events', head.events, 'clock', context.now, ...)
+local function save_head(...)
+  local head = experiment.head
+  redis.call('HSET', key.meta, 'format', protocol.NEWEST_FORMAT,
+    'rounds', head.rounds, 'events', head.events, 'clock', experiment.now, ...)
 end
 
 -- Reads many fields of one of the hashes at once, which costs a third as much as one by one.
-local function prefetch(context, part, fields)
+local function prefetch(part, fields)
   if #fields < 2 then return end
-  local stored = context.stored[part] or {}
-  local values = redis.call('HMGET', context.key[part], unpack(fields))
-  for i = 1, #fields do stored[fields[i]] = values[i] end
-  context.stored[part] = stored
+  local known = prefetched[part] or {}
+  local values = redis.call('HMGET', key[part], unpack(fields))
+  for i = 1, #fields do known[fields[i]] = values[i] end
+  prefetched[part] = known
 end
 
 -- A field of one of the hashes, as this call has left it so far.
-local function get(context, part, field)
-  local unsaved, stored = context.unsaved[part], context.stored[part]
-  local value = unsaved and unsaved[field] or stored and stored[field]
-  if value == nil then return redis.call('HGET', context.key[part], field) end
+local function get(part, field)
+  local written, known = unsaved[part], prefetched[part]
+  local value = written and written[field] or known and known[field]
+  if value == nil then return redis.call('HGET', key[part], field) end
   return value
 end
 
--- All the stored fields and values of one of them, in one list. HGETALL is not in the users' ACLs.
-local function get_all(context, part)
-  local all, cursor = {}, '0'
-  repeat
-    local page = redis.call('HSCAN', context.key[part], cursor, 'COUNT', ARGUMENTS_AT_ONCE)
-    for _, text in ipairs(page[2]) do all[#all + 1] = text end
-    cursor = page[1]
-  until cursor == '0'
-  return all
-end
-
 -- It reaches Redis only in `save_fields`.
-local function set(context, part, field, value)
-  local unsaved = context.unsaved[part] or {}
-  context.unsaved[part], unsaved[field] = unsaved, value
+local function set(part, field, value)
+  local written = unsaved[part] or {}
+  unsaved[part], written[field] = written, value
 end
 
-local function count(context, field)
-  set(context, 'meta', field, protocol.read_number('meta', get(context, 'meta', field) or 0) + 1)
+local function count(field)
+  set('meta', field, protocol.read_number('meta', get('meta', field) or 0) + 1)
 end
 
-local function save_fields(context)
-  for part, unsaved in pairs(context.unsaved) do
+local function save_fields()
+  for part, written in pairs(unsaved) do
     local fields = {}
-    for field, value in pairs(unsaved) do
+    for field, value in pairs(written) do
       fields[#fields + 1] = field
       fields[#fields + 1] = value
     end
     for first = 1, #fields, ARGUMENTS_AT_ONCE do
       local last = math.min(first + ARGUMENTS_AT_ONCE - 1, #fields)
-      redis.call('HSET', context.key[part], unpack(fields, first, last))
+      redis.call('HSET', key[part], unpack(fields, first, last))
     end
   end
 end
 
-return {
-  COMMON_KEYS = COMMON_KEYS, keys = keys, open = open, save_head = save_head,
-  prefetch = prefetch, get = get, get_all = get_all, set = set, count = count,
-  save_fields = save_fields,
+experiment = {
+  key = key, now = false, head = false, unsaved = unsaved, settings = false, work = 0,
+  COMMON_KEYS = COMMON_KEYS, open = open, save_head = save_head, start_hashes = start_hashes,
+  prefetch = prefetch, get = get, set = set, count = count, save_fields = save_fields,
   server_time = server_time, write_even_when_full = write_even_when_full,
-  start_hashes = start_hashes,
 }
+return experiment

@@ -3,10 +3,11 @@
 --
 -- The ledger's means are then those of the reports. An arm that has none takes the mean of all, and
 -- n is the pulls times the share of all pulls that have a report, so a burst still spreads out.
+local experiment = require('experiment')
 
--- Takes the plain model, the context of serve.lua, and the model's tallies.
-return function(model, context, tallies)
-  local settings, n = context.settings, {}
+-- Takes the plain model and its tallies.
+return function(model, tallies)
+  local settings, n = experiment.settings, {}
   local pulls, observations, sums = tallies.pulls, tallies.observations, tallies.sums
   local view_of_ledger = model.view
 
@@ -21,7 +22,7 @@ return function(model, context, tallies)
       n[arm] = pulls[arm] * reported_share
       if observations[arm] == 0 then mean[arm] = pooled end
     end
-    context.work = context.work + 2 * #pulls
+    experiment.work = experiment.work + 2 * #pulls
     view.n, view.pull_n = n, reported_share
     return view
   end

@@ -20,95 +20,89 @@
 --              `on_change(arm)` that is put there
 --
 -- The model of a plain experiment is its ledger. Each setting wraps that in another model.
+local experiment = require('experiment')
+local ledger = require('ledger')
 
--- `tallies` are the ledger or its faded counts.
-local function plain(context, tallies, memory)
-  local head, settings = context.head, context.settings
-  local offset, scale, is_bounded = settings.offset, settings.scale, settings.is_bounded
-  local pulls, mean_of, means = tallies.pulls, tallies.mean, {}
-  local view = {
-    n = pulls, mean = means, t = 0, eligible = false, untried = false, outstanding = false,
-    pull_n = 1, pull_worth = not settings.ignore_missing and (settings.default - offset) / scale,
-    on_change = false,
-  }
-  local observed = 0 -- all the ledger's observations, from the first view on
-  local active, tried = nil, 0 -- the first so many active arms are known to have pulls
+local head, settings = experiment.head, experiment.settings
+local memory = (settings.fades or settings.needs_spread) and require('memory')
+local tallies = settings.fades and require('faded') or ledger
+local offset, scale, is_bounded = settings.offset, settings.scale, settings.is_bounded
+local pulls, mean_of, means = tallies.pulls, tallies.mean, {}
+local view = {
+  n = pulls, mean = means, t = 0, eligible = false, untried = false, outstanding = false,
+  pull_n = 1, pull_worth = not settings.ignore_missing and (settings.default - offset) / scale,
+  on_change = false,
+}
+local observed = 0 -- all the ledger's observations, from the first view on
+local active, tried = nil, 0 -- the first so many active arms are known to have pulls
 
-  local function rescale(arm)
-    if not active then return end -- the first view will see to it
-    local mean = (mean_of(arm) - offset) / scale
-    if is_bounded then -- rounding may step outside the range
-      if mean < 0 then mean = 0 elseif mean > 1 then mean = 1 end
-    end
-    means[arm] = mean
-    if view.on_change then view.on_change(arm) end
+local function rescale(arm)
+  if not active then return end -- the first view will see to it
+  local mean = (mean_of(arm) - offset) / scale
+  if is_bounded then -- rounding may step outside the range
+    if mean < 0 then mean = 0 elseif mean > 1 then mean = 1 end
   end
-
-  local function narrow_view(excluded)
-    local eligible, count, untried = {}, 0, nil
-    for i = 1, #active do
-      local arm = active[i]
-      if not excluded[arm] then
-        count = count + 1
-        eligible[count], untried = arm, untried or pulls[arm] == 0 and arm
-      end
-    end
-    context.work = context.work + #active
-    view.eligible, view.untried = eligible, untried
-  end
-
-  -- Called for each item, and good until the model is next called. Only what is true of every
-  -- request is kept between items: which arms are active, and how many of those have pulls.
-  local function view_for_request(excluded)
-    if not active then
-      active = tallies.load_active_arms()
-      local observations = context.ledger.observations
-      for arm = 1, #pulls do
-        rescale(arm)
-        observed = observed + observations[arm]
-      end
-    end
-    local untried = active[tried + 1]
-    while untried and pulls[untried] > 0 do
-      tried = tried + 1
-      untried = active[tried + 1]
-    end
-    view.eligible = active
-    view.untried = untried or false
-    local all_pulls = head.rounds - head.cancelled
-    view.t, view.outstanding = all_pulls + 1, all_pulls > observed
-    if excluded then narrow_view(excluded) end
-    return view
-  end
-
-  local function on_reward(arm, _, earlier)
-    if active and not earlier then observed = observed + 1 end
-    rescale(arm)
-  end
-
-  local function on_cancel(arm)
-    if pulls[arm] == 0 then tried = 0 end
-    rescale(arm)
-  end
-
-  return {
-    view = view_for_request, on_pull = rescale, on_reward = on_reward, on_cancel = on_cancel,
-    save = memory and memory.save or function() end,
-  }
+  means[arm] = mean
+  if view.on_change then view.on_change(arm) end
 end
 
--- Takes the context of serve.lua. Also gives the model's memory and faded counts, if it has them.
-return function(context)
-  local settings, ledger = context.settings, require('ledger')(context)
-  local memory = (settings.fades or settings.needs_spread) and require('memory')(context)
-  local faded = settings.fades and require('faded')(context, memory)
-  local tallies = faded or ledger
-  local loaded = plain(context, tallies, memory)
-  loaded.is_ledger = not (memory or settings.ignore_missing or settings.priors)
-  if faded then loaded = faded.kept_by(loaded) end
-  if settings.ignore_missing then loaded = require('missing')(loaded, context, tallies) end
-  if settings.needs_spread then loaded = require('spread')(loaded, context, tallies, memory) end
-  if settings.attributes then loaded = require('segments')(loaded, context, memory) end
-  if settings.priors then loaded = require('priors')(loaded, context, tallies) end
-  return loaded, memory, faded
+local function narrow_view(excluded)
+  local eligible, count, untried = {}, 0, nil
+  for i = 1, #active do
+    local arm = active[i]
+    if not excluded[arm] then
+      count = count + 1
+      eligible[count], untried = arm, untried or pulls[arm] == 0 and arm
+    end
+  end
+  experiment.work = experiment.work + #active
+  view.eligible, view.untried = eligible, untried
 end
+
+-- Called for each item, and good until the model is next called. Only what is true of every
+-- request is kept between items: which arms are active, and how many of those have pulls.
+local function view_for_request(excluded)
+  if not active then
+    active = tallies.load_active_arms()
+    local observations = ledger.observations
+    for arm = 1, #pulls do
+      rescale(arm)
+      observed = observed + observations[arm]
+    end
+  end
+  local untried = active[tried + 1]
+  while untried and pulls[untried] > 0 do
+    tried = tried + 1
+    untried = active[tried + 1]
+  end
+  view.eligible = active
+  view.untried = untried or false
+  local all_pulls = head.rounds - head.cancelled
+  view.t, view.outstanding = all_pulls + 1, all_pulls > observed
+  if excluded then narrow_view(excluded) end
+  return view
+end
+
+local function on_reward(arm, _, earlier)
+  if active and not earlier then observed = observed + 1 end
+  rescale(arm)
+end
+
+local function on_cancel(arm)
+  if pulls[arm] == 0 then tried = 0 end
+  rescale(arm)
+end
+
+local model = {
+  view = view_for_request, on_pull = rescale, on_reward = on_reward, on_cancel = on_cancel,
+  save = memory and memory.save or function() end,
+  is_ledger = not (memory or settings.ignore_missing or settings.priors),
+}
+if settings.fades then model = tallies.kept_by(model) end
+if settings.ignore_missing then model = require('missing')(model, tallies) end
+if settings.needs_spread then model = require('spread')(model, tallies) end
+if settings.attributes then model = require('segments')(model) end
+if settings.priors then model = require('priors')(model, tallies) end
+if settings.attributes then model = require('breakdown')(model) end
+experiment.model = model
+return model

@@ -1,9 +1,10 @@
 -- Adds each arm's prior to a model's view. Its twin is stats/model.py.
+local experiment = require('experiment')
 local protocol = require('protocol')
 
--- Takes a model, the context of serve.lua, and the model's tallies.
-return function(model, context, tallies)
-  local pulls, means = context.settings.priors.pulls, context.settings.priors.means
+-- Takes a model and its tallies.
+return function(model, tallies)
+  local pulls, means = experiment.settings.priors.pulls, experiment.settings.priors.means
   local weight_of, n, mean, view = tallies.prior_weight, {}, {}, nil
 
   local function with_priors(excluded, values)
@@ -18,7 +19,7 @@ return function(model, context, tallies)
       if prior > 0 then mean[arm] = mean[arm] + prior / n[arm] * (means[arm] - mean[arm]) end
       untried = untried or n[arm] == 0 and arm
     end
-    context.work = context.work + 2 * #eligible
+    experiment.work = experiment.work + 2 * #eligible
     view.t, view.untried = t, untried
     return view
   end

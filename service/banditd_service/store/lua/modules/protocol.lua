@@ -119,6 +119,14 @@ function protocol.read_records(text, count)
   return is_whole and numbers or damaged('counts')
 end
 
+-- A cell, or none, with these {pulls, observations, sum, squares} added.
+function protocol.add_to_cell(text, add)
+  local pulls, observations, sum, squares =
+    protocol.read('cells', protocol.READ_CELL, text or '0 0 0 0')
+  return string.format(protocol.CELL,
+    pulls + add[1], observations + add[2], sum + add[3], squares + add[4])
+end
+
 function protocol.read_object(part, text)
   local ok, object = pcall(cjson.decode, text)
   return ok and type(object) == 'table' and object or damaged(part)

@@ -9,6 +9,9 @@
 -- being better. That also gets a bar: if the policy `is_lazy` and the score is below the bar, it
 -- may return any number between the two. Told that `side_only` matters, it may also return any
 -- number above the bar for a score that is.
+local experiment = require('experiment')
+local policy = require('policy')
+
 local MOST_TIES, MARGIN, LOWEST = 16, 1e-12, -math.huge
 
 -- An equal score goes to the smaller n, then to the earlier arm.
@@ -36,50 +39,47 @@ local function bar_of(view, index, best)
   return index(n + view.pull_n, mean, LOWEST) + MARGIN
 end
 
--- Takes the context of serve.lua. Returns a function of a view and those of its arms to rank. That
--- gives a list that starts with the arms to draw among, and how many they are.
-local function open(context, policy)
-  local parameters, cost, index_for = context.settings.parameters, policy.cost, policy.index
-  local all_scores, all_ties = {}, {}
-  local lead = 1 -- the place of the latest best arm, which a lazy policy had better score first
+local parameters, cost, index_for = experiment.settings.parameters, policy.cost, policy.index
+local all_scores, all_ties = {}, {}
+local lead = 1 -- the place of the latest best arm, which a lazy policy had better score first
 
-  return function(view, arms)
-    local n, mean, scores, ties = view.n, view.mean, all_scores, all_ties
-    local index, is_lazy, best, top = index_for(view, parameters), policy.is_lazy, nil, LOWEST
-    if is_lazy and arms[lead] then
-      best = arms[lead]
-      top = index(n[best], mean[best], top)
-    end
-    for i = 1, #arms do
-      local arm = arms[i]
-      local score = index(n[arm], mean[arm], top)
-      scores[i] = score
-      if score >= top and (score > top or wins_tie(n, arm, best)) then
-        best, top, lead = arm, score, i
-      end
-    end
-    context.work = context.work + #arms * cost
-    ties[1] = best
-    if not view.outstanding then return ties, 1 end
-
-    local bar, count = bar_of(view, index, best), 0
-    if bar >= top then return ties, 1 end
-    local side_only = #arms <= MOST_TIES -- so the ties need no sorting
-    for i = 1, #arms do
-      local score = scores[i]
-      if score > bar then
-        local arm = arms[i]
-        if is_lazy and arm ~= best then score = index(n[arm], mean[arm], bar, side_only) end
-        if score > bar then
-          count = count + 1
-          ties[count], scores[count] = arm, score
-        end
-      end
-    end
-    if count <= MOST_TIES then return ties, count end
-    sort_best(ties, scores, count, n)
-    return ties, MOST_TIES
+-- Ranks these arms of a view. Gives a list that starts with the arms to draw among, and how many.
+local function rank(view, arms)
+  local n, mean, scores, ties = view.n, view.mean, all_scores, all_ties
+  local index, is_lazy, best, top = index_for(view, parameters), policy.is_lazy, nil, LOWEST
+  if is_lazy and arms[lead] then
+    best = arms[lead]
+    top = index(n[best], mean[best], top)
   end
+  for i = 1, #arms do
+    local arm = arms[i]
+    local score = index(n[arm], mean[arm], top)
+    scores[i] = score
+    if score >= top and (score > top or wins_tie(n, arm, best)) then
+      best, top, lead = arm, score, i
+    end
+  end
+  experiment.work = experiment.work + #arms * cost
+  ties[1] = best
+  if not view.outstanding then return ties, 1 end
+
+  local bar, count = bar_of(view, index, best), 0
+  if bar >= top then return ties, 1 end
+  local side_only = #arms <= MOST_TIES -- so the ties need no sorting
+  for i = 1, #arms do
+    local score = scores[i]
+    if score > bar then
+      local arm = arms[i]
+      if is_lazy and arm ~= best then score = index(n[arm], mean[arm], bar, side_only) end
+      if score > bar then
+        count = count + 1
+        ties[count], scores[count] = arm, score
+      end
+    end
+  end
+  if count <= MOST_TIES then return ties, count end
+  sort_best(ties, scores, count, n)
+  return ties, MOST_TIES
 end
 
-return {open = open, bar_of = bar_of, wins_tie = wins_tie, MOST_TIES = MOST_TIES}
+return {rank = rank, bar_of = bar_of, wins_tie = wins_tie, MOST_TIES = MOST_TIES}

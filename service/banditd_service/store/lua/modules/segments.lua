@@ -1,6 +1,8 @@
 -- Turns a model's view into the one for a request's context. Its twin, stats/model.py,
 -- says how. A row has the pulls and the sum of the scaled rewards, and then for each arm its
 -- expected reward and its own.
+local experiment = require('experiment')
+local memory = require('memory')
 local log, exp = math.log, math.exp
 
 local LEVEL_START, RATIO_START, LEAST_NOISE, LEAST_CHANCE = 20, 8, 1e-6, 0.01
@@ -51,14 +53,13 @@ local function finish(n, mean, most_n, means, doubts, level)
   end
 end
 
--- Takes a model, the context of serve.lua, and the model's memory.
-return function(model, context, memory)
-  local settings, changed, blank = context.settings, memory.changed, {}
+return function(model)
+  local settings, changed, blank = experiment.settings, memory.changed, {}
   local offset, scale, is_evidence = settings.offset, settings.scale, not settings.ignore_missing
   local default = is_evidence and (settings.default - offset) / scale or 0
   for i = 1, 2 + 2 * settings.arms do blank[i] = 0 end
 
-  local segments_of = require('contexts')(context).segments_of
+  local segments_of = require('contexts').segments_of
   local everyone, rows = memory.row('everyone', blank), {} -- and the latest context's
   local overall, level -- everyone's level, and that context's
 
@@ -90,7 +91,7 @@ return function(model, context, memory)
       if matters > 0 then adjust(rows[i], start, ratios, means, doubts, matters) end
     end
     finish(view.n, view.mean, own.n, means, doubts, level)
-    context.work = context.work + settings.arms * (#rows + 1) * WORK_PER_CELL
+    experiment.work = experiment.work + settings.arms * (#rows + 1) * WORK_PER_CELL
     view.eligible, view.untried, view.t = own.eligible, own.untried, own.t
     view.outstanding, view.pull_n, view.pull_worth = own.outstanding, own.pull_n, own.pull_worth
     view.variance, view.dispersion = own.variance, own.dispersion

@@ -5,6 +5,9 @@
 -- a ceiling on its index until that round. Each choice scores only the contenders: the arms whose
 -- ceiling has reached the ranking's bar. Twins, which have the same n and mean, send only as many
 -- as can be near ties, earliest first, and one more whenever one of them changes.
+local experiment = require('experiment')
+local ledger = require('ledger')
+local policy = require('policy')
 local ranking = require('ranking')
 local MOST_TIES, bar_of, wins_tie = ranking.MOST_TIES, ranking.bar_of, ranking.wins_tie
 
@@ -64,12 +67,13 @@ local function reorder(view, index, arms, scores)
 end
 
 -- Returns a function that ranks this view, as it changes, up to the horizon.
-local function shortlisted(context, policy, view)
-  local n, mean, is_active = view.n, view.mean, context.ledger.load_arm
-  local parameters, scores = context.settings.parameters, {}
+local function shortlisted(view)
+  local n, mean, is_active = view.n, view.mean, ledger.load_arm
+  local parameters, scores = experiment.settings.parameters, {}
   local at_horizon = policy.index({t = view.t + HORIZON}, parameters)
   local ceilings, ceiling_of, first_with, next_twin, others = sort(view, at_horizon)
-  context.work = context.work + #view.eligible -- less than its due, so that there is time to use it
+  -- Sorting costs more than this, but the call must have time left to use the result.
+  experiment.work = experiment.work + #view.eligible
   local contenders, is_contender, has_changed, bar = {}, {}, {}, -math.huge
   -- The ceilings of the arms that have changed since the sorting and are no contenders.
   local resting, highest_resting = {}, -math.huge
@@ -131,7 +135,7 @@ local function shortlisted(context, policy, view)
     while true do
       local count
       count, bar = reorder(view, index, contenders, scores)
-      context.work = context.work + #contenders * policy.cost
+      experiment.work = experiment.work + #contenders * policy.cost
       local highest = ceilings[#ceilings] or -math.huge
       if highest < bar and highest_resting < bar then return contenders, count end
       if highest >= highest_resting then admit_highest() else admit_resting() end
@@ -139,19 +143,14 @@ local function shortlisted(context, policy, view)
   end
 end
 
--- Takes the context of serve.lua, the policy, and the function that ranking.lua opened. Returns one
--- like it. A call's first choice may be its only one, so it sorts nothing.
-return function(context, policy, rank)
-  local choices, rank_few, last_t = 0, nil, nil
+local choices, rank_few, last_t = 0, nil, nil
 
-  return function(view, arms)
-    local has_exclusions = arms ~= context.ledger.active
-    choices = choices + 1
-    if choices == 1 or has_exclusions then return rank(view, arms) end
-    if not rank_few then
-      rank_few, last_t = shortlisted(context, policy, view), view.t + HORIZON
-    end
-    if view.t > last_t then return rank(view, arms) end
-    return rank_few()
-  end
+-- As `ranking.rank`. A call's first choice may be its only one, so it sorts nothing.
+return function(view, arms)
+  local has_exclusions = arms ~= ledger.active
+  choices = choices + 1
+  if choices == 1 or has_exclusions then return ranking.rank(view, arms) end
+  if not rank_few then rank_few, last_t = shortlisted(view), view.t + HORIZON end
+  if view.t > last_t then return ranking.rank(view, arms) end
+  return rank_few()
 end

@@ -1,10 +1,12 @@
 -- Adds how noisy the rewards are to a model's view. Its twin, stats/model.py, says what the
 -- two figures are. As in the means, a pull is worth the default until its reward arrives, or is
 -- left out.
+local experiment = require('experiment')
+local memory = require('memory')
 
--- Takes a model, the context of serve.lua, and the model's tallies and memory.
-return function(model, context, tallies, memory)
-  local settings = context.settings
+-- Takes a model and its tallies.
+return function(model, tallies)
+  local settings = experiment.settings
   local offset, scale = settings.offset, settings.scale
   local default = settings.ignore_missing and 0 or (settings.default - offset) / scale
   local evidence = settings.ignore_missing and tallies.observations or tallies.pulls
@@ -32,7 +34,7 @@ return function(model, context, tallies, memory)
   function spread.view(excluded)
     local view = model.view(excluded)
     if not means then
-      means, context.work = view.mean, context.work + 4 * settings.arms
+      means, experiment.work = view.mean, experiment.work + 4 * settings.arms
       for arm = 1, settings.arms do count(arm) end
     end
     local within = squares[1] - of_means

@@ -2,7 +2,7 @@
 -- stats/verification.py. It writes only through experiment.set.
 local experiment = require('experiment')
 
--- Takes the context of experiment.lua, and:
+-- Takes a table with:
 --
 --   settings    those of serve.lua, after the change, but with the number of arms before it
 --   steers      whether the policy, a parameter or the half-life changes
@@ -12,15 +12,15 @@ local experiment = require('experiment')
 --   new_arm     its number, if one is added
 --
 -- Says whether the model has a memory that it no longer needs.
-return function(context, turn)
+return function(turn)
   local settings = turn.settings
-  context.settings, context.work = settings, 0
-  local model, memory, faded = require('model')(context)
-  if turn.steers then experiment.set(context, 'meta', 'steered_at', context.head.rounds) end
-  if not memory then return context.key.model ~= nil end
+  experiment.settings = settings
+  if turn.steers then experiment.set('meta', 'steered_at', experiment.head.rounds) end
+  if not (settings.fades or settings.needs_spread) then return experiment.key.model ~= nil end
 
+  local ledger, model = require('ledger'), require('model')
+  local faded = settings.fades and require('faded')
   if turn.starts then
-    local ledger = context.ledger
     ledger.load_active_arms()
     for arm = 1, settings.arms do
       faded.start(arm, ledger.pulls[arm], ledger.observations[arm], ledger.sums[arm])
@@ -28,7 +28,7 @@ return function(context, turn)
   end
   if turn.noise then model.start(turn.noise) end
   if faded and turn.new_arm then faded.start(turn.new_arm, 0, 0, 0) end
-  if faded then memory.set_half_life(turn.half_life) end
+  if faded then require('memory').set_half_life(turn.half_life) end
   model.save()
   return false
 end

@@ -1,5 +1,5 @@
 -- An upper bound on each arm's mean, shrunk towards the others and scaled by the rewards' noise.
--- It is a heuristic in the family of Bayes-UCB; docs/concepts.md has the formula.
+-- It is a heuristic in the family of Bayes-UCB; docs/formulas.md has the formula.
 local sqrt, log = math.sqrt, math.log
 
 local START_REWARDS, EXPLORATION = 4, 1.25

@@ -1,5 +1,5 @@
 -- IMED (Honda and Takemura 2015): the smallest n kl(mean, best mean) + ln n.
-local kl, log = require('divergence').kl, math.log
+local kl, log = require('divergence'), math.log
 
 local policy = {cost = 3}
 

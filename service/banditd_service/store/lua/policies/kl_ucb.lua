@@ -1,5 +1,5 @@
 -- KL-UCB (Garivier and Cappé 2011): the largest q with n kl(mean, q) <= ln t.
-local kl, log, sqrt = require('divergence').kl, math.log, math.sqrt
+local kl, log, sqrt = require('divergence'), math.log, math.sqrt
 
 local policy = {cost = 3, is_lazy = true}
 
