@@ -135,10 +135,15 @@ local function save_fields()
   end
 end
 
+-- An empty list with room for 16 arms. One that grew to that size would be reallocated five times.
+local function list_by_arm()
+  return {nil, nil, nil, nil, nil, nil, nil, nil, nil, nil, nil, nil, nil, nil, nil, nil}
+end
+
 experiment = {
   key = key, now = false, head = false, unsaved = unsaved, settings = false, work = 0,
   COMMON_KEYS = COMMON_KEYS, open = open, save_head = save_head, start_hashes = start_hashes,
   prefetch = prefetch, get = get, set = set, count = count, save_fields = save_fields,
-  server_time = server_time, write_even_when_full = write_even_when_full,
+  server_time = server_time, write_even_when_full = write_even_when_full, list_by_arm = list_by_arm,
 }
 return experiment

@@ -5,12 +5,12 @@
 -- for each arm and kind (see protocol.KINDS), which holds {pulls, observations, sum, squares}.
 local experiment = require('experiment')
 local protocol = require('protocol')
-local format = string.format
+local format, list = string.format, experiment.list_by_arm
 
 local key, head, settings = experiment.key, experiment.head, experiment.settings
 local default, ignore_missing = settings.default, settings.ignore_missing
-local is_active, pulls, observations, sums = {}, {}, {}, {} -- by arm, for those loaded so far
-local active = {} -- in order, once all are loaded
+local is_active, pulls, observations, sums = list(), list(), list(), list() -- of the loaded arms
+local active = list() -- in order, once all are loaded
 local changed, has_changed = {}, {} -- the arms whose counts this call has changed: a list, a set
 
 local function note_change(arm)
@@ -206,8 +206,7 @@ end
 
 return {
   pulls = pulls, observations = observations, sums = sums, mean = mean,
-  active = active, changed = changed,
-  load_arm = load_arm, load_active_arms = load_active_arms,
+  active = active, load_arm = load_arm, load_active_arms = load_active_arms,
   pull = pull, report = report, cancel = cancel, save = save,
   revalue = revalue, add_pulls = add_pulls,
 }

@@ -27,7 +27,7 @@ local head, settings = experiment.head, experiment.settings
 local memory = (settings.fades or settings.needs_spread) and require('memory')
 local tallies = settings.fades and require('faded') or ledger
 local offset, scale, is_bounded = settings.offset, settings.scale, settings.is_bounded
-local pulls, mean_of, means = tallies.pulls, tallies.mean, {}
+local pulls, mean_of, means = tallies.pulls, tallies.mean, experiment.list_by_arm()
 local view = {
   n = pulls, mean = means, t = 0, eligible = false, untried = false, outstanding = false,
   pull_n = 1, pull_worth = not settings.ignore_missing and (settings.default - offset) / scale,

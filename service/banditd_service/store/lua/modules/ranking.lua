@@ -40,7 +40,7 @@ local function bar_of(view, index, best)
 end
 
 local parameters, cost, index_for = experiment.settings.parameters, policy.cost, policy.index
-local all_scores, all_ties = {}, {}
+local all_scores, all_ties = experiment.list_by_arm(), experiment.list_by_arm()
 local lead = 1 -- the place of the latest best arm, which a lazy policy had better score first
 
 -- Ranks these arms of a view. Gives a list that starts with the arms to draw among, and how many.
@@ -55,7 +55,8 @@ local function rank(view, arms)
     local arm = arms[i]
     local score = index(n[arm], mean[arm], top)
     scores[i] = score
-    if score >= top and (score > top or wins_tie(n, arm, best)) then
+    -- This is `wins_tie`, written out since equal scores are common.
+    if score >= top and (score > top or n[arm] < n[best] or arm < best and n[arm] == n[best]) then
       best, top, lead = arm, score, i
     end
   end
