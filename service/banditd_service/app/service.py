@@ -86,7 +86,7 @@ async def open_storage(config: Config, observe: Callable[[float], None]) -> Asyn
                 f"workers cannot share {MEMORY_URL}; pass another --redis, or leave out --workers"
             )
         router = router_for(url, config.wait_replicas)
-        stack.push_async_callback(router.close)
+        stack.callback(router.close)
         scripts = Scripts(router, KeySpace(config.key_prefix), observe)
         try:
             await scripts.wait_until_ready()

@@ -26,7 +26,7 @@ Command = tuple[str | bytes | int, ...]
 OnReplies = Callable[[list[Any] | RedisError], None]
 # An open way to a server, which carries one pipeline at a time.
 Link: TypeAlias = "_Socket | MemoryLink"
-Dial = Callable[[], Awaitable[Link]]
+Dial = Callable[[Address], Awaitable[Link]]
 
 _TIMEOUT_SECONDS = 3.0
 _WAIT_MS = 1000
@@ -62,24 +62,18 @@ class Dialler:
     tls: Callable[[], ssl.SSLContext] | None = None  # read for each link, as certificates change
     certified_name: str = ""  # if not the host that is dialled
 
-    def __call__(self, address: Address) -> Dial:
-        return partial(self._dial, *address)
-
-    async def _dial(self, host: str, port: int) -> Link:
-        loop, link = asyncio.get_running_loop(), _Socket()
+    async def __call__(self, address: Address) -> Link:
+        loop, link, (host, port) = asyncio.get_running_loop(), _Socket(), address
         try:
             if not port:
                 await loop.create_unix_connection(lambda: link, host)
-            elif self.tls:
-                context, name = await asyncio.to_thread(self.tls), self.certified_name or host
-                await loop.create_connection(
-                    lambda: link, host, port, ssl=context, server_hostname=name
-                )
             else:
-                await loop.create_connection(lambda: link, host, port)
+                tls = await asyncio.to_thread(self.tls) if self.tls else None
+                name = (self.certified_name or host) if tls else None
+                await loop.create_connection(lambda: link, *address, ssl=tls, server_hostname=name)
         except (OSError, ValueError) as error:
             cause = str(error) or "it hung up"
-            raise RedisConnectionError(f"cannot reach {describe((host, port))}: {cause}") from None
+            raise RedisConnectionError(f"cannot reach {describe(address)}: {cause}") from None
         try:
             await self._log_in(link)
         except BaseException:
@@ -103,7 +97,7 @@ class _Socket(asyncio.Protocol):
     _transport: asyncio.Transport
 
     def __init__(self) -> None:
-        # Without "replace", one key's rubbish would fail every call in its pipeline.
+        # Without "replace", one value that is not UTF-8 would fail every call in its pipeline.
         self._reader = hiredis.Reader(replyError=_read_error, encoding="utf-8", errors="replace")
         self._replies: list[Any] = []
         self._expected = 0
@@ -135,7 +129,7 @@ class _Socket(asyncio.Protocol):
         except hiredis.ProtocolError as error:
             self._transport.abort()
             return self._finish(RedisConnectionError(f"it does not speak as Redis does: {error}"))
-        if len(self._replies) > self._expected:  # such as the reason for which it will hang up
+        if len(self._replies) > self._expected:  # an unasked reply, as before Redis hangs up
             self._transport.abort()
         if len(self._replies) >= self._expected:
             self._finish(self._replies)
@@ -184,10 +178,6 @@ class MemoryLink:
             return error
 
 
-class Unconfirmed(RedisError):
-    """A command ran, but too few replicas said in time that they have its writes."""
-
-
 class _Request(NamedTuple):
     commands: tuple[Command, ...]
     barrier: bytes | None
@@ -198,15 +188,16 @@ class SharedConnection:
     """Commands that come while a pipeline is in flight go out together as the next one. That saves
     system calls and fsyncs, and lets one WAIT cover many writes."""
 
-    def __init__(self, dial: Dial, wait_replicas: int = 0) -> None:
-        self._dial = dial
+    def __init__(self, dial: Dial, address: Address, wait_replicas: int = 0) -> None:
+        self._dial = partial(dial, address)
         self._wait_replicas = wait_replicas
         self._loop = asyncio.get_running_loop()
         self._link: Link | None = None
         self._dialling: asyncio.Task[None] | None = None
         self._waiting: deque[_Request] = deque()
         self._sent: list[_Request] = []
-        self._timeout: asyncio.TimerHandle | None = None  # while dialling, or awaiting replies
+        self._due: float | None = None  # while dialling or awaiting replies: when to give up
+        self._timer: asyncio.TimerHandle | None = None
         self._must_redial, self._redialled = False, -math.inf
 
     def send(self, *commands: Command, barrier: bytes | None = None) -> Awaitable[Any]:
@@ -217,7 +208,7 @@ class SharedConnection:
         nothing must not confirm what an earlier try wrote; hence a write of our own before it.
         """
         self._waiting.append(request := _Request(commands, barrier, self._loop.create_future()))
-        if not self._timeout:
+        if self._due is None:
             self._send_waiting()
         return request.reply
 
@@ -230,7 +221,7 @@ class SharedConnection:
         if (now := time.monotonic()) >= self._redialled + _REDIAL_SECONDS:
             self._must_redial, self._redialled = True, now
 
-    async def close(self) -> None:
+    def close(self) -> None:
         self._fail(RedisConnectionError("the connection was closed"))
 
     def _send_waiting(self) -> None:
@@ -244,7 +235,8 @@ class SharedConnection:
                 commands += request.commands
         if not (self._sent or self._waiting):
             return
-        self._timeout = self._loop.call_later(_TIMEOUT_SECONDS, self._time_out)
+        self._due = time.monotonic() + _TIMEOUT_SECONDS
+        self._timer = self._timer or self._loop.call_later(_TIMEOUT_SECONDS, self._check_due)
         if self._link is None:
             self._dialling = asyncio.create_task(self._connect())
             return
@@ -269,36 +261,35 @@ class SharedConnection:
             if isinstance(reply, ReadOnlyError | MasterDownError):
                 self.redial()  # a demoted primary keeps its clients
             elif request.barrier and not isinstance(reply, RedisError):
-                reply = self._shortfall(replies[-1]) or reply
+                reply = self._unconfirmed(replies[-1]) or reply
             _settle(request.reply, reply)
-        self._stop_timeout()
+        self._due = None
         return self._send_waiting()
 
-    def _shortfall(self, confirmed: int | RedisError) -> Unconfirmed | None:
-        if isinstance(confirmed, RedisError):
-            return Unconfirmed(f"WAIT was refused: {confirmed}")
-        if confirmed < self._wait_replicas:
-            return Unconfirmed(f"fewer than {self._wait_replicas} replicas confirmed the write")
+    def _unconfirmed(self, wait_reply: int | RedisError) -> RedisError | None:
+        if isinstance(wait_reply, RedisError):
+            return RedisError(f"WAIT was refused: {wait_reply}")
+        if wait_reply < self._wait_replicas:
+            return RedisError(f"fewer than {self._wait_replicas} replicas confirmed the write")
         return None
 
-    def _time_out(self) -> None:
-        self._fail(RedisConnectionError(f"no reply within {_TIMEOUT_SECONDS:g} s"))
+    def _check_due(self) -> None:
+        """One timer outlives many pipelines, since a timer for each would slow a lone call."""
+        self._timer = None
+        if self._due and (left := self._due - time.monotonic()) > 0:
+            self._timer = self._loop.call_later(left, self._check_due)
+        elif self._due:
+            self._fail(RedisConnectionError(f"no reply within {_TIMEOUT_SECONDS:g} s"))
 
     def _fail(self, error: RedisError) -> None:
-        """Those that wait fail too, since they would only wait as long again."""
-        self._stop_timeout()
+        """Unsent requests fail too, since they would meet the same trouble after as long again."""
         if self._dialling:
             self._dialling.cancel()
         if self._link:
             self._link.close()
         for request in (*self._sent, *self._waiting):
             _settle(request.reply, RedisConnectionError(str(error)))
-        self._link, self._sent, self._waiting = None, [], deque()
-
-    def _stop_timeout(self) -> None:
-        if self._timeout:
-            self._timeout.cancel()
-        self._timeout = None
+        self._link, self._due, self._sent, self._waiting = None, None, [], deque()
 
 
 def _settle(future: asyncio.Future[Any], outcome: Any) -> None:

@@ -22,9 +22,8 @@ from urllib.parse import quote
 from redis.exceptions import RedisError
 
 from banditd_service.domain.errors import CannotStart
-from banditd_service.store.redis.connection import SharedConnection
+from banditd_service.store.redis.connection import Dialler, SharedConnection
 from banditd_service.store.redis.data_files import DataFiles
-from banditd_service.store.redis.url import parse_url
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +53,6 @@ command -p rm -rf "$folder"
 exit $status
 """
 
-
 INSTALL_REDIS = "install Redis or Valkey 7 or later (apt install redis-server, brew install redis)"
 
 
@@ -79,7 +77,7 @@ def _programs() -> list[_Program]:
 
 
 def _is_too_old(path: str) -> bool:
-    """Such a one cannot read the embedded store's file, and advises a repair that empties it."""
+    """Before 7.0, Redis rejects the embedded store's file and advises a repair that empties it."""
     with suppress(OSError, subprocess.TimeoutExpired):  # which its start will report
         asked = subprocess.run([path, "--version"], capture_output=True, timeout=5, check=False)
         return bool(re.search(rb" v=[0-6]\.", asked.stdout))
@@ -194,8 +192,7 @@ class PrivateRedis:
     def __init__(self, files: DataFiles, lock: IO[str]) -> None:
         self._socket = _new_socket_path()
         self.url = f"unix://{quote(str(self._socket))}"
-        url = parse_url(self.url)
-        self._connection = SharedConnection(url.connect(url.seeds[0]))
+        self._connection = SharedConnection(Dialler(), (str(self._socket), 0))
         self._files = files
         self._lock = lock
         self._process: _RedisProcess | None = None
@@ -250,7 +247,7 @@ class PrivateRedis:
             must_save = await self._remember_sizes() and process.program is _EMBEDDED
             if await asyncio.to_thread(process.stop) and must_save:
                 fault = await self._stop(process)
-        await self._connection.close()
+        self._connection.close()
         shutil.rmtree(self._socket.parent, ignore_errors=True)  # if no guardian has
         if fault:
             raise CannotStart(f"what changed since the last save is lost: {fault}")
@@ -291,7 +288,7 @@ class PrivateRedis:
         return answered
 
     async def _stop(self, process: _RedisProcess) -> str:
-        """Gives the reason why it was of no more use."""
+        """Stops a Redis that has failed, and says how it failed."""
         lost_socket = process.is_running and not self._socket.exists()
         status = await asyncio.to_thread(process.stop)
         if lost_socket and status == 0:

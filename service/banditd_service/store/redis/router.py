@@ -8,12 +8,13 @@ the connection that ran a script, so the routing is here.
 import asyncio
 import re
 import time
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 from redis.exceptions import (
@@ -27,11 +28,11 @@ from redis.exceptions import (
 from redis.exceptions import ConnectionError as RedisConnectionError
 
 from banditd_service.store.redis.connection import Address, Command, SharedConnection, describe
-from banditd_service.store.redis.url import Connector, Layout, RedisUrl
+from banditd_service.store.redis.url import Layout, RedisUrl
 
 Slots = tuple[range, ...]
-View = TypeVar("View")
 
+_ALL_SLOTS = range(REDIS_CLUSTER_HASH_SLOTS)
 _REFRESH_SECONDS, _COMPARE_SECONDS, _ASK_SECONDS = 0.5, 3.0, 1.0
 _MOST_TRIES, _MIGRATION_PAUSE_SECONDS = 40, 0.025
 
@@ -70,22 +71,19 @@ class Router:
     def __init__(self, url: RedisUrl, wait_replicas: int) -> None:
         self.url = url
         self.primaries: list[Address] = [url.seeds[0]]
+        self.shards: dict[Address, Slots] = {url.seeds[0]: (_ALL_SLOTS,)}
+        self._owners = [url.seeds[0]] * len(_ALL_SLOTS)  # by slot
         self._wait_replicas = wait_replicas
         self._connections: dict[Address, SharedConnection] = {}
 
-    @property
-    def shards(self) -> dict[Address, Slots]:
-        """Where the calls for each slot go."""
-        return {self.primaries[0]: (range(REDIS_CLUSTER_HASH_SLOTS),)}
-
     def address(self, keys: Keys) -> Address:
-        return self.primaries[0]
+        return self._owners[keys.slot]
 
     def connection(self, address: Address) -> SharedConnection:
-        """The one that calls go by."""
+        """The one that carries the calls to this server."""
         if address not in self._connections:
-            dial = self.url.connect(address)
-            self._connections[address] = SharedConnection(dial, self._wait_replicas)
+            connection = SharedConnection(self.url.dial, address, self._wait_replicas)
+            self._connections[address] = connection
         return self._connections[address]
 
     async def run(
@@ -126,9 +124,9 @@ class Router:
             with suppress(RedisError):
                 await self.refresh()
 
-    async def close(self) -> None:
+    def close(self) -> None:
         for connection in self._connections.values():
-            await connection.close()
+            connection.close()
 
 
 class _OneAddress(Router):
@@ -145,62 +143,121 @@ class _OneAddress(Router):
         if time.monotonic() < self._compared + _COMPARE_SECONDS:
             return
         self._compared, address = time.monotonic(), self.primaries[0]
-        old, new = self.connection(address), SharedConnection(self.url.connect(address))
+        old, new = self.connection(address), SharedConnection(self.url.dial, address)
         try:
             with suppress(RedisError):
                 there, here = await new.info(), await old.info()
                 if there.get("role") == "master" and there.get("run_id") != here.get("run_id"):
                     old.redial()
         finally:
-            await new.close()
+            new.close()
 
 
-class _SentinelView(NamedTuple):
-    epoch: int  # every failover raises it, and only a majority can
-    primary: Address
-    sentinels: list[Address]
+class _View(NamedTuple):
+    """What one guide says."""
+
+    owners: frozenset[tuple[range, Address]]  # the primary of each range of slots
+    guides: set[Address]
+    epoch: int = 0  # of a sentinel. Every failover raises it, and only a majority can
+    is_from_primary: bool = False  # of a Cluster's node
 
 
-class _Sentinel(Router):
+class _Guided(Router, ABC):
+    """Asks *guides* where the primaries are: sentinels, or a Cluster's nodes. They are the URL's
+    own, and the others that those name."""
+
     def __init__(self, url: RedisUrl, wait_replicas: int) -> None:
         super().__init__(url, wait_replicas)
-        self._guides = _Guides(url.seeds, url.connect_sentinel or url.connect, self._read_view)
-        self._epoch = 0
+        self._guides: dict[Address, SharedConnection] = {}
+        self._keep_guides(())
+
+    def close(self) -> None:
+        super().close()
+        for connection in self._guides.values():
+            connection.close()
+
+    @abstractmethod
+    async def _read_view(self, guide: Address, connection: SharedConnection) -> _View: ...
+
+    async def _best_view(self) -> _View:
+        """Asks again if the first answer names new guides, who may know better."""
+        view = await self._vote()
+        return await self._vote() if self._keep_guides(view.guides) else view
+
+    async def _vote(self) -> _View:
+        """The latest epoch wins, and then the majority. It is the primaries who elect in a Cluster,
+        so its other nodes only break a tie. Raises if no guide answers."""
+        answers = await asyncio.gather(*map(self._ask, self._guides))
+        if not (views := [each for each in answers if isinstance(each, _View)]):
+            raise RedisConnectionError(str(answers[0]))
+        electors = Counter(view.owners for view in views if view.is_from_primary)
+        everyone = Counter(view.owners for view in views)
+        return max(views, key=lambda v: (v.epoch, electors[v.owners], everyone[v.owners]))
+
+    async def _ask(self, guide: Address) -> _View | RedisError:
+        try:
+            async with asyncio.timeout(_ASK_SECONDS):
+                return await self._read_view(guide, self._guides[guide])
+        except RedisError as error:
+            return error
+        except TimeoutError:
+            return RedisConnectionError("no reply")
+
+    def _keep_guides(self, named: Collection[Address]) -> bool:
+        """Keeps these and the URL's own, and no others. Says whether any is new."""
+        wanted = dict.fromkeys((*self.url.seeds, *named))
+        for address in self._guides.keys() - wanted:
+            self._guides.pop(address).close()
+        new = [address for address in wanted if address not in self._guides]
+        dial = self.url.dial_sentinel or self.url.dial
+        self._guides |= {each: SharedConnection(dial, each) for each in new}
+        return bool(new)
+
+    def _adopt(self, view: _View) -> None:
+        """A slot that nobody serves stays with its last owner."""
+        for slots, owner in view.owners:
+            self._owners[slots.start : slots.stop] = [owner] * len(slots)
+        self.shards, start = {}, 0
+        for owner, run in groupby(self._owners):
+            slots = range(start, start + len(list(run)))
+            self.shards[owner], start = (*self.shards.get(owner, ()), slots), slots.stop
+        self.primaries = sorted({owner for _, owner in view.owners})
+
+
+class _Sentinel(_Guided):
+    _epoch = 0
 
     async def refresh(self) -> None:
-        view = await self._latest_view()
-        if await self._guides.keep(view.sentinels):
-            view = await self._latest_view()
+        view = await self._best_view()
         if view.epoch < self._epoch:
             # Only those who missed the last failover have answered, or they were all set up anew.
             with suppress(RedisError):
                 if await self._is_primary(self.primaries[0]):
                     return
-        if view.primary != self.primaries[0] and not await self._is_primary(view.primary):
-            raise RedisConnectionError(
-                f"the sentinels name {describe(view.primary)}, which is not a primary"
-            )
-        self.primaries, self._epoch = [view.primary], view.epoch
+        ((_, primary),) = view.owners
+        if primary != self.primaries[0]:
+            if not await self._is_primary(primary):
+                raise RedisConnectionError(
+                    f"the sentinels name {describe(primary)}, which is not a primary"
+                )
+            self._adopt(view)
+        self._epoch = view.epoch
 
-    async def close(self) -> None:
-        await self._guides.close()
-        await super().close()
+    async def _read_view(self, guide: Address, connection: SharedConnection) -> _View:
+        def ask(question: str) -> Awaitable[Any]:
+            return connection.send(("SENTINEL", question, self.url.master_name))
 
-    async def _latest_view(self) -> _SentinelView:
-        views = await self._guides.ask_all()
-        votes = Counter(view.primary for view in views)
-        return max(views, key=lambda view: (view.epoch, votes[view.primary]))
-
-    async def _read_view(self, guide: Address, sentinel: SharedConnection) -> _SentinelView:
-        name, epoch, others = self.url.master_name, 0, []
+        epoch, others = 0, []
         with suppress(ResponseError):  # where an ACL forbids these two, votes alone decide
             # Before the address, so that the address is at least as new.
-            epoch = int(_fields(await sentinel.send(("SENTINEL", "MASTER", name)))["config-epoch"])
-            others = list(map(_fields, await sentinel.send(("SENTINEL", "SENTINELS", name))))
-        if not (named := await sentinel.send(("SENTINEL", "GET-MASTER-ADDR-BY-NAME", name))):
-            raise RedisConnectionError(f"the sentinel knows no primary named {name}")
-        sentinels = [guide, *((other["ip"], int(other["port"])) for other in others)]
-        return _SentinelView(epoch, (named[0], int(named[1])), sentinels)
+            epoch = int(_fields(await ask("MASTER"))["config-epoch"])
+            others = list(map(_fields, await ask("SENTINELS")))
+        if not (named := await ask("GET-MASTER-ADDR-BY-NAME")):
+            raise RedisConnectionError(
+                f"the sentinel knows no primary named {self.url.master_name}"
+            )
+        sentinels = {guide, *((other["ip"], int(other["port"])) for other in others)}
+        return _View(frozenset([(_ALL_SLOTS, (named[0], int(named[1])))]), sentinels, epoch)
 
     async def _is_primary(self, address: Address) -> bool:
         """By INFO, as the documented ACL lacks ROLE. Raises if the server cannot be reached."""
@@ -214,126 +271,37 @@ def _fields(reply: list[str]) -> dict[str, str]:
     return dict(zip(reply[::2], reply[1::2], strict=True))
 
 
-class _ClusterView(NamedTuple):
-    owners: frozenset[tuple[range, Address]]
-    nodes: set[Address]
-    is_from_primary: bool
-
-
-class _Cluster(Router):
+class _Cluster(_Guided):
     """One node is asked at a time, and all of them when its answer is not the known one."""
 
-    def __init__(self, url: RedisUrl, wait_replicas: int) -> None:
-        super().__init__(url, wait_replicas)
-        self._guides = _Guides(url.seeds, url.connect, self._read_view)
-        self._owners = [url.seeds[0]] * REDIS_CLUSTER_HASH_SLOTS
-        self._shards = super().shards
-        self._agreed: _ClusterView | None = None
+    _agreed: _View | None = None
+    _turn = 0
 
-    @property
-    def shards(self) -> dict[Address, Slots]:
-        return self._shards
-
-    def address(self, keys: Keys) -> Address:
-        return self._owners[keys.slot]
+    async def refresh(self) -> None:
+        if self._agreed:
+            self._turn = (self._turn + 1) % len(self._guides)
+            view = await self._ask(list(self._guides)[self._turn])
+            if isinstance(view, _View) and self._agreed and view[:2] == self._agreed[:2]:
+                return
+        self._agreed = await self._best_view()
+        self._adopt(self._agreed)
 
     def _moved(self, slot: int, address: Address) -> None:
         self._owners[slot], self._agreed = address, None
 
-    async def refresh(self) -> None:
-        view = await self._guides.ask_next() if self._agreed else None
-        if view and self._agreed and view[:2] == self._agreed[:2]:
-            return
-        view = await self._majority_view()
-        if await self._guides.keep(view.nodes):
-            view = await self._majority_view()
-        self._adopt(view)
-
-    async def close(self) -> None:
-        await self._guides.close()
-        await super().close()
-
-    async def _majority_view(self) -> _ClusterView:
-        """It is the primaries who elect in a Cluster, so the other nodes only break a tie."""
-        views = await self._guides.ask_all()
-        primaries = Counter(view.owners for view in views if view.is_from_primary)
-        nodes = Counter(view.owners for view in views)
-        return max(views, key=lambda view: (primaries[view.owners], nodes[view.owners]))
-
-    async def _read_view(self, guide: Address, node: SharedConnection) -> _ClusterView:
+    async def _read_view(self, guide: Address, connection: SharedConnection) -> _View:
         owners, nodes = set(), set()
-        for first, last, *members in await node.send(("CLUSTER", "SLOTS")):
+        for first, last, *members in await connection.send(("CLUSTER", "SLOTS")):
             addresses = [(host or guide[0], port) for host, port, *_ in members]
             owners.add((range(first, last + 1), addresses[0]))
             nodes.update(addresses)
         if not owners:
             raise RedisConnectionError("CLUSTER SLOTS names no primary")
-        return _ClusterView(frozenset(owners), nodes, any(guide == owner for _, owner in owners))
-
-    def _adopt(self, view: _ClusterView) -> None:
-        """A slot that nobody serves stays with its last owner."""
-        for slots, owner in view.owners:
-            self._owners[slots.start : slots.stop] = [owner] * len(slots)
-        self._shards, start = {}, 0
-        for owner, run in groupby(self._owners):
-            slots = range(start, start + len(list(run)))
-            self._shards[owner], start = (*self._shards.get(owner, ()), slots), slots.stop
-        self.primaries, self._agreed = sorted({owner for _, owner in view.owners}), view
+        is_primary = any(guide == owner for _, owner in owners)
+        return _View(frozenset(owners), nodes, is_from_primary=is_primary)
 
 
 def router_for(url: RedisUrl, wait_replicas: int) -> Router:
     _, port = url.seeds[0]
-    kinds = {Layout.SENTINEL: _Sentinel, Layout.CLUSTER: _Cluster}
+    kinds: dict[Layout, type[Router]] = {Layout.SENTINEL: _Sentinel, Layout.CLUSTER: _Cluster}
     return kinds.get(url.layout, _OneAddress if port else Router)(url, wait_replicas)
-
-
-class _Guides(Generic[View]):
-    """The servers that are asked where the primaries are: sentinels, or a Cluster's nodes. They are
-    the URL's own, and the others that those name. `read` gets one guide's view."""
-
-    def __init__(
-        self,
-        seeds: Iterable[Address],
-        connect: Connector,
-        read: Callable[[Address, SharedConnection], Awaitable[View]],
-    ) -> None:
-        self._connect = connect
-        self._read = read
-        self._connections = {address: SharedConnection(connect(address)) for address in seeds}
-        self._seeds = set(self._connections)
-        self._turn = 0
-
-    async def ask_next(self) -> View | None:
-        """They take turns. None if this one has no answer."""
-        self._turn = (self._turn + 1) % len(self._connections)
-        view = await self._ask(list(self._connections)[self._turn])
-        return None if isinstance(view, RedisError) else view
-
-    async def ask_all(self) -> list[View]:
-        """The views of those that answer. Raises if none does."""
-        answers = await asyncio.gather(*map(self._ask, self._connections))
-        if views := [each for each in answers if not isinstance(each, RedisError)]:
-            return views
-        raise RedisConnectionError(str(answers[0]))
-
-    async def keep(self, named: Iterable[Address]) -> bool:
-        """Keeps these and the seeds, and no others. Says whether any is new."""
-        wanted, known = self._seeds.union(named), set(self._connections)
-        for address in wanted - known:
-            self._connections[address] = SharedConnection(self._connect(address))
-        for address in known - wanted:
-            await self._connections.pop(address).close()
-        return not wanted <= known
-
-    async def close(self) -> None:
-        for connection in list(self._connections.values()):
-            await connection.close()
-
-    async def _ask(self, address: Address) -> View | RedisError:
-        try:
-            async with asyncio.timeout(_ASK_SECONDS):
-                return await self._read(address, self._connections[address])
-        except RedisError as error:
-            return error
-        except TimeoutError:
-            return RedisConnectionError("no reply")

@@ -1,24 +1,17 @@
 """Redis URLs: one server, Sentinel, Cluster, or the in-process stand-in."""
 
+import asyncio
 import ssl
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum
 from functools import partial
 from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
 from banditd_service.domain.errors import CannotStart
-from banditd_service.store.redis.connection import (
-    Address,
-    Dial,
-    Dialler,
-    Link,
-    MemoryLink,
-    describe,
-)
+from banditd_service.store.redis.connection import Address, Dial, Dialler, MemoryLink, describe
 
 MEMORY_URL = "memory://"
-Connector = Callable[[Address], Dial]
 
 _TLS_OPTIONS = (
     *("ssl_ca_certs", "ssl_certfile", "ssl_keyfile"),
@@ -34,13 +27,12 @@ _FORMS = (
 
 
 class Layout(Enum):
-    MEMORY = auto()
-    SINGLE = auto()
-    SENTINEL = auto()
-    CLUSTER = auto()
+    """By what follows the "+" in a URL's scheme."""
 
-
-_LAYOUTS = {"": Layout.SINGLE, "sentinel": Layout.SENTINEL, "cluster": Layout.CLUSTER}
+    MEMORY = None
+    SINGLE = ""
+    SENTINEL = "sentinel"
+    CLUSTER = "cluster"
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,8 +40,8 @@ class RedisUrl:
     layout: Layout
     seeds: tuple[Address, ...]
     label: str  # fit for a log line
-    connect: Connector = field(repr=False)
-    connect_sentinel: Connector | None = field(default=None, repr=False)
+    dial: Dial = field(repr=False)
+    dial_sentinel: Dial | None = field(default=None, repr=False)
     master_name: str = ""
 
 
@@ -65,11 +57,7 @@ def parse_url(url: str) -> RedisUrl:
 
 def _memory() -> RedisUrl:
     link = MemoryLink()
-
-    async def dial() -> Link:
-        return link
-
-    return RedisUrl(Layout.MEMORY, (("memory", 0),), MEMORY_URL, lambda _: dial)
+    return RedisUrl(Layout.MEMORY, (("memory", 0),), MEMORY_URL, lambda _: asyncio.sleep(0, link))
 
 
 def _unix(parts: SplitResult) -> RedisUrl:
@@ -82,7 +70,7 @@ def _unix(parts: SplitResult) -> RedisUrl:
 
 def _tcp(parts: SplitResult) -> RedisUrl:
     scheme, _, variant = parts.scheme.partition("+")
-    tls, layout = {"redis": False, "rediss": True}[scheme], _LAYOUTS[variant]
+    tls, layout = {"redis": False, "rediss": True}[scheme], Layout(variant)
     sentinel = layout is Layout.SENTINEL
     options = _options(parts, _TLS_OPTIONS * tls + _SENTINEL_OPTIONS * sentinel)
     hosts = parts.netloc.rpartition("@")[2]
@@ -98,16 +86,10 @@ def _tcp(parts: SplitResult) -> RedisUrl:
         raise CannotStart("the Redis URL's ssl_exclude_verify_flags takes only VERIFY_X509_STRICT")
     context = partial(_tls_context, options) if tls else None
     dialler = partial(Dialler, tls=context, certified_name=options.get("ssl_server_hostname", ""))
-    return RedisUrl(
-        layout,
-        seeds,
-        label=",".join(map(describe, seeds)),
-        connect=dialler(*_login(parts), db),
-        connect_sentinel=dialler(
-            options.get("sentinel_username", ""), options.get("sentinel_password", "")
-        ),
-        master_name=master_name,
-    )
+    label, dial = ",".join(map(describe, seeds)), dialler(*_login(parts), db)
+    username, password = (options.get(name, "") for name in _SENTINEL_OPTIONS)
+    dial_sentinel = dialler(username, password) if sentinel else None
+    return RedisUrl(layout, seeds, label, dial, dial_sentinel, master_name)
 
 
 def _tls_context(options: Mapping[str, str]) -> ssl.SSLContext:
