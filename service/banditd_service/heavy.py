@@ -99,7 +99,7 @@ class _Child:
                 try:
                     await self._converse(ours, outbox)
                 finally:
-                    process.kill()  # no change to the status of one that is ending
+                    process.kill()  # one that is already ending keeps its status
             status = process.returncode
             end = f"was ended by signal {-status}" if status < 0 else f"ended with status {status}"
             if self._missed_beats >= _MOST_MISSED_BEATS:
@@ -119,10 +119,10 @@ class _Child:
         async def send_all() -> None:
             while (message := await outbox.get()) and not writer.is_closing():
                 writer.write(message)
-                del message  # which may be megabytes, and the next may be long in coming
+                del message  # or its megabytes would stay until the next job
 
         async def hang_up_when_silent() -> None:
-            """It counts beats, since a timeout would also blame the child for our own pause."""
+            """Counts missed beats, since a timeout would also fire after this process paused."""
             self._missed_beats = 0
             while self._missed_beats < _MOST_MISSED_BEATS:
                 await asyncio.sleep(_BEAT_SECONDS)

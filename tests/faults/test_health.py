@@ -64,6 +64,7 @@ def test_a_shard_fails_health_only_if_it_holds_experiments_and_is_named(cluster)
 
     with Server(cluster.url) as server:
         server.api.create(name)
+        server.api.call("ListExperiments")  # the first listing scans every shard
         empty.kill()
         holder.client.config_set("min-replicas-to-write", 1)
         with refused("UNAVAILABLE"):

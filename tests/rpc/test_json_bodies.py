@@ -69,14 +69,17 @@ DECISION = pb.SelectArmResponse(arm="é", payload='"', round=2**60, reason=2, pr
 RECEIPT = pb.ReportRewardResponse(outcome=1, arm="a", observations=3, mean=0.1)
 CANCELLED = pb.CancelDecisionResponse(cancelled=True)
 FAILED = {"error": {"code": 5, "reason": "ARM_NOT_FOUND", "message": "no"}}
+TRACKED = pb.TrackResponse(reports=[{"experiment": "e", "outcome": 1, "arm": "a"}, FAILED])
+LINKED = pb.LinkUnitsResponse(experiment_count=2)
 BATCH = pb.BatchResponse(
+    tracks=[{"response": TRACKED}, FAILED],
     selects=[{"response": DECISION}, FAILED],
     rewards=[{"response": RECEIPT}, FAILED],
     cancels=[{"response": {}}, FAILED],
 )
 
 
-@pytest.mark.parametrize("full", [DECISION, RECEIPT, CANCELLED, BATCH])
+@pytest.mark.parametrize("full", [DECISION, RECEIPT, CANCELLED, TRACKED, LINKED, BATCH])
 async def test_it_writes_what_protobuf_writes(full):
     for response in (full, type(full)()):
         expected = MessageToDict(response, always_print_fields_with_no_presence=True)

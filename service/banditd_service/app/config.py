@@ -85,7 +85,7 @@ class Config:
     key_prefix: str = "banditd"
     wait_replicas: int = 0
     max_calls: int = 4096  # a second or two of one replica's work
-    max_waiting_calls: int = 260  # as few as leave one connection room for all open streams
+    max_waiting_calls: int = 260  # just enough for all open streams on one connection
     max_connection_age_ms: int | None = None
     cache_mb: int = 128
     drain_seconds: float = 1.0  # for load balancers to see the failing health check

@@ -28,9 +28,9 @@ from banditd_service.store.upkeep import Waker
 log = logging.getLogger(__name__)
 
 _FULL_CALL = 200  # items, after which a script call takes no further list
-_FEW_CALLS = 2  # at once, which is no load yet
-_ENOUGH = 32  # calls, or items of one list. To linger for more would save too little
-# The queues linger for 2 ms at most, or for 5 ms at a pace at which one process is nearly busy.
+_FEW_CALLS = 2  # up to this many calls at once never linger
+_ENOUGH = 32  # calls, or items of one list, after which lingering would save too little
+# The longest linger is 2 ms, and grows to 5 ms with the number of calls that are expected.
 _LINGER_SECONDS, _LINGER_SECONDS_PER_CALL = 0.002, 0.005 / _ENOUGH
 _PARCELS_AT_ONCE = 32  # of one batch, so that its thousands do not queue ahead of all others
 _DECISION_BYTES = 100  # all of a decision's answer but its arm's name and payload
@@ -61,8 +61,8 @@ class _Queue:
     def take(self) -> list[_Waiter]:
         """The lists for one script call.
 
-        Served in order with no limit, each of an overload's calls would come to its turn just as
-        its deadline passed. So while the queue is behind, none may wait over half of its time.
+        In an overload, a plain queue would reach each call just as its deadline passed. So while
+        the queue is behind, a call that has waited for over half of its time is refused.
         """
         taken, items, now = [], 0, time.monotonic()
         while self.waiting and items < _FULL_CALL:
@@ -138,13 +138,13 @@ class Dispatcher:
             else:
                 result = await self._serve_alone(name, item)
         if isinstance(result, BanditError):
-            raise type(result)(*result.args)  # a copy, since it would hold this frame, and this it
+            raise type(result)(*result.args)  # a copy, to avoid a cycle through this frame
         if isinstance(result, Receipt):
             self._metrics.rewards[result.outcome].inc()
         return result
 
     async def _serve_alone(self, name: str, item: Item) -> Result:
-        """In its caller's own task, which spares it two turns of the event loop. Those who come
+        """Serves a call in its own task, which saves two turns of the event loop. Calls that come
         meanwhile queue behind it."""
         own, queue = ItemList((item,), None), _Queue(name)
         self._queues[name], queue.sent = queue, 1
@@ -259,7 +259,7 @@ class Dispatcher:
             reached, queue.is_behind = taken, False  # a failure says nothing of the pace
         else:
             reached, queue.is_behind = taken[: served.lists], had_no_room or served.had_no_time
-            self._loop.call_soon(served.read)  # by when Redis has the next script call to work on
+            self._loop.call_soon(served.read)  # after the next script call has been sent
         # Those not reached keep their places, and a long list takes turns with the others.
         queue.sent = 0
         queue.waiting.extendleft(reversed(taken[len(reached) :]))

@@ -39,8 +39,8 @@ _ROLES = {
 }
 # A call that holds no more than this is limited only by count, so large ones cannot lock it out.
 _SMALL_BYTES = 16 * 1024
-# The work that one turn of the event loop takes up, which is some 5 ms. A call counts for its
-# request's bytes, and so many more.
+# Work is measured in bytes: a call counts for its request's size plus a fixed share. One turn of
+# the event loop starts about 5 ms of it.
 _WORK_PER_TURN, _WORK_PER_CALL = 20_000, 300
 _NO_TIME = "the calls waiting for this replica would outlast the deadline; retry, or add replicas"
 
@@ -165,7 +165,7 @@ class Gate:
 
     @contextmanager
     def open_stream(self, method: str) -> Iterator[None]:
-        """The limit alone, for a stream that anyone may open."""
+        """Counts a stream against the limit on open ones. It checks no token."""
         if self._streams[method] >= limits.MAX_OPEN_STREAMS:
             raise Overloaded(f"too many {method} calls are open; close some, or retry")
         self._streams[method] += 1
@@ -238,7 +238,7 @@ class Gate:
             await asyncio.sleep(1)
             for task, since in self._reading.items():
                 if since < time.monotonic() - limits.MAX_SENDING_SECONDS:
-                    self._reading[task] = -math.inf  # which tells `read` who cancelled it
+                    self._reading[task] = -math.inf  # so that `read` reports a stall
                     task.cancel()
 
     @asynccontextmanager
@@ -262,7 +262,7 @@ class Gate:
 
 
 def admin_named(name: str, field: str) -> str:
-    """As the history has it."""
+    """The actor that the history records for an admin who gave this name."""
     checks.check_line(field, name := name.strip(), limits.MAX_ACTOR_BYTES)
     return f"admin {name}".rstrip()
 

@@ -4,7 +4,6 @@ import asyncio
 import logging
 
 from banditd_service.app.metrics import Metrics
-from banditd_service.domain.errors import ShuttingDown
 from banditd_service.store.inspection import Outage, Probe
 from banditd_service.store.scripts import Scripts
 
@@ -36,11 +35,6 @@ class Health:
         slots = ", ".join(outage.slots for outage in self._outages)
         return "Redis does not take writes" + (slots and f" for slots {slots}")
 
-    def end_stream_if_stopping(self) -> None:
-        """A stream would otherwise keep its replica for as long as it lasts."""
-        if self.is_stopping:
-            raise ShuttingDown
-
     async def follow_redis(self) -> None:
         while True:
             await asyncio.sleep(_PROBE_SECONDS)
@@ -64,7 +58,7 @@ class Health:
         self._announce()
 
     async def changed(self) -> None:
-        """Waits until `serving` may have."""
+        """Waits until `serving` may have changed."""
         await self._change.wait()
 
     def _announce(self) -> None:

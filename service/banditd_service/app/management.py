@@ -83,7 +83,7 @@ class Management:
         return [name async for page in self._registry.pages(_NAMES_AT_ONCE) for name in page]
 
     async def latest(self, count: int) -> list[str]:
-        """So many of the experiments that were last called or changed."""
+        """The experiments that were most recently called or changed."""
         return await self._registry.latest(count)
 
     async def summaries(

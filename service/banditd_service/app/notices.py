@@ -45,10 +45,10 @@ class Notice(NamedTuple):
 
 
 def findings_of(snapshot: Snapshot, audit: Audit) -> dict[str, Notice]:
-    """By what tells each apart. Of a concluded experiment, only harm that everyone gets is news."""
+    """By a stable key for each. Of a concluded experiment, only harm that everyone gets is news."""
     experiment, found = snapshot.experiment, {}
     name, is_running = experiment.name, experiment.state is State.RUNNING
-    retiring = {harm.arm for harm in audit.harms if harm.calls_for_retiring}  # which is a change
+    retiring = {harm.arm for harm in audit.harms if harm.calls_for_retiring}  # told as a change
     warnings = [
         (topic, each)
         for topic, each in by_topic(audit)

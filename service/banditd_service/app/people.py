@@ -86,7 +86,7 @@ class People:
         return [outcomes, *others]
 
     def _outcome(self, results: Iterable[tuple[Listener, Result]]) -> list[Tracked] | BanditError:
-        """Of one track."""
+        """What one track reached, or the failure for which its caller should send it again."""
         tracked, failure = [], None
         for listener, result in results:
             if isinstance(result, Receipt) and result.arm:
@@ -94,10 +94,8 @@ class People:
                 tracked.append(Tracked(*listener, result))
             elif isinstance(result, _LASTING):
                 tracked.append(Tracked(*listener, result))
-            elif isinstance(result, BanditError) and not isinstance(
-                result, errors.ExperimentNotFound
-            ):
-                failure = result
+            elif isinstance(result, BanditError):
+                failure = failure if isinstance(result, errors.ExperimentNotFound) else result
         return failure or tracked
 
     async def link(self, unit: str, alias: str, experiments: Sequence[str]) -> int:
@@ -154,7 +152,7 @@ class People:
 
 
 def _namesakes(event: str) -> list[Listener]:
-    """The reward or metric that it may be the name of."""
+    """The event read as "EXPERIMENT" or "EXPERIMENT/METRIC", if it has that form."""
     experiment, slash, metric = event.partition("/")
     with suppress(InvalidField):
         checks.check_name("event", experiment)
@@ -180,7 +178,7 @@ def _check_id(field: str, id_: str) -> None:
 
 
 def _check_track(track: Track) -> None:
-    """Here, so that a bad one is refused whether or not anything listens."""
+    """Before the fan-out, so that a bad track is refused even if nothing listens."""
     _check_id("unit", track.unit)
     if not track.event:
         raise InvalidField('event is empty; send its name, such as "purchase"')

@@ -94,7 +94,7 @@ async def open_storage(config: Config, observe: Callable[[float], None]) -> Asyn
             raise CannotStart(f"{url.label}: {error}; {advice_on(str(error))}") from None
         warnings = await inspect(router, needs_wait=config.wait_replicas > 0)
         await check_commands(scripts)
-        if not config.is_worker:  # whose parent has given them
+        if not config.is_worker:  # a worker's parent has logged them
             for warning in warnings:
                 log.warning("%s", warning)
         async with in_background(router.follow_failovers):

@@ -85,8 +85,8 @@ class Upkeep:
         self._judged: WeakKeyDictionary[StoredExperiment, _Judgement] = WeakKeyDictionary()
         # How many buckets compacting last left, and when.
         self._compacted: WeakKeyDictionary[StoredExperiment, tuple[int, int]] = WeakKeyDictionary()
-        # Only small snapshots are read many at a time.
-        self._room = {lane: asyncio.Lock() for lane in _LANES[1:]}
+        # Larger snapshots are held one at a time in each lane, which bounds their memory.
+        self._snapshot_locks = {lane: asyncio.Lock() for lane in _LANES[1:]}
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -99,7 +99,8 @@ class Upkeep:
                 self._leases |= {lease.name: lease for lease in leases}
                 if turns := [tasks.create_task(self._take_turns(name)) for name in names]:
                     await asyncio.wait(turns, timeout=_PATIENCE_SECONDS)
-                    await heavy.wait_for_turn(_LANES[0])  # a backlog stays where replicas share it
+                    # A backlog is left in Redis, where other replicas can take a share of it.
+                    await heavy.wait_for_turn(_LANES[0])
                 if not leases:
                     await asyncio.sleep(_POLL_SECONDS)
 
@@ -108,7 +109,7 @@ class Upkeep:
         try:
             lease = None
             while lease != (lease := self._leases[name]):
-                with suppress(BanditError):  # the lease runs out
+                with suppress(BanditError):  # it is retried when the lease runs out
                     await self._take_turn(lease)
         finally:
             del self._leases[name]
@@ -136,7 +137,8 @@ class Upkeep:
     async def _look_after(
         self, news: News | None, stored: StoredExperiment
     ) -> tuple[int, int, set[str]]:
-        """For how many milliseconds it may be left alone, without calls and with; its entries."""
+        """One turn's work. Returns the milliseconds until the next turn if the experiment stays
+        idle, those if it is called, and its entries in the registry's index."""
         experiment = stored.experiment
         for _ in range(_STEPS_PER_TURN):
             tidied = await upkeep.tidy(stored)
@@ -156,7 +158,7 @@ class Upkeep:
         return 0 if has_more else int(delay_ms), upkeep.pace_ms(experiment), entries
 
     async def _compact_when_due(self, stored: StoredExperiment, tidied: Tidied, lane: str) -> float:
-        """This and the next return when time alone may give them more to do."""
+        """Like `_act_when_due`, returns when it is next due if no event comes."""
         experiment = stored.experiment
         if tidied.buckets <= history.bucket_budget(experiment):
             return math.inf
@@ -179,7 +181,7 @@ class Upkeep:
             return math.inf
         judgement, edits = self._judged.get(stored), []
         if not judgement or tidied.now_ms >= judgement.stands_until_ms(tidied.events):
-            async with self._room.get(lane) or nullcontext():
+            async with self._snapshot_locks.get(lane) or nullcontext():
                 judgement = await audit_of(_judge, lane, AuditOptions(), stored)
             edits = judgement.edits
         if news:  # first, since a winner is no finding once the experiment is concluded
@@ -196,7 +198,7 @@ class Upkeep:
         """Returns how many buckets are left."""
         may_fold, merges, left = await heavy.run(_plan, await read_outline(stored), kind=lane)
         if may_fold:
-            async with self._room.get(lane) or nullcontext():
+            async with self._snapshot_locks.get(lane) or nullcontext():
                 folded = await heavy.run(_fold, await read_snapshot(stored), kind=lane)
             await upkeep.fold(stored, *folded)
             _, merges, left = await heavy.run(_plan, await read_outline(stored), kind=lane)

@@ -57,7 +57,7 @@ class Sender:
             log_once_a_minute(f"dropped a message on {unsent.experiment}, unsent after a day")
         else:
             is_done = await self._post(session, unsent.message)
-        while True:  # until Redis is back, or the message would be sent again
+        while True:  # retry until Redis is back, since otherwise the message is sent twice
             with suppress(BanditError):
                 if is_done:
                     return await self._outbox.remove(unsent)

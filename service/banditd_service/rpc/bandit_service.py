@@ -7,6 +7,7 @@ from typing import Any
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service.app.dispatcher import check_batch_size
 from banditd_service.app.service import Service
+from banditd_service.domain.errors import ShuttingDown
 from banditd_service.domain.limits import MAX_EXCLUDED_ARMS
 from banditd_service.domain.traffic import (
     ANYONE,
@@ -60,7 +61,8 @@ class BanditService:
         self, requests: AsyncIterator[pb.StreamRequest]
     ) -> AsyncIterator[pb.StreamResponse]:
         async for request in requests:
-            self._health.end_stream_if_stopping()
+            if self._health.is_stopping:  # or the stream would keep the replica from stopping
+                raise ShuttingDown
             response = pb.StreamResponse(batch=pb.BatchResponse())
             await self._serve_batch(request.batch, response.batch)
             yield response
@@ -107,7 +109,7 @@ def _batch(request: pb.BatchRequest) -> Batch:
 
 
 def _selects(requests: Iterable[pb.SelectArmRequest]) -> Iterator[tuple[str, Select]]:
-    """Selections for anyone are all alike, and to compare one costs less than to read it."""
+    """Selections with no unit often repeat, and to compare two costs less than to read one."""
     for_anyone = None
     for request in requests:
         if request != for_anyone:
@@ -120,7 +122,7 @@ def _select(request: pb.SelectArmRequest) -> tuple[str, Select]:
     unit, request_id, force_arm = request.unit, request.request_id, request.force_arm
     excluded, context = request.exclude_arms, request.context
     if excluded or context or request.lookup_only:
-        # One more than is allowed will do to refuse it, and a request has room for millions.
+        # A request has room for millions of names. One over the limit is enough to be refused.
         names = excluded[: MAX_EXCLUDED_ARMS + 1] if excluded else ()
         return request.experiment, Select(
             unit, request_id, force_arm, names, context, request.lookup_only

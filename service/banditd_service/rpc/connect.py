@@ -43,11 +43,9 @@ _OWN_STATUSES: dict[type, int] = {_UnknownContentType: 415, _UnknownMethod: 404}
 
 
 def connect_routes(service: Service, binding: HttpBinding) -> Iterator[web.RouteDef]:
-    for name, of_service in methods(service):
-        for method in of_service:
-            if not method.descriptor.server_streaming:
-                path, answer = f"/{name}/{method.name}", partial(_answer, method)
-                yield binding.route(path, method.name, answer, _refuse)
+    for method in methods(service):
+        if not method.gives_stream:
+            yield binding.route(method.path, method.name, partial(_answer, method), _refuse)
     yield binding.route(f"/{pb.DESCRIPTOR.package}.{{other:.*}}", None, _no_method, _refuse)
 
 

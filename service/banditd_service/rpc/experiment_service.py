@@ -1,4 +1,5 @@
-"""ExperimentService: management, the log and the audit."""
+"""ExperimentService: management, the log and the audit. Every response is given as bytes, since a
+long one is written in the child process."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
@@ -20,9 +21,9 @@ from banditd_service.rpc import messages
 from banditd_service.store.definitions import FEW_ARMS, is_large
 from banditd_service.store.log import Page, read_log
 
-# So many are written in about a millisecond.
+# This many experiments, or changed fields, take about a millisecond to write.
 _FEW_LISTED, _FEW_FIELDS = 25, 300
-_EVENTS_PER_MESSAGE = 100  # so many of the largest decisions fit one message
+_EVENTS_PER_MESSAGE = 100  # this many of the largest decisions fit one message
 
 
 class ExperimentService:
@@ -93,12 +94,13 @@ class ExperimentService:
         options = await heavy.run_if(is_long, messages.read_audit_options, request)
         return await self._service.audits.audit(request.name, _serialize_audit, options)
 
-    async def look_up_units(self, request: pb.LookUpUnitsRequest) -> pb.LookUpUnitsResponse:
+    async def look_up_units(self, request: pb.LookUpUnitsRequest) -> bytes:
         rounds = await self._service.people.look_up(request.name, request.units)
-        return pb.LookUpUnitsResponse(rounds=rounds)
+        return pb.LookUpUnitsResponse(rounds=rounds).SerializeToString()
 
-    async def forget_unit(self, request: pb.ForgetUnitRequest) -> pb.ForgetUnitResponse:
-        return pb.ForgetUnitResponse(experiments=await self._service.people.forget(request.unit))
+    async def forget_unit(self, request: pb.ForgetUnitRequest) -> bytes:
+        held = await self._service.people.forget(request.unit)
+        return pb.ForgetUnitResponse(experiments=held).SerializeToString()
 
     async def _change(self, request: Any, edit: lifecycle.Edit) -> bytes:
         etag = getattr(request, "etag", "")

@@ -15,6 +15,7 @@ from grpc_channelz.v1 import channelz, channelz_pb2
 from grpc_health.v1 import health, health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
+from banditd.v1 import banditd_pb2 as pb
 from banditd_service.app.background import in_background
 from banditd_service.app.config import Config, Endpoint, most_connections
 from banditd_service.app.gate import Call, Gate
@@ -35,21 +36,15 @@ _BEYOND_THE_QUEUE = 2  # calls that can wait in the core besides those that its 
 @asynccontextmanager
 async def grpc_server(service: Service, config: Config) -> AsyncIterator[Endpoint]:
     """Serves, and yields where. On the way out it finishes the calls in flight."""
-    api = dict(methods(service))
-    handlers = _standard_handlers(service, list(api))
-    for name, of_service in api.items():
-        for method in of_service:
-            handlers[f"/{name}/{method.name}"] = _bind(method, service.gate)
-    counted, most_waiting = _Handlers(handlers), config.max_waiting_calls * 16 // 15
-    server = grpc.aio.server(handlers=[counted], options=[*_options(config, most_waiting).items()])
-
-    async def count_shed_calls() -> None:
-        await counted.count_shed_calls(most_waiting, service.metrics.calls_shed.inc)
-
+    by_path = {method.path: _bind(method, service.gate) for method in methods(service)}
+    most_waiting, count_shed = config.max_waiting_calls * 16 // 15, service.metrics.calls_shed.inc
+    handlers = _Handlers(by_path | _standard_handlers(service), most_waiting, count_shed)
+    options = _options(config, most_waiting).items()
+    server = grpc.aio.server(handlers=[handlers], options=list(options))
     port = _listen(server, config)
     await server.start()
     try:
-        async with in_background(count_shed_calls):
+        async with in_background(handlers.count_shed_calls):
             yield replace(config.listen, port=port)
     finally:
         service.gate.close()
@@ -60,12 +55,12 @@ def _options(config: Config, most_waiting: int) -> dict[str, int]:
     age_ms = config.max_connection_age_ms
     return {
         # The core sheds overload, since to refuse a call in Python costs nearly as much as to serve
-        # it. Room between these two would only lengthen the wait.
+        # it. A gap between the soft and the hard limit would only lengthen the wait.
         "grpc.server.max_pending_requests": most_waiting,
         "grpc.server.max_pending_requests_hard_limit": most_waiting,
-        # One connection stays below them, since its client queues the calls beyond this.
+        # Below those limits, so one connection is never shed: its client queues further calls.
         "grpc.max_concurrent_streams": config.max_waiting_calls,
-        # A new connection's client sends before it has learnt that, and must not be refused.
+        # A new client sends calls before it has learnt that limit, and must not be refused.
         "grpc.http.overload_protection": 0,
         # A second server would silently share the port, unless a parent is holding it.
         "grpc.so_reuseport": int(config.is_worker),
@@ -84,7 +79,7 @@ def _listen(server: grpc.aio.Server, config: Config) -> int:
     listen, tls = config.listen, config.tls
     try:
         # gRPC reports a failure at length and on standard error, so try the address first.
-        if not config.is_worker:  # whose parent has
+        if not config.is_worker:  # a worker's parent holds the port
             family = socket.AF_INET6 if ":" in listen.host else socket.AF_INET
             socket.create_server((listen.host, listen.port), family=family).close()
         if tls is None:
@@ -102,15 +97,17 @@ def _listen(server: grpc.aio.Server, config: Config) -> int:
 class _Handlers(grpc.GenericRpcHandler):
     """Finds each call's handler, and so knows how many calls have reached Python."""
 
-    def __init__(self, by_path: dict[str, Any]) -> None:
-        self._by_path = by_path
+    def __init__(
+        self, by_path: dict[str, Any], most_waiting: int, count_shed: Callable[[int], None]
+    ) -> None:
+        self._by_path, self._most_waiting, self._count_shed = by_path, most_waiting, count_shed
         self._reached = 0
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
         self._reached += 1
         return self._by_path.get(handler_call_details.method)
 
-    async def count_shed_calls(self, most_waiting: int, add: Callable[[int], None]) -> None:
+    async def count_shed_calls(self) -> None:
         """gRPC's core counts the calls that begin, but not those that it sheds. A call that began
         and has not reached Python was shed, or is still waiting. At most `most_waiting` are, and
         none is if Python gets no call for a moment. A thread of the core may just be late, though,
@@ -126,8 +123,8 @@ class _Handlers(grpc.GenericRpcHandler):
             if self._reached == reached:
                 missing_when_quiet.append(missing[-1])
             exact = missing_when_quiet[0] if len(set(missing_when_quiet)) == 1 else 0
-            known = max(shed, exact, min(missing) - most_waiting - _BEYOND_THE_QUEUE)
-            add(known - shed)
+            known = max(shed, exact, min(missing) - self._most_waiting - _BEYOND_THE_QUEUE)
+            self._count_shed(known - shed)
             shed = known
 
 
@@ -158,7 +155,7 @@ def _bind(method: Method, gate: Gate) -> Any:
     Every method takes its request as a stream, which is the same on the wire. gRPC would otherwise
     read it before the gate could refuse it, and wait for it without end.
     """
-    name, request_type, _, handler, descriptor = method
+    name, _, request_type, _, handler, takes_stream, gives_stream = method
 
     def serve(data: bytes) -> Any:
         return handler(parse(request_type, data))
@@ -177,17 +174,16 @@ def _bind(method: Method, gate: Gate) -> Any:
 
     async def stream(_: object, context: Context) -> None:
         with gate.stream(name, call := _Call(context)):
-            has_one = not descriptor.client_streaming
-            responses = serve(await gate.read(call)) if has_one else handler(requests(context))
+            responses = handler(requests(context)) if takes_stream else serve(await gate.read(call))
             try:
                 async for response in responses:
-                    if has_one:  # otherwise its request was checked, and has taken effect
+                    if not takes_stream:  # or its request was just checked, and has taken effect
                         gate.check_token(name, call)
                     await context.write(response)
             except grpc.aio.BaseError:  # the caller has gone
                 raise asyncio.CancelledError from None
 
-    return _answering(stream, is_stream=True) if descriptor.server_streaming else _answering(unary)
+    return _answering(stream, is_stream=True) if gives_stream else _answering(unary)
 
 
 def _answering(
@@ -220,11 +216,9 @@ async def _abort(
         aborted.__traceback__ = aborted.__context__ = None
 
 
-def _standard_handlers(service: Service, names: list[str]) -> dict[str, Any]:
-    """By path. `names` are the API's own services.
-
-    gRPC's own health servicer would not do: one watcher that stops reading blocks its every change.
-    """
+def _standard_handlers(service: Service) -> dict[str, Any]:
+    """By path. In gRPC's own health servicer, a watcher that stops reading blocks all others."""
+    names = [each.full_name for each in pb.DESCRIPTOR.services_by_name.values()]
     gate, known = service.gate, ("", *names)
     reflector: Any = reflection.aio.ReflectionServicer(
         [*names, health.SERVICE_NAME, reflection.SERVICE_NAME]

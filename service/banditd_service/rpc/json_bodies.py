@@ -20,35 +20,19 @@ from banditd_service import heavy
 from banditd_service.domain import limits
 from banditd_service.domain.errors import InvalidField, RequestTooLarge, quote
 
-T = TypeVar("T")
 M = TypeVar("M", bound=Message)
 
 JSON = "application/json"
 
-# Each is converted within about 10 ms, by protobuf and here. Anything longer is heavy work.
-_SHORT_BYTES, _SHORT_BATCH_BYTES, _SHORT_BATCH_VALUES = 16_000, 256_000, 20_000
+# The most that is converted on the event loop, in about 10 ms: any body, and a usual batch.
+SHORT_BYTES, _SHORT_BATCH_BYTES, _SHORT_BATCH_VALUES = 16_000, 256_000, 20_000
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
-_TRAFFIC_RESPONSES = {
-    pb.SelectArmResponse,
-    pb.ReportRewardResponse,
-    pb.CancelDecisionResponse,
-    pb.BatchResponse,
-}
 
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
-async def read_json(data: bytes, convert: Callable[[dict[str, Any]], T]) -> T:
-    """What `convert` makes of the object in a body."""
-    return await heavy.run_if(len(data) > _SHORT_BYTES, _convert_body, data, convert)
-
-
-def _convert_body(data: bytes, convert: Callable[[dict[str, Any]], T]) -> T:
-    return convert(_load(data))
-
-
 async def read_message(kind: type[M], data: bytes) -> M:
-    is_short = len(data) <= _SHORT_BYTES
+    is_short = len(data) <= SHORT_BYTES
     is_batch = kind is pb.BatchRequest and len(data) <= _SHORT_BATCH_BYTES
     if is_short or (is_batch and _marks(data) <= _SHORT_BATCH_VALUES):
         request = _read(kind, data, only_if_usual=not is_short)
@@ -59,10 +43,9 @@ async def read_message(kind: type[M], data: bytes) -> M:
 
 async def write_message(kind: type[Message], message: Message | bytes) -> bytes:
     """Fields at their defaults are written too, so that a plain `fetch` need not know them."""
-    if kind in _TRAFFIC_RESPONSES:
+    if isinstance(message, Message):  # of BanditService; the other's responses come as bytes
         return _encode(_plain_values(message)).encode()
-    data = message if isinstance(message, bytes) else message.SerializeToString()
-    return await heavy.run_if(len(data) > _SHORT_BYTES, _from_binary, kind, data)
+    return await heavy.run_if(len(message) > SHORT_BYTES, _from_binary, kind, message)
 
 
 def _to_binary(kind: type[Message], data: bytes) -> bytes:
@@ -83,7 +66,7 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _decode = json.JSONDecoder(object_pairs_hook=without_repeats).decode
 
 
-def _load(data: bytes) -> dict[str, Any]:
+def load_object(data: bytes) -> dict[str, Any]:
     most = limits.MAX_JSON_VALUES
     # Counted before parsing, which cannot be stopped. A value and its key are two strings at most.
     if len(data) > most and _marks(data) > most and _marks(_STRING.sub(b"", data, 2 * most)) > most:
@@ -103,7 +86,7 @@ def _marks(data: bytes) -> int:
 
 
 def _read(kind: type[M], data: bytes, *, only_if_usual: bool = False) -> M | None:
-    values = _load(data)
+    values = load_object(data)
     try:
         if (fields := _usual_fields(values, kind.DESCRIPTOR)) is not None:
             with suppress(TypeError, ValueError, OverflowError):  # ParseDict names the field

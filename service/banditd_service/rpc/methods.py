@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
@@ -19,28 +18,27 @@ M = TypeVar("M", bound=Message)
 
 class Method(NamedTuple):
     name: str
+    path: str
     request_type: type[Message]
     response_type: type[Message]
     # Takes a request, or a stream of them, and gives an awaitable response, or a stream of them.
     # A response is a message, or its bytes.
     handler: Callable[[Any], Any]
-    descriptor: MethodDescriptor
+    takes_stream: bool
+    gives_stream: bool
 
 
-def methods(service: Service) -> Iterator[tuple[str, list[Method]]]:
-    """Each proto service's full name, and its methods. SelectArm is served by `select_arm`."""
+def methods(service: Service) -> Iterator[Method]:
+    """SelectArm is served by `select_arm`, and so on."""
     for handlers in BanditService(service), ExperimentService(service):
-        descriptor = pb.DESCRIPTOR.services_by_name[type(handlers).__name__]
-        for name in descriptor.methods_by_name:  # so that its series start at zero
-            service.metrics.calls(name, "OK")
-            service.metrics.call_seconds(name)
-        yield descriptor.full_name, [_method(each, handlers) for each in descriptor.methods]
-
-
-def _method(descriptor: MethodDescriptor, handlers: object) -> Method:
-    handler = getattr(handlers, re.sub(r"\B([A-Z])", r"_\1", descriptor.name).lower())
-    types = GetMessageClass(descriptor.input_type), GetMessageClass(descriptor.output_type)
-    return Method(descriptor.name, *types, handler, descriptor)
+        for each in pb.DESCRIPTOR.services_by_name[type(handlers).__name__].methods:
+            service.metrics.calls(each.name, "OK")  # so that its series start at zero
+            service.metrics.call_seconds(each.name)
+            path = f"/{each.containing_service.full_name}/{each.name}"
+            types = GetMessageClass(each.input_type), GetMessageClass(each.output_type)
+            handler = getattr(handlers, re.sub(r"\B([A-Z])", r"_\1", each.name).lower())
+            streams = each.client_streaming, each.server_streaming
+            yield Method(each.name, path, *types, handler, *streams)
 
 
 def serialize(response: Message | bytes) -> bytes:
