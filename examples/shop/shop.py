@@ -1,4 +1,11 @@
-"""A shop that lets banditd choose which teapot to show. docs/client.md says how to run it."""
+"""A shop that lets banditd choose which teapot to show. It goes on selling while banditd is down.
+
+With a service running, at BANDITD_SERVER if not on the default port, run it from this folder:
+
+    pip install flask gunicorn
+    flask --app shop setup
+    SOLD_OUT=iron gunicorn --workers 2 shop:app
+"""
 
 import os
 from contextlib import suppress

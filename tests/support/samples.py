@@ -1,7 +1,8 @@
 """Running the samples of a page of the manual.
 
-Its `python` and `sh` blocks run in order, and each `toml` block is saved under the name in its
-first line's comment, or else as experiment.toml. `console` blocks are for what cannot run here.
+Its `python` and `sh` blocks run in order. A block whose first line's comment names a file is saved
+as that instead, and any other `toml` block as experiment.toml. `console` blocks are for what cannot
+run here.
 """
 
 import os
@@ -30,15 +31,17 @@ def run_samples(page, server, folder, env=None):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     env = environment({"PATH": path, "BANDITD_SERVER": server.address, **(env or {})})
     for language, blocks in groupby(samples(page), key=lambda block: block[0]):
-        texts = [aimed_at(server, text) for _, text in blocks]
-        if language == "toml":
-            for text in texts:
-                named = re.match(r"# (\S+\.toml)\n", text)
+        code = ""
+        for text in (aimed_at(server, text) for _, text in blocks):
+            named = re.match(r"# (\S+\.(toml|py))\n", text)
+            if named or language == "toml":
                 file = folder / (named[1] if named else "experiment.toml")
                 file.parent.mkdir(exist_ok=True)
                 file.write_text(text)
+            else:
+                code += text
+        if not code:
             continue
-        code = "\n".join(texts)
         for program in re.findall(r"^(grpcurl|curl) ", code, re.MULTILINE):
             need(program)
         command = [sys.executable, "-c"] if language == "python" else ["sh", "-ec"]

@@ -352,16 +352,21 @@ class _WarningKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WarningKi
     WARNING_KIND_DRIFT: _WarningKind.ValueType  # 1
     """Rates change over time. The arms' own intervals, regret and gain assume that they do not."""
     WARNING_KIND_LATE_REWARDS: _WarningKind.ValueType  # 2
-    """Over 5% of reports came after the window."""
+    """Over 5% of the reports of the reward, or of a metric, came after the window."""
     WARNING_KIND_SILENT_ARM: _WarningKind.ValueType  # 3
-    """An arm has had no report, implausibly so: its page may be broken."""
+    """An arm has had no report, though even at the lowest rate of any other arm the chance of that is
+    under 0.001 / arms: its page may be broken.
+    """
     WARNING_KIND_REGRET_ABOVE_BOUND: _WarningKind.ValueType  # 4
     """The regret's lower end exceeds the problem-independent bound."""
     WARNING_KIND_POLICY_ADVICE: _WarningKind.ValueType  # 5
-    """UCB1 on rates below 10%, where it is little better than an even split."""
+    """After 100 outcomes, UCB1 has every arm in the lowest tenth of the range, where it is little
+    better than an even split.
+    """
     WARNING_KIND_HARMFUL_ARM: _WarningKind.ValueType  # 6
-    """An arm is clearly worse than the control, and still gets a real share of the traffic, or all
-    of it after a conclusion.
+    """An arm is clearly worse than the control, and still gets 5% of recent traffic, or half an even
+    share if that is less; but not during a reversal, or as a segment's favourite. Or the
+    experiment was concluded on an arm that is clearly worse, on the reward or a guardrail.
     """
     WARNING_KIND_REVERSAL: _WarningKind.ValueType  # 7
     """The leader's standing against a rival changed at some point, as when an arm's tracking breaks."""
@@ -370,39 +375,51 @@ class _WarningKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WarningKi
     WARNING_KIND_NO_REWARDS: _WarningKind.ValueType  # 9
     """1,000 decisions have settled or are a day old, and none has a reward."""
     WARNING_KIND_UNKNOWN_UNITS: _WarningKind.ValueType  # 10
-    """Over nine in ten reports by unit, and at least 20, matched no decision."""
+    """Of the reports by unit that the lowest traffic share so far should let match a decision, over
+    nine in ten and at least 20 did not.
+    """
     WARNING_KIND_GUARDRAIL: _WarningKind.ValueType  # 11
-    """An arm is worse than the control on a guardrail metric, by more than the margin, or looks so.
-    Without an arm: the winner waits for the metric's reports.
+    """An arm is worse than the control on a guardrail metric, by more than the margin, or the leader
+    looks so by z > 1.645, or the service retired one in the last day. Without an arm: the winner
+    waits for the metric's reports.
     """
     WARNING_KIND_TOO_MANY_VALUES: _WarningKind.ValueType  # 12
     """An attribute has passed its 200 values, so the later ones count as one."""
     WARNING_KIND_CATCHING_UP: _WarningKind.ValueType  # 13
-    """In the first 14 days, a rival earns clearly more than the leader after a decision's first hour."""
+    """While either is under 14 days old and a period that counts is unsettled, a rival earns more
+    than the leader after a decision's first hour, by z > 2.
+    """
     WARNING_KIND_UNEVEN_CANCELS: _WarningKind.ValueType  # 14
-    """One arm has had clearly more of its decisions cancelled than another."""
+    """Within periods, two arms' shares of cancelled decisions differ by z > 4 and by over one point."""
     WARNING_KIND_LOCKSTEP: _WarningKind.ValueType  # 15
     """No decision was drawn at random, and another experiment gave out its arms in the same order."""
     WARNING_KIND_MISSING_IDS: _WarningKind.ValueType  # 16
     """Selections came with a unit that means "no id", such as "undefined", and were not enrolled."""
 
 class WarningKind(_WarningKind, metaclass=_WarningKindEnumTypeWrapper):
-    """What an audit can warn of."""
+    """What an audit can warn of, for at most ten arms of each kind. z is a difference in standard
+    errors. docs/formulas.md has the tests for DRIFT and REVERSAL.
+    """
 
 WARNING_KIND_UNSPECIFIED: WarningKind.ValueType  # 0
 WARNING_KIND_DRIFT: WarningKind.ValueType  # 1
 """Rates change over time. The arms' own intervals, regret and gain assume that they do not."""
 WARNING_KIND_LATE_REWARDS: WarningKind.ValueType  # 2
-"""Over 5% of reports came after the window."""
+"""Over 5% of the reports of the reward, or of a metric, came after the window."""
 WARNING_KIND_SILENT_ARM: WarningKind.ValueType  # 3
-"""An arm has had no report, implausibly so: its page may be broken."""
+"""An arm has had no report, though even at the lowest rate of any other arm the chance of that is
+under 0.001 / arms: its page may be broken.
+"""
 WARNING_KIND_REGRET_ABOVE_BOUND: WarningKind.ValueType  # 4
 """The regret's lower end exceeds the problem-independent bound."""
 WARNING_KIND_POLICY_ADVICE: WarningKind.ValueType  # 5
-"""UCB1 on rates below 10%, where it is little better than an even split."""
+"""After 100 outcomes, UCB1 has every arm in the lowest tenth of the range, where it is little
+better than an even split.
+"""
 WARNING_KIND_HARMFUL_ARM: WarningKind.ValueType  # 6
-"""An arm is clearly worse than the control, and still gets a real share of the traffic, or all
-of it after a conclusion.
+"""An arm is clearly worse than the control, and still gets 5% of recent traffic, or half an even
+share if that is less; but not during a reversal, or as a segment's favourite. Or the
+experiment was concluded on an arm that is clearly worse, on the reward or a guardrail.
 """
 WARNING_KIND_REVERSAL: WarningKind.ValueType  # 7
 """The leader's standing against a rival changed at some point, as when an arm's tracking breaks."""
@@ -411,17 +428,22 @@ WARNING_KIND_ARM_EDITED: WarningKind.ValueType  # 8
 WARNING_KIND_NO_REWARDS: WarningKind.ValueType  # 9
 """1,000 decisions have settled or are a day old, and none has a reward."""
 WARNING_KIND_UNKNOWN_UNITS: WarningKind.ValueType  # 10
-"""Over nine in ten reports by unit, and at least 20, matched no decision."""
+"""Of the reports by unit that the lowest traffic share so far should let match a decision, over
+nine in ten and at least 20 did not.
+"""
 WARNING_KIND_GUARDRAIL: WarningKind.ValueType  # 11
-"""An arm is worse than the control on a guardrail metric, by more than the margin, or looks so.
-Without an arm: the winner waits for the metric's reports.
+"""An arm is worse than the control on a guardrail metric, by more than the margin, or the leader
+looks so by z > 1.645, or the service retired one in the last day. Without an arm: the winner
+waits for the metric's reports.
 """
 WARNING_KIND_TOO_MANY_VALUES: WarningKind.ValueType  # 12
 """An attribute has passed its 200 values, so the later ones count as one."""
 WARNING_KIND_CATCHING_UP: WarningKind.ValueType  # 13
-"""In the first 14 days, a rival earns clearly more than the leader after a decision's first hour."""
+"""While either is under 14 days old and a period that counts is unsettled, a rival earns more
+than the leader after a decision's first hour, by z > 2.
+"""
 WARNING_KIND_UNEVEN_CANCELS: WarningKind.ValueType  # 14
-"""One arm has had clearly more of its decisions cancelled than another."""
+"""Within periods, two arms' shares of cancelled decisions differ by z > 4 and by over one point."""
 WARNING_KIND_LOCKSTEP: WarningKind.ValueType  # 15
 """No decision was drawn at random, and another experiment gave out its arms in the same order."""
 WARNING_KIND_MISSING_IDS: WarningKind.ValueType  # 16
@@ -715,7 +737,7 @@ class Experiment(_message.Message):
     """
     @_builtins.property
     def arms(self) -> _containers.RepeatedCompositeFieldContainer[Global___Arm]:
-        """2 to 10,000, whose names and payloads come to at most 2 MiB."""
+        """2 to 10,000, retired ones included, whose names and payloads come to at most 2 MiB."""
 
     @_builtins.property
     def reward_window(self) -> _duration_pb2.Duration:
@@ -966,7 +988,9 @@ class ReportRewardRequest(_message.Message):
     AGE_FIELD_NUMBER: _builtins.int
     experiment: _builtins.str
     decision_id: _builtins.str
-    """An id that this experiment did not issue, or that a failover lost, is NOT_FOUND."""
+    """An id that this experiment did not issue, or that a failover lost, is NOT_FOUND. The Python
+    client's `Decision.id` will do too.
+    """
     unit: _builtins.str
     """Credits the unit's latest counted decision, even if the unit has since been shown the
     control or a fallback. A reward by id avoids that.
@@ -2953,16 +2977,20 @@ class AuditRegretResponse(_message.Message):
     long the test may go on.
     """
     leader: _builtins.str
-    """The winner, or else the active arm that is nearest to winning. Empty while none stands out."""
+    """The winner, or else the active arm whose weakest comparison with a rival is the strongest; with
+    over 32 active arms, the one with the highest `lower`. Empty while none stands out.
+    """
     confidence: _builtins.float
     """The confidence that was used."""
     decisions_needed: _builtins.int
     """A rough forecast of the further decisions until there is a winner, if today's estimates and
     allocation hold. 0 if those already made will do once they count. Absent if there is a
-    winner, or nothing to go by.
+    winner or nothing to go by, or if it would take over 180 days.
     """
     unmatched_reports: _builtins.int
-    """Reports by unit, made while the experiment ran, that matched no decision. Tracks are not counted."""
+    """Reports by unit, made while the experiment ran, that matched no decision. The verdict mentions
+    20 or more that are over a quarter of all. Tracks are not counted, since most rightly match none.
+    """
     @_builtins.property
     def arms(self) -> _containers.RepeatedCompositeFieldContainer[Global___ArmAudit]:
         """Every arm the experiment has had, in order."""
@@ -2976,7 +3004,7 @@ class AuditRegretResponse(_message.Message):
 
     @_builtins.property
     def gain(self) -> Global___Estimate:
-        """Reward won over an even split of the active arms."""
+        """Reward won over an even split of the active arms, whatever their weights. It can be negative."""
 
     @_builtins.property
     def bounds(self) -> Global___Bounds: ...
@@ -3162,13 +3190,15 @@ class ArmAudit(_message.Message):
     `ignore_missing`.
     """
     estimate: _builtins.float
-    """`mean`, kept inside the interval."""
+    """`mean`, kept inside the interval. These use only decisions under the latest weights and, with
+    `segment_by`, only uniform ones.
+    """
     lower: _builtins.float
     """The interval for the arm's true mean. With `sigma`, infinite where none can be given."""
     upper: _builtins.float
     index: _builtins.float
-    """The policy's score for the next round, where it is finite and not random. IMED's has no unit,
-    and the smallest is chosen.
+    """The policy's score for the next round, with no context, where it is finite and not random.
+    IMED's has no unit, and the smallest is chosen.
     """
     gap: _builtins.float
     """The distance to the best active arm, by `true_means` if given and by the estimates if not."""
@@ -3178,7 +3208,9 @@ class ArmAudit(_message.Message):
     cancelled: _builtins.int
     """Decisions that were cancelled. They are in neither `pulls` nor `rounds`."""
     clipped: _builtins.int
-    """Reports that were cut to the range: by `clip`, or because their sum left it."""
+    """Reports that were cut to the range: by `clip`, or because their sum left it. 0 where the range
+    only says whether an event happened.
+    """
     @_builtins.property
     def difference(self) -> Global___Estimate:
         """Its mean minus the control's, over the periods in which both were served. Absent for the

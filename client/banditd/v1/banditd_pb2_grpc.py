@@ -94,7 +94,8 @@ class BanditServiceServicer(object):
     def Track(self, request, context):
         """Reports a business event to every reward and metric that names it, in every experiment where
         the unit has a decision. Each takes it in one atomic step. If one cannot take it for now, the
-        call fails, though others may have taken it: send it again, with the same `event_id`.
+        call fails, though others may have taken it: send it again, with the same `event_id`. A
+        concluded experiment listens until its last window has closed.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -85,7 +85,8 @@ class BanditServiceStub:
     Track: _grpc.UnaryUnaryMultiCallable[_banditd_pb2.TrackRequest, _banditd_pb2.TrackResponse]
     """Reports a business event to every reward and metric that names it, in every experiment where
     the unit has a decision. Each takes it in one atomic step. If one cannot take it for now, the
-    call fails, though others may have taken it: send it again, with the same `event_id`.
+    call fails, though others may have taken it: send it again, with the same `event_id`. A
+    concluded experiment listens until its last window has closed.
     """
     LinkUnits: _grpc.UnaryUnaryMultiCallable[_banditd_pb2.LinkUnitsRequest, _banditd_pb2.LinkUnitsResponse]
     """Makes two ids one person, as at a login. If one has a decision, both have it. If both have, the
@@ -121,7 +122,8 @@ class BanditServiceAsyncStub(BanditServiceStub):
     Track: _aio.UnaryUnaryMultiCallable[_banditd_pb2.TrackRequest, _banditd_pb2.TrackResponse]  # type: ignore[assignment]
     """Reports a business event to every reward and metric that names it, in every experiment where
     the unit has a decision. Each takes it in one atomic step. If one cannot take it for now, the
-    call fails, though others may have taken it: send it again, with the same `event_id`.
+    call fails, though others may have taken it: send it again, with the same `event_id`. A
+    concluded experiment listens until its last window has closed.
     """
     LinkUnits: _aio.UnaryUnaryMultiCallable[_banditd_pb2.LinkUnitsRequest, _banditd_pb2.LinkUnitsResponse]  # type: ignore[assignment]
     """Makes two ids one person, as at a login. If one has a decision, both have it. If both have, the
@@ -172,7 +174,8 @@ class BanditServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_banditd_pb2.TrackResponse, _abc.Awaitable[_banditd_pb2.TrackResponse]]:
         """Reports a business event to every reward and metric that names it, in every experiment where
         the unit has a decision. Each takes it in one atomic step. If one cannot take it for now, the
-        call fails, though others may have taken it: send it again, with the same `event_id`.
+        call fails, though others may have taken it: send it again, with the same `event_id`. A
+        concluded experiment listens until its last window has closed.
         """
 
     @_abc_1.abstractmethod
