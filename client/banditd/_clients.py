@@ -550,11 +550,11 @@ class AsyncClient(BaseClient):
         service, not the whole export.
         """
         cursor = "" if after is None else _arguments.text("after", after)
-        request = pb.ExportLogRequest(name=_name(name), after=cursor)
+        request = pb.ExportLogRequest(name=_name(name), after=cursor, in_columns=True)
         async with aclosing(self._stream_log(request, timeout)) as pages:
             async for page in pages:
-                for event in page.events:
-                    yield _protobuf.decode_event(name, event)
+                for event in _protobuf.decode_events(name, page):
+                    yield event
 
     async def changes(self, name: str, *, timeout: float | None = None) -> builtins.list[Change]:
         """Returns the last 1,000 changes, oldest first: who made each, when, and what it did."""

@@ -1,9 +1,9 @@
 """Settings into protobuf messages, and messages into the dataclasses with the same field names."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields
-from datetime import UTC, timedelta
+from datetime import UTC, datetime, timedelta
 from enum import StrEnum
 from functools import cache
 from operator import attrgetter, methodcaller
@@ -21,7 +21,7 @@ T = TypeVar("T")
 E = TypeVar("E", bound=StrEnum)
 
 _MAX_LINKED = 1000
-_EVENTS: dict[str | None, type[_events.LogEvent]] = {
+_EVENTS: dict[str, type[_events.LogEvent]] = {
     "checkpoint": _events.Checkpoint,
     "decision": _events.LoggedDecision,
     "reward": _events.LoggedReward,
@@ -165,20 +165,51 @@ def _group(field: Any, value: object) -> dict[str, Any] | None:
     )
 
 
-def decode(kind: Callable[..., T], message: Any, **given: object) -> T:
-    """Builds a `kind` from the message, but for the fields that are given."""
-    read = {name: reader(message) for name, reader in _readers(kind, message.DESCRIPTOR)}
-    return kind(**(read | given))
+def decode(kind: Callable[..., T], message: Any) -> T:
+    return kind(**_read(kind, message))
 
 
 def decode_event(experiment: str, event: pb.LogEvent) -> _events.LogEvent:
+    kind, values = _read_event(event)
+    if "decision_id" in values:
+        values["decision_id"] = _arguments.qualify(experiment, values["decision_id"])
+    return kind(**values)
+
+
+def decode_events(experiment: str, page: pb.ExportLogResponse) -> Iterator[_events.LogEvent]:
+    """Each event is a template, with its own fields filled in from the columns."""
+    for event in page.events:  # from a service that predates columns
+        yield decode_event(experiment, event)
+    log = page.columns
+    templates = [_read_event(template) for template in log.templates]
+    own = log.cursors, log.times_ms, log.rounds, log.values, log.decision_ids
+    for index, cursor, ms, round_, value, wire_id in zip(log.template_indexes, *own, strict=True):
+        kind, values = templates[index]
+        values["cursor"], values["time"] = cursor, datetime.fromtimestamp(ms / 1000, UTC)
+        if "round" in values:
+            values["round"] = round_
+        if "context" in values:  # no two events share a dict
+            values["context"] = values["context"].copy()
+        if "decision_id" in values:
+            values["decision_id"] = _arguments.qualify(experiment, wire_id)
+        elif "reward" in values:
+            values["reward"] = value
+        elif "value" in values:
+            values["value"] = value
+        yield kind(**values)
+
+
+def _read_event(event: pb.LogEvent) -> tuple[type[_events.LogEvent], dict[str, Any]]:
+    values = _read(_events.LogEvent, event)
     which = event.WhichOneof("event")
     if which is None or which not in _EVENTS:
-        return decode(_events.LogEvent, event)
-    given = {"cursor": event.cursor, "time": event.time.ToDatetime(UTC)}
-    if which == "decision":
-        given["decision_id"] = _arguments.qualify(experiment, event.decision.decision_id)
-    return decode(_EVENTS[which], getattr(event, which), **given)
+        return _events.LogEvent, values
+    return _EVENTS[which], values | _read(_EVENTS[which], getattr(event, which))
+
+
+def _read(kind: Any, message: Any) -> dict[str, Any]:
+    """The values of those fields of the dataclass `kind` that the message has."""
+    return {name: read(message) for name, read in _readers(kind, message.DESCRIPTOR)}
 
 
 def enum_reader(kind: type[E], descriptor: Any) -> Callable[[int], E]:
@@ -208,7 +239,7 @@ def _readers(kind: Any, descriptor: Any) -> list[tuple[str, Callable[[Any], Any]
 def _field_reader(hint: Any, field: Any, default: object) -> Callable[[Any], Any]:
     get = attrgetter(field.name)
     if get_origin(hint) is dict:
-        return lambda message: dict(sorted(get(message).items()))
+        return lambda message: dict(sorted(found.items())) if (found := get(message)) else {}
     if get_origin(hint) is tuple:
         item = _converter(get_args(hint)[0], field)
         return lambda message: tuple(map(item, get(message)))
@@ -222,7 +253,7 @@ def _field_reader(hint: Any, field: Any, default: object) -> Callable[[Any], Any
     if field.has_presence and isinstance(default, float):  # such as a weight, which is never 0
         return lambda message: get(message) if message.HasField(field.name) else default
     convert = _converter(hint, field)
-    return lambda message: convert(get(message))
+    return (lambda message: convert(get(message))) if field.enum_type or field.message_type else get
 
 
 def _converter(hint: Any, field: Any) -> Callable[[Any], Any]:

@@ -22,6 +22,8 @@ from banditd import (
     Totals,
     Unavailable,
 )
+from banditd._protobuf import decode_event
+from banditd.v1 import banditd_pb2 as pb
 from tests.support.certificates import write_certificates
 from tests.support.server import Server
 
@@ -172,6 +174,19 @@ def test_an_export_yields_typed_events_and_resumes(client, name):
     assert next(client.export(name, after=events[2].cursor)) == events[3]
     with pytest.raises(NotFound):
         next(client.export("absent"))
+
+
+def test_an_export_reads_from_columns_what_the_plain_stream_holds(client, server, name):
+    client.create(name, ["a", "b"], segment_by=["device"], aggregation="sum", metrics=["refund"])
+    decisions = client.select_many(Selection(name, context={"device": n % 2}) for n in range(20))
+    client.report_many((decision, n / 20) for n, decision in enumerate(decisions[1:]))
+    client.report_many([(decisions[1], 0.25), (decisions[3], 0.5)], metric="refund")
+    client.cancel(decisions[0])
+    *events, _ = client.export(name)  # the totals have the export's own time
+    pages = server.api.stubs["ExportLog"](pb.ExportLogRequest(name=name))
+    assert events == [decode_event(name, event) for page in pages for event in page.events][:-1]
+    contexts = [event.context for event in events if hasattr(event, "context")]
+    assert len({*map(id, contexts)}) == len(contexts) == 40
 
 
 @pytest.fixture(scope="module")
