@@ -37,7 +37,7 @@ _arguments_of = attrgetter(*(field.name for field in fields(Selection)))  # in `
 # No name or id that the service accepts is longer, and a batch of such fits in one message.
 _MAX_NAME_BYTES, _MAX_ID_BYTES = 512, 1024
 _MAX_EXCLUDED_ARMS, _MAX_EXCLUDED_BYTES = 1000, 16_000
-MAX_CONTEXT_BYTES, BYTES_PER_ATTRIBUTE = 16_000, 8  # a message needs those to hold one
+MAX_CONTEXT_BYTES, BYTES_PER_ATTRIBUTE = 16_000, 8  # the latter is protobuf's overhead
 _MAX_TIMEOUT = 1e6
 _PORT, _MAX_PORT = re.compile(r"(?!unix|vsock)(?:[^[]*|.*\]):([0-9]+)"), 65_535
 
@@ -209,7 +209,7 @@ def cancel_request(experiment: str, request_id: str) -> Item:
 
 
 def cancel_unseen(item: Item, result: object) -> Item | None:
-    """For an answer that came after its caller gave up, if nobody else can know of it."""
+    """The cancel for a decision whose caller gave up, unless somebody else may have seen it."""
     if type(result) is not Decision or result.reason not in _PULLS or "request_id" in item:
         return None
     return {"experiment": result.experiment, "decision_id": result.id, "if_given_once": True}

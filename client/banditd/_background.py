@@ -44,7 +44,7 @@ class Background:
 
 
 def at_exit(handler: Callable[[], None]) -> Callable[[], None]:
-    """Runs the handler when this process ends, and returns a function that calls that off.
+    """Runs the handler when this process ends, and returns a function that unregisters it.
 
     Unlike `atexit`, this also works in a child of `multiprocessing`, which ends by `os._exit`,
     and a forked child does not run its parent's handler.

@@ -1,7 +1,7 @@
 """Calls the service: one deadline, as many replicas and attempts as fit in it.
 
-Every request that comes through here is safe to repeat. It is written once, as coroutines. Those
-of a blocking `Caller` never suspend, so they need no event loop.
+Every request that comes through here is safe to repeat. The logic is written once, as coroutines.
+Those of a blocking `Caller` never suspend, so they need no event loop.
 """
 
 import asyncio
@@ -26,8 +26,8 @@ T = TypeVar("T")
 # The most that the service accepts in a batch, whatever the size of the payloads.
 MAX_ITEMS = 200
 
-# Between passes over the replicas. They ride out a reconnection, yet a wrong address is reported
-# within a second, whatever the deadline.
+# The pauses between passes over the replicas. They ride out a reconnection, yet a wrong address is
+# reported within a second, whatever the deadline.
 _PAUSES = (0.01, 0.02, 0.04, 0.08, 0.16, 0.32)
 _MIN_RETRY_TIME = 0.01
 # The service remembers a request id for a minute. A later repeat could count twice.
@@ -55,12 +55,12 @@ class Batch:
         self.unseen: set[int] = set()  # the items whose callers have given up
         self.failure: BanditError | None = None  # the batch's own, if it was never answered
 
-    def hand_out(self) -> None:
+    def deliver(self) -> None:
         """Is called whenever there are new results."""
 
 
 class Caller:
-    """Blocks its thread. `abandon` takes the cancels for selections that nobody saw."""
+    """Blocks its thread. `abandon` is given a cancel for each selection that nobody saw."""
 
     def __init__(self, breaker: Breaker, abandon: Callable[[Item], None] | None = None) -> None:
         self.retries = 0
@@ -75,7 +75,7 @@ class Caller:
         accept: Callable[[Any], None] | None = None,
         attempt: Callable[[Replica, str, Message, float], Awaitable[Any]] | None = None,
     ) -> Any:
-        """Gives the response. `accept` sees each one, and raises a passing error for another."""
+        """Gives the response. `accept` sees each one, and may raise a transient error to retry."""
         began = now = time.monotonic()
         if now >= deadline:
             raise _errors.too_slow()
@@ -94,7 +94,7 @@ class Caller:
                     accept(response)
                 return response
             except BanditError as error:
-                if not _errors.is_passing(error):
+                if not _errors.is_transient(error):
                     raise
                 if _errors.blames_replica(error):
                     breaker.replica_failed(replica, error)
@@ -107,8 +107,10 @@ class Caller:
                     tried.clear()
                     pause, left = next(pauses, None), last_start - time.monotonic()
                     # Asking an overloaded service again would only add to its load.
-                    is_swamped = isinstance(error, Overloaded | DeadlineExceeded) and not stopping
-                    if is_swamped or pause is None or left <= 0:
+                    is_overloaded = (
+                        isinstance(error, Overloaded | DeadlineExceeded) and not stopping
+                    )
+                    if is_overloaded or pause is None or left <= 0:
                         raise
                     lost = replica if error.reason == _errors.UNREACHABLE else None
                     await self.sleep(min(jittered(pause), left * 0.75), lost)
@@ -144,35 +146,33 @@ class Caller:
         """Fills in the results. While some items meet an outage, it sends all again unchanged."""
         items, results, own_id = batch.items, batch.results, _arguments.new_request_id()
         in_doubt: list[int] = []
-        passing: dict[int, BanditError] = {}  # the latest error of each item without a result
+        transient: dict[int, BanditError] = {}  # the latest error of each item without a result
         try:
+            item, kind = items[0], _kind_of(items[0])
             # A cancel needs a batch's id, since by a retry its unit may have a new decision.
-            if len(items) > 1 or "if_given_once" in items[0]:
-                await self._send_together(batch, own_id, passing)
-            elif "reward" in (item := items[0]):
-                reward = pb.ReportRewardRequest(**item)
-                results[0] = _receipt(item, await self.call("ReportReward", reward, batch.deadline))
-            elif "event" in item:
-                results[0] = await self.call("Track", pb.TrackRequest(**item), batch.deadline)
+            if len(items) > 1 or kind == "cancels":
+                await self._send_together(batch, own_id, transient)
             else:
-                request = pb.SelectArmRequest(**item)
-                request.request_id = item.get("request_id", own_id)
-                results[0] = _decision(item, await self.call("SelectArm", request, batch.deadline))
-            batch.hand_out()
+                method, request_type, read = _KINDS[kind]
+                request = request_type(**item)
+                if kind == "selects":
+                    request.request_id = item.get("request_id", own_id)
+                results[0] = read(item, await self.call(method, request, batch.deadline))
+            batch.deliver()
         except BanditError as failure:
             unanswered = [index for index, result in enumerate(results) if result is None]
             in_doubt = unanswered if failure._is_in_doubt else []
-            batch.failure = None if passing else failure
+            batch.failure = None if transient else failure
             for index in unanswered:
-                error = passing.get(index) or (_errors.copy_of(failure) if index else failure)
+                error = transient.get(index) or (_errors.copy_of(failure) if index else failure)
                 results[index] = _as_caller_sees(items[index], error)
-            batch.hand_out()
+            batch.deliver()
         except GeneratorExit:  # the collector is freeing a closed loop's task, under any lock
             batch.unseen.clear()
             raise
         except BaseException:
             in_doubt = [index for index, result in enumerate(results) if result is None]
-            batch.hand_out()
+            batch.deliver()
             raise
         finally:
             if self._abandon and (batch.unseen or in_doubt):
@@ -181,50 +181,35 @@ class Caller:
         return batch
 
     def _send_together(
-        self, batch: Batch, own_id: str, passing: dict[int, BanditError]
+        self, batch: Batch, own_id: str, transient: dict[int, BanditError]
     ) -> Awaitable[Any]:
         items, results, request = batch.items, batch.results, pb.BatchRequest(request_id=own_id)
-        rewards: list[int] = []
-        tracks: list[int] = []
-        cancels: list[int] = []
-        selects: list[int] = []
-        add_reward, add_select = request.rewards.add, request.selects.add
+        places: dict[str, list[int]] = {kind: [] for kind in _KINDS}
         for index, item in enumerate(items):
-            if "reward" in item:
-                add_reward(**item)
-                rewards.append(index)
-            elif "event" in item:
-                request.tracks.add(**item)
-                tracks.append(index)
-            elif "if_given_once" in item:
-                request.cancels.add(**item)
-                cancels.append(index)
-            else:
-                add_select(**item)
-                selects.append(index)
-
-        def take(indexes: list[int], answers: Any, read: Callable[[Item, Any], object]) -> None:
-            for index, answer in zip(indexes, answers, strict=True):
-                if results[index] is not None:
-                    continue
-                if answer.HasField("response"):
-                    results[index] = read(items[index], answer.response)
-                    continue
-                error = _as_caller_sees(items[index], _errors.from_item(answer.error))
-                (passing if _errors.is_passing(error) else results)[index] = error
+            places[_kind_of(item)].append(index)
+        for kind, indexes in places.items():
+            add = getattr(request, kind).add
+            for index in indexes:
+                add(**items[index])
 
         def accept(response: pb.BatchResponse) -> None:
-            if len(response.tracks) < len(tracks):  # protobuf skips a field that it does not know
+            if len(response.tracks) < len(request.tracks):  # protobuf skips an unknown field
                 raise BanditError("banditd is too old to track events.", code="UNIMPLEMENTED")
-            passing.clear()
-            take(tracks, response.tracks, lambda _, answer: answer)  # even an empty one is true
-            take(rewards, response.rewards, _receipt)
-            take(cancels, response.cancels, lambda _, answer: answer.cancelled)
-            take(selects, response.selects, _decision)
-            if passing:
-                batch.hand_out()
+            transient.clear()
+            for kind, indexes in places.items():
+                _, _, read = _KINDS[kind]
+                for index, answer in zip(indexes, getattr(response, kind), strict=True):
+                    if results[index] is not None:
+                        continue
+                    if answer.HasField("response"):
+                        results[index] = read(items[index], answer.response)
+                        continue
+                    error = _as_caller_sees(items[index], _errors.from_item(answer.error))
+                    (transient if _errors.is_transient(error) else results)[index] = error
+            if transient:
+                batch.deliver()
                 # Overloaded ends the retries, so it is raised only if nothing else is wrong.
-                raise min(passing.values(), key=lambda error: isinstance(error, Overloaded))
+                raise min(transient.values(), key=lambda error: isinstance(error, Overloaded))
 
         return self.call("Batch", request, batch.deadline, accept)
 
@@ -242,8 +227,8 @@ class Caller:
         return replica.call(method, request, end)
 
     async def sleep(self, seconds: float, lost: Replica | None) -> None:
-        """Waits between attempts. `lost` is the replica, if the last could not reach it."""
-        if lost:  # The probe does this too, but only where its thread runs.
+        """Waits between attempts. `lost` is the last attempt's replica, if that was unreachable."""
+        if lost:  # The probe also reconnects, but its thread cannot run everywhere.
             lost.await_connection(seconds)
         else:
             time.sleep(seconds)
@@ -288,6 +273,24 @@ def _receipt(_: Item, response: pb.ReportRewardResponse) -> Receipt:
     )
 
 
+# For each of a batch's lists: the method and request for a single item, and its answer's reader.
+_KINDS: dict[str, tuple[str, Any, Callable[[Item, Any], object]]] = {
+    "selects": ("SelectArm", pb.SelectArmRequest, _decision),
+    "rewards": ("ReportReward", pb.ReportRewardRequest, _receipt),
+    # It stays a message, since the merge queue would take an empty list for no result.
+    "tracks": ("Track", pb.TrackRequest, lambda _, response: response),
+    "cancels": ("CancelDecision", pb.CancelDecisionRequest, lambda _, response: response.cancelled),
+}
+
+
+def _kind_of(item: Item) -> str:
+    if "reward" in item:
+        return "rewards"
+    if "event" in item:
+        return "tracks"
+    return "cancels" if "if_given_once" in item else "selects"
+
+
 def tracked_reports(response: pb.TrackResponse) -> list[TrackedReport]:
     return [
         TrackedReport(r.experiment, r.metric, _read_outcome(r.outcome), r.arm, r.error.reason)
@@ -314,10 +317,7 @@ def _cancels(batch: Batch, own_id: str, doubted: list[int]) -> Iterator[Item]:
     by_experiment = defaultdict(list)
     for index, item in enumerate(items):
         is_no_pull = type(results[index]) is Decision and not results[index].round
-        if (
-            item.keys().isdisjoint(("reward", "event", "if_given_once", "request_id"))
-            and not is_no_pull
-        ):
+        if _kind_of(item) == "selects" and "request_id" not in item and not is_no_pull:
             by_experiment[item["experiment"]].append(index)
     for experiment, indexes in by_experiment.items():
         if lost.issuperset(indexes):

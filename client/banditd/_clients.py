@@ -14,7 +14,7 @@ from google.protobuf.message import Message
 from banditd import _arguments, _protobuf
 from banditd._arguments import Options
 from banditd._audits import Audit
-from banditd._calls import finish
+from banditd._calls import finish, tracked_reports
 from banditd._decisions import (
     Context,
     Counters,
@@ -44,7 +44,7 @@ _MAX_UNITS_LOOKED_UP = 10_000
 
 
 class BaseClient:
-    """The arguments, the calls that never wait, and all that the other calls use of `self`."""
+    """What both clients share: arguments, the calls that never wait, and the calls' helpers."""
 
     _is_async: ClassVar[bool]
 
@@ -146,7 +146,7 @@ class BaseClient:
         )
 
     def _seconds(self, timeout: float | None) -> float:
-        """For a call that is no selection or reward."""
+        """The timeout of a management call."""
         if timeout is None:
             return self._options.management_timeout
         return _arguments.timeout("timeout", timeout)
@@ -163,9 +163,9 @@ class BaseClient:
         try:
             return decode(Experiment, (await self._call(request, timeout)).experiment)
         finally:  # a call that fails may yet count
-            self._forget(name)
+            self._uncache(name)
 
-    def _forget(self, experiment: str | None) -> None:
+    def _uncache(self, experiment: str | None) -> None:
         if cache := self._serving().cache:
             cache.forget(experiment)
 
@@ -249,7 +249,7 @@ class AsyncClient(BaseClient):
         metric sums them: then each `event_id`, such as an order number, counts once.
         """
         item = _arguments.decision_reward(decision, reward, experiment, metric, event_id)
-        return await self._serving().report(item, timeout)
+        return await self._serving().report(item, timeout) if item else _arguments.IGNORED
 
     @traced
     async def report_unit(
@@ -264,7 +264,8 @@ class AsyncClient(BaseClient):
     ) -> Receipt:
         """Credits the unit's latest counted decision, even if it has since seen a fallback."""
         item = _arguments.unit_reward(experiment, unit, reward, metric, event_id)
-        return await self._serving().report(item, timeout)
+        receipt: Receipt = await self._serving().report(item, timeout)
+        return receipt
 
     @traced
     async def track(
@@ -281,7 +282,8 @@ class AsyncClient(BaseClient):
         Each `event_id`, such as an order number, counts once. After Unavailable some experiments
         may have taken it, so call again only with the same id.
         """
-        return await self._serving().track(_arguments.track(unit, event, value, event_id), timeout)
+        item = _arguments.track(unit, event, value, event_id)
+        return tracked_reports(await self._serving().report(item, timeout))
 
     async def link(
         self,
@@ -315,7 +317,7 @@ class AsyncClient(BaseClient):
         result.
         """
         item = _arguments.cancel(decision, experiment, unit, request_id)
-        return await self._serving().cancel(item, timeout)
+        return await self._serving().cancel(item, timeout) if item else False
 
     async def select_many(
         self, selections: Iterable[Selection | str], *, timeout: float | None = None
@@ -360,7 +362,7 @@ class AsyncClient(BaseClient):
         It waits for `timeout`, or else until no reward has got through for 5 s.
         """
         serving, seconds = self._serving(), None if timeout is None else self._seconds(timeout)
-        await serving.drop_unwanted()
+        await serving.cancel_abandoned()
         await serving.caller.run(lambda: serving.close(seconds))
 
     async def create(
@@ -413,8 +415,9 @@ class AsyncClient(BaseClient):
             raise invalid("There is nothing to update. Give at least one setting to change.")
         if (metrics := changes.get("metrics")) is not None:
             changes["metrics"] = metrics = list(_arguments.listed("metrics", metrics))
-        # A bare name is sent as the default settings, which would switch a guardrail off. And under
-        # both paths, each listed arm takes both values. So what is to stay has to be read first.
+        # Two cases read the experiment first, to keep what the caller left out. A metric given by
+        # name alone would be reset to the defaults, which switches a guardrail off. And with both
+        # payloads and weights in the mask, the service sets both for every arm that is listed.
         has_bare_name = any(isinstance(one, str) for one in metrics or ())
         reads = has_bare_name or None not in (payloads, weights)
         get, stored = pb.GetExperimentRequest(name=_name(name)), pb.Experiment()
@@ -472,7 +475,7 @@ class AsyncClient(BaseClient):
         try:
             await self._call(pb.DeleteExperimentRequest(name=_name(name)), timeout)
         finally:
-            self._forget(name)
+            self._uncache(name)
 
     async def forget(self, unit: Unit, *, timeout: float | None = None) -> builtins.list[str]:
         """Erases an id from every experiment, with the ids linked to it there. Returns those that
@@ -487,7 +490,7 @@ class AsyncClient(BaseClient):
         try:
             return list((await self._call(request, deadline - time.monotonic())).experiments)
         finally:
-            self._forget(None)  # only the service knows every id of that person
+            self._uncache(None)  # only the service knows every id of that person
 
     async def look_up(
         self, name: str, units: Iterable[Unit], *, timeout: float | None = None
@@ -630,7 +633,7 @@ class Client(BaseClient):
     def _log_pages(
         self, request: pb.ExportLogRequest
     ) -> Generator[pb.ExportLogResponse, None, None]:
-        """For `banditd export` and `verify`, which have no time to make an object of each event."""
+        """For `banditd export` and `verify`, which read the columns themselves, for speed."""
         return _iterate(self._stream_log(request, None))
 
 

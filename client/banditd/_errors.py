@@ -104,7 +104,7 @@ def too_slow(target: str = "") -> DeadlineExceeded:
     return DeadlineExceeded(f"banditd{target and f' at {target}'} did not answer in time.")
 
 
-def is_passing(result: object) -> TypeGuard[BanditError]:
+def is_transient(result: object) -> TypeGuard[BanditError]:
     """Whether it is an error that another replica, or a later attempt, may not give.
 
     During an upgrade, the old replicas refuse each experiment that a new one has written to.

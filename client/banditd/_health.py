@@ -1,4 +1,4 @@
-"""What is failing: the breaker that steers calls round it, and the counts and log of its cost."""
+"""The breaker that steers calls away from what is failing, and the client's counts and warnings."""
 
 import itertools
 import logging
@@ -20,7 +20,7 @@ from banditd.v1 import banditd_pb2 as pb
 
 _STRIKES = 3
 # How long an open circuit holds without being renewed, and how long a replica that failed is passed
-# over even if it answers the probe: its own way to Redis may be what is slow.
+# over even if it answers the probe, which does not test its connection to Redis.
 _REST = 1.0
 _FORGET_AFTER = 10.0
 _MAX_CIRCUITS = 10_000
@@ -112,7 +112,7 @@ class Breaker:
         return best[0 if tried else next(self._turns) % len(best)], len(trusted) > 1
 
     def failed(self, experiment: str, error: BanditError, began: float, *, is_report: bool) -> None:
-        """A report is no strike: only selections stop selections."""
+        """Only a selection is a strike. A failed report just keeps its experiment's calls apart."""
         now = time.monotonic()
         with self._lock:
             if len(self.circuits) >= _MAX_CIRCUITS:
@@ -148,9 +148,10 @@ class Breaker:
                     del self.circuits[replica]
 
     def may_be_stopping(self, replica: Replica, call_began: float) -> bool:
-        """Takes note that it cancelled a call, as it does when overloaded, and once as it stops.
+        """Records that the replica cancelled a call, and says whether it may be shutting down.
 
-        Only overload goes on to cancel calls that began after the first cancellation.
+        A replica that stops cancels its calls all at once. An overloaded one goes on to cancel
+        calls that began after the first cancellation.
         """
         now = time.monotonic()
         first, last = self._cancellations[replica]

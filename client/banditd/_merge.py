@@ -19,18 +19,19 @@ from banditd._calls import MAX_ITEMS, Batch, Caller
 from banditd._errors import BanditError
 from banditd._gevent import lock_stalls_greenlets
 
-# For threads, one batch can be at the service while the next gathers. With more, batches are
-# smaller and gain less. Tasks fill theirs, and need more to keep client, service and Redis busy.
+# A turn is the right to have one batch in flight. With two, threads have a batch at the service
+# while the next gathers; with more, batches are smaller and gain less. Tasks fill their batches,
+# and need more turns to keep client, service and Redis busy.
 _THREAD_TURNS, _TASK_TURNS = 2, 4
-# Once a batch holds this many threads' calls, and for several experiments, they keep to one turn
-# for this long. A few of them would go round in the other, at the cost of a script call for each.
+# Once a batch holds this many threads' calls, and for several experiments, threads use one turn
+# for this long. The other would carry small batches, each costing a script call per experiment.
 _CROWD, _CROWD_TIME = 8, 0.05
 # The longest that threads wait for a turn, so that slow calls hold up no others.
 _MAX_QUEUE_TIME = 0.005
 # Deadlines of tasks this close together share one wake-up.
 _TIMER_SLACK = 0.002
 
-# The items; an asyncio future or a _Sleeper, which is given their results; and the deadline.
+# The items; an asyncio future or a _ThreadWaiter, which is given their results; and the deadline.
 _Call = tuple[list[Item], Any, float]
 
 
@@ -41,7 +42,7 @@ class _Merged(Batch):
         self.calls = calls
         self._lock = lock
 
-    def hand_out(self) -> None:
+    def deliver(self) -> None:
         """Ends each call that has all its results, or no time left. It is safe to repeat."""
         with self._lock:
             now, end = time.monotonic(), 0
@@ -92,23 +93,23 @@ def _time_out(call: _Call) -> None:
         waiter.set_result([_errors.too_slow() for _ in items])
 
 
-class _Sleeper:
-    """A thread's call that had to queue. It answers as a future does."""
+class _ThreadWaiter:
+    """A thread's call that had to queue. It has the same methods as a future."""
 
-    __slots__ = ("alarm", "batch", "has_gone", "results", "sends")
+    __slots__ = ("alarm", "batch", "has_left", "results", "sends")
 
     def __init__(self) -> None:
         self.results: list[Any] | None = None
         self.batch: _Merged | None = None
-        self.sends = self.has_gone = False
+        self.sends = self.has_left = False
         self.alarm = threading.Lock()  # released to wake the thread; cheaper than an Event
         self.alarm.acquire()
 
     def done(self) -> bool:
-        return self.results is not None or self.has_gone
+        return self.results is not None or self.has_left
 
     def cancelled(self) -> bool:
-        return self.has_gone
+        return self.has_left
 
     def set_result(self, results: list[Any]) -> None:
         self.results = results
@@ -133,7 +134,7 @@ class ThreadQueue(MergeQueue):
         self._crowded_until = 0.0
 
     async def submit(self, items: list[Item], deadline: float) -> list[Any]:
-        sleeper: _Sleeper | None = None
+        waiter: _ThreadWaiter | None = None
         results: list[Any] | None = None
         try:
             with self._lock:
@@ -141,34 +142,34 @@ class ThreadQueue(MergeQueue):
                     self._turns.append(id(items))
                 else:
                     is_first = not self._waiting
-                    self._waiting.append((items, sleeper := _Sleeper(), deadline))
-            if sleeper is None:
+                    self._waiting.append((items, waiter := _ThreadWaiter(), deadline))
+            if waiter is None:
                 results = (alone := Batch(items, deadline)).results
                 await self._caller.send(alone)
-            elif batch := self._wait(sleeper, deadline, is_first):
+            elif batch := self._wait(waiter, deadline, is_first):
                 await self._caller.send(batch)
-            elif sleeper.results:
-                return sleeper.results
-            self._leave(items, sleeper)
-            return results or (sleeper and sleeper.results) or [_errors.too_slow() for _ in items]
+            elif waiter.results:
+                return waiter.results
+            self._leave(items, waiter)
+            return results or (waiter and waiter.results) or [_errors.too_slow() for _ in items]
         except BaseException:  # such as KeyboardInterrupt, or gevent's Timeout
-            self._leave(items, sleeper)
-            self._caller.abandon_results(items, results or (sleeper and sleeper.results) or [])
+            self._leave(items, waiter)
+            self._caller.abandon_results(items, results or (waiter and waiter.results) or [])
             raise
 
-    def _wait(self, sleeper: _Sleeper, deadline: float, is_first: bool) -> _Merged | None:
+    def _wait(self, waiter: _ThreadWaiter, deadline: float, is_first: bool) -> _Merged | None:
         """Sleeps until the call has results, a batch to send, which it returns, or no time left."""
         left = max(deadline - time.monotonic(), 0)
-        # The first in the queue keeps the time for all.
-        if not sleeper.alarm.acquire(timeout=min(left, _MAX_QUEUE_TIME) if is_first else left):
+        # The first in the queue wakes after _MAX_QUEUE_TIME, and has all the waiting calls sent.
+        if not waiter.alarm.acquire(timeout=min(left, _MAX_QUEUE_TIME) if is_first else left):
             with self._lock:
-                if not (sleeper.batch or sleeper.done()):
+                if not (waiter.batch or waiter.done()):
                     self._dispatch()
-            if not sleeper.alarm.acquire(timeout=max(deadline - time.monotonic(), 0)):
+            if not waiter.alarm.acquire(timeout=max(deadline - time.monotonic(), 0)):
                 with self._lock:
-                    if sleeper.batch and not sleeper.sends:
-                        sleeper.batch.hand_out()  # it takes the results that it has
-        return sleeper.batch if sleeper.sends else None
+                    if waiter.batch and not waiter.sends:
+                        waiter.batch.deliver()  # it takes the results that it has
+        return waiter.batch if waiter.sends else None
 
     def _dispatch(self) -> None:
         """Wakes callers to send all the waiting calls. The lock must be held."""
@@ -177,8 +178,8 @@ class ThreadQueue(MergeQueue):
             if not batch.calls:
                 self._waiting.clear()
                 return
-            for _, sleeper, _ in batch.calls:
-                sleeper.batch = batch
+            for _, waiter, _ in batch.calls:
+                waiter.batch = batch
             items, sender, _ = max(batch.calls, key=itemgetter(2))
             sender.sends, self._waiting = True, self._waiting[reach:]
             sender.alarm.release()
@@ -190,21 +191,21 @@ class ThreadQueue(MergeQueue):
         taken = len(self._turns)
         return not taken or (taken < _THREAD_TURNS and time.monotonic() > self._crowded_until)
 
-    def _leave(self, items: list[Item], sleeper: _Sleeper | None) -> None:
+    def _leave(self, items: list[Item], waiter: _ThreadWaiter | None) -> None:
         """Sees to it that no other caller still depends on this one."""
         with self._lock:
             stranded: list[_Call] = []
-            if sleeper:
-                sleeper.has_gone = sleeper.results is None
-                if sleeper.sends and sleeper.batch:
+            if waiter:
+                waiter.has_left = waiter.results is None
+                if waiter.sends and waiter.batch:
                     # If it was interrupted, its batch is cancelled and the rest go in another.
-                    stranded = [call for call in sleeper.batch.calls if not call[1].done()]
-                    sleeper.batch, self._waiting = None, stranded + self._waiting
+                    stranded = [call for call in waiter.batch.calls if not call[1].done()]
+                    waiter.batch, self._waiting = None, stranded + self._waiting
             if id(items) in self._turns:
                 self._turns.remove(id(items))
             if self._waiting:
-                kept_time = self._waiting[0][1] is sleeper
-                if stranded or kept_time or self._has_free_turn():
+                was_first = self._waiting[0][1] is waiter
+                if stranded or was_first or self._has_free_turn():
                     self._dispatch()
 
 
@@ -234,7 +235,7 @@ class TaskQueue(MergeQueue):
                 self._caller.abandon_results(items, future.result())
             raise
 
-    async def drop_unwanted(self) -> None:
+    async def cancel_abandoned(self) -> None:
         """Ends the batches in flight whose callers have all gone, so that they can be cancelled."""
         if self._loop is asyncio.get_running_loop():
             flights = self._in_flight.items()
@@ -260,7 +261,7 @@ class TaskQueue(MergeQueue):
                 result or BanditError("The batch was interrupted.", code="CANCELLED")
                 for result in batch.results
             ]
-            batch.hand_out()
+            batch.deliver()
         self._dispatch()
 
     def _set_timer(self, deadline: float) -> None:
@@ -278,7 +279,7 @@ class TaskQueue(MergeQueue):
         self._waiting = [call for call in self._waiting if not call[1].done()]
         calls = self._waiting.copy()
         for batch in self._in_flight.values():
-            batch.hand_out()
+            batch.deliver()
             calls += batch.calls
         if deadlines := [deadline for _, future, deadline in calls if not future.done()]:
             self._set_timer(min(deadlines))

@@ -1,7 +1,7 @@
 """What nobody waits for: buffered rewards and tracks, and the cancels of unseen selections.
 
 One thread sends them on in batches, one batch at a time. Where no thread can start, or the process
-would end without waiting for it, the caller sends the rewards. A track counts as one of those.
+would end without waiting for it, the caller sends the rewards. A track counts as a reward.
 """
 
 import math
@@ -33,9 +33,9 @@ _REWARD_LINGER, _REWARD_RETRY_PAUSE = 0.01, 0.5
 _CANCEL_LINGER = 1.0
 _MAX_CANCELS = 100_000
 _CANCEL_LIFE = 60.0  # as long as the service remembers a request
-# No busy process keeps a thread waiting this long.
+# A thread that runs this late was suspended: no busy process delays one for so long.
 _SUSPENSION = 2.0
-# A reward's age is understated by this much, so that no clock's error can disown its decision.
+# A reward's age is understated by this much, so that it never seems older than its decision.
 _AGE_MARGIN = 1.0
 
 _FULL = Overloaded("The reward buffer is full.", "BUFFER_FULL")
@@ -47,7 +47,7 @@ _NO_THREAD = BanditError(
     "It could not be sent, and no thread may be there to retry it. Call flush() before the end.",
     "NO_THREAD",
 )
-_WASTED = {
+_WHY_WASTED = {
     Outcome.DUPLICATE: "Its decision already had a report, and only the first counts. To add "
     "reports up, the reward or metric needs aggregation=sum, and each report an event_id of its "
     "own.",
@@ -68,14 +68,14 @@ class Outbox:
         # By number of arrival. An item stays here, and counts towards its bound, until settled.
         self.rewards: OrderedDict[int, tuple[Item, float]] = OrderedDict()  # each with its time
         self._cancels: OrderedDict[int, tuple[Item, float]] = OrderedDict()  # each with its expiry
-        # The tracks that have failed, oldest first. One listener is enough for that, while the
-        # others have taken them, so these are the first to go from a full buffer.
+        # The tracks that have failed, oldest first. A track fails if any listener is down, though
+        # the others have taken it, so these are the first to go from a full buffer.
         self._failed: OrderedDict[int, None] = OrderedDict()
-        self.latest_tracks: dict[str | None, int] = {}  # by unit, of those that are here
+        self.latest_tracks: dict[str | None, int] = {}  # the number of each unit's latest
         self._arrivals = 0
         self._last_tried = 0  # the rewards up to this one have been sent at least once
         self._rewards_due = self._cancels_due = self._caller_retries_at = 0.0
-        self._call_off_exit: Callable[[], None] | None = None
+        self._cancel_exit_handler: Callable[[], None] | None = None
         self._ends_unannounced: bool | None = None
         self._closed = False
 
@@ -89,7 +89,7 @@ class Outbox:
             is_refused = self._closed or len(self.rewards) >= self._options.buffer_size
             if not is_refused:
                 if not self.rewards:
-                    self._call_off_exit = self._call_off_exit or at_exit(self._drain)
+                    self._cancel_exit_handler = self._cancel_exit_handler or at_exit(self._drain)
                     self._rewards_due = time.monotonic() + _REWARD_LINGER
                     if not sends_itself:
                         self._wake()
@@ -109,12 +109,12 @@ class Outbox:
             if self._send_rewards(time.monotonic() + self._options.timeout):
                 return
             self._rewards_due = self._caller_retries_at = time.monotonic() + _REWARD_RETRY_PAUSE
-        self._held(experiment, _NO_THREAD)
+        self._warn_held(experiment, _NO_THREAD)
         self._wake()
         self._start()
 
     def hurry(self, number: int) -> bool:
-        """Has it sent now. Says whether it is still here and worth waiting for."""
+        """Asks for this track to be sent now. False if it has gone, or tracks are failing."""
         if number not in self.rewards or self._failed:
             return False
         self._rewards_due = min(self._rewards_due, time.monotonic())
@@ -167,7 +167,7 @@ class Outbox:
         self.flush(timeout)
         with self._lock:
             self._closed = True
-            self._unwatch_exit()
+            self._remove_exit_handler()
         self._drain(0)
         self._wake()
 
@@ -176,8 +176,8 @@ class Outbox:
         what = f"Dropped {count} reward(s)"
         self._counting.warn(what, experiment, error, "rewards_dropped", total)
 
-    def _held(self, experiment: str, error: BanditError) -> None:
-        """For a reward that stays here, where waiting alone may not get it sent."""
+    def _warn_held(self, experiment: str, error: BanditError) -> None:
+        """For a reward that stays buffered, and may not be sent unless somebody acts."""
         waiting = len(self.rewards)
         self._counting.warn("Holding a reward", experiment, error, "rewards_waiting", waiting)
 
@@ -195,11 +195,11 @@ class Outbox:
         if timeout is None:  # the process is ending
             self._counting.await_log()
 
-    def _unwatch_exit(self) -> None:
+    def _remove_exit_handler(self) -> None:
         """The exit handler would keep a client that nobody uses, and its connections."""
-        if self._call_off_exit:
-            self._call_off_exit()
-        self._call_off_exit = None
+        if self._cancel_exit_handler:
+            self._cancel_exit_handler()
+        self._cancel_exit_handler = None
 
     def _wake(self) -> None:
         with suppress(RuntimeError):  # it is awake
@@ -220,10 +220,10 @@ class Outbox:
                 due = min(rewards_due, self._cancels_due if self._cancels else math.inf)
                 now = time.monotonic()
                 if due == math.inf and (self._closed or now >= idle_until):
-                    self._unwatch_exit()
+                    self._remove_exit_handler()
                     return
                 if now - rewards_due > _SUSPENSION:
-                    self._held(subject_of(next(iter(self.rewards.values()))[0]), _SUSPENDED)
+                    self._warn_held(subject_of(next(iter(self.rewards.values()))[0]), _SUSPENDED)
             if due > now:
                 self._alarm.acquire(timeout=(idle_until if due == math.inf else due) - now)
                 continue
@@ -235,7 +235,7 @@ class Outbox:
                     self._send_cancels(now + _SEND_TIMEOUT) and len(self._cancels) >= MAX_ITEMS
                 )
                 took = time.monotonic() - now
-                # While whole batches wait, a quick one is followed by as short a rest.
+                # With a backlog, it rests only for as long as the last batch took.
                 rest = min(took, _CANCEL_LINGER) if is_behind else _CANCEL_LINGER
                 self._cancels_due = now + took + rest
                 self._rewards_due = max(self._rewards_due, now + took)  # that was no suspension
@@ -246,7 +246,7 @@ class Outbox:
         with self._lock:
             rewards = [n for n, (item, _) in self.rewards.items() if "event" not in item]
         all_settled = self._send(rewards, end)
-        # An event that has failed goes apart, after the others, and with its new tracks first.
+        # Each event with a failed track gets its own batches, sent last, with new tracks first.
         tracks: dict[str, list[int]] = defaultdict(list, {"": []})
         with self._lock:
             stuck = {self.rewards[number][0]["event"] for number in self._failed}
@@ -258,7 +258,7 @@ class Outbox:
         return all_settled
 
     def _send(self, numbers: list[int], end: float) -> bool:
-        """Stops at a batch whose fate the rest would share. True if all settle."""
+        """True if all settle. It stops at a batch that fails in a way that the rest would too."""
         all_settled, size = True, MAX_ITEMS
         while numbers:
             entries = {n: entry for n in numbers[:size] if (entry := self.rewards.get(n))}
@@ -282,14 +282,14 @@ class Outbox:
                     if self.rewards.get(number) is not entry:
                         continue
                     # A refused token may be in the middle of its rotation.
-                    if not (_errors.is_passing(result) or isinstance(result, AccessDenied)):
+                    if not (_errors.is_transient(result) or isinstance(result, AccessDenied)):
                         self._settle(number, result, is_resent=was_retried or number <= tried)
                         continue
                     all_settled = False
                     if "event" in entry[0]:
                         self._failed[number] = None
                 if not isinstance(result, Unavailable):  # somebody may have to act
-                    self._held(subject_of(entry[0]), result)
+                    self._warn_held(subject_of(entry[0]), result)
             if batch.failure or (had_failed and not all_settled):
                 return False
         return all_settled
@@ -316,9 +316,9 @@ class Outbox:
             self._count("" if is_expected else item["experiment"], result.outcome, is_resent)
 
     def _count(self, experiment: str, outcome: Outcome, is_resent: bool) -> None:
-        """Warns of one that is wasted, if `experiment` is not empty."""
+        """Counts a reward as sent. Warns if it was wasted, unless `experiment` is empty."""
         self._counting.add("rewards_sent")
-        if why := _WASTED.get(outcome):
+        if why := _WHY_WASTED.get(outcome):
             total = self._counting.add(name := f"rewards_{outcome}")
             # The earlier attempt may have counted.
             if experiment and not (is_resent and outcome is Outcome.DUPLICATE):
@@ -326,7 +326,7 @@ class Outbox:
                 self._counting.warn("Wasted a reward", experiment, error, name, total)
 
     def _count_track(self, item: Item, response: pb.TrackResponse, is_resent: bool) -> None:
-        """Its caller knows nothing of decisions or windows, unless it has named the experiment."""
+        """A wasted track is normal, and is logged only if the event's name is an experiment's."""
         if refused := next((one for one in response.reports if one.HasField("error")), None):
             self.dropped(refused.experiment, _errors.from_item(refused.error))
             return
@@ -344,7 +344,7 @@ class Outbox:
         again = set()
         if useful:
             results = finish(self.caller.send(Batch(list(useful.values()), deadline))).results
-            again = {n for n, one in zip(useful, results, strict=True) if _errors.is_passing(one)}
+            again = {n for n, one in zip(useful, results, strict=True) if _errors.is_transient(one)}
         with self._lock:
             for number, _ in oldest:
                 # At the back, so that one stuck experiment holds up no other.

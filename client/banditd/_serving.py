@@ -11,8 +11,8 @@ from typing import Any
 
 from banditd import _arguments, _errors
 from banditd._arguments import Item, Options, subject_of
-from banditd._calls import MAX_ITEMS, AsyncioCaller, Batch, Caller, tracked_reports
-from banditd._decisions import Counters, Decision, Reason, Receipt, TrackedReport
+from banditd._calls import MAX_ITEMS, AsyncioCaller, Batch, Caller
+from banditd._decisions import Counters, Decision, Reason
 from banditd._errors import BanditError, DeadlineExceeded, InvalidArgument
 from banditd._experiments import Arm
 from banditd._health import Breaker, Counting
@@ -24,16 +24,17 @@ from banditd.v1 import banditd_pb2 as pb
 
 # A longer list is a batch worth sending by itself.
 _MAX_MERGED_ITEMS = 50
-# When more experiments than this are in trouble the cause may be common to them, and a batch for
-# each would add to it. They are then dealt into so many groups, and those of a sound one recover.
-_MOST_TRAVELLING_ALONE = 16
+# A failing experiment gets batches of its own. When more than this many fail, the cause may be
+# overload, which more batches would add to. They are then hashed into this many groups.
+_MAX_ISOLATED = 16
 # Timeouts within a fifth of each other (2 ** 0.25) count as alike.
 _TIMEOUT_CLASSES_PER_DOUBLING = 4
 _MAX_QUEUES = 256
-_WAIT_FOR_TRACKS, _TRACKS_POLL = 0.2, 0.0005  # a share of the timeout; seconds
+_WAIT_FOR_TRACKS = 0.2  # as a share of the timeout
+_TRACKS_POLL = 0.0005
 
 _MAX_CACHED_UNITS = 10_000
-_THE_UNITS_OWN = (Reason.POLICY, Reason.UNIFORM, Reason.STICKY)
+_CACHED_REASONS = (Reason.POLICY, Reason.UNIFORM, Reason.STICKY)
 
 
 class Serving:
@@ -41,13 +42,13 @@ class Serving:
 
     def __init__(self, options: Options, *, is_async: bool) -> None:
         self._timeout = options.timeout
-        self._timeout_class = _class_of(options.timeout)
+        self._usual_class = _timeout_class(options.timeout)
         self._is_async = is_async
         self._counting = Counting()
         replicas = [Replica(target, options) for target in options.targets]
         self._breaker = Breaker(replicas, options.timeout)
         self.outbox = Outbox(Caller(self._breaker), options, self._counting)
-        self.tracks = self.outbox  # the one whose tracks a selection must not overtake
+        self.tracks = self.outbox  # whose buffered tracks a selection must not overtake
         self.caller = (AsyncioCaller if is_async else Caller)(self._breaker, self.outbox.add_cancel)
         self._queues: dict[Hashable, MergeQueue] = {}
         seconds = options.sticky_cache.total_seconds()
@@ -72,42 +73,34 @@ class Serving:
         if result is None:
             version, items = cache.version if cache else 0, [item]
             if self.tracks.latest_tracks:
-                await self._follow_tracks(items, began, seconds)
+                await self._await_tracks(items, began, seconds)
             answer: Decision | BanditError
             (answer,) = await self._queue(items, seconds).submit(items, began + seconds)
             if cache:
                 cache.put(item, answer, began, version)
             if type(answer) is Decision and not circuits:
                 return answer
-            self._learn(item, result := answer, seconds, began)
+            result = answer
+            self._tell_breaker(item, result, seconds, began)
         result = self._or_fallback(item, result, fallback)
         if isinstance(result, BanditError):
             raise result
         return result
 
-    async def report(self, item: Item | None, timeout: object) -> Receipt:
-        if item is None:  # it is for a fallback
-            return _arguments.IGNORED
+    async def report(self, item: Item, timeout: object) -> Any:
+        """Gives a reward's Receipt, or a track's response."""
         seconds = self._timeout if timeout is None else _arguments.timeout("timeout", timeout)
         began, items = time.monotonic(), [item]
-        result: Receipt | BanditError
-        (result,) = await self._queue(items, seconds).submit(items, began + seconds)
-        if type(result) is not Receipt or self._breaker.circuits:
-            self._learn(item, result, seconds, began)
+        queue = self._queue(items, seconds, of_tracks="event" in item)
+        (result,) = await queue.submit(items, began + seconds)
+        if isinstance(result, BanditError) and result.reason == _errors.BATCH_TOO_LARGE:
+            # The merged tracks reach too many listeners. One alone always fits.
+            (result,) = (await self.caller.send(Batch(items, began + seconds))).results
+        if isinstance(result, BanditError) or self._breaker.circuits:
+            self._tell_breaker(item, result, seconds, began)
         if isinstance(result, BanditError):
             raise result
         return result
-
-    async def track(self, item: Item, timeout: object) -> list[TrackedReport]:
-        began, seconds, items = time.monotonic(), self._seconds(timeout), [item]
-        (result,) = await self._queue(items, seconds, of_tracks=True).submit(items, began + seconds)
-        if isinstance(result, BanditError) and result.reason == _errors.BATCH_TOO_LARGE:
-            # Together they reach too many listeners. One always fits.
-            (result,) = (await self.caller.send(Batch(items, began + seconds))).results
-        self._learn(item, result, seconds, began)
-        if isinstance(result, BanditError):
-            raise result
-        return tracked_reports(result)
 
     async def link(self, request: pb.LinkUnitsRequest, timeout: object) -> int:
         began, seconds = time.monotonic(), self._seconds(timeout)
@@ -120,9 +113,7 @@ class Serving:
             if self.cache:
                 self.cache.forget_linked(request.unit, request.alias)
 
-    async def cancel(self, item: Item | None, timeout: object) -> bool:
-        if item is None:  # it is for a fallback
-            return False
+    async def cancel(self, item: Item, timeout: object) -> bool:
         deadline = time.monotonic() + self._seconds(timeout)
         try:
             (result,) = (await self.caller.send(Batch([item], deadline))).results
@@ -148,43 +139,46 @@ class Serving:
                     slots[index] = breaker.refusal(item["experiment"], now) or item
         return [
             result if type(result) is Decision else self._or_fallback(item, result, fallback)
-            for result, (item, fallback) in zip(await self.fill(slots, timeout), asked, strict=True)
+            for result, (item, fallback) in zip(
+                await self._fill(slots, timeout), asked, strict=True
+            )
         ]
 
     @traced
     async def report_many(self, slots: list[Any], timeout: object) -> list[Any]:
-        return await self.fill(slots.copy(), timeout)  # its span still needs the items
+        return await self._fill(slots.copy(), timeout)  # its span still needs the items
 
-    async def fill(self, slots: list[Any], timeout: object) -> list[Any]:
+    async def _fill(self, slots: list[Any], timeout: object) -> list[Any]:
         """Replaces each slot that holds an item with its result."""
         began, seconds, cache = time.monotonic(), self._seconds(timeout), self.cache
         places = [index for index, slot in enumerate(slots) if type(slot) is dict]
         items, version = [slots[index] for index in places], cache.version if cache else 0
         if self.tracks.latest_tracks:
-            await self._follow_tracks(items, began, seconds)
+            await self._await_tracks(items, began, seconds)
         if 0 < len(items) <= _MAX_MERGED_ITEMS:
             results = await self._queue(items, seconds).submit(items, began + seconds)
         else:
             results = await self._send_in_batches(items, seconds, for_each=timeout is None)
+        circuits = self._breaker.circuits
         for index, item, result in zip(places, items, results, strict=True):
             slots[index] = result
             if cache:
                 cache.put(item, result, began, version)
-            if self._breaker.circuits or isinstance(result, BanditError):
-                self._learn(item, result, seconds, began)
+            if circuits or isinstance(result, BanditError):
+                self._tell_breaker(item, result, seconds, began)
         return slots
 
-    async def _follow_tracks(self, items: list[Item], began: float, seconds: float) -> None:
-        """Lets their units' buffered tracks go first, or a purchase would count for the decision
-        on the page that thanks for it. An `age` is too rough to tell which came first."""
+    async def _await_tracks(self, items: list[Item], began: float, seconds: float) -> None:
+        """Lets their units' buffered tracks go first. Otherwise a purchase would be credited to
+        the decision on the thank-you page: a track's `age` is too rough to order the two."""
         last = max((self.tracks.latest_tracks.get(one.get("unit"), 0) for one in items), default=0)
         while self.tracks.hurry(last) and time.monotonic() - began < seconds * _WAIT_FOR_TRACKS:
             await self.caller.sleep(_TRACKS_POLL, None)
 
-    async def drop_unwanted(self) -> None:
+    async def cancel_abandoned(self) -> None:
         for queue in list(self._queues.values()):
             if isinstance(queue, TaskQueue):
-                await queue.drop_unwanted()
+                await queue.cancel_abandoned()
 
     def close(self, timeout: float | None) -> None:
         self.outbox.close(timeout)
@@ -198,17 +192,17 @@ class Serving:
 
     def _queue(self, items: list[Item], seconds: float, *, of_tracks: bool = False) -> MergeQueue:
         """The queue of the calls that may share a batch with this one."""
-        # A batch is as slow as its slowest item, so an experiment in trouble travels alone.
-        troubled: Hashable = ()
+        # A batch is as slow as its slowest item, so a failing experiment is kept apart.
+        failing: Hashable = ()
         if circuits := self._breaker.circuits:
-            troubled = tuple(sorted({*map(subject_of, items)} & circuits.keys()))
-            if troubled and len(circuits) > _MOST_TRAVELLING_ALONE:
-                troubled = hash(troubled) % _MOST_TRAVELLING_ALONE
-        # Timeouts must be alike too. A patient call may be slow with no trouble at all, and a batch
+            failing = tuple(sorted({*map(subject_of, items)} & circuits.keys()))
+            if failing and len(circuits) > _MAX_ISOLATED:
+                failing = hash(failing) % _MAX_ISOLATED
+        # Timeouts must be alike too. A call with a long one may be slow by nature, and a batch
         # waits for a silent replica for half of its longest timeout before it tries another.
-        alike = self._timeout_class if seconds == self._timeout else _class_of(seconds)
+        alike = self._usual_class if seconds == self._timeout else _timeout_class(seconds)
         # A track waits for every experiment that listens, so no selection waits for a track.
-        key = troubled, alike, of_tracks, self._is_async and asyncio.get_running_loop()
+        key = failing, alike, of_tracks, self._is_async and asyncio.get_running_loop()
         queue = self._queues.get(key)
         if queue is None:
             if len(self._queues) >= _MAX_QUEUES:
@@ -238,13 +232,13 @@ class Serving:
             raise
         return results
 
-    def _learn(self, item: Item, result: object, seconds: float, began: float) -> None:
+    def _tell_breaker(self, item: Item, result: object, seconds: float, began: float) -> None:
         """Tells the breaker how it went, unless that says nothing about the experiment."""
-        was_hasty = isinstance(result, DeadlineExceeded) and seconds < self._timeout
+        was_cut_short = isinstance(result, DeadlineExceeded) and seconds < self._timeout
         is_report = "reward" in item or "event" in item
-        if not _errors.is_passing(result):
+        if not _errors.is_transient(result):
             self._breaker.answered(subject_of(item), is_report=is_report)
-        elif not was_hasty and result.reason != _errors.UNREACHABLE:
+        elif not was_cut_short and result.reason != _errors.UNREACHABLE:
             self._breaker.failed(subject_of(item), result, began, is_report=is_report)
 
     def _or_fallback(
@@ -257,7 +251,7 @@ class Serving:
         return _arguments.fallback_decision(experiment, fallback, result)
 
 
-def _class_of(seconds: float) -> int:
+def _timeout_class(seconds: float) -> int:
     return round(math.log2(seconds) * _TIMEOUT_CLASSES_PER_DOUBLING) if seconds > 0 else 0
 
 
@@ -296,7 +290,7 @@ class StickyCache:
         key = selection["experiment"], selection["unit"]
         with self._lock:
             self._drop(key)
-            if answer.reason in _THE_UNITS_OWN and version == self.version:
+            if answer.reason in _CACHED_REASONS and version == self.version:
                 repeat = replace(answer, reason=Reason.STICKY, propensity=None)
                 self._decisions[key] = repeat, asked_at + self._seconds
                 self._keys_by_id.setdefault(repeat.id, set()).add(key)

@@ -104,7 +104,7 @@ class _Span:
             tracer = _tracer(api.get_tracer_provider())
             self._span = tracer.start_span(f"banditd.{self._name}", None, kind, attributes)
         except Exception as fault:
-            _forgive(fault)
+            _log_fault(fault)
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
@@ -116,7 +116,7 @@ class _Span:
                 self._record(self.result if error is None else error)
             self._span.end()
         except Exception as fault:
-            _forgive(fault)
+            _log_fault(fault)
 
     def _record(self, result: object) -> None:
         """Each of a list of results is an event. The call has failed if any of them has."""
@@ -159,7 +159,7 @@ def _error_of(result: object) -> str:
     return getattr(result, "error", "")
 
 
-def _forgive(fault: Exception) -> None:
+def _log_fault(fault: Exception) -> None:
     if is_from_signal(fault):  # such as a job's time limit, which is not OpenTelemetry's
         raise fault
     logging.getLogger("banditd").debug("Could not trace a call.", exc_info=fault)

@@ -56,12 +56,13 @@ _METHODS = [
 _PARSERS = {method.name: getattr(pb, method.output_type.name).FromString for method in _METHODS}
 _SCHEME = re.compile(r"^(dns:(//[^/]*/)?(?!\d+$)|ipv[46]:)")
 
-# The least time between two new channels, unless the last lay unused so long, as in a suspension.
-_RENEWAL_INTERVAL, _UNUSED = 5.0, 0.2
-_SPOILT_PAUSES = (0.05, 0.1, 2.0, 30.0)  # the last is for the blocking calls on such a channel
+_RENEWAL_INTERVAL = 5.0  # the least time between two new channels
+# A channel that fails after lying unused for this long, as in a suspension, is renewed at once.
+_UNUSED = 0.2
+_RETIRE_PAUSES = (0.05, 0.1, 2.0, 30.0)  # the last lets the channel's blocking calls end
 # Longer than a probe or a batch of the outbox takes to time out.
 _MAX_FORK_WAIT = 2.5
-_MAX_CHANNEL_WAIT = 0.02  # for a fork, of a channel that is to be made
+_MAX_CHANNEL_WAIT = 0.02  # how long the making of a channel waits for a fork
 _FORK_POLL = 0.001
 
 # gRPC survives a fork only while it is idle: a child that inherits another thread's place in the
@@ -90,7 +91,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def _yields_to_fork(deadline: float) -> bool:
-    """A call that will be over before one in flight costs the fork no time, and need not wait."""
+    """Whether a call must wait for a fork. It need not if a call in flight ends later anyway."""
     return bool(_forks) and time.monotonic() < deadline > max(_in_flight.copy().values(), default=0)
 
 
@@ -125,7 +126,7 @@ class _Channel:
             _in_flight.pop(self, None)
         self.close = channel.close
         self.worked_at = math.inf
-        self.is_spoilt = False
+        self.is_broken = False
         self.waiters: set[Callable[[object], None]] = set()  # each wakes a task
         self.methods: dict[str, Any] = {}
         for method in _METHODS:
@@ -136,13 +137,13 @@ class _Channel:
             )
 
     def retire(self) -> None:
-        """For when gRPC was interrupted as it began a task's call.
+        """Winds down a channel on which gRPC was interrupted as it began a task's call.
 
-        It may have counted the call, and not started the thread that serves all tasks. Then their
-        calls never end, and to close or free the channel blocks for ever. So this, in a thread
-        of its own, wakes those that are left, to try again, and at last closes it.
+        gRPC may have counted the call without starting the thread that serves all tasks. Then their
+        calls never end, and closing or freeing the channel blocks for ever. So this has its own
+        thread. It wakes the waiting tasks, which retry elsewhere, and then closes the channel.
         """
-        for pause in _SPOILT_PAUSES:
+        for pause in _RETIRE_PAUSES:
             time.sleep(pause)
             for wake in self.waiters.copy():
                 wake(None)
@@ -175,7 +176,7 @@ class Replica:
             answer = send(data, deadline - time.monotonic(), metadata, None, waits or None)
             return self._parse(channel, began, method, answer)
         except BaseException:
-            # Only now, since entering it takes microseconds.
+            # Entered only on failure, since a context manager costs microseconds.
             with self._translated(channel, None if waits else began):
                 raise
         finally:
@@ -204,8 +205,8 @@ class Replica:
             except BaseException as error:
                 _in_flight.pop(ended, None)
                 if not isinstance(error, BanditError) and not self.closed:
-                    channel.is_spoilt = True
-                    self._switch(channel)
+                    channel.is_broken = True
+                    self._switch_channel(channel)
                     threading.Thread(None, channel.retire, "banditd-retire", daemon=True).start()
                 raise
             # gRPC's own timeout may come only after the caller's next call, on the same channel.
@@ -215,10 +216,10 @@ class Replica:
             finally:
                 timer.cancel()
                 call.cancel()
-            if call.cancelled() and channel.is_spoilt:
+            if call.cancelled() and channel.is_broken:
                 raise Unavailable("The call was held up by one that a signal interrupted.")
             if call.cancelled():
-                self._blame(channel, began)
+                self._switch_after_failure(channel, began)
                 raise _errors.too_slow(self._target)
             return self._parse(channel, began, method, call.result())
 
@@ -247,7 +248,7 @@ class Replica:
             except BanditError:
                 if time.monotonic() - began < timeout:
                     raise
-                self._switch(channel)
+                self._switch_channel(channel)
                 raise _errors.too_slow(self._target) from None
             finally:
                 _in_flight.pop(key, None)
@@ -271,14 +272,14 @@ class Replica:
         """If the process stood still, the network may have forgotten even a new connection."""
         if lost_seconds > _UNUSED:
             self._renews_at = 0.0
-            self._switch(self._channel)
+            self._switch_channel(self._channel)
 
     def close(self) -> None:
         """Disconnects. Calls in flight fail."""
         with self._lock:
             self.closed = True
         for channel in (self._channel, self._spare):
-            if channel and not channel.is_spoilt:
+            if channel and not channel.is_broken:
                 channel.close()
 
     def _parse(self, channel: _Channel, began: float, method: str, answer: bytes) -> Any:
@@ -287,12 +288,12 @@ class Replica:
             self._spare = None  # gRPC disconnects it once its calls have ended
         return _PARSERS[method](answer)
 
-    def _blame(self, channel: _Channel, began: float) -> None:
+    def _switch_after_failure(self, channel: _Channel, began: float) -> None:
         if began - channel.worked_at > _UNUSED and channel is self._channel:
             self._renews_at, channel.worked_at = 0.0, math.inf
-        self._switch(channel)
+        self._switch_channel(channel)
 
-    def _switch(self, failed: _Channel) -> None:
+    def _switch_channel(self, failed: _Channel) -> None:
         """Has the next call go on another channel, and keeps this one until that has answered.
 
         A new channel looks the name up at once, where gRPC would back off for up to two minutes,
@@ -302,12 +303,12 @@ class Replica:
         with self._lock:
             if self.closed or failed is not self._channel:
                 return
-            is_spoilt = failed.is_spoilt or (self._spare and self._spare.is_spoilt)
-            if is_spoilt or time.monotonic() >= self._renews_at:
+            is_broken = failed.is_broken or (self._spare and self._spare.is_broken)
+            if is_broken or time.monotonic() >= self._renews_at:
                 self._spare = _Channel(self._target, self._options.credentials)
                 self._renews_at = time.monotonic() + _RENEWAL_INTERVAL
             if spare := self._spare:
-                self._channel, self._spare = spare, None if failed.is_spoilt else failed
+                self._channel, self._spare = spare, None if failed.is_broken else failed
 
     @contextmanager
     def _translated(self, channel: _Channel, began: float | None) -> Iterator[None]:
@@ -317,7 +318,7 @@ class Replica:
         except grpc.RpcError as failure:
             error = _errors.closed() if self.closed else _errors.from_call(failure, self._target)
             if began is not None and _errors.blames_replica(error):
-                self._blame(channel, began)
+                self._switch_after_failure(channel, began)
             raise error from None
         except DecodeError:
             raise BanditError(f"{self._target} gave a malformed answer.", code="INTERNAL") from None
