@@ -13,7 +13,7 @@ Each module builds on those before it:
     verdict       all that in words
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -35,7 +35,7 @@ from banditd_service.stats.arrays import Floats, Mask, finite
 from banditd_service.stats.audit import comparisons, evidence, regret
 from banditd_service.stats.audit.comparisons import NOBODY, Comparisons, Moments, Standings
 from banditd_service.stats.audit.contest import Contest, Contrast, contrasts_of
-from banditd_service.stats.audit.regret import Cost, Theory
+from banditd_service.stats.audit.regret import Cost, Means, Theory
 from banditd_service.stats.audit.verdict import verdict
 from banditd_service.stats.audit.warnings import warnings_of
 from banditd_service.stats.model import Model, Occasion, scaled
@@ -54,9 +54,13 @@ def audit(snapshot: Snapshot, options: AuditOptions) -> Audit:
     # The scaled means that gaps and bounds are measured by.
     for_gaps = scaled(experiment.rewards, np.array(given)) if given else means.estimate
     points = min(len(buckets), _MAX_POINTS if options.include_timeline else 1)
-    stops = {(point + 1) * len(buckets) // points - 1 for point in range(points)}
-    course = list(regret.running_costs(snapshot, means, confidence, for_gaps, stops))
-    cost = course[-1][2] if course else Cost()
+    stops = [(point + 1) * len(buckets) // points - 1 for point in range(points)]
+    costs = regret.running_costs(snapshot, means, confidence, stops) or [Cost()]
+    true_regret = 0.0 if given else None
+    if given and buckets:
+        truth = Means(for_gaps, for_gaps, for_gaps)
+        (exact,) = regret.running_costs(snapshot, truth, confidence, stops[-1:], are_true=True)
+        true_regret = exact.regret.estimate
     covered = evidence.active_arms(snapshot, buckets[-1].stretch if buckets else None)
     theory = Theory(experiment, for_gaps[covered], snapshot)
     notes = theory.note(rounds, true_gaps=bool(given)), regret.coverage(snapshot)
@@ -69,11 +73,11 @@ def audit(snapshot: Snapshot, options: AuditOptions) -> Audit:
     result = Audit(
         rounds=rounds,
         arms=arms(is_early_look=False),
-        regret=cost.regret,
-        gain=cost.gain,
-        true_regret=cost.true_regret.estimate if given else None,
+        regret=costs[-1].regret,
+        gain=costs[-1].gain,
+        true_regret=true_regret,
         bounds=replace(theory.at(rounds), note=" ".join(notes).strip()),
-        timeline=tuple(_timeline(snapshot, course, theory)) if options.include_timeline else (),
+        timeline=_timeline(snapshot, stops, costs, theory) if options.include_timeline else (),
         leader="" if contest.leader == NOBODY else experiment.arms[contest.leader].name,
         confidence=confidence,
         segments=tuple(_segments(snapshot, learnt, confidence)),
@@ -112,7 +116,7 @@ def _arms(
     mean = model.means(experiment.measures[0], totals)
     ends = rewards.offset + rewards.scale * np.array(contest.means[1:])
     lower, upper = np.clip(ends, *rewards.support)
-    fair_mean = model.means(experiment.measures[0], evidence.of_arms(snapshot).totals)
+    fair_mean = model.means(experiment.measures[0], contest.fair.totals)
     estimate = np.clip(fair_mean, lower, upper)
     view = learnt.view(int(totals.pulls.sum()) + 1, active, Occasion(snapshot.now_ms))
     index = policies.indexes(experiment.policy, view, experiment.parameters, rewards)[0]
@@ -159,15 +163,17 @@ def _metric(contest: Contest, number: int, is_early_look: bool) -> Iterator[Metr
 
 
 def _timeline(
-    snapshot: Snapshot, course: Sequence[tuple[int, Floats, Cost]], theory: Theory
-) -> Iterator[TimelinePoint]:
+    snapshot: Snapshot, stops: list[int], costs: list[Cost], theory: Theory
+) -> tuple[TimelinePoint, ...]:
     shown = np.sort(np.argsort(-snapshot.totals.pulls, kind="stable")[:_MAX_ARMS_IN_TIMELINE])
-    for bucket, pulls, cost in course:
+
+    def point(bucket: int, pulls: Floats, cost: Cost) -> TimelinePoint:
         time_ms, rounds = snapshot.ends_ms[bucket], int(pulls.sum())
         by_name = {snapshot.experiment.arms[arm].name: int(pulls[arm]) for arm in shown}
-        yield TimelinePoint(
-            time_ms, rounds, by_name, cost.regret, cost.even_split_regret, theory.at(rounds)
-        )
+        bounds = theory.at(rounds)
+        return TimelinePoint(time_ms, rounds, by_name, cost.regret, cost.even_split_regret, bounds)
+
+    return tuple(map(point, stops, regret.pulls_up_to(stops, snapshot), costs))
 
 
 def _segments(
@@ -178,9 +184,8 @@ def _segments(
     Every segment shown is another chance of a false lift, so they share the chance of error.
     """
     experiment, active = snapshot.experiment, evidence.active_arms(snapshot)
-    error = comparisons.pair_error(confidence, len(experiment.arms)) / max(
-        len(snapshot.segments), 1
-    )
+    error = comparisons.pair_error(confidence, len(experiment.arms))
+    error /= max(len(snapshot.segments), 1)
     t, names = int(snapshot.totals.pulls.sum()) + 1, list(experiment.arm_index)
     for segment in snapshot.segments:
         rows = np.array([[EVERYONE, segment_row(segment.attribute, segment.number)]])
@@ -204,7 +209,7 @@ def _segment_contrasts(
     experiment, totals = snapshot.experiment, snapshot.totals
     control, rewards = experiment.control_index, experiment.rewards
     pairs = comparisons.pairs_with(control, np.setdiff1d(experiment.active_arms, [control]))[::-1]
-    # A slot that ends later than any of today's can is a longer one, of format 2.
+    # A slot that ends over `slot_ms` from now is one of format 2's longer ones, and counts at once.
     age_ms = snapshot.now_ms - segment.slot_ends_ms
     ripe = (age_ms >= ripe_ms(experiment)) | (age_ms < -slot_ms(experiment)) | is_early
     made, reported = segment.uniform[..., :2].sum(axis=1).T

@@ -1,4 +1,4 @@
-"""Each pair of arms' interval, and the one rule that names a winner. docs/audit.md states both.
+"""Each pair of arms' interval, and the one rule that names a winner. docs/formulas.md has both.
 
 Pairs are compared by sums that add up over periods. Rewards are unscaled here. All is vectorised
 over leading axes, for periods and for simulations.
@@ -17,8 +17,8 @@ from banditd_service.stats.audit.intervals import Evidence, Intervals, arm_inter
 
 MOST_ARMS_FOR_ALL_PAIRS = 32
 
-# What periods add up to for a pair, by the names in docs/audit.md. X, A and V have a row for each
-# of its two arms; the last three are the sums of w², w²d and w²d², with d the difference of means.
+# What periods add up to for a pair, by the names in docs/formulas.md. X, A and V have a row for
+# each of its two arms; the last three are the sums of w², w²d and w²d², with d the means' gap.
 SUMS = 11
 _W, _P, _X, _A, _V, _WW, _WWD, _WWDD = 0, 1, [2, 3], [4, 5], [6, 7], 8, 9, 10
 
@@ -63,9 +63,9 @@ def pairs_to_compare(active: Mask, control: int) -> Ints:
     Every arm is paired with the control. Others are paired with each other only if they are few.
     """
     arms = np.arange(len(active))
-    field = arms if len(arms) <= MOST_ARMS_FOR_ALL_PAIRS else arms[active]
-    if len(field) > MOST_ARMS_FOR_ALL_PAIRS:
-        field = field[:0]
+    if len(arms) <= MOST_ARMS_FOR_ALL_PAIRS:
+        return np.array(np.nonzero(arms[:, None] < arms))
+    field = arms[active] if active.sum() <= MOST_ARMS_FOR_ALL_PAIRS else arms[:0]
     among_field = field[np.array(np.triu_indices(len(field), 1))]
     with_control = np.sort(pairs_with(control, np.delete(arms, control)), axis=0)
     first, second = np.hstack([among_field, with_control])

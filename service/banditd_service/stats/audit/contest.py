@@ -63,7 +63,8 @@ class Contest:
     def __init__(self, snapshot: Snapshot, standard: Standard) -> None:
         self.snapshot, self.standard = snapshot, standard
         self.active, self.first_hour = evidence.active_arms(snapshot), evidence.first_hour(snapshot)
-        self.means, is_apart = means_of(snapshot, standard.confidence)
+        self.fair = evidence.of_arms(snapshot)
+        self.means, is_apart = means_of(self.fair, standard.confidence)
         # Exclusions change who gets an arm, and so may part its two intervals under steady rates.
         is_apart &= not snapshot.has_exclusions
         self.drifts = is_apart or rates_drift(evidence.of_everybody(self.first_hour))
@@ -80,17 +81,19 @@ class Contest:
         """The arms' own intervals, if time has treated all arms alike. They cover only the present
         era, which stands for the earlier ones only if rates are level."""
         snapshot = self.snapshot
-        is_level = self.periods[0].is_randomized and not snapshot.era_ends
-        is_level = is_level or not (self.drifts or rates_drift(snapshot))
-        if not (is_level and self._has_comparable_totals):
+        if not self._has_comparable_totals:
             return None
+        if not self.periods[0].is_randomized or snapshot.era_ends:
+            is_tested = self.first_hour is snapshot and not snapshot.personalises  # by `drifts`
+            if self.drifts or (not is_tested and rates_drift(snapshot)):
+                return None
         seen = evidence.all_decisions(evidence.on_basis(snapshot))
         return own_intervals(seen, self.standard.confidence, snapshot.experiment.rewards)
 
     @cached_property
     def _has_comparable_totals(self) -> bool:
         """Not if an arm's totals mix two payloads, or exclusions gave the arms other visitors."""
-        fair, is_edited = evidence.of_arms(self.snapshot), self.active[[*self.snapshot.edits]].any()
+        fair, is_edited = self.fair, self.active[[*self.snapshot.edits]].any()
         return not (is_edited or fair.has_exclusions or evidence.is_boundless(fair))
 
     def contrasts(self, measure: int, *, is_early_look: bool = False) -> dict[int, Contrast]:
@@ -144,10 +147,11 @@ class Contest:
 
     def young_until_ms(self, arm: int) -> int:
         """When the arm, with its present payload, will have been given for two weeks."""
-        snapshot, cells = self.snapshot, self.snapshot.cells
-        own = (snapshot.buckets[place] for place in np.unique(cells.bucket[cells.arm == arm]))
-        starts = (each.start_ms for each in own if each.first_round > snapshot.edits.get(arm, 0))
-        return next(starts, snapshot.now_ms) + EARLY_DAYS_MS
+        snapshot = self.snapshot
+        own = snapshot.cells.bucket[snapshot.cells.arm == arm]
+        own = own[snapshot.first_rounds[own] > snapshot.edits.get(arm, 0)]
+        start_ms = snapshot.buckets[own.min()].start_ms if len(own) else snapshot.now_ms
+        return start_ms + EARLY_DAYS_MS
 
     def decisions_needed(self) -> int | None:
         """How many more would make the leader win, if estimates and allocation hold."""

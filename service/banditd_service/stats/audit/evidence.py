@@ -116,7 +116,10 @@ def first_hour(snapshot: Snapshot) -> Snapshot:
         squares = cells.squares - late.squares - 2 * default * parts - firsts * default**2
         cells = replace(cells, tallies=early, squares=squares)
     experiment = replace(experiment, reward_window_ms=FIRST_HOUR_MS)
-    return replace(snapshot, experiment=experiment, cells=cells)
+    early_snapshot = replace(snapshot, experiment=experiment, cells=cells)
+    # It has the same periods, which are slow to find, so it shares that cached property.
+    vars(early_snapshot)["periods"] = snapshot.periods
+    return early_snapshot
 
 
 def of_everybody(snapshot: Snapshot) -> Snapshot:

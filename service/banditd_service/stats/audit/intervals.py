@@ -49,22 +49,22 @@ def arm_intervals(evidence: Evidence, error: float, rewards: Rewards) -> tuple[I
     two that are not: that of the ripe decisions, and a bracket over all decisions that allows
     for every value of the pending ones. Where the two do not meet, it is the bracket.
     """
-    pulls, pending, total, ripe_pulls, ripe_total = evidence
+    # Each has a row for the ripe interval, and one for the bracket.
+    pulls = np.array([evidence.ripe_pulls, evidence.pulls])
+    total = np.array([evidence.ripe_total, evidence.total])
+    pending = np.array([np.zeros_like(evidence.pending), evidence.pending])
     if isinstance(rewards, Bounded):
-        ripe = _bounded_interval(ripe_pulls, ripe_total, 0, error)
-        bracket = _bounded_interval(pulls, total, pending, error)
+        ends = _bounded_interval(pulls, total, pending, error)
     else:
-        ripe = _sub_gaussian_interval(ripe_pulls, ripe_total, error)
-        bracket = _sub_gaussian_interval(np.where(pending > 0, 0, pulls), total, error)
+        ends = _sub_gaussian_interval(np.where(pending > 0, 0, pulls), total, error)
+    ripe, bracket = map(Intervals, *ends)
     return bracket.within(ripe), (ripe.lower > bracket.upper) | (bracket.lower > ripe.upper)
 
 
-def _bounded_interval(
-    pulls: Floats, total: Floats, pending: Floats | int, error: float
-) -> Intervals:
+def _bounded_interval(pulls: Floats, total: Floats, pending: Floats, error: float) -> Intervals:
     """For rewards in [0, 1]: the means at which a Beta(½, ½) mixture's odds stay below 1/error."""
-    least, most = (_mean_and_radius(pulls, each, error) for each in (total, total + pending))
-    return Intervals(kl_lower(*least), kl_upper(*most))
+    mean, radius = _mean_and_radius(pulls, np.array([total, total + pending]), error)
+    return Intervals(kl_lower(mean[0], radius[0]), kl_upper(mean[1], radius[1]))
 
 
 def _sub_gaussian_interval(pulls: Floats, total: Floats, error: float) -> Intervals:

@@ -171,12 +171,14 @@ class Periods:
     def _strata(self) -> tuple[Ints, Ints, Ints]:
         """Each stratum's period and group, and each cell's stratum.
 
-        They are in the order of their periods, and each period's first has no exclusions.
+        They are in order, and each period opens with one for no exclusions, even if it is empty.
         """
         snapshot, cells = self.snapshot, self._cells
         groups = int(cells.group.max(initial=0)) + 1
         of_cell = snapshot.period_of[cells.bucket] * groups + cells.group
-        strata = np.union1d(np.arange(len(snapshot.periods)) * groups, of_cell)
+        sizes = np.bincount(of_cell, minlength=len(snapshot.periods) * groups)
+        sizes[::groups] += 1
+        strata = np.flatnonzero(sizes)
         return strata // groups, strata % groups, strata.searchsorted(of_cell)
 
     def _set(self, number: int, before: float) -> Floats:
@@ -185,7 +187,8 @@ class Periods:
         only_uniform = bool(number & _UNIFORM)
         is_unfolded = (first >= self.snapshot.folded_before) | bool(self.other)
         wanted = is_unfolded & (first < before) & (self.is_long == bool(number & _LONG))
-        sums = np.zeros((SUMS, self._pairs.shape[1])) if self.other else self._folded(number)
+        has_folded = len(self.snapshot.folded) and not self.other
+        sums = self._folded(number) if has_folded else np.zeros((SUMS, self._pairs.shape[1]))
         if wanted.any():
             is_usual = only_uniform == self.is_randomized
             moments = self.moments if is_usual else self._moments(only_uniform)

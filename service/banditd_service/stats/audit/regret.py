@@ -1,10 +1,11 @@
 """What learning has cost, by the arms' own intervals, and what theory promises that it will cost.
 
-docs/audit.md has the formulas and their terms.
+docs/formulas.md has the formulas and their terms.
 """
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -32,13 +33,12 @@ class Means(NamedTuple):
     lower: Floats
     upper: Floats
 
-    def of(self, arms: Ints) -> "Means":
-        return Means(*(each[arms] for each in self))
 
+def means_of(fair: Snapshot, confidence: float) -> tuple[Means, bool]:
+    """From the decisions that `evidence.of_arms` keeps.
 
-def means_of(snapshot: Snapshot, confidence: float) -> tuple[Means, bool]:
-    """Also gives whether some arm's ripe interval and bracket fail to overlap: a sign of drift."""
-    fair = evidence.of_arms(snapshot)
+    Also gives whether some arm's ripe interval and bracket fail to overlap: a sign of drift.
+    """
     measure, arms = fair.experiment.measures[0], len(fair.experiment.arms)
     as_seen = scaled(measure.rewards, model.means(measure, fair.totals))
     if evidence.is_boundless(fair):
@@ -72,40 +72,46 @@ class Cost(NamedTuple):
     regret: Estimate = Estimate()
     gain: Estimate = Estimate()
     even_split_regret: Estimate = Estimate()
-    true_regret: Estimate = Estimate()  # exact
+
+
+# Below, a figure is a table: rows of estimates, lower and upper ends, and a column for each moment.
+# Pulls have a row for each moment.
+_SWAPPED_ENDS = [0, 2, 1]  # of a figure that is subtracted
 
 
 def running_costs(
-    snapshot: Snapshot, means: Means, confidence: float, truth: Floats, stops: Collection[int]
-) -> Iterator[tuple[int, Floats, Cost]]:
-    """After each of these buckets: its place, each arm's pulls, and the cost in reward units.
+    snapshot: Snapshot, means: Means, confidence: float, stops: list[int], *, are_true: bool = False
+) -> list[Cost]:
+    """The cost in reward units up to each of these buckets, which are in order.
 
-    Each stretch is measured against the arms that were active in it.
+    Each stretch is measured against the arms that were active in it. Unless the means `are_true`,
+    they are estimated again where some decisions are not costed.
     """
     costed, experiment = evidence.with_only(snapshot, snapshot.is_costed), snapshot.experiment
-    means = means if costed is snapshot else means_of(costed, confidence)[0]
+    if costed is not snapshot and not are_true:
+        means = means_of(evidence.of_arms(costed), confidence)[0]
     cost_of = _personalised(costed, confidence) if costed.personalises else _cost
-    lasts = set(np.flatnonzero(np.diff(snapshot.stretches, append=-1)).tolist())  # of each stretch
-    places = sorted({*stops, *lasts})
+    ends_of_stretches = np.flatnonzero(np.diff(snapshot.stretches, append=-1)).tolist()
+    places = sorted({*stops, *ends_of_stretches})
+    moments = zip(places, pulls_up_to(places, costed), strict=False)
     active, applied = evidence.active_arms(snapshot, stretch=0), 0
-    first, past_pulls, past = 0, np.zeros(len(truth)), Cost()
-    counts = (_pulls_up_to(places, each) for each in (snapshot, costed))
-    for place, pulls, own in zip(places, *counts, strict=False):
-        for change in experiment.arm_changes[applied : snapshot.stretches[place]]:
+    first, past_pulls, past = 0, np.zeros(len(active)), np.zeros((len(Cost._fields), 3, 1))
+    costs: dict[int, list[list[float]]] = {}
+    for stretch, own in groupby(moments, key=lambda moment: snapshot.buckets[moment[0]].stretch):
+        for change in experiment.arm_changes[applied:stretch]:
             active[change.arm] = change.active
-        arms, applied = np.flatnonzero(active), snapshot.stretches[place]
-        made, seen, span = (own - past_pulls)[arms], means.of(arms), slice(first, place + 1)
-        even_split = _regret(np.full_like(made, made.mean()), seen)
-        exact = cost_of(span, made, Means(truth, truth, truth).of(arms))[0]
-        parts = zip(past, (*cost_of(span, made, seen), even_split, exact), strict=True)
-        cost = Cost(*(before + part * experiment.rewards.scale for before, part in parts))
-        if place in stops:
-            yield place, pulls, cost
-        if place in lasts:
-            first, past_pulls, past = place + 1, own, cost
+        lasts, pulls = map(np.array, zip(*own, strict=True))
+        made = (pulls - past_pulls).compress(active, axis=1)
+        seen = Means(*(each[active] for each in means))
+        even_split = _regret(np.ones_like(made) * made.mean(axis=1, keepdims=True), seen)
+        added = np.array([*cost_of(first, lasts, made, seen), even_split])
+        figures = past + added * experiment.rewards.scale
+        costs.update(zip(lasts.tolist(), np.moveaxis(figures, -1, 0).tolist(), strict=True))
+        applied, first, past_pulls, past = stretch, lasts[-1] + 1, pulls[-1], figures[..., -1:]
+    return [Cost(*(Estimate(*figure) for figure in costs[stop])) for stop in stops]
 
 
-def _pulls_up_to(places: list[int], snapshot: Snapshot) -> Iterator[Floats]:
+def pulls_up_to(places: list[int], snapshot: Snapshot) -> Iterator[Floats]:
     """Each arm's pulls up to each of these buckets. The last are the exact totals, not cells."""
     cells, pulls = snapshot.cells, np.zeros(len(snapshot.experiment.arms))
     order = np.argsort(cells.bucket, kind="stable")
@@ -114,80 +120,77 @@ def _pulls_up_to(places: list[int], snapshot: Snapshot) -> Iterator[Floats]:
     yield snapshot.totals.pulls.astype(np.float64)
 
 
-def _cost(_: slice, pulls: Floats, means: Means) -> tuple[Estimate, Estimate]:
-    """Regret and gain in some buckets, where a pull earns its arm's mean whoever gets it."""
+def _cost(_first: int, _lasts: Ints, pulls: Floats, means: Means) -> tuple[Floats, Floats]:
+    """Regret and gain from one bucket to each of some others, where a pull earns its arm's mean."""
     return _regret(pulls, means), _gain(pulls, means)
 
 
 def _personalised(
     snapshot: Snapshot, confidence: float
-) -> Callable[[slice, Floats, Means], tuple[Estimate, Estimate]]:
-    """Where a pull's worth depends on its context, what was earned is set beside what the uniform
-    decisions show of the arms."""
+) -> Callable[[int, Ints, Floats, Means], tuple[Floats, Floats]]:
+    """In place of `_cost`, where a pull's worth depends on its context. What was earned is compared
+    with what the uniform decisions show of the arms."""
     error, cells = error_rate(confidence, len(snapshot.experiment.arms)), snapshot.cells
     overall, uniform = _pooled(snapshot, error), _pooled(evidence.of_arms(snapshot), error)
     buckets, is_even = len(snapshot.buckets), len({a.weight for a in snapshot.experiment.arms}) == 1
     table = np.array([sum_by(cells.bucket, each, buckets) for each in cells.tallies])
 
-    def cost(span: slice, pulls: Floats, means: Means) -> tuple[Estimate, Estimate]:
+    def cost(first: int, lasts: Ints, pulls: Floats, means: Means) -> tuple[Floats, Floats]:
         # The stretch's mean reward gets an interval as wide as that of the overall mean.
-        shift = _mean(snapshot, table[:, span]) - _mean(snapshot, table)
-        earned, rounds = overall + Estimate(shift, shift, shift), float(pulls.sum())
-        best = Estimate(*(float(each.max()) for each in means))
-        even = uniform if is_even else Estimate(*(float(each.mean()) for each in means))
-        return (best + -earned) * rounds, (earned + -even) * rounds
+        so_far = table[:, first:].cumsum(axis=1)[:, lasts - first]
+        earned = overall + (_mean(snapshot, so_far) - _mean(snapshot, table.sum(axis=1)))
+        best, rounds = np.max(means, axis=1, keepdims=True), pulls.sum(axis=1)
+        even = uniform if is_even else np.mean(means, axis=1, keepdims=True)
+        return (best - earned[_SWAPPED_ENDS]) * rounds, (earned - even[_SWAPPED_ENDS]) * rounds
 
     return cost
 
 
-def _pooled(snapshot: Snapshot, error: float) -> Estimate:
-    """The mean of all its decisions, as if they were one arm's."""
-    seen, totals = evidence.all_decisions(snapshot), snapshot.totals
-    as_one = Evidence(*np.sum(seen, axis=1, keepdims=True))
+def _pooled(snapshot: Snapshot, error: float) -> Floats:
+    """The figure for the mean of all its decisions, as if they were one arm's."""
+    as_one = Evidence(*np.sum(evidence.all_decisions(snapshot), axis=1, keepdims=True))
     ends, _ = arm_intervals(as_one, error, snapshot.experiment.rewards)
-    lower, upper = float(ends.lower[0]), float(ends.upper[0])
-    mean = _mean(snapshot, np.array(totals))
-    return Estimate(min(max(mean, lower), upper), lower, upper)
+    return np.array([np.clip(_mean(snapshot, np.sum(snapshot.totals, axis=1)), *ends), *ends])
 
 
-def _mean(snapshot: Snapshot, tallies: Floats) -> float:
-    """The scaled mean of a table whose three rows are pulls, observations and sums."""
+def _mean(snapshot: Snapshot, tallies: Floats) -> Floats:
+    """The scaled mean of each column of pulls, observations and sum."""
     measure = snapshot.experiment.measures[0]
-    mean = model.means(measure, Tallies(*tallies.sum(axis=1, keepdims=True)))
-    return float(scaled(measure.rewards, mean)[0])
+    return scaled(measure.rewards, model.means(measure, Tallies(*tallies[..., None])))[..., 0]
 
 
-def _regret(pulls: Floats, means: Means) -> Estimate:
+def _regret(pulls: Floats, means: Means) -> Floats:
     """What these pulls lost against always pulling the best arm."""
-    rounds = pulls.sum()
-    if rounds == 0 or len(pulls) < 2:
-        return Estimate()
+    rounds = pulls.sum(axis=1, keepdims=True)
+    if len(means.estimate) < 2:
+        return np.zeros((3, len(pulls)))
     lower = _dot(pulls, np.maximum(means.lower.max() - means.upper, 0))
     if math.isinf(means.upper.max()):
-        upper = math.inf
+        upper = np.where(pulls.any(axis=1), math.inf, 0)
     else:
         # The worst case over which arm j is best: Σ_{i≠j} n_i (U_j − L_i).
         floor = pulls * means.lower
-        upper = float(((rounds - pulls) * means.upper + floor).max() - floor.sum())
+        upper = ((rounds - pulls) * means.upper + floor).max(axis=1) - floor.sum(axis=1)
     return _ordered(_dot(pulls, means.estimate.max() - means.estimate), lower, upper)
 
 
-def _gain(pulls: Floats, means: Means) -> Estimate:
+def _gain(pulls: Floats, means: Means) -> Floats:
     """What these pulls won over an even split: Σ w_i μ_i, with w_i = n_i − T/K."""
-    uneven = np.flatnonzero(pulls != pulls.mean())
-    weights, (estimate, lower, upper) = pulls[uneven] - pulls.mean(), means.of(uneven)
-    worst, best = np.where(weights > 0, [lower, upper], [upper, lower])
+    weights, (estimate, lower, upper) = pulls - pulls.mean(axis=1, keepdims=True), means
+    # An end may be infinite, and so must not be multiplied by a weight of 0.
+    worst = np.where(weights > 0, lower, np.where(weights < 0, upper, 0))
+    best = np.where(weights > 0, upper, np.where(weights < 0, lower, 0))
     return _ordered(*(_dot(weights, each) for each in (estimate, worst, best)))
 
 
-def _dot(left: Floats, right: Floats) -> float:
-    """Not `@`, which may wake a pool of BLAS threads inside the server."""
-    return float((left * right).sum())
+def _dot(left: Floats, right: Floats) -> Floats:
+    """Of each row. Not `@`, which may wake a pool of BLAS threads inside the server."""
+    return np.asarray((left * right).sum(axis=1))
 
 
-def _ordered(estimate: float, lower: float, upper: float) -> Estimate:
+def _ordered(estimate: Floats, lower: Floats, upper: Floats) -> Floats:
     """Rounding must not leave an estimate outside its interval."""
-    return Estimate(estimate, min(lower, estimate), max(upper, estimate))
+    return np.array([estimate, np.minimum(lower, estimate), np.maximum(upper, estimate)])
 
 
 class Theory:

@@ -1,6 +1,6 @@
 """Whether rates change over time: for all arms (drift), or for one alone (a reversal).
 
-docs/audit.md describes both tests.
+docs/formulas.md describes both tests.
 """
 
 from dataclasses import replace
@@ -91,7 +91,7 @@ def find_reversal(
 ) -> Reversal | None:
     """A sign that the leader's standing has changed, as it does when an arm's tracking breaks."""
     snapshot = counted.snapshot
-    rivals = np.setdiff1d(snapshot.experiment.active_arms, [leader])
+    rivals = np.array([arm for arm in snapshot.experiment.active_arms if arm != leader])
     if leader == NOBODY or len(rivals) == 0 or len(snapshot.periods) < 2:
         return None
     # Older decisions have had longer to earn, so times are fairly compared by first hours alone.

@@ -415,9 +415,10 @@ def _costs(audit: Audit, contest: Contest) -> Found:
         yield REGRET_ABOVE_BOUND.raised(regret=amount(audit.regret.lower), bound=amount(bound))
     rates = contest.means.estimate[contest.active]
     is_ucb1 = experiment.policy == ucb1.POLICY and experiment.uniform_share < 1
-    if is_ucb1 and isinstance(experiment.rewards, Bounded) and len(rates) > 1:
-        seen = evidence.all_decisions(evidence.of_arms(contest.snapshot))
-        if rates.max() < _LOW_RATE and sum(seen.pulls - seen.pending) >= _MIN_OUTCOMES_FOR_ADVICE:
+    is_low = isinstance(experiment.rewards, Bounded) and rates.max() < _LOW_RATE
+    if is_ucb1 and is_low and len(rates) > 1:
+        seen = evidence.all_decisions(contest.fair)
+        if sum(seen.pulls - seen.pending) >= _MIN_OUTCOMES_FOR_ADVICE:
             name, flag = experiment.name, f"--policy {bayes_ucb.POLICY}"
             arguments = f"{flag} -- {name}" if name.startswith("-") else f"{name} {flag}"
             yield POLICY_ADVICE.raised(low=_LOW_RATE, arguments=arguments)
