@@ -22,7 +22,7 @@ WORKED = [
 
 
 def by_the_manual(hours):
-    """The second arm's difference and lift, from each 0/1 reward, by docs/audit.md's formulas."""
+    """The second arm's difference and lift, from each 0/1 reward, by docs/formulas.md's formulas."""
     weight, pooled, (x, a, v) = 0, 0, np.zeros((3, 2))
     for hour in hours:
         rewards = [np.arange(n) < ones for n, ones in zip(hour.pulls, hour.sums, strict=True)]
@@ -305,6 +305,22 @@ def test_equal_estimates_have_a_forecast_only_under_a_tolerance():
     hours = [Hour([1000] * 2, [50] * 2)]
     assert run(experiment(2), hours).decisions_needed is None
     assert run(experiment(2), hours, tolerance=0.01).decisions_needed > 10_000
+
+
+@pytest.mark.parametrize(
+    ("hours", "leader"),
+    [
+        ([*[Hour([5000, 5000, 0], [600, 500, 0])] * 3, Hour([30] * 3, [3, 3, 4])], "a0"),
+        ([*[Hour([5000, 5000, 0], [600, 500, 0])] * 3, Hour([30] * 3, [3, 3, 11])], "a2"),
+        ([Hour([5000, 5000, 3], [50, 70, 2], reported=[50, 70, 2])], "a1"),
+        ([Hour([5000, 0, 0], [500, 0, 0]), Hour([30, 0, 30], [3, 0, 4])], ""),
+        ([Hour([30] * 3, [3, 3, 4])], "a2"),
+    ],
+    ids=["by luck", "clearly", "before anything counts", "with one rival", "like all the others"],
+)
+def test_an_arm_that_is_barely_tried_leads_only_if_it_is_clearly_ahead(hours, leader):
+    result = run(experiment(3), hours)
+    assert (result.winner, result.leader) == ("", leader)
 
 
 def test_a_reversal_withholds_the_winner_unless_it_is_within_the_tolerance():

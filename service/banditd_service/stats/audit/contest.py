@@ -33,6 +33,9 @@ _LONGEST_FORECAST_MS, _MOST_TIMES_THE_ROUNDS = 180 * DAY_MS, 1000
 _STARVED = 0.05  # of the recent traffic, for all arms but the favourite
 _ENOUGH_TO_TELL = 1000  # recent decisions
 
+# An arm with fewer pulls than both of these leads only by over so many standard errors.
+_FEW_PULLS, _FEW_OF_THE_BUSIEST, _CLEAR_LEAD = 1000, 0.05, 2
+
 _SUSPICIOUS = 1.645  # standard errors, which an arm at the margin exceeds at one look in twenty
 
 
@@ -117,18 +120,27 @@ class Contest:
 
     @cached_property
     def leader(self) -> int:
-        """That arm, or else the one whose weakest comparison is the strongest."""
+        """That arm, or else the strongest. One that is barely tried must be clearly ahead."""
         if self.proven != NOBODY or not self.snapshot.buckets:
             return self.proven
+        (strongest, lead), pulls = self._strongest(self.active), self.snapshot.totals.pulls
+        enough = min(_FEW_PULLS, _FEW_OF_THE_BUSIEST * pulls[self.active].max())
+        if strongest == NOBODY or pulls[strongest] >= enough or lead > _CLEAR_LEAD:
+            return strongest
+        tried = self.active & (pulls >= enough)
+        return self._strongest(tried)[0] if tried.sum() > 1 else NOBODY
+
+    def _strongest(self, among: Mask) -> tuple[int, float]:
+        """The arm whose weakest comparison is the strongest, and that in standard errors, which is
+        −∞ if it has none. Without comparisons, or in a large field, own intervals decide."""
         direct = self.standings[0].direct
-        scores = direct.least(np.where(direct.is_known, direct.excess(), np.inf), self.active)
-        is_compared = np.isfinite(scores)
+        scores = direct.least(np.where(direct.is_known, direct.excess(), np.inf), among)
+        scores[~np.isfinite(scores)] = -np.inf
         is_large = self.active.sum() > MOST_ARMS_FOR_ALL_PAIRS and self._has_comparable_totals
-        if is_compared.any() and not is_large:
-            return int(np.where(is_compared, scores, -np.inf).argmax())
-        lower = np.where(self.active, self.means.lower, -np.inf)
-        (best, *tied) = np.flatnonzero(self.active & (lower == lower.max()))
-        return NOBODY if tied or not self._has_comparable_totals else int(best)
+        if scores.max() > -np.inf and not is_large:
+            return int(scores.argmax()), scores.max()
+        (best, *tied) = np.flatnonzero(among & (self.means.lower == self.means.lower[among].max()))
+        return NOBODY if tied or not self._has_comparable_totals else int(best), scores[best]
 
     @cached_property
     def rivals(self) -> Mask:
