@@ -22,7 +22,7 @@ WORKED = [
 
 
 def by_the_manual(hours):
-    """The second arm's difference and lift, from each 0/1 reward, by docs/formulas.md's formulas."""
+    """The second arm's difference and lift, from each 0/1 reward, as in docs/formulas.md."""
     weight, pooled, (x, a, v) = 0, 0, np.zeros((3, 2))
     for hour in hours:
         rewards = [np.arange(n) < ones for n, ones in zip(hour.pulls, hour.sums, strict=True)]

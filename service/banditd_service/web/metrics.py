@@ -58,10 +58,8 @@ class _Experiments(NamedTuple):
 
     def collect(self) -> Iterator[Metric]:
         for family, help_ in _FAMILIES.items():
-            name, kind = (
-                f"banditd_experiment_{family}",
-                "counter" if "_total" in family else "gauge",
-            )
+            name = f"banditd_experiment_{family}"
+            kind = "counter" if family.endswith("_total") else "gauge"
             metric = Metric(name.removesuffix("_total"), help_, kind)
             for experiment, figures in self.figures.items():
                 for _, value, labels in (each for each in figures if each[0] == family):
@@ -126,8 +124,11 @@ class MetricsPage:
 
 
 def _by_rank(summaries: dict[str, Summary | BaseException]) -> list[str]:
-    """The active before the idle, and in each those that run. Then the latest, whose winners may be
-    news; but the active that run go by name, or their series would come and go."""
+    """Those with an event in the last hour come before the idle, and in each group those that run.
+
+    The first group goes by name, so that its series do not come and go. In the others the latest
+    come first, since their winners may be news. Unreadable ones join the first group.
+    """
     times = (each.latest_ms for each in summaries.values() if isinstance(each, Summary))
     active_since_ms = max(times, default=0) - limits.HOUR_MS
 
@@ -150,12 +151,11 @@ def _figures(snapshot: Snapshot, audit: Audit) -> list[_Figure]:
     ]
     if audit.winner:
         figures.append(("winner", 1, {"arm": audit.winner}))
-    holds: dict[str, bool] = {}
-    for topic, warning in by_topic(audit):
-        holds[topic] = holds.get(topic, False) or warning.holds_winner_back
-    for topic, does_hold in holds.items():
-        figures.append(("warning", 1, {"kind": topic, "holds_winner_back": str(does_hold).lower()}))
-    if snapshot.experiment.winner:  # a pause does not undo a conclusion, nor its end make a new one
+    topics = by_topic(audit)
+    for topic in dict(topics):
+        holds = any(each.holds_winner_back for its, each in topics if its == topic)
+        figures.append(("warning", 1, {"kind": topic, "holds_winner_back": str(holds).lower()}))
+    if snapshot.experiment.winner:  # a conclusion outlasts a pause, and keeps its time
         times = (
             at
             for at, change in snapshot.changes

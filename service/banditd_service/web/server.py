@@ -1,6 +1,5 @@
 """The HTTP server: health for anyone, the API's calls by their roles, and all else for viewers."""
 
-import binascii
 from base64 import b64decode
 from collections.abc import Awaitable, Collection, Sequence
 from contextlib import suppress
@@ -12,8 +11,7 @@ from banditd_service.app.access import Access, Role, bearer_token
 from banditd_service.app.config import Config
 from banditd_service.app.service import Service
 from banditd_service.domain.errors import HostForbidden, RoleForbidden, TokenInvalid
-from banditd_service.web.dashboard.actions import ADMIN
-from banditd_service.web.dashboard.pages import Dashboard
+from banditd_service.web.dashboard.pages import ADMIN, Dashboard
 from banditd_service.web.metrics import MetricsPage
 
 _NO_SNIFFING = {"X-Content-Type-Options": "nosniff"}
@@ -97,6 +95,6 @@ def _sign_in(authorization: str) -> tuple[str, str]:
         return "", bearer_token(authorization)
     try:
         name, _, token = b64decode(encoded).decode().partition(":")
-    except (binascii.Error, ValueError):
+    except ValueError:
         return "", ""
     return name, token

@@ -81,8 +81,8 @@ class Contest:
         ]
 
     def _own(self) -> Intervals | None:
-        """The arms' own intervals, if time has treated all arms alike. They cover only the present
-        era, which stands for the earlier ones only if rates are level."""
+        """The arms' own intervals, if they may be compared: the arms were drawn at random with the
+        same weights throughout, or else rates are steady. They cover only the present era."""
         snapshot = self.snapshot
         if not self._has_comparable_totals:
             return None

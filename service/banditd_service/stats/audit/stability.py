@@ -159,8 +159,8 @@ def _fallen_alone(
     is_unmoved = (before.n > 0) & (their_fall < _LIKELY * their_error)
     experiment = periods.snapshot.experiment
     if experiment.uniform_share and (experiment.has_weights or periods.snapshot.era_ends):
-        # A light rival is not starved. Its few decisions show a common fall late, but they bring
-        # a winner as late, so the fall must be clear by their standard error too.
+        # A rival with a small weight is still given, so a fall of both shows in it before it could
+        # lose. There is no need to warn until the fall is clear by the rival's standard error too.
         is_unmoved &= fall[at] >= _CLEAR_FALL * their_error
     gaps = np.where(is_unmoved, before.mean - after.mean[at], -np.inf)
     if gaps.max() - _LIKELY * error[at] <= periods.standard.tolerance:

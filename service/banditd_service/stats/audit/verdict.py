@@ -48,7 +48,7 @@ class _Verdict:
         self._snapshot, self._experiment = contest.snapshot, contest.snapshot.experiment
         self._active = [arm for arm in audit.arms if not arm.retired]
         self._hold = next((each for each in audit.warnings if each.holds_winner_back), None)
-        self._steps = {each.kind: each.step for each in reversed(audit.warnings)}
+        self._steps = {each.kind: each.step for each in reversed(audit.warnings)}  # the first wins
 
     def parts(self) -> tuple[Step, list[str]]:
         if self._audit.rounds == 0:

@@ -1,1 +1,1 @@
-"""The read-only dashboard. Pages are rendered here; the browser only draws and refreshes them."""
+"""The dashboard. Pages are rendered here; the browser only draws and refreshes them."""

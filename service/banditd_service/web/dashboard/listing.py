@@ -185,7 +185,7 @@ class Survey:
 
     async def _read_if_due(self, name: str) -> None:
         if self._fresh_until(name) <= _now():
-            # A leaky bucket: `_rested` is when all reading so far will have been rested for.
+            # A leaky bucket: `_rested` is when the rest that all reading so far has earned ends.
             allowance = _BURST_SECONDS / _BUSY_SHARE
             await asyncio.sleep(self._rested - allowance - _now())
             began = _now()

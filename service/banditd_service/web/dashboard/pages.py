@@ -9,6 +9,8 @@ import gzip
 import logging
 import time
 from collections.abc import Awaitable, Callable, Hashable
+from contextlib import suppress
+from decimal import Decimal, InvalidOperation
 from functools import cache, partial
 from http import HTTPStatus
 from pathlib import Path
@@ -19,17 +21,21 @@ from aiohttp.typedefs import Handler
 
 from banditd_service import heavy
 from banditd_service.app.audits import Audits
+from banditd_service.app.gate import admin_named
 from banditd_service.app.service import Service
-from banditd_service.domain import errors
-from banditd_service.domain.audit import AuditOptions
+from banditd_service.domain import errors, lifecycle
+from banditd_service.domain.audit import Action, AuditOptions
+from banditd_service.domain.errors import InvalidField, quote
 from banditd_service.store.definitions import ChangePage, read_changes
-from banditd_service.web.dashboard import actions, rendering
+from banditd_service.web.dashboard import rendering
 from banditd_service.web.dashboard.listing import UNREADABLE, Row, Survey, oldest_ms
 
 log = logging.getLogger(__name__)
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
+
+ADMIN = "admin"  # a request has this key if it may act, with the name that was given at sign-in
 
 _EXPERIMENTS_PER_PAGE = 25
 _CHANGES_SHOWN = 20
@@ -53,7 +59,7 @@ _PAGE_HEADERS = {
 # On 503, and on no other status, an open page keeps its figures and marks them as stale.
 _PASSING_PROBLEM = HTTPStatus.SERVICE_UNAVAILABLE, "The service cannot answer just now"
 _PROBLEMS = {
-    errors.InvalidField: (HTTPStatus.NOT_FOUND, "There is no such experiment"),
+    InvalidField: (HTTPStatus.NOT_FOUND, "There is no such experiment"),
     errors.ExperimentNotFound: (HTTPStatus.NOT_FOUND, "There is no such experiment"),
     errors.StateDamaged: (HTTPStatus.INTERNAL_SERVER_ERROR, "This experiment is damaged"),
     errors.FormatTooNew: (HTTPStatus.INTERNAL_SERVER_ERROR, "This needs a newer banditd"),
@@ -115,17 +121,25 @@ class Dashboard:
 
     async def _experiment(self, request: web.Request) -> bytes:
         """A change shows at once, whichever replica made it, since an action needs its etag."""
-        query, may_act = dict(request.query), actions.ADMIN in request
+        query, may_act = dict(request.query), ADMIN in request
         experiment = await self._management.get(query.get("name", ""))
         details, history = await self._details.get((experiment.name, experiment.etag))
         return await heavy.run(rendering.render_experiment, details, history, query, may_act)
 
     async def _act(self, request: web.Request) -> web.Response:
+        """The query has a `name` and `etag`, the `action`, and any `arm` or `percent`."""
+        query, name = request.query, request.query.get("name", "")
         try:
-            self._survey.outdate((await actions.act(self._management, request)).name)
+            _check_may_act(request)
+            if not query.get("etag"):
+                raise InvalidField("etag is missing; reload the page")
+            edit = _edit(query.get("action", ""), query.get("arm", ""), query.get("percent", ""))
+            actor = admin_named(request[ADMIN] or "(dashboard)", "the name given at sign-in")
+            await self._management.change(name, edit, actor, query["etag"])
         except errors.BanditError as error:
             status = _REFUSALS.get(type(error), HTTPStatus.BAD_REQUEST)
             return web.Response(text=f"It failed: {error}.", status=status)
+        self._survey.outdate(name)
         return web.Response(status=HTTPStatus.NO_CONTENT)
 
     async def _read_details(self, version: tuple[str, str]) -> tuple[bytes, ChangePage]:
@@ -133,6 +147,41 @@ class Dashboard:
         details = await self._audits.audit(name, rendering.details, options)
         latest = partial(read_changes, count=_CHANGES_SHOWN, after=None)
         return details, await self._catalog.use(name, latest)
+
+
+def _check_may_act(request: web.Request) -> None:
+    """A browser adds its sign-in to any site's request. But it lets another site's page send a
+    header of its own only if the service agrees beforehand, which these routes never do. The second
+    test is in case a proxy agrees in their place."""
+    site = request.headers.get("Sec-Fetch-Site")
+    if "X-Requested-With" not in request.headers or site in ("cross-site", "same-site"):
+        raise errors.OriginForbidden("only the dashboard's own page may do this")
+    if ADMIN not in request:
+        raise errors.RoleForbidden("this needs the admin token; sign in with that")
+
+
+def _edit(action: str, arm: str, percent: str) -> lifecycle.Edit:
+    match action:
+        case Action.PAUSE:
+            return lifecycle.pause
+        case Action.RESUME | Action.REOPEN:
+            return partial(lifecycle.resume, reopen=action == Action.REOPEN)
+        case Action.CONCLUDE:
+            return partial(lifecycle.conclude, winner=arm)
+        case Action.RETIRE:
+            return partial(lifecycle.retire_arm, name=arm)
+        case Action.SHARE:
+            share = {"traffic_share": _share(percent)}
+            return partial(lifecycle.update, new=lifecycle.Update(list(share), share))
+    raise InvalidField(f"action is {quote(action)}; use one of {', '.join(Action)}")
+
+
+def _share(percent: str) -> float:
+    """In decimal, or 1.1% would be stored as 0.011000000000000001."""
+    with suppress(InvalidOperation):
+        if 0 <= Decimal(percent) <= 100:
+            return abs(float(Decimal(percent) / 100))
+    raise InvalidField(f"the share is {quote(percent)}; use a percentage from 0 to 100")
 
 
 def _page(write: Callable[[web.Request], Awaitable[bytes]]) -> Handler:

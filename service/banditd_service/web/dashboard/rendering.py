@@ -104,12 +104,14 @@ def details(snapshot: Snapshot, audit: Audit) -> bytes:
     is_fixed = experiment.uniform_share == 1 and bool(snapshot.cells.uniform.all())
     has_costs = not snapshot.has_exclusions or bool(snapshot.is_costed.any())
     timeline = audit.timeline if has_costs and pending < audit.rounds else ()
-    # The verdict has the warning that its step comes from, and advice is for an open question.
-    cause = next((t for t, each in by_topic(audit) if each.step.text == audit.step.text), "")
+    # Two warnings are not listed: one that the verdict tells in full, and advice on the policy once
+    # there is a winner or the experiment has stopped.
+    topics = by_topic(audit)
+    cause = next((topic for topic, each in topics if each.step.text == audit.step.text), "")
     is_running = experiment.state is State.RUNNING
     warnings = [
         (topic, each)
-        for topic, each in by_topic(audit)
+        for topic, each in topics
         if not (each.happened in audit.grounds and (topic == cause or not is_running))
         and ((is_running and not audit.winner) or topic != WarningKind.POLICY_ADVICE)
     ]
@@ -191,15 +193,9 @@ def _beside_favourite(wanted: Sequence[ArmAudit], segment: SegmentAudit) -> list
 
 def _names_in(snapshot: Snapshot, audit: Audit) -> list[str]:
     """The users' names that the audit's sentences have, as they have them, the longest first."""
-    experiment, text = (
-        snapshot.experiment,
-        audit.verdict + "".join(w.message for w in audit.warnings),
-    )
-    known = [
-        *experiment.arm_index,
-        *(each.value for each in audit.segments),
-        experiment.reward_event,
-    ]
+    text = audit.verdict + "".join(each.message for each in audit.warnings)
+    values = (each.value for each in audit.segments)
+    known = [*snapshot.experiment.arm_index, *values, snapshot.experiment.reward_event]
     found = (name for name in map(wording.named, filter(None, known)) if name in text)
     return sorted(found, key=len, reverse=True)
 
@@ -262,11 +258,11 @@ def _templates() -> Environment:
         change_format=_change_format,
         format_for=_format_for,
         link=_link,
-        whole_format=_whole,
+        whole_format=lambda value: _typeset(f"{value:z,.0f}"),
     )
     templates.tests.update(bounded=_is_bounded, mild=lambda kind: kind in MILD_WARNINGS)
     templates.filters.update(
-        amount=_amount,
+        amount=_format_for(),
         arm_colour=charts.colour,
         counted=wording.count,
         describe_metric=wording.describe_metric,
@@ -289,14 +285,6 @@ def _link(path: str, **query: str | int) -> str:
 
 
 # Numbers as the pages show them: as in verdicts, with a real minus sign and no small exponents.
-
-
-def _amount(value: float) -> str:
-    return _typeset(wording.amount(value))
-
-
-def _whole(value: float) -> str:
-    return _typeset(f"{value:z,.0f}")
 
 
 def _format_for(*groups: Iterable[float], unit: str = "") -> Format:
