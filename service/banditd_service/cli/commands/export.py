@@ -1,4 +1,4 @@
-"""`banditd export`, which joins each decision to its reward and metrics in level memory."""
+"""`banditd export`, which joins each decision to its reward and metrics in constant memory."""
 
 import json
 import marshal
@@ -7,7 +7,7 @@ import sqlite3
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from datetime import timedelta
 from functools import lru_cache
@@ -30,7 +30,7 @@ from banditd_service.domain.checks import EXPORT_COLUMNS
 from banditd_service.domain.errors import InvalidField, WrongState, quote
 from banditd_service.domain.limits import MAX_UNITS_LOOKED_UP
 
-# They would steer a terminal, also through a pipe, or start a row where quotes are not heeded.
+# These would steer a terminal, or start a new row for a reader that ignores quotes.
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 # Where a spreadsheet would find a formula. In much of the world it starts a cell at a semicolon.
 # An apostrophe counts too, so that escaping can be undone.
@@ -47,6 +47,7 @@ _DATE_OR_ERROR = re.compile(
     re.IGNORECASE,
 )
 _NEEDS_QUOTES = re.compile('[",;]')
+_BRACES = str.maketrans({"{": "{{", "}": "}}"})  # as `str.format` takes them
 
 _BLOCK_ROUNDS = 4096
 _REWARD, _CANCEL, _OTHER = 0, -1, -2  # what an event says of a decision; metrics count from 1
@@ -94,7 +95,7 @@ def export(
     listed = read_units(units_path) if units_path else None
     rest = log_pages(client, name, after or "")
     first = next(rest)  # a bad cursor fails here, before any output
-    # Only now that the export's end is fixed, so that these know of all that it will hold.
+    # Read after the export's end is fixed, so that no metric or unit in it is missing.
     experiment = client.get(name)
     if listed and settled and experiment.unit_ttl <= experiment.reward_window:
         raise InvalidField(
@@ -160,25 +161,22 @@ def _rows(page: pb.LogColumns) -> Iterator[tuple[int, str, int, int, float, str]
 
 
 def _event_lines(name: str, page: pb.LogColumns, units: Mapping[int, str] | None) -> Iterator[str]:
-    rows = []
-    for template in page.templates:
-        event = decode_event(name, template)
-        rows.append({"event": type(event).__name__.removeprefix("Logged").lower(), **plain(event)})
+    formats = [_event_format(name, template, units is not None) for template in page.templates]
     for index, cursor, time_ms, round_, value, id_ in _rows(page):
-        row = rows[index]
-        row["cursor"], row["time"] = cursor, _iso(time_ms)
-        if "round" in row:
-            row["round"] = round_
-        match row["event"]:
-            case "decision":
-                row["decision_id"] = qualify(name, id_)
-                if units is not None:
-                    row["unit"] = units.get(round_)
-            case "reward":
-                row["reward"] = value
-            case "metric":
-                row["value"] = value
-        yield f"{json.dumps(row)}\n"
+        unit = json.dumps(units[round_]) if units and round_ in units else "null"
+        yield formats[index](cursor, _iso(time_ms), round_, value, id_, unit)
+
+
+def _event_format(name: str, template: pb.LogEvent, with_unit: bool) -> Callable[..., str]:
+    """Writes what a template's events share only once. The result takes the rest."""
+    event = decode_event(name, template)
+    row = {"event": type(event).__name__.removeprefix("Logged").lower(), **plain(event)}
+    if with_unit and "decision_id" in row:
+        row["unit"] = None
+    own = {"cursor": '"{0}"', "time": '"{1}"', "round": "{2}", "reward": "{3}", "value": "{3}"}
+    own |= {"decision_id": json.dumps(qualify(name, "{4}")), "unit": "{5}"}
+    cells = (f'"{key}": {own.get(key) or json.dumps(row[key]).translate(_BRACES)}' for key in row)
+    return ("{{" + ", ".join(cells) + "}}\n").format
 
 
 class _RowStyle:
