@@ -4,7 +4,7 @@ import json
 import math
 from array import array
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
 from itertools import chain, zip_longest
@@ -23,14 +23,16 @@ from banditd_service.domain.rewards import Measure
 from banditd_service.stats import handover
 from banditd_service.stats.verification import ChoiceChecker, Mismatch, Origin
 
-# Two bytes are kept of each round: its arm's index, which is below limits.MAX_ARMS, and any of
-# three states. One whose reward is so far the default may get another.
+# Two bytes are kept of each round: its arm's index, which is below limits.MAX_ARMS, and its state.
+# A reward that equals the default has a state of its own, since a later report may replace it.
 _DEFAULTED, _REWARDED, _CANCELLED, _STATE, _ARM = 0x4000, 0x8000, 0xC000, 0xC000, 0x3FFF
 _EARLY_ROUNDS = 4096  # in one array, of those before the checkpoint
 _NO_ORIGIN: Origin = 0, {}
 _MOST_TRIES = 5
 
 _Step = Callable[[int, int, float], None]  # takes an event's round, time and value
+_WithOrigin = pb.LoggedReward | pb.LoggedCancel
+_WithReport = pb.LoggedReward | pb.LoggedMetric
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +42,7 @@ class Verified:
     first_round: int
     last_round: int
     decisions: int
-    recomputed: int  # decisions with no chance in them but a lot's, each confirmed
+    recomputed: int  # decisions whose arm was confirmed to be the policy's choice or a near tie
     rewards: int  # reports of any kind
     cancelled: int = 0
 
@@ -67,15 +69,17 @@ def replay_live(client: banditd.Client, name: str) -> tuple[banditd.Experiment, 
 
 
 def _fetch_and_replay(client: banditd.Client, name: str) -> tuple[banditd.Experiment, Verified]:
-    earlier = client.get(name)  # whose steering is the log's, unless the log says otherwise
+    # The policy is read before the log, which records any later change of it. The rest is read
+    # after the log's end is fixed, so that it has every arm and metric that the log has.
+    steering = handover.steering_of(from_client(client.get(name)))
     first = next(pages := log_pages(client, name))
-    live = client.get(name)  # only now, so that it has every metric that the log has
-    experiment = handover.steered(from_client(live), handover.steering_of(from_client(earlier)))
+    live = client.get(name)
+    experiment = handover.steered(from_client(live), steering)
     return live, replay(experiment, chain([first], pages), _share_since_ms(client.changes(name)))
 
 
 def _share_since_ms(changes: Sequence[banditd.Change]) -> float:
-    """After when the uniform share is known to be the present one. The log does not give it."""
+    """Since when the uniform share has surely been the present one. The log does not record it."""
     for change in reversed(changes):
         if change.kind is ChangeKind.CREATED:
             return -math.inf
@@ -118,8 +122,7 @@ class _Replay:
         counts = {a.name: (not a.retired, (a.pulls, a.observations, a.reward_sum)) for a in arms}
         self.result: Verified | None = None
         self._choices = ChoiceChecker(handover.steered(experiment, start), counts, start)
-        self._weighs_origins = self._choices.experiment.weighs_origins
-        self._index = {arm.name: index for index, arm in enumerate(arms)}
+        self._index = self._choices.index  # grows as arms are added
         self._measures = {each.metric: each for each in experiment.measures}
         self._window_ms, self._share_since_ms = experiment.reward_window_ms, share_since_ms
         self._start = self._rounds = checkpoint.rounds
@@ -130,7 +133,9 @@ class _Replay:
         self._metrics = {(arm.name, each.name): each for arm in arms for each in arm.metrics}
         self._reported: OrderedDict[int, _Reported] = OrderedDict()
         self._decided = array("H")
-        self._origins = array("I")  # a checksum for each of the latest rounds whose model needs it
+        self._origins = array(
+            "I"
+        )  # checksums of the latest rounds' origins, if the model needs them
         # Of the decisions before the checkpoint: how many may still be rewarded, and their states.
         self._unrewarded = {arm.name: arm.pulls - arm.observations for arm in arms}
         self._early: dict[int, array[int]] = defaultdict(lambda: array("H", [0]) * _EARLY_ROUNDS)
@@ -138,69 +143,51 @@ class _Replay:
             raise Mismatch(self._start, f"the checkpoint's pulls add up to {pulls}")
 
     def step_for(self, template: pb.LogEvent) -> _Step:
-        """What to do for each event of this template, whose fields are so read only once."""
+        """What to do for each event of this template."""
         match template.WhichOneof("event"):
             case "decision":
-                made = template.decision
-                propensity = made.propensity if made.HasField("propensity") else math.nan
-                facts = made.arm, made.exclude_arms[:], dict(made.context), propensity
-                return partial(self._decision, *facts, made.reason != pb.REASON_UNIFORM)
+                return self._step_for_decision(template.decision)
             case "reward":
-                reward = template.reward
-                return partial(self._reward, reward.arm, _report_of(reward), _origin_of(reward))
+                return partial(self._reward, template.reward)
             case "metric":
-                metric = template.metric
-                return partial(self._metric, metric.arm, metric.metric, _report_of(metric))
+                return partial(self._metric, template.metric)
             case "cancel":
-                return partial(self._cancel, template.cancel.arm, _origin_of(template.cancel))
+                return partial(self._cancel, template.cancel)
         event = decode_event(self._choices.experiment.name, template)
         return lambda _round, time_ms, _value: self._other(event, time_ms)
 
-    def _decision(
-        self,
-        arm: str,
-        excluded: Sequence[str],
-        context: Mapping[str, str],
-        propensity: float,
-        by_policy: bool,
-        round: int,
-        time_ms: int,
-        _value: float,
-    ) -> None:
-        if round != (due := self._rounds + 1):
-            self._fail(due, f"it is missing, and the log has round {round} in its place")
-        if self._stopped:
-            self._fail(round, f"it was decided while the experiment was {self._stopped}")
-        index = self._index.get(arm)
-        if index is None or not self._choices.active[index]:
-            self._fail(round, f"it gave {quote(arm)}, which was not an active arm")
-        left_out: Sequence[int] = ()
-        if excluded:
+    def _step_for_decision(self, event: pb.LoggedDecision) -> _Step:
+        """Reads the message only once, since most of a log is decisions."""
+        arm, excluded, context = event.arm, event.exclude_arms[:], dict(event.context)
+        stated = event.propensity if event.HasField("propensity") else math.nan
+        by_policy = event.reason != pb.REASON_UNIFORM
+
+        def step(round: int, time_ms: int, _value: float) -> None:
+            if round != (due := self._rounds + 1):
+                self._fail(due, f"it is missing, and the log has round {round} in its place")
+            if self._stopped:
+                self._fail(round, f"it was decided while the experiment was {self._stopped}")
+            index = self._index.get(arm)
+            if index is None or not self._choices.active[index]:
+                self._fail(round, f"it gave {quote(arm)}, which was not an active arm")
             if arm in excluded:
                 self._fail(round, f"it gave {quote(arm)}, which was excluded")
-            left_out = [self._index[name] for name in excluded if name in self._index]
-        self._rounds, origin = round, (time_ms, context)
-        self._decided.append(index)
-        if self._weighs_origins:
-            self._origins.append(_checksum(origin))
-        if time_ms <= self._share_since_ms:
-            propensity = math.nan
-        self._choices.pull(round, index, origin, left_out, propensity, by_policy)
+            left_out = [self._index[a] for a in excluded if a in self._index] if excluded else ()
+            self._rounds, origin = round, (time_ms, context)
+            self._decided.append(index)
+            if self._choices.weighs_origins:
+                self._origins.append(_checksum(origin))
+            propensity = stated if time_ms > self._share_since_ms else math.nan
+            self._choices.pull(round, index, origin, left_out, propensity, by_policy)
 
-    def _reward(
-        self,
-        arm: str,
-        report: pb.LoggedReport | None,
-        origin: Origin | None,
-        round: int,
-        time_ms: int,
-        value: float,
-    ) -> None:
-        records, place = self._pull_of(round, arm, "reward")
+        return step
+
+    def _reward(self, event: pb.LoggedReward, round: int, time_ms: int, value: float) -> None:
+        records, place = self._pull_of(round, arm := event.arm, "reward")
         state, measure, earlier = records[place] & _STATE, self._measures[""], None
         rewards = measure.rewards
-        if report is not None or measure.is_sum or not rewards.low <= value <= rewards.high:
-            earlier, is_clipped = self._check_report(measure, report, round, time_ms, value)
+        if event.HasField("report") or measure.is_sum or not rewards.low <= value <= rewards.high:
+            earlier, is_clipped = self._check_report(measure, event, round, time_ms, value)
             self._clipped[arm] += is_clipped
         if earlier is None:
             if state:
@@ -211,36 +198,24 @@ class _Replay:
             self._fail(round, "its reward replaced one that was not the default")
         records[place] += (_DEFAULTED if value == rewards.default else _REWARDED) - state
         self._report_count += 1
-        origin = self._origin(round, origin, "reward", time_ms)
+        origin = self._origin(event, "reward", round, time_ms)
         self._choices.reward(self._index[arm], origin, time_ms, value, earlier)
 
-    def _metric(
-        self,
-        arm: str,
-        name: str,
-        report: pb.LoggedReport | None,
-        round: int,
-        time_ms: int,
-        value: float,
-    ) -> None:
+    def _metric(self, event: pb.LoggedMetric, round: int, time_ms: int, value: float) -> None:
+        arm, name = event.arm, event.metric
         self._pull_of(round, arm, "reward")
         if not (measure := self._measures.get(name)):
             what = f"the metric {quote(name)}"
             self._fail(round, f"it has {what}, which the experiment does not measure")
-        earlier, is_clipped = self._check_report(measure, report, round, time_ms, value)
+        earlier, is_clipped = self._check_report(measure, event, round, time_ms, value)
         self._report_count += 1
         was = self._metrics.get((arm, name)) or MetricCounts(name, 0, 0.0, 0)
-        self._metrics[arm, name] = MetricCounts(
-            name,
-            was.observations + (earlier is None),
-            was.sum + (value - (earlier or 0.0)),
-            was.clipped + is_clipped,
-        )
+        observations = was.observations + (earlier is None)
+        total = was.sum + (value - (earlier or 0.0))
+        self._metrics[arm, name] = MetricCounts(name, observations, total, was.clipped + is_clipped)
 
-    def _cancel(
-        self, arm: str, origin: Origin | None, round: int, time_ms: int, _value: float
-    ) -> None:
-        records, place = self._pull_of(round, arm, "cancel")
+    def _cancel(self, event: pb.LoggedCancel, round: int, time_ms: int, _value: float) -> None:
+        records, place = self._pull_of(round, arm := event.arm, "cancel")
         if records[place] & _STATE or round in self._reported:
             self._fail(round, "it was cancelled though it had a report")
         if round <= self._start:
@@ -248,21 +223,16 @@ class _Replay:
         records[place] |= _CANCELLED
         self._cancel_count += 1
         self._cancelled[arm] += 1
-        origin = self._origin(round, origin, "cancel", time_ms)
+        origin = self._origin(event, "cancel", round, time_ms)
         self._choices.cancel(self._index[arm], origin, time_ms)
 
     def _other(self, event: LogEvent, time_ms: int) -> None:
         choices = self._choices
         match event:
             case LoggedChange(kind=ChangeKind.ARM_ADDED, arm=arm):
-                if arm not in self._index:
-                    if len(self._index) == len(choices.active):
-                        self._fail(
-                            self._rounds, f"after it {quote(arm)} was added, which is no arm"
-                        )
-                    self._index[arm] = len(self._index)
-                    choices.add_arm(arm, time_ms)
-                choices.set_active(self._index[arm], True)
+                if arm not in self._index and len(self._index) == len(choices.active):
+                    self._fail(self._rounds, f"after it {quote(arm)} was added, which is no arm")
+                choices.add_arm(arm, time_ms)
             case LoggedChange(kind=ChangeKind.ARM_RETIRED, arm=arm):
                 if arm not in self._index:
                     self._fail(self._rounds, f"after it {quote(arm)} was retired, which is no arm")
@@ -279,7 +249,6 @@ class _Replay:
                 raise _too_new()
         if isinstance(event, LoggedChange) and event.model:
             choices.steer(json.loads(event.model), time_ms)
-            self._weighs_origins = choices.experiment.weighs_origins
 
     def _compare_with(self, totals: Totals) -> Verified:
         """Sums were added in the same order as in Redis, so they must be equal."""
@@ -289,9 +258,8 @@ class _Replay:
             self._fail(min(rounds, last) + 1, f"the log has {last} rounds, the totals {rounds}")
         for ours, stored in zip_longest(map(self._counts_of, self._index), totals.arms):
             if ours is None or stored is None:
-                self._fail(
-                    last, f"the log has {len(self._index)} arms, the totals {len(totals.arms)}"
-                )
+                arms = len(self._index)
+                self._fail(last, f"the log has {arms} arms, the totals {len(totals.arms)}")
             for name in (each.name for each in fields(ours)):
                 if (logged := getattr(ours, name)) != (total := getattr(stored, name)):
                     difference = f"{quote(ours.name)} {name} = {logged!r}, the totals {total!r}"
@@ -312,50 +280,47 @@ class _Replay:
         counts = *self._choices.counts[index], self._cancelled[arm], self._clipped[arm]
         return ArmCounts(arm, not self._choices.active[index], *counts, tuple(filter(None, found)))
 
-    def _pull_of(self, round: int, arm: str, event: str) -> tuple["array[int]", int]:
+    def _pull_of(self, round: int, arm: str, noun: str) -> tuple["array[int]", int]:
         """Where the decision that an event names is kept. It must be a pull of that arm."""
         if not 1 <= round <= self._rounds:
-            self._fail(round, f"it has a {event} but no decision before that")
+            self._fail(round, f"it has a {noun} but no decision before that")
         if round > self._start:
             records, place = self._decided, round - self._start - 1
         else:
             records, place = self._early[round // _EARLY_ROUNDS], round % _EARLY_ROUNDS
         if records[place] >= _CANCELLED:
-            self._fail(round, f"it has a {event} after it was cancelled")
+            self._fail(round, f"it has a {noun} after it was cancelled")
         if round > self._start and (given := self._choices.names[records[place] & _ARM]) != arm:
-            self._fail(round, f"it gave {quote(given)}, but its {event} went to {quote(arm)}")
+            self._fail(round, f"it gave {quote(given)}, but its {noun} went to {quote(arm)}")
         if arm not in self._index:
-            self._claim(round, arm, event)  # which fails
+            self._claim(round, arm, noun)  # fails, since an unknown arm has no open pull
         return records, place
 
-    def _claim(self, round: int, arm: str, event: str) -> None:
+    def _claim(self, round: int, arm: str, noun: str) -> None:
         """A first reward, or a cancel, uses up a pull that was open at the checkpoint."""
         if self._unrewarded.get(arm, 0) <= 0:
-            self._fail(round, f"its {event} went to {quote(arm)}, which had no pull awaiting one")
+            self._fail(round, f"its {noun} went to {quote(arm)}, which had no pull awaiting one")
         self._unrewarded[arm] -= 1
 
-    def _origin(self, round: int, logged: Origin | None, event: str, time_ms: int) -> Origin:
+    def _origin(self, event: _WithOrigin, noun: str, round: int, time_ms: int) -> Origin:
         """The origin that an event gives, checked against its decision's if that was seen."""
-        if not self._weighs_origins:
+        if not self._choices.weighs_origins:
             return _NO_ORIGIN
-        if logged is None or logged[0] > time_ms:
-            self._fail(round, f"its {event} does not say when it was decided")
+        origin = event.decision_time.ToMilliseconds(), dict(event.context)
+        if not event.HasField("decision_time") or origin[0] > time_ms:
+            self._fail(round, f"its {noun} does not say when it was decided")
         since = self._rounds - round
-        if since < len(self._origins) and self._origins[-1 - since] != _checksum(logged):
-            self._fail(round, f"its {event} has another time or context than it had")
-        return logged
+        if since < len(self._origins) and self._origins[-1 - since] != _checksum(origin):
+            self._fail(round, f"its {noun} has another time or context than it had")
+        return origin
 
     def _check_report(
-        self,
-        measure: Measure,
-        report: pb.LoggedReport | None,
-        round: int,
-        time_ms: int,
-        worth: float,
+        self, measure: Measure, event: _WithReport, round: int, time_ms: int, worth: float
     ) -> tuple[float | None, bool]:
-        """Checks that it comes to this worth. Gives the worth before it, and whether it was cut."""
+        """Checks that the reports come to this worth. Gives the worth before this one, if there was
+        any, and whether this one was clipped."""
         what = f"metric {quote(measure.metric)}" if measure.metric else "reward"
-        report = pb.LoggedReport(value=worth) if report is None else report
+        report = event.report if event.HasField("report") else pb.LoggedReport(value=worth)
         sent, earlier = report.value, report.earlier_sum if report.HasField("earlier_sum") else None
         counted = measure.held(sent)
         if counted != sent and not measure.clip:
@@ -394,16 +359,6 @@ class _Replay:
     def _fail(self, round: int, problem: str) -> NoReturn:
         self._choices.check()  # an earlier decision that is still waiting may be wrong too
         raise Mismatch(round, problem)
-
-
-def _report_of(event: pb.LoggedReward | pb.LoggedMetric) -> pb.LoggedReport | None:
-    return event.report if event.HasField("report") else None
-
-
-def _origin_of(event: pb.LoggedReward | pb.LoggedCancel) -> Origin | None:
-    if not event.HasField("decision_time"):
-        return None
-    return event.decision_time.ToMilliseconds(), dict(event.context)
 
 
 def _checksum(origin: Origin) -> int:

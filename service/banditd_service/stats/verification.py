@@ -1,4 +1,8 @@
-"""Checks that each decision of a log was the policy's choice, a chunk of decisions at a time."""
+"""Checks that each decision of a log was the policy's choice, a chunk of decisions at a time.
+
+While rewards are outstanding, a policy draws among its near ties. Such a set of arms is a *lot*,
+whose size a decision's propensity shows.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
@@ -69,7 +73,7 @@ class ChoiceChecker:
         self, experiment: Experiment, arms: Mapping[str, tuple[bool, Counts]], start: Handover
     ) -> None:
         later = len(experiment.arms) - len(arms)
-        self.names = list(arms)
+        self.names, self.index = list(arms), {name: index for index, name in enumerate(arms)}
         self.active = [active for active, _ in arms.values()] + [False] * later
         self.counts = [counts for _, counts in arms.values()] + [(0, 0, 0.0)] * later
         self.confirmed = 0
@@ -79,8 +83,8 @@ class ChoiceChecker:
         self._has_drawn = False
         # The waiting chunk. Its numbers are kept in flat lists, which numpy reads fastest.
         self._base = np.array(self.counts, np.float64)  # the counts at its start
-        self._updates: list[float] = []  # the decisions before it, the arm, and its new counts
-        self._decisions: list[float] = []  # round, arm, t, outstanding, propensity and its draw's
+        self._updates: list[float] = []  # for each event: rows before it, arm, and its new counts
+        self._decisions: list[float] = []  # round, arm, t, outstanding, propensity and by_chance
         self._excluded: dict[int, Sequence[int]] = {}  # by row
         self._memories: list[tuple[Floats, Floats, Floats]] = []
         self._rows = 0
@@ -89,7 +93,7 @@ class ChoiceChecker:
         self._adopt(experiment, handover.unpacked(start, experiment))
 
     def _adopt(self, experiment: Experiment, memory: Memory) -> None:
-        self.experiment = experiment
+        self.experiment, self.weighs_origins = experiment, experiment.weighs_origins
         self._model = Model(experiment, Tallies(*self._base.T[:, np.newaxis]), memory)
         self._is_checkable, self._has_memory = experiment.policy.is_checkable, experiment.has_memory
         self._is_learnt = experiment.has_memory or experiment.has_priors
@@ -100,9 +104,8 @@ class ChoiceChecker:
 
     def _weigh(self) -> None:
         self._weights = np.array([arm.weight for arm in self.experiment.arms]) * self.active
-        self._chances = (
-            self.experiment.uniform_share * self._weights / self._weights.sum()
-        ).tolist()
+        share = self.experiment.uniform_share
+        self._chances = (share * self._weights / self._weights.sum()).tolist()
 
     def pull(
         self,
@@ -130,14 +133,10 @@ class ChoiceChecker:
             if is_checked:
                 self._memories.append(self._memory_at(occasion))
             self._model.on_pull(np.array([arm]), occasion)
-        pulls, observations, reward_sum = self.counts[arm]
-        self._untried -= pulls == 0
-        self._pulls += 1
-        self._outstanding += 1
-        self._update(arm, (pulls + 1, observations, reward_sum))
+        self._add(arm, 1, 0, 0.0)
 
     def _check_draw(self, round: int, propensity: float, by_chance: float) -> None:
-        """A uniform decision's propensity is over its chance only by the policy's, in some lot."""
+        """A uniform decision's propensity is its chance in the draw, plus any chance in a lot."""
         rest, lots = 1 - self.experiment.uniform_share, range(1, MOST_TIES + 1)
         if all(abs(propensity - by_chance - rest / lot) > _CHANCE_TOLERANCE for lot in lots):
             self.check()  # an earlier decision may be wrong too
@@ -147,11 +146,7 @@ class ChoiceChecker:
     def cancel(self, arm: int, origin: Origin, time_ms: int) -> None:
         if self._has_memory:
             self._model.on_cancel(np.array([arm]), self._occasion(origin), time_ms)
-        pulls, observations, reward_sum = self.counts[arm]
-        self._untried += pulls == 1
-        self._pulls -= 1
-        self._outstanding -= 1
-        self._update(arm, (pulls - 1, observations, reward_sum))
+        self._add(arm, -1, 0, 0.0)
 
     def reward(
         self, arm: int, origin: Origin, time_ms: int, value: float, earlier: float | None
@@ -160,18 +155,17 @@ class ChoiceChecker:
         if self._has_memory:
             occasion = self._occasion(origin)
             self._model.on_reward(np.array([arm]), np.array([value]), occasion, time_ms, earlier)
-        pulls, observations, reward_sum = self.counts[arm]
-        is_first = earlier is None
-        self._outstanding -= is_first
-        self._update(arm, (pulls, observations + is_first, reward_sum + (value - (earlier or 0.0))))
+        self._add(arm, 0, earlier is None, value - (earlier or 0.0))
 
     def add_arm(self, name: str, time_ms: int) -> None:
-        """Adds it as retired. Its prior has its full weight as of that time."""
+        """Or brings a retired one back. A new arm's prior has its full weight as of that time."""
         self.check()
-        memory = self._model.memory
-        memory.arms[0, PRIOR, len(self.names)] = memory.advance(time_ms)
-        self.names.append(name)
-        self._untried += 1
+        if name not in self.index:
+            memory, self.index[name] = self._model.memory, len(self.names)
+            memory.arms[0, PRIOR, len(self.names)] = memory.advance(time_ms)
+            self.names.append(name)
+            self._untried += 1
+        self.set_active(self.index[name], True)
 
     def set_active(self, arm: int, active: bool) -> None:
         self.check()
@@ -212,10 +206,8 @@ class ChoiceChecker:
 
     def check(self) -> None:
         """Checks the decisions that are waiting."""
-        decisions, updates = (
-            np.reshape(self._decisions, (-1, 6)),
-            np.reshape(self._updates, (-1, 5)),
-        )
+        decisions = np.reshape(self._decisions, (-1, 6))
+        updates = np.reshape(self._updates, (-1, 5))
         excluded, memories = self._excluded, self._memories
         self._decisions, self._updates, self._excluded, self._memories = [], [], {}, []
         self._rows = 0
@@ -257,8 +249,13 @@ class ChoiceChecker:
             raise Mismatch(int(rounds[first]), problem + why)
         self.confirmed += int((np.isinf(made.scores[0].max(axis=1)) | self._is_checkable).sum())
 
-    def _update(self, arm: int, counts: Counts) -> None:
-        self.counts[arm] = counts
+    def _add(self, arm: int, pulls: int, observations: int, reward: float) -> None:
+        was = self.counts[arm]
+        counts = self.counts[arm] = was[0] + pulls, was[1] + observations, was[2] + reward
+        self._outstanding += pulls - observations
+        if pulls:
+            self._pulls += pulls
+            self._untried += (counts[0] == 0) - (was[0] == 0)
         self._updates += self._rows, arm
         self._updates += counts
         if self._rows >= self._most_rows or len(self._updates) >= 5 * _MOST_UPDATES:
@@ -353,7 +350,7 @@ class ChoiceChecker:
 
         Its scores jump when the leader changes, so no tolerance on them covers that.
         """
-        if not (self.experiment.policy.tosses_coin and self.experiment.weighs_origins):
+        if not (self.experiment.policy.tosses_coin and self.weighs_origins):
             return False
         parts = (getattr(view, field.name) for field in fields(View))
         view = View(*(part[row : row + 1] if np.ndim(part) else part for part in parts))
@@ -414,8 +411,8 @@ def _number(numbers: dict[str, int], mark: str) -> int:
 def _near_ties(
     experiment: Experiment, made: _Decisions, tolerance: float
 ) -> tuple[Ints, Ints, Ints]:
-    """The least and the most that there may have been, and how many were surely ahead of the arm
-    that was given. That is MOST_TIES if it cannot have been one of them.
+    """For each decision, the fewest and the most near ties that it may have had, and how many arms
+    were surely ahead of the one that it gave: MOST_TIES if that cannot have been a near tie.
 
     Scores that differ by less than the tolerance, relative to the best if that is over 1, may have
     been rounded either way.
