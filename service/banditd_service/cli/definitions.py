@@ -2,8 +2,8 @@
 
 A plan is the calls that take an experiment from what it is to what its file says. They are first
 tried here, by the service's own rules. Each then carries the etag that the last one left, so none
-overwrites a change by anyone else. They are worked out from the experiment as it is, so the next
-run does what one that was cut off did not.
+overwrites a change by anyone else. A plan starts from the experiment as it is, so the next run
+finishes one that was cut off.
 """
 
 import sys
@@ -49,7 +49,7 @@ class _Plan:
     calls: Sequence[_Call]
     edited: Collection[str] = ()  # the arms whose payloads change
     warnings: Sequence[str] = ()
-    restored: Sequence[FieldChange] = ()  # what its last call puts back
+    restored: Sequence[FieldChange] = ()  # the traffic share, if it is lowered for the run
 
     @property
     def action(self) -> str:
@@ -152,7 +152,7 @@ def _steps(
         if arm.name in active and arm.name not in serving and arm.name not in harmful:
             after, _ = lifecycle.add_arm(after, active[arm.name])
             calls.append(partial(client.add_arm, name, arm))
-    complete(after)  # the service checks each step, and payloads have yet to shrink
+    complete(after)  # the service checks sizes now, before any payload has shrunk
 
     settings = {
         each.attribute: getattr(wanted, each.attribute)
@@ -202,7 +202,7 @@ def _was_reopened(client: banditd.Client, name: str) -> bool:
 
 
 def _check_comparisons_kept(client: banditd.Client, plan: _Plan) -> None:
-    """Undoing the edit in the file would not bring them back."""
+    """Refuses a new payload for an arm with comparisons: undoing it would not bring them back."""
     control = plan.before and plan.before.control
     compared = {arm.name for arm in client.audit(plan.after.name).arms if arm.difference}
     for arm in plan.edited:
@@ -214,7 +214,7 @@ def _check_comparisons_kept(client: banditd.Client, plan: _Plan) -> None:
 
 
 def _check_fixed(live: Experiment, wanted: Experiment) -> None:
-    """Names all that the file differs in, and that no call can change."""
+    """Refuses a file that differs in settings which no call can change, and names them."""
     fixed = {
         each.attribute: getattr(wanted, each.attribute) for each in _SINGLE if not each.may_change
     }
@@ -249,8 +249,8 @@ def _carry_out(client: banditd.Client, plan: _Plan) -> None:
 
 
 def _rest_of(client: banditd.Client, plan: _Plan, calls_left: int) -> _Plan:
-    """After someone else's change. A run with the same file makes this plan's own calls, and so
-    leaves fewer of them and no new difference. Any other change stops this run."""
+    """What is left to do after someone else's change. Another run with the same file makes the same
+    calls, and so leaves fewer of them and no new difference. Any other change stops this run."""
     with suppress(errors.BanditError):
         rest = _plan(client, plan.wanted)
         if len(rest.calls) < calls_left and set(rest.fields) <= {*plan.fields, *plan.restored}:
@@ -259,7 +259,7 @@ def _rest_of(client: banditd.Client, plan: _Plan, calls_left: int) -> _Plan:
 
 
 def _confirm(client: banditd.Client, plan: _Plan) -> None:
-    """For the end of a run. Another may have changed what this one had done, or had left alone."""
+    """Checks at the end of a run that nobody has changed the experiment since its last call."""
     live, meant = _live(client, plan.after.name), plan.after
     if not live or any(differences(live, replace(meant, state=live.state, winner=live.winner))):
         raise _overtaken(plan)

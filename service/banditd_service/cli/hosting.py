@@ -20,12 +20,12 @@ from banditd_service.app.access import Access
 from banditd_service.app.config import Config, Endpoint, raise_descriptor_limit
 from banditd_service.app.metrics import Metrics
 from banditd_service.app.service import Service, open_service
-from banditd_service.cli.output import printable
 from banditd_service.domain.errors import CannotStart
 from banditd_service.rpc.connect import connect_routes
 from banditd_service.rpc.grpc_server import grpc_server
 from banditd_service.rpc.http_calls import HttpBinding
 from banditd_service.rpc.ofrep import ofrep_routes
+from banditd_service.stats.wording import printable
 from banditd_service.store.redis.private import find_redis
 from banditd_service.store.redis.url import MEMORY_URL
 from banditd_service.web.listening import http_server
@@ -94,8 +94,7 @@ def prepare(config: Config) -> Access:
 
 
 async def serve_until_signal(hosted: Hosted) -> None:
-    """And then for as long as a load balancer needs to notice."""
-    gc.set_threshold(20_000)  # by default it would go over the calls in progress again and again
+    """After SIGTERM it serves on as unhealthy, so that a load balancer has time to notice."""
     gc.freeze()  # collections skip all that the imports left
     received = await until_signal(hosted.config)
     hosted.service.health.stop()
@@ -143,20 +142,14 @@ def configure_logs(log_format: str, worker: int | None = None) -> None:
     handler.setFormatter(_Formatter(log_format, worker))
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.getLogger("banditd_service").setLevel(logging.INFO)
-    # It would quote malformed requests, authorization headers included.
-    logging.getLogger("aiohttp.server").addFilter(_without_request_text)
-    logging.getLogger("grpc._cython.cygrpc").addFilter(_without_late_answers)
+    for name in ("aiohttp.server", "grpc._cython.cygrpc"):
+        logging.getLogger(name).addFilter(_is_worth_logging)
     logging.captureWarnings(True)
 
 
-def _without_request_text(record: logging.LogRecord) -> bool:
-    return not _error_type(record).__module__.startswith("aiohttp.http_exceptions")
-
-
-def _without_late_answers(record: logging.LogRecord) -> bool:
-    """gRPC takes it for a fault when a caller leaves just as its answer is sent."""
-    return _error_type(record).__name__ != "ExecuteBatchError"
-
-
-def _error_type(record: logging.LogRecord) -> type:
-    return type(record.exc_info[1] if record.exc_info else None)
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """aiohttp would quote a malformed request, with its authorization header. gRPC takes it for a
+    fault when a caller leaves just as its answer is sent."""
+    error = type(record.exc_info[1] if record.exc_info else None)
+    is_malformed_request = error.__module__.startswith("aiohttp.http_exceptions")
+    return not is_malformed_request and error.__name__ != "ExecuteBatchError"

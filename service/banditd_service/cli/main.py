@@ -5,7 +5,6 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from copy import copy
-from importlib.metadata import version
 from typing import Annotated, Any
 
 import typer
@@ -22,7 +21,7 @@ from banditd_service.cli.commands.serve import serve
 from banditd_service.cli.commands.simulate import simulate
 from banditd_service.cli.options import is_fixed
 from banditd_service.cli.output import printable
-from banditd_service.cli.remote import remote_command
+from banditd_service.cli.remote import VARIABLES_HELP, remote_command
 from banditd_service.domain.errors import BanditError, CannotStart
 
 # In the order of the help.
@@ -35,7 +34,8 @@ _REMOTE: tuple[Any, ...] = (
     *(export, experiments.verify, load),
 )
 _VALUE_NAMES = {"int": "N", "float": "NUMBER", "str": "TEXT", "list[str]": "TEXT", "path": "PATH"}
-# Whoever gives two of these means both. A setting's last value overrides, as in any program.
+# A flag with one of these values is refused if it is given twice, rather than drop the first. For
+# any other flag the last value holds.
 _DATA = ("FILE", "ID", "M1,M2,…")
 _HINTS = {
     "UNREACHABLE": (
@@ -101,7 +101,7 @@ class _Command(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         try:
-            if ctx.ignore_unknown_options:  # which is for -1, and must not let a misspelt flag by
+            if ctx.ignore_unknown_options:  # so that -1 is a value; a misspelt flag must still fail
                 strict = copy(ctx)
                 strict.ignore_unknown_options = False
                 self.make_parser(strict).parse_args([re.sub(r"^-(?!-|h$)", "", a) for a in args])
@@ -194,6 +194,8 @@ def _sentences(option: Any) -> Iterable[str]:
     yield option.help
     if option.min is not None and option.max is not None:
         yield f"From {option.min:,} to {option.max:,}."
+    elif option.min:
+        yield f"At least {option.min:,}."
     if not option.is_flag and option.default not in (None, ""):
         yield f"Default: {str(option.default).removesuffix('.0')}."
     if option.envvar:
@@ -214,12 +216,15 @@ for command in (*_LOCAL, *_REMOTE):
         command.__name__.rstrip("_").replace("_", "-"),
         cls=_Command,
         rich_help_panel="On this machine" if command in _LOCAL else "With a server",
+        epilog=None if command in _LOCAL else VARIABLES_HELP,
         context_settings={"ignore_unknown_options": command in (reward, track)},  # for -1
     )(command if command in _LOCAL else remote_command(command))
 
 
 def _print_version(asked: bool) -> None:
     if asked:
+        from importlib.metadata import version
+
         print(f"banditd {version('banditd')}")
         raise typer.Exit
 

@@ -9,7 +9,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import MISSING, replace
+from dataclasses import replace
 from datetime import timedelta
 from typing import Annotated, Any, TypeVar
 
@@ -22,22 +22,27 @@ from banditd_service.domain.errors import InvalidField, quote
 from banditd_service.domain.experiment import Experiment, Prior
 from banditd_service.domain.settings import Setting, settings_of
 
+
+def option(metavar: str, help_: str) -> Any:
+    """A flag that takes a value, which the help shows as `metavar`."""
+    return typer.Option(metavar=metavar, help=help_)
+
+
+def env_flag(usage: str, help_: str, **more: Any) -> Any:
+    """A flag that is also a variable: "--data-dir PATH" is BANDITD_DATA_DIR."""
+    flag, _, metavar = usage.partition(" ")
+    variable = "BANDITD_" + flag[2:].upper().replace("-", "_")
+    return typer.Option(flag, envvar=variable, metavar=metavar or None, help=help_, **more)
+
+
 Name = Annotated[str, typer.Argument(help="The experiment.")]
-ArmName = Annotated[str, typer.Argument(help="The arm.")]
-Payloads = Annotated[
-    list[str] | None, typer.Option(metavar="ARM=TEXT", help="An arm's payload. Repeatable.")
-]
-Weights = Annotated[
-    list[str] | None,
-    typer.Option(metavar="ARM=N", help="An arm's relative chance in a uniform draw. Repeatable."),
-]
 
 # From the client, since the service's own list would load numpy for every command.
 POLICY_NAMES = [policy.value for policy in banditd.Policy if policy is not banditd.Policy.UNKNOWN]
 POLICY_HELP = f"One of {', '.join(POLICY_NAMES)}."
-PolicyName = Annotated[str, typer.Option(metavar="NAME", help=POLICY_HELP)]
+PolicyName = Annotated[str, option("NAME", POLICY_HELP)]
 
-# Not 10.000, which to some is ten thousand.
+# It refuses 10.000, which is ten in some countries and ten thousand in others.
 _WHOLE = re.compile(r"[-+]?((\d+|[1-9]\d*([,_]\d{3})+)(\.00?)?|\d+(\.\d+)?[eE]\+?\d+)")
 
 _T = TypeVar("_T")
@@ -47,11 +52,14 @@ Command = TypeVar("Command", bound=Callable[..., None])
 AT_CREATION = [each for each in settings_of(Experiment) if each.name not in ("name", "arms")]
 CHANGEABLE = [each for each in AT_CREATION if each.may_change]
 
-
-def env_flag(name: str, help_: str, **more: Any) -> Any:
-    """A flag that is also a variable: --data-dir is BANDITD_DATA_DIR."""
-    variable = "BANDITD_" + name.upper().replace("-", "_")
-    return typer.Option(f"--{name}", envvar=variable, help=help_, **more)
+# For the help: the defaults that depend on other settings, and so are not in the declarations.
+_DERIVED_DEFAULTS = {
+    "control": "the first arm",
+    "policy": "ucb1",
+    "alpha": "2, or 6 with --sigma",
+    "default_reward": "the least reward, or 0 for a sum",
+    "uniform_share": "0, or 0.05 with --segment-by",
+}
 
 
 def duration(field: str, text: str) -> timedelta:
@@ -210,11 +218,6 @@ def read_prior(text: str) -> banditd.Prior:
     return banditd.Prior(**values)
 
 
-def read_priors(texts: Iterable[str], arms: Iterable[str]) -> dict[str, banditd.Prior]:
-    given = pairs("--prior", texts, arms, ",", "pulls=N,mean=N")
-    return {arm: read_prior(text) for arm, text in given.items()}
-
-
 def _values(flag: str, of: type, parts: Iterable[str]) -> dict[str, Any]:
     declared = {part.name: part.kind for part in settings_of(of) if part.name != "name"}
     values = []
@@ -255,33 +258,39 @@ def _flag(each: Setting) -> str:
 
 
 def _option(each: Setting, show_default: bool) -> Any:
-    kind, help_ = each.kind, each.help
-    if show_default and each.default and each.default is not MISSING:
-        help_ += f" Default: {kind.describe(each.default)}."
+    help_ = POLICY_HELP if isinstance(each.kind, kinds.PolicyChoice) else each.help
+    if isinstance(each.kind, kinds.Flag | kinds.Group):
+        if parts := _parts(each):
+            help_ += f" Implied by {', '.join(map(_flag, parts))}."
+        switch = f"{_flag(each)}/--no-{_flag(each)[2:]}"
+        return Annotated[bool | None, typer.Option(switch, help=help_)]
+    value_type, metavar, advice = _value_of(each.kind)
+    if not show_default:
+        advice += " Or off." * (metavar == "DURATION" and _may_be_off(each))
+    elif each.name in _DERIVED_DEFAULTS:
+        advice += f" Default: {_DERIVED_DEFAULTS[each.name]}."
+    elif each.default not in (None, "", ()):
+        advice += f" Default: {each.kind.describe(each.default)}."
+    return Annotated[value_type | None, option(metavar, help_ + advice)]
+
+
+def _value_of(kind: kinds.Kind) -> tuple[Any, str, str]:
+    """The type of a flag's value, its name in the help, and what the help adds about it."""
     match kind:
-        case kinds.Flag() | kinds.Group():
-            if parts := _parts(each):
-                help_ += f" Implied by {', '.join(map(_flag, parts))}."
-            switch = f"{_flag(each)}/--no-{_flag(each)[2:]}"
-            return Annotated[bool | None, typer.Option(switch, help=help_)]
-        case kinds.GroupList():
-            option = typer.Option(help=help_ + " Repeatable.", metavar="NAME,…")
-            return Annotated[list[str] | None, option]
-        case kinds.Names():
-            option = typer.Option(help=help_ + " Repeat it, or use commas.", metavar="NAME")
-            return Annotated[list[str] | None, option]
-        case kinds.Number() if is_share(kind):
-            return Annotated[str | None, typer.Option(help=help_, metavar="SHARE")]
+        case kinds.GroupList(most=most):
+            return list[str], "NAME,…", f" Repeatable, up to {most}."
+        case kinds.Names(most):
+            return list[str], "NAME", f" Repeat it, or use commas; up to {most}."
         case kinds.Number():
-            return Annotated[float | None, typer.Option(help=help_, metavar="NUMBER")]
+            return (str, "SHARE", "") if is_share(kind) else (float, "NUMBER", "")
+        case kinds.Duration(int(low), high) if low:
+            return str, "DURATION", f" From {kind.describe(low)} to {kind.describe(high)}."
         case kinds.Duration():
-            help_ += " Or off." if _may_be_off(each) and not show_default else ""
-            return Annotated[str | None, typer.Option(help=help_, metavar="DURATION")]
+            return str, "DURATION", ""
         case kinds.Choice(members):
-            return Annotated[str | None, typer.Option(help=help_, metavar="|".join(members))]
+            return str, "|".join(members), ""
         case kinds.PolicyChoice():
-            help_ = POLICY_HELP + " Default: ucb1." * show_default
-            return Annotated[str | None, typer.Option(help=help_, metavar="NAME")]
+            return str, "NAME", ""
         case kinds.Text(metavar=metavar):
-            return Annotated[str | None, typer.Option(help=help_, metavar=metavar)]
-    raise TypeError(f"{each.name} has a kind that no flag can give")
+            return str, metavar, ""
+    raise TypeError(f"no flag can give a {type(kind).__name__}")

@@ -14,9 +14,9 @@ import grpc
 
 from banditd import Client
 from banditd_service.cli.options import env_flag
-from banditd_service.cli.output import printable
 from banditd_service.domain.errors import InvalidField, cut
 from banditd_service.domain.limits import MAX_ACTOR_BYTES
+from banditd_service.stats.wording import printable
 
 _TIMEOUT_SECONDS = 10.0
 _TOKEN_VARIABLES = (
@@ -26,25 +26,23 @@ _TOKEN_VARIABLES = (
     "BANDITD_CLIENT_TOKEN",
 )
 
-_option = partial(env_flag, rich_help_panel="Connection")
+VARIABLES_HELP = (
+    "The token is BANDITD_TOKEN, or the file BANDITD_TOKEN_FILE, or else one from the variables of "
+    "`serve`, the admin's first. The history names you as BANDITD_ACTOR, or by your login."
+)
+
+_flag = partial(env_flag, rich_help_panel="Connection")
 
 
 @dataclass(frozen=True, slots=True)
 class Remote:
     server: Annotated[
-        str,
-        _option("server", "The service's gRPC port, or several with commas.", metavar="HOST:PORT"),
+        str, _flag("--server HOST:PORT", "The service's gRPC port, or several with commas.")
     ] = "127.0.0.1:50051"
-    tls: Annotated[bool, _option("tls", "Use TLS. The next three imply it.")] = False
-    ca: Annotated[
-        Path | None, _option("ca", "Trust this CA, not the public ones.", metavar="FILE")
-    ] = None
-    cert: Annotated[
-        Path | None, _option("cert", "A client certificate, for mutual TLS.", metavar="FILE")
-    ] = None
-    key: Annotated[Path | None, _option("key", "The client certificate's key.", metavar="FILE")] = (
-        None
-    )
+    tls: Annotated[bool, _flag("--tls", "Use TLS. The next three imply it.")] = False
+    ca: Annotated[Path | None, _flag("--ca FILE", "Trust this CA, not the public ones.")] = None
+    cert: Annotated[Path | None, _flag("--cert FILE", "A certificate, for mutual TLS.")] = None
+    key: Annotated[Path | None, _flag("--key FILE", "The client certificate's key.")] = None
 
     def client(self) -> Client:
         return Client(
@@ -57,7 +55,7 @@ class Remote:
         )
 
     def token(self) -> str | None:
-        """Never a flag, which other users of the machine could read."""
+        """There is no flag for it, since `ps` would show that to other users of the machine."""
         for variable in _TOKEN_VARIABLES:
             text = os.environ.get(variable, "")
             if path := os.environ.get(f"{variable}_FILE"):
@@ -95,7 +93,7 @@ class Remote:
 
 
 def _actor() -> str:
-    """Made to fit, so that no name can stand in the way of a pause."""
+    """Cut and cleaned, since the service would refuse even a pause for a name that is invalid."""
     try:
         name = os.environ.get("BANDITD_ACTOR") or getpass.getuser()
     except (KeyError, OSError):  # a container's user may have none

@@ -23,6 +23,7 @@ from itertools import chain
 from multiprocessing.connection import Connection
 from typing import Any
 
+import uvloop
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
@@ -31,7 +32,6 @@ from banditd_service.app.config import Config, Endpoint
 from banditd_service.app.metrics import Metrics
 from banditd_service.app.service import Service, open_storage, with_redis
 from banditd_service.cli import hosting
-from banditd_service.cli.commands import run_async
 from banditd_service.domain import limits
 from banditd_service.domain.errors import CannotStart
 from banditd_service.web.metrics import MetricsPage
@@ -55,8 +55,8 @@ _COMBINE: dict[str, Callable[[float, float], float]] = {
 
 
 async def run_parent(config: Config, log_format: str) -> None:
-    """Has workers serve until a signal, and then drain. It tries first all that they will need, so
-    that a fault or a warning is reported once."""
+    """Runs workers until a signal, and then drains them. It first tries the tokens, Redis and the
+    ports itself, so that a fault or a warning is reported once and not by each worker."""
     if sys.platform != "linux":
         raise CannotStart(
             "--workers needs Linux, which shares a port's connections out among processes; "
@@ -78,8 +78,8 @@ async def run_parent(config: Config, log_format: str) -> None:
 
 
 class _Supervisor(Collector):
-    """Its service takes no calls and does no chores. It reads the experiments' figures, so that
-    they are read once and are the same whichever worker is scraped."""
+    """Keeps the workers running, and collects their metrics. Its own service takes no calls and
+    does no upkeep: it reads the experiments' figures, so that every worker's page has the same."""
 
     def __init__(self, service: Service, config: Config, log_format: str) -> None:
         self._config, self._log_format = config, log_format
@@ -171,7 +171,7 @@ class _Worker:
 
     def __init__(self, number: int, config: Config, log_format: str) -> None:
         self.reading: list[Metric] = []  # empty until it serves
-        self._patience = _STARTING_SECONDS
+        self._seconds_left = _STARTING_SECONDS
         readings, its_readings = multiprocessing.Pipe()
         self._pages, its_pages = multiprocessing.Pipe()
         self._ask_for_reading = _asker(readings)
@@ -179,7 +179,7 @@ class _Worker:
         self._process = multiprocessing.get_context("spawn").Process(
             target=_worker_main, args=(number, config, log_format, its_readings, its_pages)
         )
-        # It inherits this, so that Ctrl-C is no exception in the midst of its imports.
+        # The worker inherits this, so that Ctrl-C cannot raise in the middle of its imports.
         on_interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
         try:
             with its_readings, its_pages:
@@ -191,7 +191,7 @@ class _Worker:
     async def follow(
         self, on_serving: Callable[[str], None], write_page: Callable[[], Awaitable[bytes]]
     ) -> str:
-        """Reads it and answers it until it ends, and says how it did. Cancelling kills it."""
+        """Takes readings and sends pages until it ends, and says how. Cancelling kills it."""
         answering = asyncio.create_task(_answer(self._pages, write_page))
         watchdog = asyncio.create_task(self._kill_if_hung())
         try:
@@ -207,7 +207,7 @@ class _Worker:
             watchdog.cancel()
             self._process.kill()
             await asyncio.to_thread(self._process.join)
-        if not self._patience:
+        if not self._seconds_left:
             return "hung, and was killed"
         if (status := self._process.exitcode or 0) < 0:
             return f"was ended by signal {-status} ({signal.strsignal(-status)})"
@@ -215,18 +215,18 @@ class _Worker:
 
     async def read(self) -> None:
         self.reading = await self._ask_for_reading()
-        self._patience = _HUNG_SECONDS
+        self._seconds_left = _HUNG_SECONDS
 
     def stop(self, received: signal.Signals) -> None:
-        """One that is still starting ignores SIGINT."""
+        """A worker that is still starting ignores SIGINT, so it gets SIGTERM."""
         if self._process.pid and self._process.is_alive():
             os.kill(self._process.pid, received if self.reading else signal.SIGTERM)
 
     async def _kill_if_hung(self) -> None:
-        """It counts its own seconds and not the clock's, which go on while all is suspended."""
-        while self._patience:
+        """Counts sleeps, not clock time, or suspending the whole replica would kill its workers."""
+        while self._seconds_left:
             await asyncio.sleep(1)
-            self._patience -= 1
+            self._seconds_left -= 1
         self._process.kill()
 
 
@@ -237,7 +237,7 @@ def _worker_main(
     prepare_interpreter()
     hosting.configure_logs(log_format, worker=number)
     try:
-        run_async(_serve_as_worker(config, readings, pages))
+        uvloop.run(_serve_as_worker(config, readings, pages))
     except CannotStart as error:
         readings.send(error)
 

@@ -3,19 +3,11 @@
 import asyncio
 import signal
 from collections.abc import Coroutine
-from importlib.util import find_spec
 from typing import Any, TypeVar
 
+import uvloop
+
 T = TypeVar("T")
-
-
-def run_async(main: Coroutine[Any, Any, T]) -> T:
-    """On the fastest event loop that this platform has."""
-    if find_spec("uvloop") is None:
-        return asyncio.run(main)
-    import uvloop
-
-    return uvloop.run(main)
 
 
 def run_interruptibly(main: Coroutine[Any, Any, T]) -> T:
@@ -30,4 +22,4 @@ def run_interruptibly(main: Coroutine[Any, Any, T]) -> T:
         except asyncio.CancelledError:
             raise SystemExit(130) from None
 
-    return run_async(watched())
+    return uvloop.run(watched())

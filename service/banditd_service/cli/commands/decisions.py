@@ -3,18 +3,19 @@
 import re
 import sys
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from banditd import AccessDenied, Client
-from banditd_service.cli.options import Name, listed, once
+from banditd_service.cli.options import Name, listed, once, option
 from banditd_service.cli.output import (
     AsJson,
     denoised,
     figure,
     print_facts,
     print_json,
+    print_result,
     print_table,
     say,
 )
@@ -24,27 +25,22 @@ from banditd_service.stats.wording import count
 _Unit = Annotated[str, typer.Argument(help="The user's id.")]
 
 
-def _id(help_: str) -> Any:
-    return typer.Option(metavar="ID", help=help_)
-
-
 def select(
     client: Client,
     name: Name,
-    unit: Annotated[str | None, _id("The user, who then keeps this arm.")] = None,
+    unit: Annotated[str | None, option("ID", "The user, who then keeps this arm.")] = None,
     force_arm: Annotated[
-        str | None, typer.Option(metavar="ARM", help="Preview this arm; it counts for nothing.")
+        str | None, option("ARM", "Preview this arm; it counts for nothing.")
     ] = None,
-    request_id: Annotated[str | None, _id("A repeat within a minute gets the same answer.")] = None,
+    request_id: Annotated[
+        str | None, option("ID", "A repeat within a minute gets the same answer.")
+    ] = None,
     exclude_arms: Annotated[
-        list[str] | None,
-        typer.Option(metavar="ARM", help="Not these arms. Repeat it, or use commas."),
+        list[str] | None, option("ARM", "Not these arms. Repeat it, or use commas.")
     ] = None,
     context: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="ATTRIBUTE=VALUE", help="What is known of the user, for segments. Repeatable."
-        ),
+        option("ATTRIBUTE=VALUE", "What is known of the user, for segments. Repeatable."),
     ] = None,
     lookup_only: Annotated[
         bool, typer.Option("--lookup-only", help="Give the unit's decision, but make none.")
@@ -98,13 +94,13 @@ def reward(
     client: Client,
     name: Name,
     value: Annotated[float, typer.Argument(help="The reward.")],
-    decision_id: Annotated[str | None, _id("The decision that earned it.")] = None,
-    unit: Annotated[str | None, _id("Or the unit whose decision did.")] = None,
+    decision_id: Annotated[str | None, option("ID", "The decision that earned it.")] = None,
+    unit: Annotated[str | None, option("ID", "Or the unit whose decision did.")] = None,
     metric: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Report this metric instead of the reward.")
+        str | None, option("NAME", "Report this metric instead of the reward.")
     ] = None,
     event_id: Annotated[
-        str | None, _id("Such as an order number; each counts once in a sum.")
+        str | None, option("ID", "Such as an order number; each counts once in a sum.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -130,7 +126,9 @@ def track(
     unit: _Unit,
     event: Annotated[str, typer.Argument(help="What happened, such as purchase.")],
     value: Annotated[float, typer.Argument(help="Its amount. Default: 1.")] = 1,
-    event_id: Annotated[str | None, _id("Such as an order number; each counts once.")] = None,
+    event_id: Annotated[
+        str | None, option("ID", "Such as an order number; each counts once.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Report an event to every reward and metric that names it."""
@@ -152,12 +150,11 @@ def track(
 def link(
     client: Client,
     unit: _Unit,
-    alias: Annotated[str, _id("The same person's other id, such as a cookie. Required.")],
+    alias: Annotated[str, option("ID", "The same person's other id, such as a cookie. Required.")],
     experiments: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="NAME",
-            help="Only in these. Repeat it, or use commas. Default: all that are not concluded.",
+        option(
+            "NAME", "Only in these. Repeat it, or use commas. Default: all that are not concluded."
         ),
     ] = None,
     as_json: AsJson = False,
@@ -165,30 +162,26 @@ def link(
     """Make two ids one person, as at a login."""
     names = listed("--experiments", experiments) or None
     linked = client.link(unit, alias=alias, experiments=names)
-    if as_json:
-        return print_json({"experiment_count": linked})
-    if not linked:
-        return say("Nothing is linked: no experiment is running or paused.")
-    return say(f"{quote(unit)} and {quote(alias)} are one person in {count(linked, 'experiment')}.")
+    done = f"{quote(unit)} and {quote(alias)} are one person in {count(linked, 'experiment')}."
+    nothing = "Nothing is linked: no experiment is running or paused."
+    print_result({"experiment_count": linked}, as_json, done if linked else nothing)
 
 
 def forget(client: Client, unit: _Unit, as_json: AsJson = False) -> None:
     """Erase an id from every experiment, with the ids linked to it there."""
     names = client.forget(unit)
-    if as_json:
-        return print_json({"experiments": names})
-    if not names:
-        return say(f"Nothing is erased: no experiment holds {quote(unit)}.")
-    return say(f"{quote(unit)} is erased from {', '.join(names)}.")
+    done = f"{quote(unit)} is erased from {', '.join(names)}."
+    nothing = f"Nothing is erased: no experiment holds {quote(unit)}."
+    print_result({"experiments": names}, as_json, done if names else nothing)
 
 
 def cancel(
     client: Client,
     name: Name,
-    decision_id: Annotated[str | None, _id("The decision, as `select` gave it.")] = None,
-    unit: Annotated[str | None, _id("Or the unit that has it.")] = None,
+    decision_id: Annotated[str | None, option("ID", "The decision, as `select` gave it.")] = None,
+    unit: Annotated[str | None, option("ID", "Or the unit that has it.")] = None,
     request_id: Annotated[
-        str | None, _id("Or the selection that made it, within a minute.")
+        str | None, option("ID", "Or the selection that made it, within a minute.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -196,7 +189,6 @@ def cancel(
     if [decision_id, unit, request_id].count(None) != 2:
         raise InvalidField("name one decision; pass one of --decision-id, --unit and --request-id")
     is_cancelled = client.cancel(decision_id, experiment=name, unit=unit, request_id=request_id)
-    if as_json:
-        return print_json({"cancelled": is_cancelled})
+    done = "The decision is cancelled."
     nothing = "Nothing is cancelled: no such pull is known, it has a report, or its window closed."
-    return say("The decision is cancelled." if is_cancelled else nothing)
+    print_result({"cancelled": is_cancelled}, as_json, done if is_cancelled else nothing)

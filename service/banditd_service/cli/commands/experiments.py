@@ -8,27 +8,23 @@ from typing import Annotated, Any
 import typer
 
 from banditd import Arm, AuditWarning, BanditError, Client, Experiment, Policy, State, WarningKind
+from banditd_service.cli import options
 from banditd_service.cli.files.experiment import read_experiment_file
-from banditd_service.cli.options import (
-    AT_CREATION,
-    CHANGEABLE,
-    ArmName,
-    Name,
-    Payloads,
-    Weights,
-    numbers,
-    pairs,
-    read_flags,
-    read_prior,
-    read_priors,
-    with_flags,
+from banditd_service.cli.options import Name, option
+from banditd_service.cli.output import (
+    AsJson,
+    note,
+    plain,
+    print_json,
+    print_result,
+    print_table,
+    printable,
+    say,
 )
-from banditd_service.cli.output import AsJson, note, plain, print_json, print_table, printable, say
 from banditd_service.cli.output.audits import describe_warning, print_audit
 from banditd_service.cli.output.experiments import (
     EDIT_WARNING,
     describe_weights,
-    print_change,
     print_experiment,
     state_of,
 )
@@ -36,23 +32,29 @@ from banditd_service.domain.changes import describe
 from banditd_service.domain.errors import InvalidField
 from banditd_service.stats.wording import count
 
+ArmName = Annotated[str, typer.Argument(help="The arm.")]
+Payloads = Annotated[
+    list[str] | None, option("ARM=TEXT", "An arm's payload, of up to 16 KiB. Repeatable.")
+]
+Weights = Annotated[
+    list[str] | None,
+    option("ARM=N", "An arm's relative chance in a uniform draw; 1 until it is set. Repeatable."),
+]
 
-@with_flags(AT_CREATION, show_defaults=True)
+
+@options.with_flags(options.AT_CREATION, show_defaults=True)
 def create(
     client: Client,
-    name: Annotated[str | None, typer.Argument(help="The experiment.")] = None,
-    arms: Annotated[list[str] | None, typer.Argument(help="Two or more arms.")] = None,
+    name: Annotated[str | None, typer.Argument(help="Up to 128 letters, digits and . _ -")] = None,
+    arms: Annotated[list[str] | None, typer.Argument(help="From 2 to 10,000 arms.")] = None,
     file: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Take the whole definition from this TOML file."),
+        Path | None, option("FILE", "Take the whole definition from this TOML file.")
     ] = None,
     payload: Payloads = None,
     weight: Weights = None,
     prior: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="ARM,pulls=N,mean=N", help="What is believed of an arm beforehand. Repeatable."
-        ),
+        option("ARM,pulls=N,mean=N", "What is believed of an arm beforehand. Repeatable."),
     ] = None,
     as_json: AsJson = False,
     **flags: Any,
@@ -61,16 +63,17 @@ def create(
 
     A DURATION has one unit, as in 30s, 90m, 2h or 7d. A SHARE is written as 0.05 or 5%.
     """
-    payloads = pairs("--payload", payload or (), arms or ())
-    priors = read_priors(prior or (), arms or ())
-    weights = numbers("--weight", weight or (), arms or ())
+    payloads = options.pairs("--payload", payload or (), arms or ())
+    priors = options.pairs("--prior", prior or (), arms or (), ",", "pulls=N,mean=N")
+    beliefs = {arm: options.read_prior(text) for arm, text in priors.items()}
+    weights = options.numbers("--weight", weight or (), arms or ())
     settings: dict[str, Any] = {} if name is None else {"name": name}
     if arms:
         settings["arms"] = [
-            Arm(arm, payloads.get(arm, ""), prior=priors.get(arm), weight=weights.get(arm, 1))
+            Arm(arm, payloads.get(arm, ""), prior=beliefs.get(arm), weight=weights.get(arm, 1))
             for arm in arms
         ]
-    settings |= read_flags(AT_CREATION, flags)
+    settings |= options.read_flags(options.AT_CREATION, flags)
     if file and settings:
         raise InvalidField("--file is given beside a name, arms or settings; put them in the file")
     if not file and len(arms or ()) < 2:
@@ -91,7 +94,11 @@ def apply(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Create each experiment in these files, or bring it into line with its file."""
+    """Create each experiment in these files, or bring it into line with its file.
+
+    Every file is checked first. Nothing is deleted, paused or reopened. A folder is read to any
+    depth, up to 10,000 files, without hidden ones. --check needs only the viewer's token.
+    """
     from banditd_service.cli.definitions import apply_files
 
     differed = apply_files(client, paths, is_check=check, may_discard=discard, as_json=as_json)
@@ -166,10 +173,7 @@ def audit(
     ] = None,
     true_mean: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="ARM=MEAN",
-            help="If the means are known, for the true regret. Give one for each arm.",
-        ),
+        option("ARM=MEAN", "If the means are known, for the true regret. Give one for each arm."),
     ] = None,
     timeline: Annotated[bool, typer.Option("--timeline", help="Add regret over time.")] = False,
     include_pending: Annotated[
@@ -182,12 +186,12 @@ def audit(
 
     Without --confidence and --tolerance, it uses the rule by which the experiment concludes itself.
     """
-    means = true_mean and numbers("--true-mean", true_mean, (a.name for a in client.get(name).arms))
+    arms = [arm.name for arm in client.get(name).arms] if true_mean else []
     result = client.audit(
         name,
         confidence=confidence,
         tolerance=tolerance,
-        true_means=means or None,
+        true_means=options.numbers("--true-mean", true_mean or (), arms) or None,
         include_timeline=timeline,
         include_pending=include_pending,
     )
@@ -200,7 +204,7 @@ def audit(
 def conclude(client: Client, name: Name, winner: ArmName, as_json: AsJson = False) -> None:
     """Give everyone the winner. It warns of whatever would hold that winner back."""
     experiment = client.conclude(name, winner)
-    print_change(experiment, as_json, f"{name} is concluded: everyone gets {winner}.")
+    print_result(experiment, as_json, f"{name} is concluded: everyone gets {winner}.")
     with suppress(BanditError):  # it is concluded, whether or not it can be audited
         warnings = [each for each in client.audit(name).warnings if _bears_on(each, experiment)]
         for warning in warnings:
@@ -218,17 +222,14 @@ def _bears_on(warning: AuditWarning, concluded: Experiment) -> bool:
     return concluded.winner != concluded.control
 
 
-@with_flags(CHANGEABLE, show_defaults=False)
+@options.with_flags(options.CHANGEABLE, show_defaults=False)
 def update(
     client: Client,
     name: Name,
     payload: Payloads = None,
     weight: Weights = None,
     etag: Annotated[
-        str | None,
-        typer.Option(
-            metavar="ETAG", help="Fail if the experiment has changed since `show` gave this."
-        ),
+        str | None, option("ETAG", "Fail if the experiment has changed since `show` gave this.")
     ] = None,
     as_json: AsJson = False,
     **flags: Any,
@@ -236,9 +237,9 @@ def update(
     """Change the settings that are given, while the experiment runs."""
     current = client.get(name)
     arms = [arm.name for arm in current.arms]
-    payloads = pairs("--payload", payload, arms) if payload else None
-    weights = numbers("--weight", weight, arms) if weight else None
-    settings = read_flags(CHANGEABLE, flags, current)
+    payloads = options.pairs("--payload", payload, arms) if payload else None
+    weights = options.numbers("--weight", weight, arms) if weight else None
+    settings = options.read_flags(options.CHANGEABLE, flags, current)
     experiment = client.update(name, payloads=payloads, weights=weights, etag=etag, **settings)
     (print_json if as_json else print_experiment)(experiment)
     if payloads and any(payloads.get(arm.name, arm.payload) != arm.payload for arm in current.arms):
@@ -251,8 +252,7 @@ def add_arm(
     arm: ArmName,
     payload: Annotated[str, typer.Option(help="Returned with the arm.")] = "",
     prior: Annotated[
-        str | None,
-        typer.Option(metavar="pulls=N,mean=N", help="What is believed of it beforehand."),
+        str | None, option("pulls=N,mean=N", "What is believed of it beforehand.")
     ] = None,
     weight: Annotated[
         float | None,
@@ -261,25 +261,25 @@ def add_arm(
     as_json: AsJson = False,
 ) -> None:
     """Add an arm, or bring a retired one back."""
-    belief = None if prior is None else read_prior(prior)
+    belief = None if prior is None else options.read_prior(prior)
     if weight == 1 and any(each.name == arm and each.retired for each in client.get(name).arms):
         client.update(name, weights={arm: 1})  # to AddArm, 1 means the weight that it had
     added = Arm(arm, payload, prior=belief, weight=1 if weight is None else weight)
     experiment = client.add_arm(name, added)
     its_weight = describe_weights(experiment).get(arm)
     with_weight = f", with {its_weight}" if its_weight else ""
-    print_change(experiment, as_json, f"{arm} is active in {name}{with_weight}.")
+    print_result(experiment, as_json, f"{arm} is active in {name}{with_weight}.")
 
 
 def retire_arm(client: Client, name: Name, arm: ArmName, as_json: AsJson = False) -> None:
     """Stop serving an arm. Its history stays."""
-    print_change(client.retire_arm(name, arm), as_json, f"{arm} is retired from {name}.")
+    print_result(client.retire_arm(name, arm), as_json, f"{arm} is retired from {name}.")
 
 
 def pause(client: Client, name: Name, as_json: AsJson = False) -> None:
     """Give everyone the control: the kill switch."""
     experiment = client.pause(name)
-    print_change(experiment, as_json, f"{name} is paused: everyone gets {experiment.control}.")
+    print_result(experiment, as_json, f"{name} is paused: everyone gets {experiment.control}.")
 
 
 def resume(
@@ -290,7 +290,7 @@ def resume(
 ) -> None:
     """Undo a pause."""
     experiment = client.resume(name, reopen=reopen)
-    print_change(experiment, as_json, f"{name} is {state_of(experiment)}.")
+    print_result(experiment, as_json, f"{name} is {state_of(experiment)}.")
 
 
 def delete(
@@ -303,11 +303,14 @@ def delete(
     if sys.stdin.isatty() and not yes:
         typer.confirm(f"Delete {printable(name)} for good?", abort=True, err=True)
     client.delete(name)
-    return print_json({"deleted": name}) if as_json else say(f"{name} is deleted.")
+    print_result({"deleted": name}, as_json, f"{name} is deleted.")
 
 
 def verify(client: Client, name: Name, as_json: AsJson = False) -> None:
-    """Replay the retained log, and check every decision and the totals."""
+    """Replay the retained log, and check every decision and the totals.
+
+    It names the first round that differs, if any does, and then exits with 1.
+    """
     from banditd_service.cli.replay import replay_live
     from banditd_service.stats.verification import Mismatch
 

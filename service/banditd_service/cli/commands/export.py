@@ -24,7 +24,7 @@ from banditd._calls import read_reason
 from banditd._protobuf import decode_event
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service.cli.files.units import UnitsFile, read_units
-from banditd_service.cli.options import Name
+from banditd_service.cli.options import Name, option
 from banditd_service.cli.output import note, plain, printable
 from banditd_service.domain.checks import EXPORT_COLUMNS
 from banditd_service.domain.errors import InvalidField, WrongState, quote
@@ -63,26 +63,26 @@ def export(
     spreadsheet: Annotated[
         bool, typer.Option("--spreadsheet", help="CSV with the byte-order mark that Excel needs.")
     ] = False,
-    after: Annotated[
-        str | None, typer.Option(metavar="CURSOR", help="Resume after the row with this cursor.")
-    ] = None,
+    after: Annotated[str | None, option("CURSOR", "Resume after the row with this cursor.")] = None,
     settled: Annotated[
         bool, typer.Option("--settled", help="Only decisions whose reward window has closed.")
     ] = False,
     units_path: Annotated[
         Path | None,
-        typer.Option(
-            "--units",
-            metavar="FILE",
-            help="Add a unit column for the ids in this file, one a line; - is standard input.",
-        ),
+        typer.Option("--units", metavar="FILE", help="Add a unit column for these ids."),
     ] = None,
     events: Annotated[
         bool, typer.Option("--events", help="Write the log's own events, as JSON Lines.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="The same as --format jsonl.")] = False,
 ) -> None:
-    """Write each decision with its reward to standard output."""
+    """Write each decision with its reward to standard output.
+
+    --units needs the admin's token. Its file, or - for standard input, has one id a line, up to
+    5 million lines and 256 MiB. Only each id's latest decision is found, within the unit TTL.
+
+    To archive a live experiment, repeat --events or --settled with --after and your last cursor.
+    """
     is_csv = format_ == "csv" or spreadsheet
     if is_csv and (events or as_json):
         asked = "--spreadsheet" if spreadsheet else "--format csv"

@@ -22,7 +22,7 @@ from banditd._arguments import parse_targets
 from banditd.v1 import banditd_pb2 as pb
 from banditd_service.cli.callers import LoadCaller, over_grpc, over_http
 from banditd_service.cli.commands import run_interruptibly
-from banditd_service.cli.options import PolicyName, duration, listed
+from banditd_service.cli.options import PolicyName, duration, listed, option
 from banditd_service.cli.output import AsJson, figure, print_facts, print_json
 from banditd_service.cli.remote import Remote
 from banditd_service.domain import checks, limits
@@ -33,7 +33,7 @@ _Send = Callable[[pb.BatchRequest], Awaitable[pb.BatchResponse]]
 _LONGEST_MS = 3_600_000
 _WINDOW_MARGIN_SECONDS = 120
 _MOST_UNITS = 10**9
-_CONNECTIONS = 16  # to each replica, by gRPC: a connection stays with one of its workers
+_CONNECTIONS = 16  # by gRPC to each replica, so that all its workers get some
 _WORTH_RESENDING = {"UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED", "RESOURCE_EXHAUSTED"}
 _RESEND_SECONDS = 15  # well inside the minute for which a request id is remembered
 _RESEND_PAUSE_SECONDS = 0.1
@@ -47,14 +47,12 @@ _PERCENTILES = {"p50": 0.5, "p99": 0.99, "p99_9": 0.999}
 def load(
     remote: Remote,
     mode: Annotated[
-        Literal["unary", "batch", "stream"], typer.Option(help="Which calls to make.")
+        Literal["unary", "batch", "stream"],
+        typer.Option(help="Which calls to make; HTTP has no stream."),
     ] = "unary",
     http: Annotated[
         str | None,
-        typer.Option(
-            metavar="HOST:PORT",
-            help="Send the traffic as JSON to this HTTP port of --server, or several with commas.",
-        ),
+        option("HOST:PORT", "Send JSON to this HTTP port of --server, or several with commas."),
     ] = None,
     duration_: Annotated[
         str, typer.Option("--duration", metavar="DURATION", help="How long; at most 1h.")
@@ -90,16 +88,21 @@ def load(
         typer.Option(
             min=0,
             max=limits.MAX_ATTRIBUTES,
-            help="Segment by so many attributes, and send a context with each selection.",
+            help="Segment by so many, each with five values; at most 100 arms.",
         ),
     ] = 0,
     reward_delay: Annotated[
-        str, typer.Option(metavar="DURATION", help="From a decision to its reward.")
+        str, option("DURATION", "From a decision to its reward; at most 1h.")
     ] = "0s",
     seed: Annotated[int, typer.Option(help="Seeds the units, contexts and rewards.")] = 1,
     as_json: AsJson = False,
 ) -> None:
-    """Load-test a service on a scratch experiment, and check its totals."""
+    """Load-test a service on a scratch experiment, and check its totals.
+
+    It needs the admin's token, and exits with 1 if the totals differ from what was acknowledged or
+    it got no decision. A call that may have taken effect is sent again, for up to 15 s. With
+    --rate, latency counts from when a call was due. The arms' true rates run from 0.1 to 0.5.
+    """
     if rate is not None:
         checks.check_number("--rate", rate, 0.001)
     if http is not None and mode == "stream":

@@ -8,93 +8,105 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Literal
 
+import uvloop
+
 from banditd_service.app.config import Config, Endpoint, Tls, Webhook
-from banditd_service.cli.commands import run_async
-from banditd_service.cli.options import duration
-from banditd_service.cli.options import env_flag as _flag
+from banditd_service.cli.options import duration, env_flag
 from banditd_service.domain.errors import CannotStart, quote
+
+_SEVERAL = "Repeat it, or use commas."
 
 
 def serve(
     listen: Annotated[
-        str, _flag("listen", "Where to serve gRPC; port 0 takes a free one.", metavar="HOST:PORT")
+        str, env_flag("--listen HOST:PORT", "Where to serve gRPC; port 0 takes a free one.")
     ] = "127.0.0.1:50051",
     http: Annotated[
-        str,
-        _flag(
-            "http",
-            "Where to serve HTTP calls, the dashboard and metrics, or off.",
-            metavar="HOST:PORT",
-        ),
+        str, env_flag("--http HOST:PORT", "For calls, the dashboard, metrics and health; or off.")
     ] = "127.0.0.1:8080",
     workers: Annotated[
-        int, _flag("workers", "Processes that share the ports; one for each core.", min=1, max=64)
+        int, env_flag("--workers", "Processes that share the ports, on Linux.", min=1, max=64)
     ] = Config.workers,
     redis: Annotated[
-        str | None, _flag("redis", "The Redis to use. Default: a private one.", metavar="URL")
+        str | None, env_flag("--redis URL", "The Redis to use. Default: a private one.")
     ] = None,
     data_dir: Annotated[
         Path | None,
-        _flag("data-dir", "Where state is kept without --redis. Default: ~/.local/share/banditd."),
+        env_flag(
+            "--data-dir", "Where state is kept without --redis. Default: ~/.local/share/banditd."
+        ),
     ] = None,
-    key_prefix: Annotated[str, _flag("key-prefix", "Starts every Redis key.")] = Config.key_prefix,
+    key_prefix: Annotated[
+        str, env_flag("--key-prefix", "Starts every key, so that deployments can share a Redis.")
+    ] = Config.key_prefix,
     wait_replicas: Annotated[
-        int, _flag("wait-replicas", "Answer only once this many Redis replicas have it.", min=0)
+        int, env_flag("--wait-replicas", "Answer once so many Redis replicas have a write.", min=0)
     ] = Config.wait_replicas,
     max_calls: Annotated[
-        int, _flag("max-calls", "Calls in progress beyond which more are refused.", min=1)
+        int, env_flag("--max-calls", "Calls in progress beyond which more are refused.", min=1)
     ] = Config.max_calls,
     max_waiting_calls: Annotated[
         int,
-        _flag(
-            "max-waiting-calls", "Calls waiting for CPU beyond which gRPC sheds.", min=16, max=10**6
+        env_flag(
+            "--max-waiting-calls",
+            "Calls waiting for CPU beyond which gRPC sheds.",
+            min=16,
+            max=10**6,
         ),
     ] = Config.max_waiting_calls,
     max_connection_age: Annotated[
         str | None,
-        _flag(
-            "max-connection-age",
-            "Have clients reconnect this often, to find new replicas.",
-            metavar="DURATION",
+        env_flag(
+            "--max-connection-age DURATION",
+            "Have gRPC clients reconnect this often, to find new replicas. From 1s to 7d.",
         ),
     ] = None,
     cache_mb: Annotated[
-        int, _flag("cache-mb", "Memory for experiments' definitions, in MiB.", min=8, max=10**6)
+        int, env_flag("--cache-mb", "MiB for experiments' definitions.", min=8, max=10**6)
     ] = Config.cache_mb,
     drain_seconds: Annotated[
-        float,
-        _flag("drain-seconds", "After SIGTERM, serve this long as unhealthy.", min=0, max=3600),
+        float, env_flag("--drain-seconds", "After SIGTERM, serve on as unhealthy.", min=0, max=3600)
     ] = Config.drain_seconds,
-    tls_cert: Annotated[Path | None, _flag("tls-cert", "A PEM certificate chain.")] = None,
-    tls_key: Annotated[Path | None, _flag("tls-key", "The certificate's PEM key.")] = None,
+    tls_cert: Annotated[Path | None, env_flag("--tls-cert", "A PEM chain, for both ports.")] = None,
+    tls_key: Annotated[Path | None, env_flag("--tls-key", "The certificate's PEM key.")] = None,
     tls_client_ca: Annotated[
-        Path | None, _flag("tls-client-ca", "Require callers' certificates, from this CA.")
+        Path | None, env_flag("--tls-client-ca", "Require callers' certificates, from this CA.")
     ] = None,
     allow_anonymous: Annotated[
-        bool, _flag("allow-anonymous", "Listen beyond loopback with no token set.")
+        bool, env_flag("--allow-anonymous", "Listen beyond loopback with no token set.")
     ] = False,
     allow_host: Annotated[
         list[str] | None,
-        _flag("allow-host", "With no token set, answer to this name. Repeatable.", metavar="NAME"),
+        env_flag(
+            "--allow-host NAME", f"With no token set, answer HTTP under this name. {_SEVERAL}"
+        ),
     ] = None,
     cors_origin: Annotated[
         list[str] | None,
-        _flag("cors-origin", "Let this site's pages call over HTTP. Repeatable.", metavar="ORIGIN"),
+        env_flag("--cors-origin ORIGIN", f"Let this site's pages call. {_SEVERAL}"),
     ] = None,
     webhook: Annotated[
         str | None,
-        _flag("webhook", "POST winners, warnings and changes here, as to a chat.", metavar="URL"),
+        env_flag("--webhook URL", "POST winners, warnings and changes here, as to a chat."),
     ] = None,
-    log_format: Annotated[Literal["text", "json"], _flag("log-format", "How to log.")] = "text",
+    log_format: Annotated[
+        Literal["text", "json"], env_flag("--log-format", "One record a line, on standard error.")
+    ] = "text",
     seed: Annotated[
-        int | None, _flag("seed", "Make random choices repeatable. For tests only.")
+        int | None, env_flag("--seed", "Make random choices repeatable. For tests only.")
     ] = None,
 ) -> None:
     """Run the service.
 
-    Tokens come from BANDITD_ADMIN_TOKEN, BANDITD_CLIENT_TOKEN and BANDITD_VIEWER_TOKEN, or from
-    the files that the same variables name with _FILE at the end. BANDITD_WEBHOOK_SECRET signs the
-    webhook's messages.
+    Tokens come from BANDITD_ADMIN_TOKEN (for everything), BANDITD_CLIENT_TOKEN (selections and
+    reports) and BANDITD_VIEWER_TOKEN (reading), several with commas; or from the files that the
+    same variables name with _FILE at the end. BANDITD_WEBHOOK_SECRET signs the webhook's messages.
+
+    --redis takes redis://, redis+sentinel://, redis+cluster://, those with rediss for TLS, unix://
+    or memory://. If the URL has a password, use the variable, which `ps` does not show.
+
+    Use a worker for each core that Redis does not need. --max-calls, --max-waiting-calls and
+    --cache-mb apply to each. A definition of 10,000 short arms takes about 3 MiB.
     """
     from banditd_service.cli.hosting import configure_logs, run_replica
     from banditd_service.cli.workers import run_parent
@@ -123,7 +135,7 @@ def serve(
         seed=seed,
         workers=workers,
     )
-    run_async(run_replica(config) if workers == 1 else run_parent(config, log_format))
+    uvloop.run(run_replica(config) if workers == 1 else run_parent(config, log_format))
 
 
 def _endpoint(flag: str, text: str) -> Endpoint:

@@ -44,6 +44,13 @@ def print_json(value: object) -> None:
     print(json.dumps(plain(value), indent=2))
 
 
+def print_result(value: object, as_json: bool, sentence: str) -> None:
+    if as_json:
+        print_json(value)
+    else:
+        say(sentence)
+
+
 def console(*, stderr: bool = False) -> Console:
     return Console(markup=False, emoji=False, highlight=False, stderr=stderr)
 

@@ -4,14 +4,7 @@ from datetime import timedelta
 from typing import Any
 
 from banditd import Arm, Experiment, State
-from banditd_service.cli.output import (
-    MOST_ROWS,
-    print_facts,
-    print_json,
-    print_rest,
-    print_table,
-    say,
-)
+from banditd_service.cli.output import MOST_ROWS, print_facts, print_rest, print_table, say
 from banditd_service.domain import experiment as declared
 from banditd_service.domain import kinds
 from banditd_service.domain.settings import settings_of
@@ -27,13 +20,6 @@ IDLE_WEIGHTS_WARNING = (
 )
 
 _PAYLOAD_SHOWN = 60
-
-
-def print_change(experiment: Experiment, as_json: bool, sentence: str) -> None:
-    if as_json:
-        print_json(experiment)
-    else:
-        say(sentence)
 
 
 def state_of(experiment: Experiment) -> str:
