@@ -1,10 +1,12 @@
 import csv
 import io
 import json
+import sqlite3
 from datetime import datetime
 
 import pytest
 
+from banditd_service.domain.errors import WrongState
 from tests.site.test_log_bound import outgrow_the_log
 from tests.support.server import banditd
 from tests.support.waiting import wait_for
@@ -151,3 +153,21 @@ def test_options_that_contradict_each_other_are_refused(server, name, flags):
     result = banditd("export", name, *flags.split(), "--server", server.address, check=False)
     assert (result.returncode, result.stdout) == (1, "")
     assert flags.split()[0] in result.stderr
+
+
+def test_events_keep_the_braces_in_their_text(run, api, name):
+    arms = ["{0}", "}{"]
+    api.create(name, arms)
+    api.select_many(name, 2)
+    events = rows_of(run("export", name, "--events"))
+    assert [event["arm"] for event in events if event["event"] == "decision"] == arms
+
+
+def test_a_full_temporary_disk_is_a_failure_with_advice(run, api, name, monkeypatch):
+    full = sqlite3.connect("")
+    full.execute("PRAGMA max_page_count = 3")
+    monkeypatch.setattr(sqlite3, "connect", lambda _: full)
+    api.create(name)
+    api.select_many(name, 1000)
+    with pytest.raises(WrongState, match=r"disk is full.*TMPDIR"):
+        run("export", name)

@@ -116,10 +116,12 @@ def export(
         encoding = "utf-8-sig" if spreadsheet else "utf-8"
         sys.stdout.reconfigure(encoding=encoding, newline="")  # type: ignore[union-attr]
         sys.stdout.write(style.header())
-    with closing(sqlite3.connect("")) as file:  # "" is a temporary file
-        _Join(experiment, style, file).write(
-            pages, first.times_ms[0] if lacking else 0, settled=settled
-        )
+    trimmed_ms = first.times_ms[0] if lacking else 0
+    try:
+        with closing(sqlite3.connect("")) as file:  # "" is a temporary file
+            _Join(experiment, style, file).write(pages, trimmed_ms, settled=settled)
+    except sqlite3.OperationalError as error:
+        raise WrongState(f"the temporary file failed ({error}); make room, or set TMPDIR") from None
 
 
 def log_pages(client: Client, name: str, after: str = "") -> Iterator[pb.LogColumns]:
