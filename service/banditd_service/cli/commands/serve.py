@@ -105,8 +105,8 @@ def serve(
     --redis takes redis://, redis+sentinel://, redis+cluster://, those with rediss for TLS, unix://
     or memory://. If the URL has a password, use the variable, which `ps` does not show.
 
-    Use a worker for each core that Redis does not need. --max-calls, --max-waiting-calls and
-    --cache-mb apply to each. A definition of 10,000 short arms takes about 3 MiB.
+    --max-calls, --max-waiting-calls and --cache-mb apply to each worker. Use a worker for each core
+    that Redis does not need. A definition of 10,000 short arms takes about 3 MiB.
     """
     from banditd_service.cli.hosting import configure_logs, run_replica
     from banditd_service.cli.workers import run_parent
