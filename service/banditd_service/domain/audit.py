@@ -1,6 +1,6 @@
 """What an audit is asked and what it answers, in reward units. The proto describes each field.
 
-These classes have no slots, with which 10,000 arms would take twice as long to pickle.
+These classes have no slots, since slots double the time to pickle 10,000 arms.
 """
 
 from collections.abc import Mapping
@@ -177,7 +177,7 @@ class AuditWarning:
     holds_winner_back: bool
     happened: str
     step: Step
-    message: str  # both
+    message: str  # what happened, then the step
 
 
 class Harm(NamedTuple):
@@ -225,4 +225,4 @@ class Audit:
     decisions_needed: int | None = None
     step: Step = Step()  # noqa: RUF009 (a tuple)
     grounds: str = ""  # how the leader stands
-    verdict: str = ""  # both
+    verdict: str = ""  # the step, then the grounds

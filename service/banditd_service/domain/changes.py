@@ -71,9 +71,8 @@ def implied_by_event(group: object) -> Collection[str]:
 def _between(path: str, old: Any, new: Any) -> Iterator[FieldChange]:
     """`old` is None for a group that is new. Lists come last, since they may be long."""
     unlisted = {"name", "retired", *implied_by_event(old), *implied_by_event(new)}
-    for each in sorted(
-        settings_of(new.__class__), key=lambda one: type(one.kind) is kinds.GroupList
-    ):
+    declared = settings_of(new.__class__)
+    for each in sorted(declared, key=lambda one: type(one.kind) is kinds.GroupList):
         name, kind = path + each.name, each.kind
         was, now = getattr(old, each.attribute, each.default), getattr(new, each.attribute)
         if was == now or each.name in unlisted:

@@ -1,6 +1,6 @@
 """An experiment, with the one declaration of each of its settings. Times are in milliseconds.
 
-These classes have no slots, with which 10,000 arms would take three times as long to pickle.
+These classes have no slots, since slots treble the time to pickle 10,000 arms.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -227,14 +227,14 @@ class Outline:
 
     def may_be_joined(self, earlier: Bucket, later: Bucket) -> bool:
         """Whether they had the same arms, weights, metrics and, with segments, uniform share."""
-        return earlier.stretch == later.stretch and not _parts(self._fixed_ends, earlier, later)
+        return earlier.stretch == later.stretch and not _between(self._fixed_ends, earlier, later)
 
     def are_alike(self, earlier: Bucket, later: Bucket) -> bool:
         """Whether they may be joined, had the same payloads, and both or neither are folded."""
         return (
             self.may_be_joined(earlier, later)
             and self.is_folded(earlier) == self.is_folded(later)
-            and not _parts(self._edit_rounds, earlier, later)
+            and not _between(self._edit_rounds, earlier, later)
         )
 
     @cached_property
@@ -246,11 +246,10 @@ class Outline:
         return sorted([*self.era_ends, *self.metric_starts.values(), self.reshared_at])
 
 
-def _parts(last_rounds: list[int], earlier: Bucket, later: Bucket) -> bool:
+def _between(last_rounds: list[int], earlier: Bucket, later: Bucket) -> bool:
     """Whether one of these rounds, which are in order, lies between the two buckets' starts."""
-    return bisect_left(last_rounds, earlier.first_round) < bisect_left(
-        last_rounds, later.first_round
-    )
+    start, end = earlier.first_round, later.first_round
+    return bisect_left(last_rounds, start) < bisect_left(last_rounds, end)
 
 
 @dataclass(frozen=True, kw_only=True)

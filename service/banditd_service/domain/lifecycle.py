@@ -105,10 +105,8 @@ def add_arm(experiment: Experiment, arm: Arm) -> Changed:
                 "leave the prior out, or use another name"
             )
         pardoned = tuple(filter(None, [*known.pardoned, known.retired_for]))
-        payload, weight = (
-            arm.payload or known.payload,
-            known.weight if arm.weight == 1 else arm.weight,
-        )
+        payload = arm.payload or known.payload
+        weight = known.weight if arm.weight == 1 else arm.weight
         arm = Arm(arm.name, payload, prior=known.prior, weight=weight, pardoned=pardoned)
         if known == arm:
             return experiment, change

@@ -172,9 +172,8 @@ def _stored(of: type) -> dict[str, _Stored]:
         json_type = next(each for kinds_, each in _JSON_TYPES.items() if isinstance(kind, kinds_))
         if defaults[attribute] is None:
             json_type |= None
-        found[attribute] = _Stored(
-            kind, json_type, of is not Experiment and not defaults[attribute]
-        )
+        may_be_omitted = of is not Experiment and not defaults[attribute]
+        found[attribute] = _Stored(kind, json_type, may_be_omitted)
     return found
 
 

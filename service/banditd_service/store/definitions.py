@@ -60,16 +60,16 @@ async def create(
     experiment that holds the name: as it was created, and as it is now."""
     keys = scripts.key_space.used_by(experiment)
     origin, *now = await scripts.run(script("create"), keys, write.args, durable=True)
-    return now[0] == write.etag, partial(_then_and_now, experiment.name, str(origin), *now)
+    return now[0] == write.etag, partial(_decode_both, experiment.name, str(origin), *now)
 
 
 async def load(scripts: Scripts, name: str) -> StoredExperiment:
-    """Decoding is no job for `heavy`: selections wait for it, and the result would take half as
-    long to unpickle."""
+    """It decodes on the event loop: selections wait for it anyway, and to unpickle the result from
+    `heavy` would still take half as long."""
     *fields, secret = await scripts.read_meta(name, *_DEFINITION, "arms", "secret")
     experiment = codec.decode(name, *fields)
     with reading(name, "meta"):
-        signer, settings = Signer(bytes.fromhex(secret)), protocol.settings(experiment)
+        signer, settings = Signer(bytes.fromhex(secret)), codec.dump(protocol.settings(experiment))
         largest_arm = max(arm.size for arm in experiment.arms)
     size = _BYTES_PER_EXPERIMENT + len(fields[-1]) + _BYTES_PER_ARM_OBJECT * len(experiment.arms)
     keys = scripts.key_space.used_by(experiment)
@@ -112,7 +112,7 @@ def prepare_create(experiment: Experiment, actor: str) -> Write:
     return Write(kind, authorship, etag, args)
 
 
-def _then_and_now(name: str, origin: str, *now: str) -> tuple[Experiment, Experiment]:
+def _decode_both(name: str, origin: str, *now: str) -> tuple[Experiment, Experiment]:
     settings, _, arms = origin.partition("\n")
     return codec.decode_origin(name, settings, arms), codec.decode(name, *now)
 
@@ -148,26 +148,26 @@ def _effects(old: Experiment, new: Experiment, noise: float | None) -> dict[str,
         "reweighed": not math.isclose(min(factors), max(factors)),
         "raised_from": new.traffic_share > old.traffic_share and repr(old.traffic_share),
         "steering": steering != handover.steering_of(old) and handover.write(steering),
-        "turn": _turn(old, new, noise),
+        "model": _model_change(old, new, noise),
     }
     for each in new.arm_changes[len(old.arm_changes) :]:
         effects["added" if each.active else "retired"] = each.arm + 1
     return {name: effect for name, effect in effects.items() if effect}
 
 
-def _turn(old: Experiment, new: Experiment, noise: float | None) -> dict[str, object]:
+def _model_change(old: Experiment, new: Experiment, noise: float | None) -> dict[str, object]:
     """What lua/modules/steer.lua takes. Empty if the change leaves the model alone."""
-    turn: dict[str, object] = {}
+    change: dict[str, object] = {}
     if handover.policy_of(new) != handover.policy_of(old):
-        turn |= {"steers": True, "starts": new.fades and not old.fades}
+        change |= {"steers": True, "starts": new.fades and not old.fades}
     if noise is not None:
-        turn["noise"] = noise
+        change["noise"] = noise
     if new.fades and len(new.arms) > len(old.arms):
-        turn["new_arm"] = len(new.arms)
-    if turn:
-        turn["settings"] = protocol.settings_table(new) | {"arms": len(old.arms)}
-        turn["half_life"] = new.half_life_ms or 0
-    return turn
+        change["new_arm"] = len(new.arms)
+    if change:
+        change["settings"] = protocol.settings(new) | {"arms": len(old.arms)}
+        change["half_life"] = new.half_life_ms or 0
+    return change
 
 
 def _new_etag() -> str:

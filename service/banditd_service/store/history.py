@@ -32,7 +32,7 @@ _CELLS_PER_PAGE = 2000
 # A merge between two pages spoils a reading, and merges of thousands of arms go on for seconds.
 _MOST_TRIES, _PAUSE_SECONDS = 20, 0.05  # the pause grows with each try
 
-_LATEST_NOTES = 4  # before these lies an eighth of the decisions at most
+_LATEST_NOTES = 4  # rounds double between notes, so at most an eighth come before these
 _NOTES_AT_ONCE = 100
 _SAME_TIME_MS = 60_000
 
@@ -96,8 +96,8 @@ def _snapshot(
 
 
 def _outline(experiment: Experiment, reply: Any) -> Outline:
-    now_ms, last_round, other_events, members, parting = reply
-    folded_before, edits, metric_starts, reshared_at, era_ends = parting
+    now_ms, last_round, other_events, members, splits = reply
+    folded_before, edits, metric_starts, reshared_at, era_ends = splits
     with reading(experiment.name, "buckets"):
         buckets = records.read_buckets(members)
     with reading(experiment.name, "meta"):
@@ -126,7 +126,7 @@ def _cells(table: Table, outline: Outline) -> dict[str, Any]:
     # Not the placeholder, nor a bucket opened since the first page.
     table = table[(table[:, 0] >= 1) & (table[:, 0] <= outline.last_round)]
     first_round, arm, kind = table[:, :3].astype(np.int64).T
-    starts = np.array([bucket.first_round for bucket in outline.buckets], dtype=np.int64)
+    starts = outline.first_rounds
     bucket = np.searchsorted(starts, first_round, side="right") - 1
     layers = [*range(measures), LATE_PART, TAKEN_BACK]
     if ((arm < 1) | (arm > arms) | (bucket < 0) | ~np.isin(kind // KINDS, layers)).any():
@@ -161,7 +161,9 @@ def _cells(table: Table, outline: Outline) -> dict[str, Any]:
 
 
 class _Note(NamedTuple):
-    began_ms: int  # the experiment's decisions
+    """A digest of an experiment's counts at one time. `find_twin` says what for."""
+
+    began_ms: int  # the time of its first decision
     time_ms: int
     digest: int
 

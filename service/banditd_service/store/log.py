@@ -85,16 +85,15 @@ async def _fetch_ends(stored: StoredExperiment) -> list[tuple[Undecoded, str]]:
     """The checkpoint and the totals, at one instant, each with its cursor."""
     args = ("ends", len(stored.experiment.arms))
     now_ms, start, end, values, origin = await stored.run(script("read"), args)
-    if "\n" not in end:  # it has never been steered and has no memory, so the definition says all
+    if "\n" not in end:  # no change of policy and no memory, so the definition describes it
         origin = ""
     decoder, ends = _Decoder.of(stored, values), []
     for kind, text, time_ms in ("checkpoint", start, None), ("totals", end, now_ms):
         with stored.reading("checkpoints"):
             cursor = decoder.cursor_of_mark(text)
         decode = partial(decoder.counts, kind, text, origin, time_ms)
-        ends.append(
-            (Undecoded(decode, _is_large(text + origin.partition("\n")[2], values)), cursor)
-        )
+        is_large = _is_large(text + origin.partition("\n")[2], values)
+        ends.append((Undecoded(decode, is_large), cursor))
     return ends
 
 

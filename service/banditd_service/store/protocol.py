@@ -69,6 +69,7 @@ from urllib import parse
 
 from banditd_service.domain import checks, history, limits
 from banditd_service.domain.errors import (
+    BanditError,
     DecisionNotFound,
     InvalidField,
     NoArmLeft,
@@ -115,14 +116,26 @@ _ONE_LETTER: dict[str, Receipt | Cancellation | bool | None] = {
     "J": True,
     REFUSED: None,
 }
+_FAILURES: dict[str, tuple[type[BanditError], str]] = {
+    "n": (
+        DecisionNotFound,
+        "decision_id names a decision that Redis lost in a failover or restore; drop its reward",
+    ),
+    "m": (
+        TooManyReports,
+        f"the decision has had {limits.MAX_REPORTS_PER_DECISION:,} reports, which is "
+        "all that one takes; add them up before you send them",
+    ),
+    "M": (
+        TooManyAliases,
+        f"the person would have over {limits.MAX_IDS_PER_PERSON:,} ids; "
+        "check that neither id is shared by many people",
+    ),
+}
 
 
-def settings(experiment: Experiment) -> str:
-    return json.dumps(settings_table(experiment), separators=(",", ":"))
-
-
-def settings_table(experiment: Experiment) -> dict[str, object]:
-    """What the serving modules find in `context.settings`. Every call parses it, so what is
+def settings(experiment: Experiment) -> dict[str, object]:
+    """What the serving modules find in `experiment.settings`. Every call parses it, so what is
     false or unused is left out."""
     rewards, state = experiment.rewards, experiment.state
     values: dict[str, object] = {
@@ -142,7 +155,7 @@ def settings_table(experiment: Experiment) -> dict[str, object]:
         "group_lease": max(history.widest_unsettled_ms(experiment), history.LONGEST_PERIOD_MS),
     }
     if state is State.PAUSED:
-        values["halted"] = f"h{experiment.arm_index[experiment.control] + 1}"
+        values["halted"] = f"h{experiment.control_index + 1}"
     elif state is not State.RUNNING:
         values["halted"] = f"c{experiment.arm_index[experiment.winner] + 1}"
     if len(experiment.active_arms) < len(experiment.arms):
@@ -201,7 +214,7 @@ def _selection(experiment: Experiment, signer: Signer, select: Select) -> str:
         return f"!{experiment.find_active_arm('force_arm', select.force_arm) + 1}"
     if not excluded:
         return item
-    in_turn = chain([experiment.arm_index[experiment.control]], experiment.active_arms)
+    in_turn = chain([experiment.control_index], experiment.active_arms)
     stand_in = next(filterfalse(excluded.__contains__, in_turn), None)
     if stand_in is None:
         raise NoArmLeft("exclude_arms has every active arm; leave one in, or show your own default")
@@ -218,21 +231,21 @@ def reward_item(experiment: Experiment, signer: Signer, report: Report) -> str:
         raise Unconcerned
     number = experiment.find_measure(report.metric) if report.metric else 0
     measure = experiment.measures[number]
-    rewards, how = measure.rewards, ""
+    rewards, for_reports = measure.rewards, ""  # the suffix that sends it to reports.lua
     if reward is None:
         raise InvalidField("reward is missing; send a number, also when it is 0")
     if not rewards.low <= reward <= rewards.high:
         measure.check(reward)
-        how = f"={number}"
-    if len(event_id) * 4 > limits.MAX_EVENT_ID_BYTES:
+        for_reports = f"={number}"
+    if len(event_id) * 4 > limits.MAX_EVENT_ID_BYTES:  # a character has at most 4 bytes
         checks.check_size("event_id", event_id, limits.MAX_EVENT_ID_BYTES)
     if measure.is_sum and event_id:
-        how = f"={number}={signer.digest(f'{number}:{event_id}')[:_EVENT_LENGTH]}"
+        for_reports = f"={number}={signer.digest(f'{number}:{event_id}')[:_EVENT_LENGTH]}"
     elif measure.is_sum or number or experiment.counts_earners:
-        how = f"={number}"
+        for_reports = f"={number}"
     if not (report.unit or report.decision_id):
         raise InvalidField("decision_id and unit are both empty; send one of them")
-    item = f"{_target(experiment, signer, report)}={_number(reward)}{how}"
+    item = f"{_target(experiment, signer, report)}={_number(reward)}{for_reports}"
     if not (report.age_ms or report.event):
         return item
     checks.check_age(report.age_ms)
@@ -372,27 +385,9 @@ def read_receipts(experiment: Experiment, answer: str) -> Sequence[Result | None
             arm, observations, mean = token[1:].split(",")
             name = arms[int(arm) - 1].name
             receipts.append(Receipt(_OUTCOMES[token[0]], name, int(observations), float(mean)))
-        elif token == "n":
-            receipts.append(
-                DecisionNotFound(
-                    "decision_id names a decision that Redis lost in a failover or restore; "
-                    "drop its reward"
-                )
-            )
-        elif token == "m":
-            receipts.append(
-                TooManyReports(
-                    f"the decision has had {limits.MAX_REPORTS_PER_DECISION:,} reports, which is "
-                    "all that one takes; add them up before you send them"
-                )
-            )
-        elif token == "M":
-            receipts.append(
-                TooManyAliases(
-                    f"the person would have over {limits.MAX_IDS_PER_PERSON:,} ids; "
-                    "check that neither id is shared by many people"
-                )
-            )
+        elif token in _FAILURES:
+            error, message = _FAILURES[token]
+            receipts.append(error(message))
         else:
             receipts.append(_ONE_LETTER[token])
     return receipts

@@ -25,7 +25,7 @@ from banditd_service.store.scripts import Scripts, redis_failures
 _KEYS_PER_SCAN, _REBUILT_AT_ONCE, _EVENTS_AT_ONCE = 2000, 25, 50
 # Upkeep forgets names and entries that no experiment has, so it must leave new ones time.
 _GRACE_MS = 10_000
-# For so long a replica goes by the listeners that it has read. A new one waits that out.
+# A replica caches the listeners for this long, so a new listener waits as long before it is stored.
 _TRUST_SECONDS = 0.025
 
 
@@ -72,10 +72,8 @@ class Registry:
         """Before it is stored, so that neither a crash nor a race can leave it unlisted."""
         name, events = experiment.name, [each.event for each in experiment.measures if each.event]
         for event, listeners in (await self.listeners(set(events))).items():
-            if (
-                sum(each.experiment != name for each in listeners) + events.count(event)
-                > MAX_LISTENERS
-            ):
+            others = sum(each.experiment != name for each in listeners)
+            if others + events.count(event) > MAX_LISTENERS:
                 raise InvalidField(
                     f"event is {quote(event)}, which would feed over {MAX_LISTENERS:,} rewards and "
                     "metrics; delete some experiments that name it"
@@ -88,7 +86,7 @@ class Registry:
         """The rewards and metrics that name each event, in order."""
         if (now := time.monotonic()) >= self._trusted_until:
             self._listeners, self._trusted_until = {}, now + _TRUST_SECONDS
-        known = self._listeners  # what is read late goes into a table that is no longer in use
+        known = self._listeners  # if the cache is replaced meanwhile, late replies stay out of it
         unknown = [event for event in events if event not in known]
         for start in range(0, len(unknown), _EVENTS_AT_ONCE):
             some = unknown[start : start + _EVENTS_AT_ONCE]
@@ -151,18 +149,15 @@ class Registry:
     async def _rebuild(self) -> None:
         scan = ("MATCH", self._key_space.meta_pattern, "COUNT", _KEYS_PER_SCAN)
         router = self._scripts.router
-        for address in router.primaries:
+        for server in map(router.connection, router.primaries):
             cursor = None
             while cursor != 0:
                 with redis_failures():
-                    reply, keys = await router.connection(address).send(
-                        ("SCAN", cursor or 0, *scan)
-                    )
+                    reply, keys = await server.send(("SCAN", cursor or 0, *scan))
                 cursor = int(reply)
                 for start in range(0, len(keys), _REBUILT_AT_ONCE):
-                    await asyncio.gather(
-                        *map(self._restore, keys[start : start + _REBUILT_AT_ONCE])
-                    )
+                    some = keys[start : start + _REBUILT_AT_ONCE]
+                    await asyncio.gather(*map(self._restore, some))
         await self._run("mark_complete")
 
     async def _restore(self, key: str) -> None:

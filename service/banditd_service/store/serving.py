@@ -83,7 +83,8 @@ async def serve(
     if is_reused := answers[-1] == protocol.REUSED:
         answers.pop()
     counts = _count_tokens(stored, jobs, answers, may_stop_short=not is_reused)
-    left, shares = sum(counts), list[tuple[ItemList, int, int]]()
+    left = sum(counts)  # results that no list has been given yet
+    shares: list[tuple[ItemList, int, int]] = []  # each list's first position and count
     for each, size in zip(lists, sizes, strict=True):
         if left or is_reused:
             shares.append((each, each.served, min(size, left)))
@@ -117,7 +118,8 @@ def _write_jobs(
     sizes: list[int] = []
     refusals: dict[int, BanditError] = {}
     anyone = None if experiment.segment_by else ANYONE  # which needs no writing
-    open_kind, written, earlier = "", list[str](), 0  # the last job's, if it can take more items
+    open_kind, written = "", list[str]()  # the last job's kind if it can take more, and its items
+    earlier = 0  # items, in the lists before this one
     for each in lists:
         start, batch = each.served, each.batch
         piece = each.items[start : start + PIECE - start % PIECE]

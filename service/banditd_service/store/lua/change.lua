@@ -79,7 +79,8 @@ if arm or edits or starts or ends_era or reshared then set('bucket_end', 0) end
 if edits then set('edits', edits) end
 if reshared then set('reshared_at', head.rounds) end
 if effects.steering then set('steering', effects.steering) end
--- A share of 0 that no report has met, as before a launch, explains none.
+-- The lowest share explains reports for unknown units. A share of 0 counts only if such reports
+-- came, so that the time before a launch does not.
 if effects.raised_from and tonumber(effects.raised_from) + number('unknown_units') > 0 then
   local lowest = stored('lowest_share') and number('lowest_share') or 1
   if tonumber(effects.raised_from) < lowest then set('lowest_share', effects.raised_from) end
@@ -100,7 +101,7 @@ local line = format(protocol.CHANGE_ENTRY, experiment.now, for_charts) .. '\n'
 local changes = appended('changes', '[^\n]+\n', line, CHANGES_DRAWN)
 local entry = format(protocol.CHANGE_ENTRY, experiment.now, change)
 local recorded = number('recorded') + 1
-local drops_memory = effects.turn and require('steer')(effects.turn)
+local drops_memory = effects.model and require('steer')(effects.model)
 
 experiment.write_even_when_full()
 head.events = head.events + 1

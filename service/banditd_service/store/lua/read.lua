@@ -69,11 +69,11 @@ function read.entries(from, last, bytes)
   return {redis.call('HGET', key.meta, 'log_start'), table.concat(lines, '\n'), read.values()}
 end
 
--- The time, where the log ends, the buckets, and what else parts them into periods.
+-- The time, where the log ends, the buckets, and the rounds that split them into periods.
 function read.outline()
   local buckets = redis.call('ZRANGE', key.buckets, 1, -1)
-  local parting = read.meta('folded_before', 'edits', 'metric_starts', 'reshared_at', 'era_ends')
-  return {now, head.rounds, head.events, buckets, parting}
+  local splits = read.meta('folded_before', 'edits', 'metric_starts', 'reshared_at', 'era_ends')
+  return {now, head.rounds, head.events, buckets, splits}
 end
 
 -- The scan's next cursor, one page of cells as one text, and the number of merge steps so far.

@@ -22,8 +22,9 @@ local WORK_PER_ITEM, WORK_PER_CALL = 20, 30000 -- 1 is UCB1 scoring one arm
 
 local refusal = experiment.open(ARGV[1])
 if refusal then return refusal end
--- The serving modules also find these in `experiment`; the `model` once it is open; and for a job
--- of selections, a name for its `request` and how many `lots` it has drawn for the traffic share.
+-- Besides these, `experiment` gets the `model` once it is open, `has_requests` if any request is
+-- remembered, and `found_lost` if a decision was lost. For the traffic share, a job of selections
+-- gives it a name for its `request`, and counts the `lots` that it has drawn.
 local settings, stamp = cjson.decode(ARGV[2]), format(protocol.STAMP, experiment.now, ARGV[3])
 experiment.settings, experiment.stamp, experiment.seed = settings, stamp, tonumber(ARGV[4])
 

@@ -74,7 +74,7 @@ local function end_entry()
   if entry then entry.id = format(protocol.POSITION, head.rounds, head.events) end
 end
 
--- Before the head is moved past the event.
+-- To be called before `head` counts the event.
 local function log(opening, token)
   if opening ~= entry_opening then
     end_entry()
@@ -120,7 +120,7 @@ local function ensure_bucket()
   new_bucket = format(protocol.BUCKET, round, now, head.bucket_end, settings.stretch)
 end
 
-local function first_pull_like(arm, kind, place)
+local function start_addition(arm, kind, place)
   if not opening then
     opening = format(protocol.DECISIONS_ENTRY, experiment.stamp, settings.odds)
     ensure_bucket()
@@ -133,7 +133,7 @@ end
 -- Counts and logs the next round as a pull of a loaded arm.
 local function pull(arm, kind, token)
   local place = kind * settings.arms + arm
-  local addition = addition_for[place] or first_pull_like(arm, kind, place)
+  local addition = addition_for[place] or start_addition(arm, kind, place)
   addition[1] = addition[1] + 1
   pulls[arm] = pulls[arm] + 1
   log(opening, token)

@@ -25,6 +25,7 @@ local ledger = require('ledger')
 
 local head, settings = experiment.head, experiment.settings
 local memory = (settings.fades or settings.needs_spread) and require('memory')
+-- The counts that the model goes by: the ledger's, or those faded by age.
 local tallies = settings.fades and require('faded') or ledger
 local offset, scale, is_bounded = settings.offset, settings.scale, settings.is_bounded
 local pulls, mean_of, means = tallies.pulls, tallies.mean, experiment.list_by_arm()

@@ -18,7 +18,7 @@ local function chosen_in(view, arms)
   return candidates, #candidates
 end
 
--- Gives a list that starts with the arms that the policy draws lots among, and how many they are.
+-- Gives a list that starts with the policy's candidates, and their number. One is drawn by lot.
 local candidates_in = policy.index and require('ranking').rank or chosen_in
 if settings.arms >= MANY_ARMS and policy.rises_with_t and model.is_ledger then
   candidates_in = require('shortlist')
@@ -26,7 +26,7 @@ end
 
 local its_letter = policy.is_random and protocol.BY_RANDOM_POLICY or protocol.BY_POLICY
 
--- These two give an arm, and the letter and the size of the lot that tell its propensity.
+-- These two give an arm, its token's letter, and the number of candidates, for its propensity.
 local function ask_policy(view)
   if view.untried then return view.untried, protocol.BY_POLICY, 1 end
   local candidates, count = candidates_in(view, view.eligible)

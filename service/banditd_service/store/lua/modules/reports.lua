@@ -13,7 +13,7 @@ local LONGEST_EVENTS = 13 * 9 * protocol.MOST_REPORTS -- all that one decision c
 
 local settings, starts = experiment.settings, nil
 
-local function held(rule, value)
+local function clipped(rule, value)
   return math.min(math.max(value, rule.low), rule.high)
 end
 
@@ -122,7 +122,7 @@ local function on_earning(decision)
     local rule = settings.measures[measure + 1]
     if rule.per_reward and is_measured(decision.round, measure) then
       local sum = select(2, recall(decision.round))[measure]
-      add_to_cell(decision, measure, 1, sum and held(rule, sum))
+      add_to_cell(decision, measure, 1, sum and clipped(rule, sum))
       experiment.work = experiment.work + WORK_PER_REPORT
     end
   end
@@ -134,7 +134,7 @@ end
 local function record(decision, text, measure, event)
   experiment.work = experiment.work + WORK_PER_REPORT
   local rule, sent = settings.measures[measure + 1], tonumber(text)
-  local total, earlier, early = held(rule, sent), nil, decision.is_late and rule.default
+  local total, earlier, early = clipped(rule, sent), nil, decision.is_late and rule.default
   local is_clipped = total ~= sent
   if rule.is_sum or measure > 0 then
     local count, sums, events = recall(decision.round)
@@ -152,14 +152,14 @@ local function record(decision, text, measure, event)
     if rule.is_tracked then sums[COUNTS + measure] = so_far + 1 else count = count + 1 end
     if rule.is_sum then total = (earlier or 0) + total end
     if early and measure == 0 then
-      early = sums[protocol.LATE_PART] or earlier and held(rule, earlier) or early
+      early = sums[protocol.LATE_PART] or earlier and clipped(rule, earlier) or early
       sums[protocol.LATE_PART] = early
     end
     sums[measure] = total
     remember(decision, count, sums, events .. mark)
   end
 
-  local worth = held(rule, total)
+  local worth = clipped(rule, total)
   if measure == 0 then
     local is_first, earns = decisions.note_reward(decision.round, worth)
     if not (is_first or rule.is_sum) then
@@ -168,7 +168,7 @@ local function record(decision, text, measure, event)
     end
     if earns then on_earning(decision) end
   end
-  local was = earlier and held(rule, earlier)
+  local was = earlier and clipped(rule, earlier)
   if measure > 0 and (not rule.per_reward or decisions.has_earned(decision.round)) then
     add_to_cell(decision, measure, 0, worth, was)
   end

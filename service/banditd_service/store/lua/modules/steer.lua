@@ -12,23 +12,23 @@ local experiment = require('experiment')
 --   new_arm     its number, if one is added
 --
 -- Says whether the model has a memory that it no longer needs.
-return function(turn)
-  local settings = turn.settings
+return function(change)
+  local settings = change.settings
   experiment.settings = settings
-  if turn.steers then experiment.set('meta', 'steered_at', experiment.head.rounds) end
+  if change.steers then experiment.set('meta', 'steered_at', experiment.head.rounds) end
   if not (settings.fades or settings.needs_spread) then return experiment.key.model ~= nil end
 
   local ledger, model = require('ledger'), require('model')
   local faded = settings.fades and require('faded')
-  if turn.starts then
+  if change.starts then
     ledger.load_active_arms()
     for arm = 1, settings.arms do
       faded.start(arm, ledger.pulls[arm], ledger.observations[arm], ledger.sums[arm])
     end
   end
-  if turn.noise then model.start(turn.noise) end
-  if faded and turn.new_arm then faded.start(turn.new_arm, 0, 0, 0) end
-  if faded then require('memory').set_half_life(turn.half_life) end
+  if change.noise then model.start(change.noise) end
+  if faded and change.new_arm then faded.start(change.new_arm, 0, 0, 0) end
+  if faded then require('memory').set_half_life(change.half_life) end
   model.save()
   return false
 end
