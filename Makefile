@@ -36,8 +36,11 @@ bench: .venv/installed-dev
 chaos: .venv/installed-dev
 	$(BIN)/python -m tests.faults.chaos
 
+# The longest files come first, and the figures are printed at the end.
 peeking: .venv/installed-dev
-	PEEKING_RUNS=100 $(BIN)/pytest -s --timeout 0 tests/stats/test_error_rates.py tests/stats/test_peeking.py tests/rpc/test_segment_peeking.py tests/cli/test_simulate.py tests/site/test_plan.py
+	PEEKING_RUNS=100 $(BIN)/pytest -n auto --dist loadfile --no-loadscope-reorder -v -rA --timeout 0 \
+		tests/stats/test_peeking.py tests/site/test_plan.py tests/stats/test_error_rates.py \
+		tests/rpc/test_segment_peeking.py tests/cli/test_simulate.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("banditd needs Python 3.11 or later; try make PYTHON=python3.12")'

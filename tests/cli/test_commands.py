@@ -169,7 +169,7 @@ def test_a_huge_duration_is_one_clear_line(server, tmp_path, line, huge):
 def test_commands_start_without_the_heavy_libraries():
     code = "import sys, banditd_service.cli.main; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert {"typer", "numpy", "plotly", "redis", "aiohttp"} & set(loaded) == {"typer"}
+    assert {"typer", "numpy", "plotly", "redis", "aiohttp", "uvloop"} & set(loaded) == {"typer"}
 
 
 def test_a_narrow_latin_1_terminal_gets_whole_figures_and_escaped_names(server, name):

@@ -2978,7 +2978,8 @@ class AuditRegretResponse(_message.Message):
     """
     leader: _builtins.str
     """The winner, or else the active arm whose weakest comparison with a rival is the strongest; with
-    over 32 active arms, the one with the highest `lower`. Empty while none stands out.
+    over 32 active arms, the one with the highest `lower`. An arm with under 1,000 pulls and under
+    5% of the busiest's must be two standard errors ahead. Empty while none stands out.
     """
     confidence: _builtins.float
     """The confidence that was used."""

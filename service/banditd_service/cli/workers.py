@@ -23,7 +23,6 @@ from itertools import chain
 from multiprocessing.connection import Connection
 from typing import Any
 
-import uvloop
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
@@ -32,6 +31,7 @@ from banditd_service.app.config import Config, Endpoint
 from banditd_service.app.metrics import Metrics
 from banditd_service.app.service import Service, open_storage, with_redis
 from banditd_service.cli import hosting
+from banditd_service.cli.commands import run_async
 from banditd_service.domain import limits
 from banditd_service.domain.errors import CannotStart
 from banditd_service.web.metrics import MetricsPage
@@ -237,7 +237,7 @@ def _worker_main(
     prepare_interpreter()
     hosting.configure_logs(log_format, worker=number)
     try:
-        uvloop.run(_serve_as_worker(config, readings, pages))
+        run_async(_serve_as_worker(config, readings, pages))
     except CannotStart as error:
         readings.send(error)
 

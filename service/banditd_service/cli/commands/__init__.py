@@ -2,12 +2,20 @@
 
 import asyncio
 import signal
+import sys
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-import uvloop
-
 T = TypeVar("T")
+
+
+def run_async(main: Coroutine[Any, Any, T]) -> T:
+    """On uvloop, which Windows lacks. Commands that only call a server must load there too."""
+    if sys.platform == "win32":
+        return asyncio.run(main)
+    import uvloop
+
+    return uvloop.run(main)
 
 
 def run_interruptibly(main: Coroutine[Any, Any, T]) -> T:
@@ -22,4 +30,4 @@ def run_interruptibly(main: Coroutine[Any, Any, T]) -> T:
         except asyncio.CancelledError:
             raise SystemExit(130) from None
 
-    return uvloop.run(watched())
+    return run_async(watched())

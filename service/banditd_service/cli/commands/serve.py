@@ -8,9 +8,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Literal
 
-import uvloop
-
 from banditd_service.app.config import Config, Endpoint, Tls, Webhook
+from banditd_service.cli.commands import run_async
 from banditd_service.cli.options import duration, env_flag
 from banditd_service.domain.errors import CannotStart, quote
 
@@ -135,7 +134,7 @@ def serve(
         seed=seed,
         workers=workers,
     )
-    uvloop.run(run_replica(config) if workers == 1 else run_parent(config, log_format))
+    run_async(run_replica(config) if workers == 1 else run_parent(config, log_format))
 
 
 def _endpoint(flag: str, text: str) -> Endpoint:
