@@ -72,7 +72,9 @@ class BaseClient:
             actor: Who makes the changes, for the experiments' history.
             sticky_cache: For how long a unit's repeat selections are answered from memory, as
                 seconds, a timedelta or text such as "30s"; at most a day. A pause or any other
-                change made elsewhere reaches that unit up to that much later. Off by default.
+                change made elsewhere reaches that unit up to that much later; this client's own
+                take effect at once. Hits do not extend the time, and only decisions whose reason is
+                POLICY, UNIFORM or STICKY are kept. Off by default.
         """
         self._options = Options(
             _arguments.parse_targets(target),
@@ -215,14 +217,17 @@ class AsyncClient(BaseClient):
 
         Args:
             experiment: The experiment's name.
-            unit: Who the decision is for, such as a user's id. A unit keeps its arm.
+            unit: Who the decision is for, such as a user's id. A unit keeps its arm. An empty
+                one is an error.
             fallback: The arm to return if the service gives none. With it, only InvalidArgument
                 is raised, and the answer comes at once while the service is known to be down.
+                Pass an Arm to give it a payload.
             force_arm: Returns this arm without counting a pull, for previews.
             request_id: For retries of your own: a repeat within a minute gets the first answer.
             exclude_arms: Arms that this request cannot show, such as those out of stock.
             context: Who is asking, such as {"device": "phone"}, for an experiment with
-                `segment_by`. Values count as text: 2.0 as "2", and True as "true".
+                `segment_by`. Values count as text: 2.0 as "2", and True as "true". Any type but
+                text, a number, a UUID, a boolean or None is refused, in whichever attribute.
             lookup_only: Makes no decision: a unit that has none gets the control, as NOT_ENROLLED.
             timeout: Seconds, in place of the client's.
         """
@@ -402,8 +407,9 @@ class AsyncClient(BaseClient):
         """Changes the arms' payloads and weights and the settings that are passed, and no others.
 
         The settings are those that may change, such as `policy` and `uniform_share`. False
-        switches `auto_conclude` or `half_life` off, and `metrics` adds those that are new. With
-        `etag`, raises Conflict if the experiment has changed since it had that etag.
+        switches `auto_conclude`, `half_life` or `log_retention` off. `metrics` adds those that are
+        new, and changes one that is given as a whole Metric, not by name alone. With `etag`, raises
+        Conflict if the experiment has changed since it had that etag.
         """
         _refuse_unknown("update", settings, ChangeableSettings)
         for field, given in ("payload", payloads), ("weight", weights):

@@ -100,8 +100,9 @@ class TrackedReport:
 class Counters:
     """What one client has done in this process.
 
-    A buffered reward or track is waiting, sent or dropped. One that the service refuses is dropped.
-    The duplicate, late and ignored are among those that were sent.
+    A buffered reward or track is waiting, sent or dropped. The dropped met a full buffer, were
+    refused, or were unsent when `close` or the exit gave up. The duplicate, late and ignored are
+    among those that were sent. The ignored were for no counted decision; a track never is.
     """
 
     fallbacks: int = 0

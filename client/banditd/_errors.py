@@ -71,7 +71,7 @@ class DeadlineExceeded(Unavailable):
 
 
 class Overloaded(Unavailable):
-    """The service's queues are full, or Redis is."""
+    """The service's queues are full, or Redis is. A call that gRPC shed has the code CANCELLED."""
 
     code = "RESOURCE_EXHAUSTED"
 

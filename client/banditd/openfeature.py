@@ -79,7 +79,10 @@ class BanditdProvider(AbstractProvider):
 
     The flag is the experiment, the targeting key the unit and the variant the arm. The value is
     the arm's payload, or its name if it has none, read as JSON unless a string is asked for. The
-    evaluation context's attributes are the selection's context.
+    evaluation context's attributes are the selection's context. Async evaluations do not block.
+
+    Any error gives the caller's default, with FLAG_NOT_FOUND, TARGETING_KEY_MISSING,
+    INVALID_CONTEXT, PARSE_ERROR, TYPE_MISMATCH or, for an outage, GENERAL.
     """
 
     def __init__(self, target: str | Iterable[str] = "localhost:50051", **options: Any) -> None:

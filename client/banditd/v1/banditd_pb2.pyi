@@ -606,7 +606,8 @@ class Metric(_message.Message):
     """The harm that a guardrail tolerates, as a share of the control's mean. Default 0.05."""
     per_reward: _builtins.bool
     """Averages over the decisions that earned a reward other than the default, as in refunds for each
-    buyer. A buyer with no report counts as 0. Not beside `ignore_missing`.
+    buyer. A buyer with no report counts as 0. Not beside `ignore_missing`. A report that comes
+    before the reward counts once the reward does, and a buyer stays one if their sum falls back.
     """
     event: _builtins.str
     """The tracked event that feeds it, as `reward_event` feeds the reward."""
@@ -1438,7 +1439,7 @@ class BatchRequest(_message.Message):
     """Makes the whole batch safe to send again, unchanged, for at least a minute: items that took
     effect get their first answer, and the rest are applied. Up to 128 bytes. Each experiment in
     the batch remembers the id separately, and fails its own items with INVALID_ARGUMENT if the id
-    comes again with a different batch.
+    comes again with a different batch. A track that took effect is DUPLICATE the second time.
     """
     @_builtins.property
     def rewards(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReportRewardRequest]: ...
@@ -1840,7 +1841,7 @@ class UpdateExperimentRequest(_message.Message):
         """The fields to change: at least one of "arms", "arms.weight", "control", "policy", "alpha",
         "half_life", "uniform_share", "traffic_share", "auto_conclude", "log_retention", "metrics" and
         "description". A listed field that is unset returns to its default. What the policy has learnt
-        stays.
+        stays. Leaving UCB1 clears `alpha`.
 
         "arms" only sets the payloads of the arms given, and "arms.weight" only their weights. "metrics"
         never removes a metric. A new metric is measured on the decisions from then on. An existing one
@@ -2968,7 +2969,9 @@ class AuditRegretResponse(_message.Message):
     rounds: _builtins.int
     """Decisions that count as pulls, which cancelled ones do not."""
     winner: _builtins.str
-    """Empty until an arm is shown to be the best, at this confidence, and no warning holds it back."""
+    """Empty until an arm is shown to be the best, at this confidence, and no warning holds it back.
+    After an automatic conclusion later rewards may empty it; the verdict then says that it had won.
+    """
     winner_basis: Global___WinnerBasis.ValueType
     true_regret: _builtins.float
     """Pseudo-regret under `true_means`, when they are given."""

@@ -1,4 +1,4 @@
-"""Every limit on size, count and time. docs/operations.md lists them for users."""
+"""Every limit on size, count and time. The proto file and docs/operations.md list them."""
 
 SECOND_MS = 1000
 HOUR_MS = 3600 * SECOND_MS
