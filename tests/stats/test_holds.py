@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from banditd_service.domain.audit import AuditOptions, Harm, WarningKind
-from banditd_service.domain.events import Change, ChangeKind
+from banditd_service.domain.changes import Change, ChangeKind
 from banditd_service.domain.experiment import Arm, ArmChange, Metric
 from banditd_service.domain.history import TimedChange
 from banditd_service.stats.audit import audit

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from banditd_service.domain.audit import AuditOptions, Estimate
-from banditd_service.domain.events import Change, ChangeKind
+from banditd_service.domain.changes import Change, ChangeKind
 from banditd_service.domain.experiment import Arm, ArmChange, AutoConclude, Metric, State
 from banditd_service.domain.history import TimedChange
 from banditd_service.stats.audit import audit

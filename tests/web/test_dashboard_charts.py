@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from banditd_service.domain.audit import Bounds, Estimate, TimelinePoint
-from banditd_service.domain.events import Change, ChangeKind
+from banditd_service.domain.changes import Change, ChangeKind
 from banditd_service.domain.experiment import Arm, ArmChange, Experiment
 from banditd_service.domain.history import Bucket, Cells, Snapshot, Tallies, TimedChange
 from banditd_service.domain.limits import HOUR_MS

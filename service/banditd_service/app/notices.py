@@ -18,9 +18,8 @@ from typing import NamedTuple
 
 from banditd_service.app.audits import by_topic
 from banditd_service.domain.audit import Audit, WarningKind
-from banditd_service.domain.changes import RecordedChange
+from banditd_service.domain.changes import ChangeKind, RecordedChange
 from banditd_service.domain.errors import BanditError
-from banditd_service.domain.events import ChangeKind
 from banditd_service.domain.experiment import Experiment, State
 from banditd_service.domain.history import Snapshot
 from banditd_service.domain.limits import DAY_MS

@@ -23,9 +23,8 @@ from banditd_service.app.management import Management
 from banditd_service.app.notices import News, Notice, findings_of
 from banditd_service.domain import history, lifecycle
 from banditd_service.domain.audit import Audit, AuditOptions
-from banditd_service.domain.changes import BY_AUTO_CONCLUDE, BY_GUARDRAIL
+from banditd_service.domain.changes import AUTOMATIC, BY_AUTO_CONCLUDE, BY_GUARDRAIL
 from banditd_service.domain.errors import BanditError, ConcurrentChange, ExperimentNotFound
-from banditd_service.domain.events import AUTOMATIC
 from banditd_service.domain.experiment import Experiment, State
 from banditd_service.domain.history import Bucket, Outline, Snapshot
 from banditd_service.domain.limits import EARLY_DAYS_MS, HOUR_MS

@@ -2,20 +2,41 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from itertools import islice, takewhile
 from typing import Any
 
 from banditd_service.domain import kinds, limits
 from banditd_service.domain.definition import as_stated
 from banditd_service.domain.errors import cut
-from banditd_service.domain.events import ChangeKind
 from banditd_service.domain.experiment import AS_TRACKED, Experiment
 from banditd_service.domain.settings import settings_of
 
 # The service's own changes. A caller's actor starts with its role, so none can be one of these.
 BY_AUTO_CONCLUDE, BY_GUARDRAIL = "banditd (auto_conclude)", "banditd (guardrail)"
+AUTOMATIC = "automatic"  # the note of a conclusion that the service drew by itself
 
 _KEPT_BEFORE_A_DIFFERENCE = 20  # characters
+
+
+class ChangeKind(StrEnum):
+    CREATED = "created"
+    UPDATED = "updated"
+    ARM_ADDED = "arm_added"
+    ARM_RETIRED = "arm_retired"
+    PAUSED = "paused"
+    RESUMED = "resumed"
+    CONCLUDED = "concluded"
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """As the log holds it."""
+
+    kind: ChangeKind
+    arm: str = ""
+    note: str = ""
+    model: str = ""  # if it changes how arms are chosen; see stats/handover.py
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,10 +115,14 @@ def _between_lists(name: str, old: Sequence[Any], new: Sequence[Any]) -> Iterato
             yield from _between(f"{name}[{item.name}].", was, item)
 
 
-def _status(item: object) -> str:
-    if guardrail := getattr(item, "retired_for", ""):
-        return f"retired for harming {guardrail}"
-    return "" if item is None else "retired" if getattr(item, "retired", False) else "active"
+def retirement(guardrail: str) -> str:
+    return f"retired for harming {guardrail}" if guardrail else "retired"
+
+
+def _status(item: Any) -> str:
+    if getattr(item, "retired", False):
+        return retirement(item.retired_for)
+    return "" if item is None else "active"
 
 
 def _text(kind: kinds.Kind, value: Any) -> str:

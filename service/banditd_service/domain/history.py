@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from banditd_service.domain.events import Change
+from banditd_service.domain.changes import Change
 from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.limits import DAY_MS, HOUR_MS, MAX_CHANGES_KEPT, SECOND_MS
 from banditd_service.domain.memory import Memory

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from banditd_service.domain import errors
+from banditd_service.domain.changes import Change, ChangeKind
 from banditd_service.domain.errors import InvalidField, quote
-from banditd_service.domain.events import Change, ChangeKind
 from banditd_service.domain.experiment import Arm, ArmChange, Experiment, Metric, State
 from banditd_service.domain.settings import Setting, check_settings, first_difference, settings_of
 

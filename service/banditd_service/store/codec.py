@@ -12,7 +12,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from banditd_service.domain import kinds
-from banditd_service.domain.events import Change, ChangeKind
+from banditd_service.domain.changes import Change, ChangeKind
 from banditd_service.domain.experiment import Arm, ArmChange, AutoConclude, Experiment, State
 from banditd_service.domain.settings import settings_of
 from banditd_service.stats.policies import POLICIES

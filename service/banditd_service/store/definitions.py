@@ -14,8 +14,13 @@ from dataclasses import astuple, replace
 from functools import partial
 from typing import NamedTuple
 
-from banditd_service.domain.changes import Authorship, FieldChange, RecordedChange
-from banditd_service.domain.events import Change, ChangeKind
+from banditd_service.domain.changes import (
+    Authorship,
+    Change,
+    ChangeKind,
+    FieldChange,
+    RecordedChange,
+)
 from banditd_service.domain.experiment import Experiment
 from banditd_service.domain.limits import MAX_CHANGES_KEPT
 from banditd_service.stats import handover

@@ -18,8 +18,8 @@ from banditd_service.app.audits import Audits, by_topic
 from banditd_service.app.service import Service
 from banditd_service.domain import errors, limits
 from banditd_service.domain.audit import Audit
+from banditd_service.domain.changes import ChangeKind
 from banditd_service.domain.errors import BanditError
-from banditd_service.domain.events import ChangeKind
 from banditd_service.domain.experiment import State
 from banditd_service.domain.history import Snapshot
 from banditd_service.domain.lifecycle import AFTER_A_PAUSE

@@ -16,7 +16,7 @@ from banditd import (
     WarningKind,
 )
 from banditd_service.cli.output import denoised, figure, print_rest, print_table, say
-from banditd_service.cli.output.experiments import retirement
+from banditd_service.domain.changes import retirement
 from banditd_service.stats.wording import (
     Format,
     count,

@@ -7,6 +7,7 @@ from banditd import Arm, Experiment, State
 from banditd_service.cli.output import MOST_ROWS, print_facts, print_rest, print_table, say
 from banditd_service.domain import experiment as declared
 from banditd_service.domain import kinds
+from banditd_service.domain.changes import retirement
 from banditd_service.domain.settings import settings_of
 from banditd_service.stats.wording import describe_metric, percent, traits
 
@@ -40,10 +41,6 @@ def describe_weights(experiment: Experiment) -> dict[str, str]:
         arm: f"weight {weight:.15g} ({100 * weight / total:.4g}% of uniform draws)"
         for arm, weight in weights.items()
     }
-
-
-def retirement(guardrail: str) -> str:
-    return f"retired for harming {guardrail}" if guardrail else "retired"
 
 
 def print_experiment(experiment: Experiment) -> None:

@@ -13,8 +13,8 @@ from banditd_service.domain.audit import (
     Step,
     WarningKind,
 )
+from banditd_service.domain.changes import AUTOMATIC, ChangeKind
 from banditd_service.domain.checks import describe_duration
-from banditd_service.domain.events import AUTOMATIC, ChangeKind
 from banditd_service.domain.experiment import AutoConclude, State
 from banditd_service.domain.history import UNMATCHED, ripe_ms
 from banditd_service.stats import wording

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from banditd_service.domain.audit import Action, Audit, AuditWarning, Step, WarningKind
+from banditd_service.domain.changes import ChangeKind
 from banditd_service.domain.checks import describe_duration
-from banditd_service.domain.events import ChangeKind
 from banditd_service.domain.experiment import State
 from banditd_service.domain.history import Cells, Snapshot, Tallies
 from banditd_service.domain.limits import DAY_MS, MAX_VALUES

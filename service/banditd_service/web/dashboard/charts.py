@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from banditd_service.domain.audit import ArmAudit, Estimate, TimelinePoint
-from banditd_service.domain.events import Change, ChangeKind
+from banditd_service.domain.changes import Change, ChangeKind
 from banditd_service.domain.history import Snapshot
 from banditd_service.stats.arrays import sum_by
 
