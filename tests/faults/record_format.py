@@ -3,16 +3,18 @@
     PYTHONPATH=R/client:R/service python -m tests.faults.record_format > tests/faults/formats/N.json
 
 It plays recorded_traffic.py on a Redis with a clock of its own. A recording has the `keys` that
-this left, their `time`, and the requests whose answers are `remembered` there. It also has calls
-that were made next, `reads` and then `writes`, each as its method, its request and what its answer
-must hold. Recording takes a few minutes.
+this left, their `time`, and the calls whose answers are `remembered` there. It also has calls that
+were made next, `reads` and then `writes`. A call is its method, its request and what its answer
+must hold. From format 3 on there are also the webhook's messages that were `delivered` and are
+`unsent`, each as its id and its body. Recording takes a few minutes.
 """
 
 import json
 import math
+import sys
 import tempfile
 import time
-from functools import partial
+from pathlib import Path
 
 import grpc
 import pytest
@@ -20,32 +22,31 @@ from google.protobuf.json_format import MessageToDict, ParseDict
 from google.protobuf.message_factory import GetMessageClass
 
 from banditd.v1 import banditd_pb2 as pb
-from banditd_service.domain.history import LONGEST_PERIOD_MS, UNMATCHED
-from banditd_service.domain.limits import MAX_VALUES
-from banditd_service.store.keys import KeySpace
 from tests.faults import recorded_traffic
 from tests.support.api import METHODS
 from tests.support.proxy import Proxy
+from tests.support.receiver import Receiver
 from tests.support.redis_server import RedisServer
 from tests.support.server import Server, verified
 from tests.support.waiting import wait_for
 
-# Fields that a recording must have in some experiment's `meta`.
-_OPTIONAL_META = {
-    *("steering", "steered_at", "cells_since", "reshared_at", "edits", "metric_starts"),
-    *("unmeasured", "changes", "folded", "folded_before", "known_units", "unknown_units"),
-    *("cancelled", "withdrawn", "late", "extras", "group", "recorded", "merging"),
-}
-# What starts a pull in the log: one letter for each way in which an arm may be chosen.
-_PULL_LETTERS = set("pbutTPU")
+FORMATS = Path(__file__).with_name("formats")
+
 # Fields of answers that are opaque.
 _NOT_RECORDED = {"model"}
 # The fields of an audit that are stored. The rest is statistics and words, which may improve.
 _AUDITED_FACTS = {
     *("rounds", "arms", "name", "pulls", "observations", "retired", "cancelled", "clipped"),
-    *("metrics", "segments", "attribute", "value"),
+    *("metrics", "segments", "attribute", "value", "mean", "unmatchedReports"),
 }
-_DUE = "banditd:{@}:due"
+_DUE, _UNSENT = "banditd:{@}:due", "banditd:{@}:unsent"
+# Takes a number of events, and then the command line of `python -m banditd_service`.
+_WITH_SHORT_LOGS = """
+import runpy, sys
+from banditd_service.domain import limits
+limits.MAX_LOGGED_EVENTS, sys.argv[1:] = int(sys.argv[1]), sys.argv[5:]
+runpy.run_module("banditd_service", run_name="__main__", alter_sys=True)
+"""
 _LONGEST_LINE = 400
 
 
@@ -112,6 +113,12 @@ def answer_to(api, method, request):
     return MessageToDict(api.stubs[method](message, timeout=30))
 
 
+def delivered_to(chat):
+    """Each message once, as its id and its body, in the order of arrival."""
+    taken = (each for each in chat.posts if each.status == 200)
+    return list({each.headers["webhook-id"]: each.json for each in taken}.items())
+
+
 def held(answer, expected):
     """The part of an answer that has the expected one's fields. A later release may add more."""
     if isinstance(answer, dict) and isinstance(expected, dict):
@@ -123,22 +130,36 @@ def held(answer, expected):
 
 
 class _Stage:
-    """A replica and its Redis, whose time passes on command."""
+    """A replica, its Redis, whose time passes on command, and a chat for its webhook."""
 
-    def __init__(self, redis, proxy, server):
+    def __init__(self, redis, proxy, server, chat):
         self.redis, self.proxy, self.server, self.api = redis, proxy, server, server.api
-        self.now = recorded_traffic.START
+        self.chat, self.now = chat, recorded_traffic.START
 
     def let_pass(self, seconds):
+        self._step(seconds)
+        self.restart()
+        self._wait_for_upkeep()
+
+    def let_pass_with_logs_of(self, events, seconds):
+        """Upkeep then keeps so many events in place of millions, which no recording could hold."""
+        self._step(seconds)
+        with Server(self.redis.url, under=(sys.executable, "-c", _WITH_SHORT_LOGS, str(events))):
+            self._wait_for_upkeep()
+        self.restart()
+
+    def _step(self, seconds):
         self.server.kill()  # a running replica would doubt the step
         self.now += seconds
         set_time(self.redis, self.now)
-        self.restart()
+
+    def _wait_for_upkeep(self):
         # A lease is shorter than this, and the rest after a finished turn is longer, but for an
         # experiment that waits to conclude by itself.
         soon_ms = 1000 * (self.now + 15)
-        due_soon = partial(self.redis.client.zrangebyscore, _DUE, 0, soon_ms)
-        wait_for(lambda: set(due_soon()) <= {"guarded"}, "upkeep")
+        wait_for(
+            lambda: set(self.redis.client.zrangebyscore(_DUE, 0, soon_ms)) <= {"guarded"}, "upkeep"
+        )
 
     def restart(self):
         self.server.start()
@@ -162,49 +183,51 @@ class _Stage:
         self.restart()
         return int(later)
 
+    def inherit(self, file, name, new_name):
+        """Stores an experiment of an earlier recording, as its release left it."""
+        keys = json.loads((FORMATS / file).read_text("utf-8"))["keys"]
+        old, new = f"{{{name}}}", f"{{{new_name}}}"
+        load(self.redis.client, {key.replace(old, new): keys[key] for key in keys if old in key})
+
+    def start_webhook(self):
+        self.server.add_flags("--webhook", self.chat.url)
+        self.let_pass(60)
+        wait_for(lambda: self.redis.client.hexists("banditd:{@}:told", "!since"), "the webhook")
+
+    def break_webhook(self):
+        wait_for(lambda: not self.unsent(), "the messages so far")
+        self.chat.status = 503
+
+    def wait_until_unsent(self, words):
+        wait_for(lambda: any(words in body["text"] for _, body in self.unsent()), words)
+
+    def unsent(self):
+        stored = (each.split(maxsplit=4) for each in self.redis.client.zrange(_UNSENT, 0, -1))
+        return [(id_, json.loads(body)) for *_, id_, body in stored]
+
     def call(self, method, request):
         return answer_to(self.api, method, request)
 
 
 def _record(stage):
     remembered, writes = recorded_traffic.play(stage)
+    listed = stage.api.call("ListExperiments").experiments
     stage.server.stop()
-    resume_upkeep(stage.redis, *recorded_traffic.NAMES)
+    resume_upkeep(stage.redis, "catalogue")  # the others keep their own schedules
     keys = {key: each for key, each in dump(stage.redis.client).items() if ":probe" not in key}
-    _check_that_nothing_is_left_out(keys)
+    messages = {"delivered": delivered_to(stage.chat), "unsent": stage.unsent()}
     after_all = stage.redis.client.time()[0] + 1
     stage.restart()
 
     methods = ("GetExperiment", "ListChanges", "ExportLog", "AuditRegret")
-    asked = [(method, {"name": name}) for name in recorded_traffic.NAMES for method in methods]
+    asked = [(method, {"name": each.name}) for each in listed for method in methods]
     reads = [(*call, _lasting_part(call[0], stage.call(*call))) for call in asked]
     for method, request, expected in writes:
-        assert held(stage.call(method, request), expected) == expected, (method, request)
-    assert all(verified(stage.server, name)["ok"] for name in recorded_traffic.NAMES)
-    calls = {"reads": reads, "writes": writes}
-    return {"time": after_all, "remembered": remembered, **calls, "keys": keys}
-
-
-def _check_that_nothing_is_left_out(keys):
-    def contents(part):
-        found = (typed for key, typed in keys.items() if key.endswith(f":{part}"))
-        return [content for typed in found for content in typed.values()]
-
-    parts = {key.decode().rpartition(":")[2] for key in KeySpace("banditd").possible("any").names}
-    assert all(map(contents, parts))
-    assert not _OPTIONAL_META - {name.partition(":")[0] for m in contents("meta") for name in m}
-
-    entries = [entry["e"].split() for log in contents("log") for entry in log.values()]
-    assert {entry[0] for entry in entries} == set("cdrx")
-    assert {pull[0] for entry in entries if entry[0] == "d" for pull in entry[3:]} == _PULL_LETTERS
-
-    cells = {tuple(map(int, name.split())): c for h in contents("cells") for name, c in h.items()}
-    assert any(kind // 2 == UNMATCHED for _, _, kind in cells)
-    assert any(cell.startswith("-") for cell in cells.values())  # a cancel in the middle of a merge
-    assert any(str(MAX_VALUES) == values.get("1") for values in contents("values"))
-    for name in ("shop", "catalogue"):  # by merging what is folded, and while still open
-        buckets = (each.split() for each in keys[f"banditd:{{{name}}}:buckets"]["zset"])
-        assert any(int(end) - int(start) > LONGEST_PERIOD_MS for _, start, end, _ in buckets)
+        answer = stage.call(method, request)
+        assert held(answer, expected) == expected, (method, request, answer)
+    assert all(verified(stage.server, each.name)["ok"] for each in listed)
+    calls = {"remembered": remembered, "reads": reads, "writes": writes}
+    return {"time": after_all, **calls, **messages, "keys": keys}
 
 
 def _lasting_part(method, answer):
@@ -233,5 +256,9 @@ def _as_json(value, indent=""):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, RedisServer(folder).with_own_clock() as redis:
         set_time(redis, recorded_traffic.START)
-        with Proxy(redis.port) as proxy, Server(f"redis://{proxy.host_port}") as server:
-            print(_as_json(_record(_Stage(redis, proxy, server))))
+        with (
+            Receiver() as chat,
+            Proxy(redis.port) as proxy,
+            Server(f"redis://{proxy.host_port}") as server,
+        ):
+            print(_as_json(_record(_Stage(redis, proxy, server, chat))))

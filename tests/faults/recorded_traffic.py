@@ -3,22 +3,12 @@
 import random
 import time
 from datetime import UTC, datetime
+from itertools import cycle
 
 from banditd.v1 import banditd_pb2 as pb
 from tests.support.api import responses
+from tests.support.waiting import wait_for
 
-NAMES = (
-    "shop",
-    "feed",
-    "banner",
-    "scores",
-    "plain",
-    "paused",
-    "guarded",
-    "won",
-    "towns",
-    "catalogue",
-)
 START = int(datetime(2026, 1, 1, tzinfo=UTC).timestamp())
 
 _MINUTE, _HOUR, _DAY, _YEAR = 60, 3600, 86_400, 365 * 86_400
@@ -27,14 +17,16 @@ _STEP = 50 * _MINUTE
 _BRIEF = {"reward_window": {"seconds": _HOUR}, "log_retention": {"seconds": 20 * _MINUTE}}
 _LONG_STEP = 70 * _MINUTE  # so that two buckets merge into one of over an hour
 _STEPS_TO_FOLD = 100  # each makes a bucket, and folding starts at the 97th
+_KEPT_EVENTS = 4  # while the log's bound is lowered
 
 _random = random.Random(2)
 
 
 def play(stage):
-    """Returns the requests whose answers are remembered, and calls that build on what it left,
-    each with what its answer must hold."""
+    """Returns the calls whose answers are remembered, and calls that build on what it left, each
+    with what its answer must hold."""
     _play_won(stage)
+    writes = _play_those_that_outgrow_their_logs(stage)
     long_lived = [each(stage) for each in (_play_shop, _play_guarded, _play_towns, _play_catalogue)]
     long_ago, patient, settler, _ = map(next, long_lived)
     for step in range(_STEPS_TO_FOLD):
@@ -43,7 +35,9 @@ def play(stage):
         stage.let_pass(_LONG_STEP)
     for metric in ("", "refunds"):
         stage.api.report("shop", long_ago, 1, metric=metric)  # late
+    writes += [*_play_checkout(stage), *_play_launch(stage), *_play_veteran(stage)]
     _play_feed(stage)
+    stage.start_webhook()
     ann, bob = _play_shop_of_late(stage), _play_feed_of_late(stage)
     cancelled = _play_banner(stage)
     _play_scores(stage)
@@ -51,11 +45,14 @@ def play(stage):
     held_up = _play_paused(stage)
     _play_catalogue_of_late(stage)
     stage.let_pass(_MINUTE)
+    _play_chat_outage(stage)
     rule = {"basis": pb.WINNER_BASIS_ADAPTIVE, "min_duration": {"seconds": 10 * _YEAR}}
     stage.api.update("shop", auto_conclude=rule)
+    stage.wait_until_unsent("auto_conclude")
     remembered, last_writes = _play_last_minute(stage)
     return remembered, [
         *last_writes,
+        *writes,
         _select("shop", ann, unit="ann"),
         _report("shop", "DUPLICATE", decisionId=ann.decision_id, eventId="order-1"),
         _report("shop", "DUPLICATE", unit="ann", eventId="order-2", metric="wait"),
@@ -76,6 +73,8 @@ def play(stage):
         _select("plain", looker, unit="looker"),
         _report("plain", "DUPLICATE", unit="buyer", reward=0.5),
         _report("plain", "DUPLICATE", unit="looker", reward=0),
+        _report("plain", "RECORDED", unit="looker"),
+        _report("plain", "DUPLICATE", unit="returner", reward=0.5),
         _report("plain", "RECORDED", unit="undecided"),
         ("SelectArm", {"experiment": "paused"}, {"arm": "b", "reason": "REASON_PAUSED"}),
         _report("paused", "RECORDED", decisionId=held_up.decision_id),
@@ -104,6 +103,118 @@ def _play_won(stage):
     stage.api.create("won", uniform_share=1, auto_conclude={}, **_BRIEF)
     decisions = stage.api.select_many("won", 200)
     stage.api.report_many("won", [(each, each.arm == "b") for each in decisions])
+
+
+def _play_those_that_outgrow_their_logs(stage):
+    """Their first traffic leaves the log while its window is open. Returns calls."""
+    api = stage.api
+    _play_harmed(stage)
+    _play_twins(stage)
+    _play_ramp(stage)
+    _play_bots(stage)
+    writes = _play_trimmed(stage)
+    _play_slow(stage)
+    stage.let_pass_with_logs_of(_KEPT_EVENTS, _DAY)  # which takes checkpoints
+    for name in ("harmed", "left", "right", "ramp", "bots", "trimmed", "slow"):
+        api.select_many(name, _KEPT_EVENTS)
+    stage.let_pass_with_logs_of(_KEPT_EVENTS, 3 * _DAY)
+    return writes
+
+
+def _play_harmed(stage):
+    """The service retires two arms for a guardrail, and the owner brings `c` back."""
+    api = stage.api
+    guardrail = {"name": "refunds", "lower_is_better": True, "guardrail": True, "margin": 0.5}
+    api.create("harmed", "abc", uniform_share=1, metrics=[guardrail])
+    decisions = api.select_many("harmed", 600)
+    api.report_many("harmed", _at_rates(decisions, a=5, b=5, c=5))
+    api.report_many("harmed", _at_rates(decisions, a=1, b=8, c=8), metric="refunds")
+    wait_for(lambda: all(arm.retired for arm in api.get("harmed").arms[1:]), "the retirements")
+    api.call("AddArm", name="harmed", arm={"name": "c"})
+
+
+def _at_rates(decisions, **tenths):
+    """Each decision with 1 or 0, so that each arm's mean is so many tenths."""
+    values = {arm: cycle([1] * ones + [0] * (10 - ones)) for arm, ones in tenths.items()}
+    return [(each, next(values[each.arm])) for each in decisions]
+
+
+def _play_twins(stage):
+    """Two in lockstep: each visitor's outcome is known to both before the next one comes."""
+    api, names = stage.api, ("left", "right")
+    for name in names:
+        api.create(name)
+    for _ in range(600):
+        luck = _random.random()
+        for name in names:
+            decision = api.select(name)
+            api.report(name, decision, luck < (0.8 if decision.arm == "b" else 0.3))
+
+
+def _play_ramp(stage):
+    """Two arms that are alike. The weights turn to `b` just as the rate rises, so pooling the two
+    eras would favour it. Before them, a small traffic share explains many unmatched reports."""
+    api = stage.api
+    arms = [{"name": "a", "weight": 9}, "b"]
+    api.create("ramp", arms, uniform_share=1, traffic_share=0.001)
+    _report_strangers(stage, "ramp")
+    api.update("ramp", traffic_share=1)
+    api.report_many("ramp", _at_rates(api.select_many("ramp", 400), a=1, b=1))
+    _reweigh(stage, "ramp", a=1, b=9)
+    api.report_many("ramp", _at_rates(api.select_many("ramp", 400), a=9, b=9))
+
+
+def _reweigh(stage, name, **weights):
+    arms = [{"name": arm, "weight": weight} for arm, weight in weights.items()]
+    mask = {"paths": ["arms.weight"]}
+    stage.api.call("UpdateExperiment", experiment={"name": name, "arms": arms}, update_mask=mask)
+
+
+def _report_strangers(stage, name):
+    reports = [{"experiment": name, "unit": f"stranger {n}", "reward": 1} for n in range(30)]
+    responses(stage.api.call("Batch", rewards=reports).rewards)
+
+
+def _play_bots(stage):
+    """All that a faulty caller does: cancels on one arm, missing ids, and unmatched reports."""
+    api = stage.api
+    api.create("bots", uniform_share=1)
+    decisions = api.select_many("bots", 600)
+    unseen = [each.decision_id for each in decisions if each.arm == "b"][::2]
+    cancels = [{"experiment": "bots", "decision_id": each} for each in unseen]
+    responses(api.call("Batch", cancels=cancels).cancels)
+    api.select_many("bots", 100, unit="undefined")
+    _report_strangers(stage, "bots")
+
+
+def _play_trimmed(stage):
+    """Returns calls about its decisions, of which only bits and traces will be left."""
+    api = stage.api
+    api.create("trimmed", "abcd")
+    paid, zero, cancelled, unseen, *_, pending = api.select_many("trimmed", 100)
+    patient = api.select("trimmed", unit="patient")
+    api.report_many("trimmed", [(paid, 1), (zero, 0)])
+    assert api.cancel("trimmed", cancelled)
+    return [
+        _report("trimmed", "RECORDED", decisionId=pending.decision_id),
+        _report("trimmed", "DUPLICATE", decisionId=pending.decision_id),
+        _report("trimmed", "DUPLICATE", decisionId=paid.decision_id),
+        _report("trimmed", "RECORDED", decisionId=zero.decision_id),
+        _report("trimmed", "IGNORED", decisionId=cancelled.decision_id),
+        _cancel("trimmed", True, decisionId=unseen.decision_id),
+        _select("trimmed", patient, unit="patient"),
+        _report("trimmed", "RECORDED", unit="patient"),
+    ]
+
+
+def _play_slow(stage):
+    """`b` leads, but all that the control earns comes after a decision's first hour."""
+    api = stage.api
+    api.create("slow", uniform_share=1)
+    sold = [each for each, value in _at_rates(api.select_many("slow", 1500), a=4, b=7) if value]
+    api.report_many("slow", [(each, 1) for each in sold if each.arm == "b"])
+    stage.let_pass(2 * _HOUR)
+    api.report_many("slow", [(each, 1) for each in sold if each.arm == "a"])
 
 
 # The next four last for days, side by side. Each yields one of its first decisions, and is then
@@ -163,7 +274,9 @@ def _play_towns(stage):
         _serve(stage, "towns", 1500, context={"town": town})
     settler = api.select("towns", unit="settler", context={"town": "town 0"})
     while True:
-        if (yield settler) % 11 == 0:
+        if (step := (yield settler)) == 50:
+            _reweigh(stage, "towns", a=1, b=2)
+        if step % 11 == 0:
             for town in ("town 0", "town 204"):
                 _serve(stage, "towns", 3, context={"town": town})
 
@@ -214,6 +327,110 @@ def _play_shop_of_late(stage):
     return ann
 
 
+def _play_checkout(stage):
+    """Tracked events, and people with several ids. `search` is concluded, and still listens.
+
+    Returns calls.
+    """
+    api = stage.api
+    metrics = [
+        {"name": "refunded", "event": "refund", "max": 100, "per_reward": True},
+        {"name": "stars", "max": 5},
+    ]
+    api.create("checkout", reward_event="order", reward_max=100, metrics=metrics)
+    api.create("search", reward_event="order", unit_ttl={"seconds": 30 * _DAY})
+    api.select("search", unit="kim's laptop")
+    units = ("kim's laptop", "lee", "lee's phone", "max", "noa's phone", "pat")
+    kim, lee, lees_phone, _, noa, _ = (api.select("checkout", unit=unit) for unit in units)
+
+    for alias in ("kim's laptop", "kim's phone", "kim's tablet"):
+        api.link("kim", alias, "checkout", "search")
+    api.call("ConcludeExperiment", name="search", winner="a")
+    api.track("kim's phone", "order", 30, event_id="kim 1")
+    api.track("kim", "refund", 10, event_id="kim 1")
+    api.track("lee's phone", "order", 5, event_id="lee 1")
+    api.link("lee", "lee's phone", "checkout")  # both have a decision
+    api.track("max", "refund", 8)  # which counts only once he has ordered
+    for unit, alias in (
+        ("noa", "noa's phone"),
+        ("noa at work", "noa's desk"),
+        ("noa", "noa's desk"),
+    ):
+        api.link(unit, alias, "checkout")  # the last joins two lists
+    api.link("pat", "pat's phone", "checkout")
+    assert api.forget("pat's phone") == ["checkout"]
+    api.link("sam", "sam's phone")  # everywhere, and before any decision
+    for decision, stars in ((kim, 0), (kim, 4), (noa, 0)):
+        api.report("checkout", decision, stars, metric="stars")
+    stage.let_pass(2 * _HOUR)
+    api.track("kim's tablet", "order", 20, event_id="kim 2")
+
+    kims_ids = ["kim", "kim's laptop", "kim's phone", "kim's tablet"]
+    buyers = 1 + (lees_phone.arm == kim.arm)  # of Kim's arm
+    refund = {"experiment": "checkout", "unit": "kim", "metric": "refunded", "reward": 5}
+    return [
+        *(_select("checkout", kim, unit=unit) for unit in kims_ids),
+        _select("checkout", lee, unit="lee's phone"),
+        _select("checkout", noa, unit="noa at work"),
+        ("SelectArm", {"experiment": "checkout", "unit": "sam"}, {}),
+        ("SelectArm", {"experiment": "checkout", "unit": "sam's phone"}, {"round": "7"}),
+        _look_up("checkout", {"pat": 0, "pat's phone": 0, "noa's desk": noa.round}),
+        ("ReportReward", refund, {"observations": "1", "mean": 15 / buyers}),
+        _track("kim", "order", "kim 1", checkout="DUPLICATE", search="DUPLICATE"),
+        _track("kim's laptop", "order", "kim 2", checkout="DUPLICATE", search="DUPLICATE"),
+        _track("kim's phone", "order", "kim 3", checkout="RECORDED", search="RECORDED"),
+        _track("kim", "refund", "kim 1", checkout="DUPLICATE"),
+        _track("kim", "refund", "kim 2", checkout="RECORDED"),
+        _track("lee", "order", "lee 1", checkout="DUPLICATE"),
+        _track("max", "order", "max 1", checkout="RECORDED"),
+        _track("pat", "order", "pat 1"),
+        _report("checkout", "DUPLICATE", unit="kim", metric="stars"),
+        _report("checkout", "RECORDED", unit="noa", metric="stars"),
+        ("LinkUnits", {"unit": "noa's desk", "alias": "noa's watch"}, {}),
+        _select("checkout", noa, unit="noa's watch"),
+        ("ForgetUnit", {"unit": "kim's tablet"}, {"experiments": ["checkout", "search"]}),
+        _look_up("checkout", dict.fromkeys(kims_ids, 0)),
+    ]
+
+
+def _play_launch(stage):
+    """Half of the units enter, after a time when all did. Returns calls that find the same half."""
+    api = stage.api
+    api.create("launch", uniform_share=1)
+    entered = {unit: api.select("launch", unit=unit) for unit in map("early {}".format, range(8))}
+    api.update("launch", traffic_share=0.5)
+    reasons = {}
+    for unit in map("visitor {}".format, range(16)):
+        reasons[unit] = pb.Reason.Name(api.select("launch", unit=unit).reason)
+        api.forget(unit)  # so that only its hash can let it in again
+    inside, outside = (
+        next(unit for unit in reasons if reasons[unit] == f"REASON_{reason}")
+        for reason in ("UNIFORM", "NOT_ENROLLED")
+    )
+    api.link(inside, outside, "launch")
+    reasons[inside] = reasons[outside]  # since the alias decides
+    return [
+        *(_select("launch", decision, unit=unit) for unit, decision in entered.items()),
+        *(
+            ("SelectArm", {"experiment": "launch", "unit": unit}, {"reason": reason})
+            for unit, reason in reasons.items()
+        ),
+    ]
+
+
+def _play_veteran(stage):
+    """An earlier release made it, with that release's defaults. Returns calls."""
+    stage.inherit("2.json", "plain", "veteran")
+    stage.api.update("veteran", description="From before the upgrade")
+    _serve(stage, "veteran", 4)
+    as_first_made = {"name": "veteran", "arms": [{"name": "a"}, {"name": "b"}]}
+    kept = {"rewardWindow": "86400s", "logRetention": "86400s", "defaultsVersion": 1}
+    return [
+        ("CreateExperiment", {"experiment": as_first_made}, {"experiment": kept}),
+        ("SelectArm", {"experiment": "veteran", "unit": "buyer"}, {"reason": "REASON_STICKY"}),
+    ]
+
+
 def _play_feed(stage):
     """Segments, a half-life and priors, with a checkpoint that holds the model's memory."""
     api = stage.api
@@ -248,7 +465,7 @@ def _play_feed_of_late(stage):
 
 
 def _play_banner(stage):
-    """It starts in format 1, and is then steered through every kind of model.
+    """It is steered through every kind of model.
 
     Returns a decision that was cancelled.
     """
@@ -286,7 +503,8 @@ def _play_plain(stage):
     api.create("plain")
     _serve(stage, "plain", 6)
     buyer, looker, _ = (api.select("plain", unit=u) for u in ("buyer", "looker", "undecided"))
-    api.report_many("plain", [(buyer, 1), (looker, 0)])
+    returner = api.select("plain", unit="returner")
+    api.report_many("plain", [(buyer, 1), (looker, 0), (returner, 0), (returner, 1)])
     return buyer, looker
 
 
@@ -305,8 +523,23 @@ def _play_paused(stage):
     return pending
 
 
+def _play_chat_outage(stage):
+    """The chat has been told of changes, warnings and a winner. It takes no more, so messages wait,
+    some of them about an experiment that is gone."""
+    api = stage.api
+    api.create("told", uniform_share=1)
+    api.report_many("told", _at_rates(api.select_many("told", 60), a=0, b=10))
+    api.create("gone")
+    stage.chat.wait_for("has a winner", "told")
+    stage.chat.wait_for("created", "gone")
+    stage.break_webhook()
+    api.call("PauseExperiment", name="gone")
+    api.call("DeleteExperiment", name="gone")
+    stage.wait_until_unsent("gone was deleted")
+
+
 def _play_last_minute(stage):
-    """Leaves each kind of entry in `requests`. Returns requests that were answered, and calls."""
+    """Leaves each kind of entry in `requests`. Returns calls that were answered, and later ones."""
     api, selects = stage.api, [{"experiment": "feed", "context": {"land": "de"}}] * 2
     requests = [
         ("SelectArm", {"experiment": "banner", "requestId": "unseen"}),
@@ -320,7 +553,8 @@ def _play_last_minute(stage):
     held_twice, unseen = api.select("banner", unit="eve"), answers[0]["decisionId"]
     assert api.cancel("banner", request_id="unseen")
     assert not api.cancel("banner", request_id="on its way")
-    return requests, [
+    answered = [(*request, answer) for request, answer in zip(requests, answers, strict=True)]
+    return answered, [
         ("SelectArm", {"experiment": "banner", "unit": "dan", "requestId": "on its way"}, {}),
         _report("banner", "IGNORED", unit="dan"),
         _report("banner", "IGNORED", decisionId=unseen),
@@ -336,6 +570,19 @@ def _select(name, decision, **fields):
 def _report(name, outcome, **fields):
     request = {"experiment": name, "reward": 1, **fields}
     return "ReportReward", request, {"outcome": f"OUTCOME_{outcome}"}
+
+
+def _track(unit, event, event_id, **outcomes):
+    reports = [
+        {"experiment": name, "outcome": f"OUTCOME_{each}"} for name, each in outcomes.items()
+    ]
+    request = {"unit": unit, "event": event, "eventId": event_id}
+    return "Track", request, {"reports": reports or None}
+
+
+def _look_up(name, rounds):
+    request = {"name": name, "units": list(rounds)}
+    return "LookUpUnits", request, {"rounds": list(map(str, rounds.values()))}
 
 
 def _cancel(name, is_cancelled, **fields):

@@ -4,16 +4,24 @@ import json
 import shutil
 import subprocess
 from contextlib import contextmanager
-from pathlib import Path
 
 import grpc
 import pytest
 from google.protobuf.json_format import MessageToDict
 
 from banditd.v1 import banditd_pb2 as pb
+from banditd_service.domain.experiment import Arm, AutoConclude, Experiment, Metric, Prior
+from banditd_service.domain.history import LONGEST_PERIOD_MS, UNMATCHED
+from banditd_service.domain.limits import MAX_VALUES
+from banditd_service.domain.settings import settings_of
+from banditd_service.stats.policies import POLICIES
 from banditd_service.store.codec import NEWEST_FORMAT
+from banditd_service.store.keys import KeySpace
+from banditd_service.store.records import KINDS, LATE_PART, TAKEN_BACK
 from tests.faults.record_format import (
+    FORMATS,
     answer_to,
+    delivered_to,
     dump,
     held,
     hold_upkeep,
@@ -21,14 +29,22 @@ from tests.faults.record_format import (
     load,
     set_time,
 )
-from tests.support.api import refused
+from tests.support.api import reason_of, refused
+from tests.support.receiver import Receiver
 from tests.support.redis_server import RedisServer, need
 from tests.support.server import Server, verified
 from tests.support.waiting import wait_for
 
 # The first holds one experiment. The later ones are as record_format.py describes.
-FIRST, *LATER = sorted(Path(__file__).with_name("formats").glob("*.json"))
-YEAR = 365 * 86_400
+FIRST, *LATER = sorted(FORMATS.glob("*.json"))
+HOUR, YEAR = 3600, 365 * 86_400
+# Fields that the newest recording must have in some experiment's `meta`.
+OPTIONAL_META = {
+    *("steering", "steered_at", "cells_since", "reshared_at", "edits", "metric_starts"),
+    *("unmeasured", "changes", "folded", "folded_before", "known_units", "unknown_units"),
+    *("cancelled", "withdrawn", "late", "extras", "group", "recorded", "merging"),
+    *("era_ends", "lowest_share", "missing_ids", "replaced", "earners", "counts"),
+}
 
 
 def test_a_definition_of_the_first_format_opens_unchanged(redis):
@@ -73,9 +89,81 @@ def test_the_first_format_opens_whole_on_any_date(redis, years_from_now):
         assert verified(server, "shop")["decisions"] == audit.rounds + 1
 
 
+def read(path):
+    return json.loads(path.read_text("utf-8"))
+
+
 @pytest.fixture(params=LATER, ids=lambda path: path.stem)
 def recording(request):
-    return json.loads(request.param.read_text("utf-8"))
+    return read(request.param)
+
+
+@pytest.fixture(scope="module")
+def newest():
+    """Its keys. What it lacks goes in recorded_traffic.py, and in the next release's recording."""
+    return read(LATER[-1])["keys"]
+
+
+def contents(keys, part):
+    found = (typed for key, typed in keys.items() if key.endswith(f":{part}"))
+    return [content for typed in found for content in typed.values()]
+
+
+def test_the_newest_recording_has_every_key(newest):
+    assert {meta["format"] for meta in contents(newest, "meta")} == {str(NEWEST_FORMAT)}
+    space = KeySpace("banditd")
+    for keys in (space.possible("any"), space.registry, space.outbox):
+        for key in keys.names:
+            assert contents(newest, key.decode().rpartition(":")[2]), key
+
+
+def test_the_newest_recording_has_every_setting_at_two_values(newest):
+    experiments = [
+        {"name": meta["etag"], **json.loads(meta["settings"]), **json.loads(meta["arms"])}
+        for meta in contents(newest, "meta")
+    ]
+    arms = [arm for each in experiments for arm in each["arms"]]
+    groups = {
+        Experiment: experiments,
+        Arm: arms,
+        Prior: [arm["prior"] for arm in arms if "prior" in arm],
+        Metric: [metric for each in experiments for metric in each["metrics"]],
+        AutoConclude: [each["auto_conclude"] for each in experiments if each["auto_conclude"]],
+    }
+    state = {
+        Experiment: ["state", "winner", "had_half_life", "defaults_version"],
+        Arm: ["retired_for", "pardoned"],
+    }
+    for group, stored in groups.items():
+        for name in [each.attribute for each in settings_of(group)] + state.get(group, []):
+            assert len({repr(each.get(name)) for each in stored}) > 1, (group, name)
+    assert {each["policy"] for each in experiments} == set(POLICIES)
+
+
+def test_the_newest_recording_has_every_kind_of_record(newest):
+    def fields(part):
+        return [field for each in contents(newest, part) for field in each.items()]
+
+    assert not OPTIONAL_META - {name.partition(":")[0] for name, _ in fields("meta")}
+    assert {name[0] for name, _ in fields("rewarded")} >= set("cdt")
+    assert any(value.startswith(">") for _, value in fields("units"))
+    assert any(name.endswith("*") and len(value.split()) > 2 for name, value in fields("units"))
+    assert ("1", str(MAX_VALUES)) in fields("values")
+    assert any(len(name.split()) == 3 for name, _ in fields("value_cells"))  # of a later era
+
+    entries = [entry["e"].split() for _, entry in fields("log")]
+    assert {entry[0] for entry in entries} == set("cdrx")
+    pulls = [pull for entry in entries if entry[0] == "d" for pull in entry[3:]]
+    assert {pull[0] for pull in pulls} == set("pbutTPU")  # each way in which an arm is chosen
+    assert set("".join(pulls)) >= set("*~:/")  # a lot's size, a weight, exclusions, a context
+
+    kinds = {int(name.split()[-1]) for name, _ in fields("cells")}
+    assert any(kind // 2 == UNMATCHED for kind in kinds)
+    assert {kind // KINDS for kind in kinds} >= {0, 1, LATE_PART, TAKEN_BACK}
+    assert any(cell.startswith("-") for _, cell in fields("cells"))  # a cancel within a merge
+    for name in ("shop", "catalogue"):  # by merging what is folded, and while still open
+        buckets = (each.split() for each in newest[f"banditd:{{{name}}}:buckets"]["zset"])
+        assert any(int(end) - int(start) > LONGEST_PERIOD_MS for _, start, end, _ in buckets)
 
 
 def names_in(recording):
@@ -83,16 +171,17 @@ def names_in(recording):
 
 
 @contextmanager
-def opened(recording, folder, seconds_later=0):
+def opened(recording, folder, *flags, seconds_later=0, holds_upkeep=True):
     """A Redis with the recorded keys, and a replica whose upkeep has yet to touch them.
 
     That Redis goes by the recording's time, not by the date.
     """
     with RedisServer(folder).with_own_clock() as redis:
         load(redis.client, recording["keys"])
-        hold_upkeep(redis, *names_in(recording))
+        if holds_upkeep:
+            hold_upkeep(redis, *names_in(recording))
         set_time(redis, recording["time"] + seconds_later)
-        with Server(redis.url) as server:
+        with Server(redis.url, *flags) as server:
             yield redis, server
 
 
@@ -101,11 +190,23 @@ def check_answers(api, calls):
         assert held(answer_to(api, method, request), expected) == expected, (method, request)
 
 
+def check_all_but_the_logs(api, recording):
+    check_answers(api, [call for call in recording["reads"] if call[0] != "ExportLog"])
+
+
+def let_upkeep_finish(redis, names):
+    """An experiment's turn begins only when its last has ended, with any audit and news."""
+    for _ in range(2):
+        let_upkeep_run(redis, names)
+
+
 def check_that_each_serves_on(server):
     for experiment in server.api.call("ListExperiments").experiments:
         api, name = server.api, experiment.name
         if experiment.state != pb.STATE_RUNNING:
             api.call("ResumeExperiment", name=name, reopen=True)
+        if experiment.traffic_share < 1:
+            api.update(name, traffic_share=1)
         last_round = verified(server, name)["last_round"]
         decisions = api.select_many(name, 10, context={"device": "phone", "town": "new"})
         reports = api.report_many(name, [(each, 1) for each in decisions])
@@ -121,24 +222,66 @@ def check_that_the_buckets_add_up(api, name):
     assert dict(last.pulls).items() <= pulls.items()
 
 
-def test_a_later_format_opens_whole_and_serves_on(recording, tmp_path):
+def test_a_later_format_opens_whole(recording, tmp_path):
     with opened(recording, tmp_path) as (_, server):
         listed = server.api.call("ListExperiments").experiments
         assert [each.name for each in listed] == names_in(recording)
         check_answers(server.api, recording["reads"])
         for name in names_in(recording):
             check_that_the_buckets_add_up(server.api, name)
+
+
+def test_each_feature_of_a_later_format_carries_on(recording, tmp_path):
+    """recorded_traffic.py has these calls, beside the traffic that each builds on."""
+    with opened(recording, tmp_path) as (_, server):
         check_answers(server.api, recording["writes"])
         check_that_each_serves_on(server)
 
 
 def test_upkeep_takes_over_a_later_format_and_changes_no_fact(recording, tmp_path):
     with opened(recording, tmp_path) as (redis, server):
-        let_upkeep_run(redis, names_in(recording))
+        let_upkeep_finish(redis, names_in(recording))
         check_answers(server.api, recording["reads"])
         for name in names_in(recording):
             check_that_the_buckets_add_up(server.api, name)
         check_that_each_serves_on(server)
+
+
+def test_upkeep_comes_to_each_experiment_by_its_stored_schedule(recording, tmp_path):
+    with opened(recording, tmp_path, seconds_later=7 * HOUR, holds_upkeep=False) as (redis, server):
+        for name in names_in(recording):
+            key = f"banditd:{{{name}}}:meta"
+            before = recording["keys"][key]["hash"].get("tidied")
+            wait_for(lambda k=key, b=before: redis.client.hget(k, "tidied") != b, name)
+        check_all_but_the_logs(server.api, recording)
+
+
+@pytest.mark.parametrize("path", LATER[1:], ids=lambda path: path.stem)
+def test_unsent_messages_are_delivered_and_nothing_is_told_again(path, tmp_path):
+    recording = read(path)
+    with (
+        Receiver() as chat,
+        opened(recording, tmp_path, "--webhook", chat.url, seconds_later=600) as (redis, server),
+    ):
+        let_upkeep_finish(redis, names_in(recording))
+        for name in names_in(recording):  # an experiment's messages come in order
+            server.api.update(name, description="The last")
+        for name in names_in(recording):
+            chat.wait_for("The last", name)
+        chat.wait_for("was deleted", "gone")
+        delivered = [list(each) for each in delivered_to(chat) if "The last" not in each[1]["text"]]
+
+    def by_experiment(messages):
+        return sorted(messages, key=lambda each: each[1]["experiment"])
+
+    def findings(messages):
+        return {(body["experiment"], body["type"]) for _, body in messages}
+
+    changes = [each for each in delivered if each[1]["type"] == "change"]
+    assert by_experiment(changes) == by_experiment(recording["unsent"])
+    told = findings(each for each in recording["delivered"] if each[1]["type"] != "change")
+    assert {kind for _, kind in told} == {"winner", "warning"}
+    assert not told & findings(delivered)
 
 
 def test_every_logged_decision_of_a_later_format_takes_a_report_as_its_past_demands(
@@ -177,22 +320,26 @@ def test_every_logged_decision_of_a_later_format_takes_a_report_as_its_past_dema
     assert met >= {pb.OUTCOME_RECORDED, pb.OUTCOME_DUPLICATE, pb.OUTCOME_IGNORED}
 
 
-def test_a_request_that_an_earlier_release_answered_is_refused_and_counts_once(recording, tmp_path):
+def test_a_request_that_an_earlier_release_answered_counts_once(recording, tmp_path):
+    """It gets its first answer or, once answers are remembered in another form, is refused."""
     with opened(recording, tmp_path) as (_, server):
-        for method, request in recording["remembered"]:
-            if method == "Batch":
-                results = answer_to(server.api, method, request)["selects"]
-                assert {each["error"]["reason"] for each in results} == {"REQUEST_ID_REUSED"}
-            else:
-                with refused("INVALID_ARGUMENT", reason="REQUEST_ID_REUSED"):
-                    answer_to(server.api, method, request)
+        for method, request, *first_answer in recording["remembered"]:
+            try:
+                answer = answer_to(server.api, method, request)
+                reasons = {
+                    each.get("error", {}).get("reason") for each in answer.get("selects", ())
+                }
+            except grpc.RpcError as error:
+                answer, reasons = None, {reason_of(error)}
+            if reasons != {"REQUEST_ID_REUSED"}:
+                assert held([answer], first_answer) == first_answer, (method, request)
         check_answers(server.api, recording["reads"])
 
 
 def test_what_the_second_format_folded_or_split_by_segment_is_still_evidence(tmp_path):
     """There the control earns about half as much as the other arm, and the log has lost nearly
     all of that traffic."""
-    with opened(json.loads(LATER[0].read_text("utf-8")), tmp_path) as (_, server):
+    with opened(read(LATER[0]), tmp_path) as (_, server):
         control, other = server.api.audit("shop").arms
         assert 0 < other.difference.lower < other.mean - control.mean < other.difference.upper
 
@@ -203,16 +350,41 @@ def test_what_the_second_format_folded_or_split_by_segment_is_still_evidence(tmp
         assert all(each.arms[1].difference.lower > 0 for each in commonest)
 
 
+def test_what_the_third_format_counted_outside_the_log_is_still_evidence(tmp_path):
+    with opened(read(LATER[1]), tmp_path) as (_, server):
+        api = server.api
+
+        def warnings(name):
+            kinds = (pb.WarningKind.Name(each.kind) for each in api.audit(name).warnings)
+            return {kind.removeprefix("WARNING_KIND_") for kind in kinds}
+
+        assert "LOCKSTEP" in warnings("left") & warnings("right")
+        assert "CATCHING_UP" in warnings("slow")
+        assert {"UNEVEN_CANCELS", "MISSING_IDS", "UNKNOWN_UNITS"} <= warnings("bots")
+        assert "UNKNOWN_UNITS" not in warnings("ramp")  # its share was once tiny
+
+        control, other = api.audit("ramp").arms  # alike within each era of its weights
+        assert other.difference.lower < 0 < other.difference.upper < other.mean - control.mean
+        chances = {each.arm: each.propensity for each in api.select_many("ramp", 500)}
+        assert chances == pytest.approx({"a": 0.1, "b": 0.9})
+
+        assert api.audit("shop").arms[1].difference.lower > 0  # from periods that are folded
+        commonest = api.audit("towns").segments[:2]  # from cells of an earlier era
+        assert all(each.arms[1].difference.lower > 0 for each in commonest)
+
+
 def test_a_later_format_keeps_its_history_and_totals_once_all_else_has_expired(recording, tmp_path):
     with opened(recording, tmp_path, seconds_later=5 * YEAR) as (redis, server):
         api = server.api
-        let_upkeep_run(redis, names_in(recording))
-        check_answers(api, [call for call in recording["reads"] if call[0] != "ExportLog"])
+        let_upkeep_finish(redis, names_in(recording))
+        check_all_but_the_logs(api, recording)
         for method, request, answer in recording["reads"]:
             if method == "ExportLog":
-                wait_until_trimmed(api, request["name"])
-                totals = {"totals": answer["events"][-1]["totals"]}
-                check_answers(api, [(method, request, {"events": [{}, totals]})])
+                events = answer["events"]
+                if api.get(request["name"]).HasField("log_retention"):  # or else the log stays
+                    wait_until_trimmed(api, request["name"])
+                    events = [{}, {"totals": events[-1]["totals"]}]
+                check_answers(api, [(method, request, {"events": events})])
                 check_that_the_buckets_add_up(api, request["name"])
         check_that_each_serves_on(server)
 
