@@ -4,7 +4,15 @@ import builtins  # for annotations in a class whose method `list` hides the type
 import inspect
 import os
 import time
-from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable, Mapping
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Coroutine,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+)
 from contextlib import aclosing
 from typing import Any, ClassVar, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast
 
@@ -179,10 +187,18 @@ class BaseClient:
                 return pages
             request.page_token = page.next_page_token
 
-    def _stream_log(
-        self, request: pb.ExportLogRequest, timeout: float | None
-    ) -> AsyncGenerator[pb.ExportLogResponse, None]:
-        return self._serving().caller.stream("ExportLog", request, self._seconds(timeout))
+    async def _stream_log(
+        self, name: str, after: str | None, timeout: float | None
+    ) -> AsyncGenerator[pb.LogColumns, None]:
+        cursor = "" if after is None else _arguments.text("after", after)
+        request = pb.ExportLogRequest(name=_name(name), after=cursor, in_columns=True)
+        stream = self._serving().caller.stream("ExportLog", request, self._seconds(timeout))
+        async with aclosing(stream) as pages:
+            async for page in pages:
+                if page.events:
+                    message = "The service is of an earlier release than this client; upgrade it."
+                    raise Conflict(message, "WRONG_STATE", "FAILED_PRECONDITION")
+                yield page.columns
 
 
 class AsyncClient(BaseClient):
@@ -558,9 +574,7 @@ class AsyncClient(BaseClient):
         To resume, pass the last event's `cursor` as `after`. `timeout` bounds each wait for the
         service, not the whole export.
         """
-        cursor = "" if after is None else _arguments.text("after", after)
-        request = pb.ExportLogRequest(name=_name(name), after=cursor, in_columns=True)
-        async with aclosing(self._stream_log(request, timeout)) as pages:
+        async with aclosing(self._stream_log(name, after, timeout)) as pages:
             async for page in pages:
                 for event in _protobuf.decode_events(name, page):
                     yield event
@@ -636,11 +650,9 @@ class Client(BaseClient):
         """Yields the retained log in constant memory. See `AsyncClient.export`."""
         return _iterate(AsyncClient.export(cast(Any, self), name, after=after, timeout=timeout))
 
-    def _log_pages(
-        self, request: pb.ExportLogRequest
-    ) -> Generator[pb.ExportLogResponse, None, None]:
+    def _log_pages(self, name: str, after: str | None = None) -> Iterator[pb.LogColumns]:
         """For `banditd export` and `verify`, which read the columns themselves, for speed."""
-        return _iterate(self._stream_log(request, None))
+        return _iterate(self._stream_log(name, after, None))
 
 
 def _iterate(values: AsyncGenerator[T, None]) -> Generator[T, None, None]:

@@ -176,11 +176,8 @@ def decode_event(experiment: str, event: pb.LogEvent) -> _events.LogEvent:
     return kind(**values)
 
 
-def decode_events(experiment: str, page: pb.ExportLogResponse) -> Iterator[_events.LogEvent]:
+def decode_events(experiment: str, log: pb.LogColumns) -> Iterator[_events.LogEvent]:
     """Each event is a template, with its own fields filled in from the columns."""
-    for event in page.events:  # from a service that predates columns
-        yield decode_event(experiment, event)
-    log = page.columns
     templates = [_read_event(template) for template in log.templates]
     own = log.cursors, log.times_ms, log.rounds, log.values, log.decision_ids
     for index, cursor, ms, round_, value, wire_id in zip(log.template_indexes, *own, strict=True):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from google.protobuf.json_format import MessageToDict
 
-from banditd import Client
+from banditd import Client, Conflict
 from banditd.v1 import banditd_pb2 as pb
 from tests.faults.record_format import dump, hold_upkeep, let_upkeep_run
 from tests.support.api import refused, responses
@@ -241,3 +241,12 @@ def test_a_client_loses_nothing_to_replicas_that_refuse_an_experiment(release, r
         for name, count in {**dict.fromkeys(names, 3), "marked": 16}.items():
             log = verified(new, name)
             assert (log["decisions"], log["rewards"]) == (count, count)
+
+
+def test_an_export_from_the_release_is_refused_rather_than_empty(release, redis):
+    with old_server(release, redis) as old, Client(old.address) as client:
+        old.api.create("shop")
+        with pytest.raises(Conflict, match="earlier release"):
+            list(client.export("shop"))
+        done = banditd("export", "shop", "--server", old.address, check=False)
+        assert (done.returncode, done.stdout) == (1, "")

@@ -599,8 +599,9 @@ class Metric(_message.Message):
     lower_is_better: _builtins.bool
     guardrail: _builtins.bool
     """The service retires an arm that is clearly worse than the control on this metric, by more than
-    the margin. In an experiment's first 14 days no arm wins while the metric's reports may still
-    come. An arm that is brought back is not retired again for this metric.
+    the margin, unless its higher reward may explain that. In an experiment's first 14 days no arm
+    wins while the metric's reports may still come. An arm that is brought back is not retired
+    again for this metric.
     """
     margin: _builtins.float
     """The harm that a guardrail tolerates, as a share of the control's mean. Default 0.05."""
@@ -723,7 +724,7 @@ class Experiment(_message.Message):
     """For people: what is being tested, and why. Up to 1 KiB."""
     defaults_version: _builtins.int
     """Output only. 1 if the experiment was made when `reward_window` and `log_retention` were a day
-    by default. A definition that leaves them out then matches a day.
+    by default. A definition that leaves them out then matches a day. Otherwise 2.
     """
     reward_event: _builtins.str
     """The event whose Track calls feed the reward: printable text of up to 128 bytes. It sets `clip`
@@ -1007,7 +1008,8 @@ class ReportRewardRequest(_message.Message):
     event_id: _builtins.str
     """Names what is reported, such as an order; up to 128 bytes. In a sum, each id counts once for a
     decision and metric, and a report without one is always added. At a link, the decision that
-    goes on takes over the other's ids. A decision takes at most 1,000 reports.
+    goes on takes over the other's ids. A decision takes at most 1,000 reports and, apart from
+    those, 1,000 for each reward or metric that an event feeds.
     """
     @_builtins.property
     def age(self) -> _duration_pb2.Duration:
@@ -1439,7 +1441,7 @@ class BatchRequest(_message.Message):
     """Makes the whole batch safe to send again, unchanged, for at least a minute: items that took
     effect get their first answer, and the rest are applied. Up to 128 bytes. Each experiment in
     the batch remembers the id separately, and fails its own items with INVALID_ARGUMENT if the id
-    comes again with a different batch. A track that took effect is DUPLICATE the second time.
+    comes again with a different batch.
     """
     @_builtins.property
     def rewards(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReportRewardRequest]: ...
@@ -2993,7 +2995,7 @@ class AuditRegretResponse(_message.Message):
     """
     unmatched_reports: _builtins.int
     """Reports by unit, made while the experiment ran, that matched no decision. The verdict mentions
-    20 or more that are over a quarter of all. Tracks are not counted, since most rightly match none.
+    20 or more that are over a quarter of all. Events are not counted, since most rightly match none.
     """
     @_builtins.property
     def arms(self) -> _containers.RepeatedCompositeFieldContainer[Global___ArmAudit]:

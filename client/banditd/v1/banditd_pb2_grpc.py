@@ -105,8 +105,8 @@ class BanditServiceServicer(object):
         """Makes two ids one person, as at a login. If one has a decision, both have it. If both have, the
         earlier is served and credited from now on, unless its arm is retired; the later stays a pull,
         with what it has earned. Atomic for each experiment. If one fails, so does the call, and the
-        others keep the link. Safe to repeat. Later reports, such as the refund of what the later
-        decision earned, go to the earlier.
+        others keep the link; a damaged one that is not named is passed over. Safe to repeat. Later
+        reports, such as the refund of what the later decision earned, go to the earlier.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -92,8 +92,8 @@ class BanditServiceStub:
     """Makes two ids one person, as at a login. If one has a decision, both have it. If both have, the
     earlier is served and credited from now on, unless its arm is retired; the later stays a pull,
     with what it has earned. Atomic for each experiment. If one fails, so does the call, and the
-    others keep the link. Safe to repeat. Later reports, such as the refund of what the later
-    decision earned, go to the earlier.
+    others keep the link; a damaged one that is not named is passed over. Safe to repeat. Later
+    reports, such as the refund of what the later decision earned, go to the earlier.
     """
     CancelDecision: _grpc.UnaryUnaryMultiCallable[_banditd_pb2.CancelDecisionRequest, _banditd_pb2.CancelDecisionResponse]
     """Takes back a decision that nobody saw, or that went to a bot. It stops being a pull, for the
@@ -130,8 +130,8 @@ class BanditServiceAsyncStub(BanditServiceStub):
     """Makes two ids one person, as at a login. If one has a decision, both have it. If both have, the
     earlier is served and credited from now on, unless its arm is retired; the later stays a pull,
     with what it has earned. Atomic for each experiment. If one fails, so does the call, and the
-    others keep the link. Safe to repeat. Later reports, such as the refund of what the later
-    decision earned, go to the earlier.
+    others keep the link; a damaged one that is not named is passed over. Safe to repeat. Later
+    reports, such as the refund of what the later decision earned, go to the earlier.
     """
     CancelDecision: _aio.UnaryUnaryMultiCallable[_banditd_pb2.CancelDecisionRequest, _banditd_pb2.CancelDecisionResponse]  # type: ignore[assignment]
     """Takes back a decision that nobody saw, or that went to a bot. It stops being a pull, for the
@@ -189,8 +189,8 @@ class BanditServiceServicer(metaclass=_abc_1.ABCMeta):
         """Makes two ids one person, as at a login. If one has a decision, both have it. If both have, the
         earlier is served and credited from now on, unless its arm is retired; the later stays a pull,
         with what it has earned. Atomic for each experiment. If one fails, so does the call, and the
-        others keep the link. Safe to repeat. Later reports, such as the refund of what the later
-        decision earned, go to the earlier.
+        others keep the link; a damaged one that is not named is passed over. Safe to repeat. Later
+        reports, such as the refund of what the later decision earned, go to the earlier.
         """
 
     @_abc_1.abstractmethod

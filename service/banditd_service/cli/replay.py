@@ -14,7 +14,6 @@ import banditd
 from banditd import ArmCounts, ChangeKind, Checkpoint, LogEvent, LoggedChange, MetricCounts, Totals
 from banditd._protobuf import decode_event
 from banditd.v1 import banditd_pb2 as pb
-from banditd_service.cli.commands.export import log_pages
 from banditd_service.cli.definitions import from_client
 from banditd_service.domain import limits
 from banditd_service.domain.errors import FormatTooNew, quote
@@ -72,7 +71,7 @@ def _fetch_and_replay(client: banditd.Client, name: str) -> tuple[banditd.Experi
     # The policy is read before the log, which records any later change of it. The rest is read
     # after the log's end is fixed, so that it has every arm and metric that the log has.
     steering = handover.steering_of(from_client(client.get(name)))
-    first = next(pages := log_pages(client, name))
+    first = next(pages := client._log_pages(name))
     live = client.get(name)
     experiment = handover.steered(from_client(live), steering)
     return live, replay(experiment, chain([first], pages), _share_since_ms(client.changes(name)))

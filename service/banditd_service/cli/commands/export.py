@@ -18,7 +18,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from banditd import Client, Experiment, _arguments
+from banditd import Client, Experiment
 from banditd._arguments import qualify
 from banditd._calls import read_reason
 from banditd._protobuf import decode_event
@@ -93,7 +93,7 @@ def export(
     if events and settled:
         raise InvalidField("--settled picks rows of decisions, not events; drop it, or --events")
     listed = read_units(units_path) if units_path else None
-    rest = log_pages(client, name, after or "")
+    rest = client._log_pages(name, after)
     first = next(rest)  # a bad cursor fails here, before any output
     # Read after the export's end is fixed, so that no metric or unit in it is missing.
     experiment = client.get(name)
@@ -122,14 +122,6 @@ def export(
             _Join(experiment, style, file).write(pages, trimmed_ms, settled=settled)
     except sqlite3.OperationalError as error:
         raise WrongState(f"the temporary file failed ({error}); make room, or set TMPDIR") from None
-
-
-def log_pages(client: Client, name: str, after: str = "") -> Iterator[pb.LogColumns]:
-    name, after = _arguments.name("name", name), _arguments.text("after", after)
-    for response in client._log_pages(pb.ExportLogRequest(name=name, after=after, in_columns=True)):
-        if response.events:
-            raise WrongState("the server is of an earlier release than this command; upgrade it")
-        yield response.columns
 
 
 def _look_up(client: Client, name: str, listed: UnitsFile) -> dict[int, str]:
