@@ -46,6 +46,7 @@ def test_a_ramp_and_an_uneven_split_by_flags(run, name):
         "arms[b].weight": ("1", "3"),
     }
 
+    assert "traffic share is now 100%" in run("update", name, "--traffic-share", "100%")
     assert "with weight 4 (25% of" in run("add-arm", name, "c", "--weight", 4)
     for flags, weight in ((), 4), (("--weight", 1), 1):
         run("retire-arm", name, "c")

@@ -67,6 +67,10 @@ CASES = {
         snapshot(RUNNING, [Hour([5, 5], [0, 0], reported=[0, 0])]),
         "Keep it running: .* after 1d. .* no reward has arrived for the 10 decisions",
     ),
+    "plenty of evidence, too young": (
+        snapshot(RUNNING, [Hour([900] * 2, [90, 360], reported=[90, 360])]),
+        "Keep it running: .* after 1d. .* most decisions are too young to count.$",
+    ),
     "too early": (
         snapshot(RUNNING, [Hour([9, 9], [3, 3])]),
         "Keep it running: there is no telling yet .* too little evidence",

@@ -242,6 +242,8 @@ def update(
     settings = options.read_flags(options.CHANGEABLE, flags, current)
     experiment = client.update(name, payloads=payloads, weights=weights, etag=etag, **settings)
     (print_json if as_json else print_experiment)(experiment)
+    if current.traffic_share < experiment.traffic_share == 1 and not as_json:
+        say("The traffic share is now 100%.")  # the facts leave that share out
     if payloads and any(payloads.get(arm.name, arm.payload) != arm.payload for arm in current.arms):
         note(EDIT_WARNING, "yellow")
 

@@ -269,6 +269,8 @@ class _Verdict:
                 "Rates change over time, and the history so far is kept in spans too long to "
                 "compare the arms fairly."
             )
+        if self._is_waiting:
+            return "The arms cannot be compared yet: most decisions are too young to count."
         leads = f"{named(audit.leader)} leads after {decisions}, but there"
         return (
             f"{leads if audit.leader else f'After {decisions} there'} is too little evidence to "
