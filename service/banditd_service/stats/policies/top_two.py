@@ -24,5 +24,5 @@ def score(view: View, heads: Mask) -> Floats:
     is_leader = np.arange(n.shape[-1]) == tied_n.argmin(axis=-1, keepdims=True)
 
     noise = 2 * np.maximum(view.variance, _LEAST_VARIANCE)[..., np.newaxis]
-    cost = (top - mean) ** 2 / (noise * (1 / tied_n.min(axis=-1, keepdims=True) + 1 / n))
+    cost = (top - view.mean) ** 2 / (noise * (1 / tied_n.min(axis=-1, keepdims=True) + 1 / n))
     return np.where(is_leader, np.where(heads, _FIRST, _LAST), -(cost + np.log(n)))
