@@ -16,6 +16,8 @@ from banditd_service.cli.commands.simulate import (
     Counts,
     PullsColumn,
     RewardColumn,
+    RewardMax,
+    RewardMin,
     SegmentColumns,
 )
 from banditd_service.cli.options import PolicyName
@@ -50,12 +52,8 @@ def demo(
     reward_column: RewardColumn = None,
     pulls_column: PullsColumn = None,
     segment_column: SegmentColumns = None,
-    reward_min: Annotated[
-        float | None, typer.Option(help="The least reward, for a column of amounts.")
-    ] = None,
-    reward_max: Annotated[
-        float | None, typer.Option(help="The greatest reward, for a column of amounts.")
-    ] = None,
+    reward_min: RewardMin = None,
+    reward_max: RewardMax = None,
     test: Annotated[
         str | None, typer.Option(metavar="ID", help="Which test, if the CSV has several.")
     ] = None,

@@ -8,7 +8,7 @@ from typer import Option
 
 from banditd_service.cli.commands import simulate
 from banditd_service.cli.options import PolicyName, decisions, fraction, share
-from banditd_service.cli.output import AsJson, print_json, print_table, say
+from banditd_service.cli.output import print_json, print_table, say
 from banditd_service.domain import checks, limits
 from banditd_service.domain.errors import InvalidField, quote
 from banditd_service.domain.experiment import DEFAULT_CONFIDENCE
@@ -36,13 +36,17 @@ def plan(
     *,
     rate: Annotated[
         str,
-        Option(metavar="MEAN", help="The control's rate, such as 0.03 or 3%, or its mean score."),
+        Option(
+            metavar="MEAN",
+            help="The control's rate, such as 0.03 or 3%, or its mean score. Above 0.",
+        ),
     ],
     lift: Annotated[
         str | None,
         Option(
             metavar="SHARE",
-            help="How much better one arm is: 0.1 or 10% turns a rate of 3% into 3.3%. "
+            help="How much better one arm is: 0.1 or 10% turns a rate of 3% into 3.3%. Over -100% "
+            "and up to 1000%; beyond 100% it needs the percent sign. "
             "Default: find the smallest lift that 1, 2 and 4 weeks would show.",
         ),
     ] = None,
@@ -51,11 +55,13 @@ def plan(
         Option(
             parser=decisions,
             metavar="N",
-            help="The new units that enter the experiment each day. With a traffic share of 5%, "
-            "that is 5% of your new visitors.",
+            help="The new units that enter the experiment each day, up to a billion. With a "
+            "traffic share of 5%, that is 5% of your new visitors.",
         ),
     ],
-    arms: Annotated[int, Option(help="How many, with the control.")] = 2,
+    arms: Annotated[
+        int, Option(help="2 to 32. One has the lift, and the rest equal the control.")
+    ] = 2,
     policy: PolicyName = "ucb1",
     uniform_share: simulate.UniformShare = "0.0",
     sigma: simulate.Sigma = None,
@@ -65,7 +71,14 @@ def plan(
     confidence: simulate.Confidence = DEFAULT_CONFIDENCE,
     tolerance: simulate.Tolerance = 0.0,
     seed: simulate.Seed = 0,
-    as_json: AsJson = False,
+    as_json: Annotated[
+        bool,
+        Option(
+            "--json",
+            help="Print JSON: days_50 and days_80, which are null if over 365, or else "
+            "smallest_lifts. prompt_rewards has the same for the second table.",
+        ),
+    ] = False,
 ) -> None:
     """Say how many days a test will take to find its winner, with no server."""
     from banditd_service.cli.commands.simulate.sources import RewardFlags

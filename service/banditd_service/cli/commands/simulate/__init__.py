@@ -17,7 +17,6 @@ from banditd_service.domain.experiment import DEFAULT_CONFIDENCE, Arm, Experimen
 
 _DEFAULT_HORIZON = 10_000
 _DEFAULT_RUNS = 100
-_LONG_HORIZON = 500_000
 _MAX_HORIZON = 10**9
 _MAX_DELAY = 10**7
 _MAX_RUNS = 10**6  # over all tests
@@ -25,7 +24,10 @@ _MAX_RUNS = 10**6  # over all tests
 # `demo` takes these too.
 Counts = Annotated[
     list[Path] | None,
-    Option(metavar="FILE", help="A CSV of past results. Repeat it to add files up."),
+    Option(
+        metavar="FILE",
+        help="A CSV of past results, of up to 256 MiB. Repeat it to add files up, 1,000 at most.",
+    ),
 ]
 ArmColumn = Annotated[
     str | None, Option(metavar="NAME", help="The column of arms in --counts. Default: arm.")
@@ -34,8 +36,8 @@ RewardColumn = Annotated[
     str | None,
     Option(
         metavar="NAME",
-        help="The column of rewards. Without --pulls-column, each row is one decision. "
-        "Default: clicks.",
+        help="The column of rewards. Without --pulls-column, each row is one decision, and the "
+        "range is by default that of the rows and 0. Default: clicks.",
     ),
 ]
 PullsColumn = Annotated[
@@ -46,19 +48,27 @@ PullsColumn = Annotated[
 ]
 SegmentColumns = Annotated[
     list[str] | None,
-    Option(metavar="NAME", help="A column to learn the best arm by. Repeat it, or use commas."),
+    Option(
+        metavar="NAME",
+        help="A column to learn the best arm by. For up to 8, repeat it or use commas. "
+        "With any, a uniform share of 0 becomes 0.05.",
+    ),
 ]
 
 # `plan` takes these too.
 Sigma = Annotated[
     float | None,
-    Option(help="Gaussian scores with this standard deviation. Without a range, UCB1 only."),
+    Option(
+        help="Gaussian scores with this standard deviation, cut to the range. Without a range, "
+        "UCB1 only."
+    ),
 ]
 Spend = Annotated[
     float | None,
     Option(
         help="Revenue: an arm's rate or mean is the share who buy, and this is a buyer's mean "
-        "amount. --sigma is its standard deviation, by default as much."
+        "amount, which is cut at --reward-max. --sigma is its standard deviation, by default "
+        "as much."
     ),
 ]
 RewardMin = Annotated[float | None, Option(help="The least reward. Default: 0.")]
@@ -78,13 +88,17 @@ def _in_decisions(help_: str) -> Any:
 
 def simulate(
     means: Annotated[
-        str | None, Option(metavar="M1,M2,…", help="Each arm's true mean, such as 0.03,0.04.")
+        str | None,
+        Option(
+            metavar="M1,M2,…",
+            help="The true means of 2 to 10,000 arms, such as 0.03,0.04 or 3%,4%.",
+        ),
     ] = None,
     means_after: Annotated[
         list[str] | None,
         Option(
             metavar="N=M1,M2,…",
-            help="The means from N decisions on, such as 5000=0.04,0.03. Repeatable.",
+            help="The means from N decisions on, such as 5000=0.04,0.03. Up to 1,000 times.",
         ),
     ] = None,
     counts: Counts = None,
@@ -102,7 +116,8 @@ def simulate(
     horizon: Annotated[
         int | None,
         _in_decisions(
-            f"The length of a run. Default: {_DEFAULT_HORIZON:,}, or a test's impressions."
+            f"The length of a run, up to a billion. Default: {_DEFAULT_HORIZON:,}, or as many "
+            "as each test of --counts had."
         ),
     ] = None,
     sigma: Sigma = None,
@@ -118,13 +133,18 @@ def simulate(
             "The age at which a decision has half its weight. Default: none is forgotten."
         ),
     ] = None,
-    delay: Annotated[int, _in_decisions("How late a reward arrives.")] = 0,
+    delay: Annotated[
+        int, _in_decisions(f"How many are made before a reward arrives, up to {_MAX_DELAY:,}.")
+    ] = 0,
     uniform_share: UniformShare = "0.0",
     confidence: Confidence = DEFAULT_CONFIDENCE,
     tolerance: Tolerance = 0.0,
     runs: Annotated[
         int | None,
-        Option(help=f"Runs of each test. Default: {_DEFAULT_RUNS} in all, and at least 2 each."),
+        Option(
+            help=f"Runs of each test, up to {_MAX_RUNS:,} in all. Default: {_DEFAULT_RUNS} in all, "
+            "and at least 2 each."
+        ),
     ] = None,
     seed: Seed = 0,
     plot: Annotated[
@@ -177,8 +197,6 @@ def simulate(
         note(assumed)
     for line in source.describe_arms():
         (note if as_json else say)(line)
-    if horizon is None and (longest := study.looks[-1]) >= _LONG_HORIZON:
-        note(f"A run has the file's {longest:,} decisions. For a quicker one, give --horizon.")
     with Progress(console=stderr, transient=True, disable=not stderr.is_terminal) as progress:
         task = progress.add_task("", total=study.rounds * runs * len(experiments))
         for experiment in experiments:
