@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from banditd_service.cli.main import app
 from banditd_service.domain.errors import InvalidField
+from banditd_service.stats.simulation.runs import Runs
 from tests.cli.simulating import document, policies, run
 
 SMALL = "--horizon 200 --runs 5"
@@ -256,3 +257,30 @@ def test_importing_the_command_loads_neither_numpy_nor_plotly():
     code = "import sys, banditd_service.cli.commands.simulate;"
     code += "print({'numpy', 'plotly'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--policy top-two",
+        "--policy thompson --uniform-share .1",
+        "--policy imed --delay 200",
+        "--policy bayes-ucb --half-life 2000 --means-after 2500=.5,.45,.1,.3",
+        "--policy bayes-ucb --spend 40 --reward-max 200",
+    ],
+)
+def test_blocks_lose_as_much_as_single_decisions(flags, monkeypatch):
+    flags += " --means .1,.3,.45,.5 --horizon 5000 --runs 100"
+    (in_blocks,) = policies(flags).values()
+    monkeypatch.setattr(Runs, "block", lambda _: 1)
+    (singly,) = policies(flags).values()
+    for figure in "pseudo_regret", "realized_regret":
+        one, other = in_blocks[figure], singly[figure]
+        error = math.hypot(one["standard_error"], other["standard_error"])
+        assert one["mean"] == pytest.approx(other["mean"], abs=3 * error)
+        assert one["standard_error"] == pytest.approx(other["standard_error"], rel=0.4)
+
+
+def test_a_billion_decisions_are_played_in_full():
+    flags = "--means .4,.5 --horizon 1e9 --runs 2 --uniform-share .5 --policy imed"
+    assert policies(flags)["imed"]["pseudo_regret"]["mean"] == pytest.approx(2.5e7, rel=1e-3)

@@ -4,6 +4,7 @@ import re
 import pytest
 
 from banditd_service.domain.errors import InvalidField
+from banditd_service.stats.simulation.runs import Runs
 from tests.cli.simulating import document, invoke, policies, run
 
 HEADER = "arm,impressions,clicks\n"
@@ -163,6 +164,14 @@ def test_segments_earn_more_than_any_single_arm(file, delay):
     assert realized["mean"] == pytest.approx(
         result["pseudo_regret"]["mean"], abs=3 * realized["standard_error"]
     )
+
+
+def test_blocks_of_contexts_lose_as_much_as_single_decisions(file, monkeypatch):
+    flags = f"{file(DEVICES)} --horizon 3000 --policy ucb1"
+    in_blocks = policies(flags, *BY_DEVICE)["ucb1"]["pseudo_regret"]
+    monkeypatch.setattr(Runs, "block", lambda _: 1)
+    singly = policies(flags, *BY_DEVICE)["ucb1"]["pseudo_regret"]
+    assert in_blocks["mean"] == pytest.approx(singly["mean"], abs=4 * singly["standard_error"])
 
 
 def test_without_segment_columns_the_contexts_add_up(file):

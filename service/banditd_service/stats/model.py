@@ -53,12 +53,19 @@ class View:
         """`n`, with 1 for an untried arm, whose score is replaced anyway."""
         return np.where(self.n > 0, self.n, 1)
 
+    def of(self, bandits: Ints) -> "View":
+        """The view of these bandits, which may repeat. All must have the same eligible arms."""
+        own = {name: getattr(self, name) for name in self.__slots__ if name != "eligible"}
+        taken = {name: x.take(bandits, 0) for name, x in own.items() if isinstance(x, np.ndarray)}
+        return View(eligible=self.eligible, **own | taken)
+
 
 class Occasion(NamedTuple):
-    """What a model is told of a decision besides its arm."""
+    """What a model is told of decisions besides their arms."""
 
     time_ms: int
-    values: Ints | None = None  # by bandit and attribute, numbered as in domain/memory.py
+    values: Ints | None = None  # by decision and attribute, numbered as in domain/memory.py
+    bandits: Ints | None = None  # whose each decision is, unless every bandit has just one
 
 
 def means(measure: Measure, ledger: Tallies) -> Floats:
@@ -166,9 +173,13 @@ class Model:
 
     def view(self, t: int | Ints, eligible: Mask, occasion: Occasion) -> View:
         """What the policy sees for one request, which follows t − 1 pulls."""
-        return self.view_in(t, eligible, occasion.time_ms, rows_of(occasion.values))
+        return self.view_in(
+            t, eligible, occasion.time_ms, rows_of(occasion.values), occasion.bandits
+        )
 
-    def view_in(self, t: int | Ints, eligible: Mask, now_ms: int, rows: Ints) -> View:
+    def view_in(
+        self, t: int | Ints, eligible: Mask, now_ms: int, rows: Ints, bandits: Ints | None = None
+    ) -> View:
         """As `view`, for a context that is given as its rows of `Memory.segments`."""
         experiment, memory = self.experiment, self.memory
         unit = memory.advance(now_ms)
@@ -179,21 +190,23 @@ class Model:
             spread, squares = self._spread(tallies, view), memory.squares[:, 0] / unit
             variance, dispersion = spread.variance(squares), spread.dispersion(squares)
             view = replace(view, variance=variance, dispersion=dispersion)
+        by_bandit = view
+        view, bandits = (view, self._bandits) if bandits is None else (view.of(bandits), bandits)
         if experiment.segment_by:
-            view = _in_context(view, memory.segments[self._bandits[:, None], rows] / unit)
+            mean, doubt = _in_context(memory.segments, unit, by_bandit.dispersion, bandits, rows)
+            view = replace(view, n=np.minimum(view.n, 1 / doubt), mean=mean)
         if self._priors:
             pulls, means = self._priors
             if experiment.fades:
-                pulls = _remembered(pulls * memory.arms[:, PRIOR] / unit)
+                pulls = _remembered(pulls * memory.arms[bandits, PRIOR] / unit)
             pulls = pulls * eligible
             n = view.n + pulls
             mean = view.mean + _divided(pulls, n, 0) * (means - view.mean)
             view = replace(view, n=n, mean=mean, t=view.t + pulls.sum(axis=-1))
         return view
 
-    def on_pull(self, arms: Ints, occasion: Occasion) -> None:
-        """Each bandit has pulled one arm."""
-        self._count_pull(arms, occasion, occasion.time_ms, 1)
+    def on_pull(self, arms: Ints, occasion: Occasion, count: int | Ints = 1) -> None:
+        self._count_pull(arms, occasion, occasion.time_ms, count)
 
     def on_cancel(self, arms: Ints, occasion: Occasion, now_ms: int) -> None:
         self._count_pull(arms, occasion, now_ms, -1)
@@ -205,33 +218,38 @@ class Model:
         occasion: Occasion,
         now_ms: int,
         earlier: float | None = None,
+        *,
+        count: int | Floats = 1,
+        scatter: float | Floats = 0.0,
     ) -> None:
-        """Each bandit has the reward of an earlier pull. Under a sum it replaces `earlier`."""
-        experiment, memory = self.experiment, self.memory
+        """The rewards of earlier pulls. Under a sum, a reward replaces `earlier`.
+
+        Each may be the mean of `count` rewards, whose squared deviations add up to `scatter`.
+        """
+        experiment, memory, bandits = self.experiment, self.memory, self._whose(occasion)
         if not experiment.has_memory:
             return
-        unit, weight = memory.advance(now_ms), memory.weight(occasion.time_ms)
+        unit, each = memory.advance(now_ms), memory.weight(occasion.time_ms)
+        weight = each * count
         if experiment.fades:
-            memory.arms[self._bandits, 1, arms] += weight * (earlier is None)
-            memory.arms[self._bandits, 2, arms] += weight * (rewards - (earlier or 0))
+            np.add.at(memory.arms[:, 1], (bandits, arms), weight * (earlier is None))
+            np.add.at(memory.arms[:, 2], (bandits, arms), weight * (rewards - (earlier or 0)))
         offset, scale = experiment.rewards.offset, experiment.rewards.scale
         worth = (rewards - offset) / scale
         was = self._default if earlier is None else (earlier - offset) / scale
         if experiment.needs_spread:
-            memory.squares[:, 0] += weight * (worth * worth - was * was)
+            squares = weight * (worth * worth - was * was) + each * scatter / scale**2
+            np.add.at(memory.squares[:, 0], bandits, squares)
         if experiment.segment_by:
-            pulls = weight * (earlier is None and not self._is_evidence)
-            self._add_to_segments(arms, occasion, unit, pulls, weight * (worth - was))
+            if earlier is None and not self._is_evidence:
+                self._add_pulls_to_segments(arms, occasion, unit, weight)
+            gain = weight * (worth - was)
+            self._add_to_segments(arms, occasion, 1, gain, gain)
 
     def spread(self, now_ms: int) -> Spread:
         tallies = self._tallies(self.memory.advance(now_ms))
         view = ledger_view(self.experiment.measures[0], tallies, 1, np.array(True))
         return self._spread(tallies, view)
-
-    def of_first(self, bandits: int) -> "Model":
-        """A model of the first so many bandits, which shares their state with this one."""
-        ledger = Tallies(*(column[:bandits] for column in self.ledger))
-        return Model(self.experiment, ledger, self.memory.of_first(bandits))
 
     def _tallies(self, unit: float) -> Tallies:
         if not self.experiment.fades:
@@ -243,76 +261,120 @@ class Model:
     def _spread(self, tallies: Tallies, view: View) -> Spread:
         return Spread.of(tallies.pulls if self._is_evidence else tallies.observations, view.mean)
 
-    def _count_pull(self, arms: Ints, occasion: Occasion, now_ms: int, sign: int) -> None:
-        experiment, memory = self.experiment, self.memory
+    def _whose(self, occasion: Occasion) -> Ints:
+        return self._bandits if occasion.bandits is None else occasion.bandits
+
+    def _count_pull(self, arms: Ints, occasion: Occasion, now_ms: int, count: int | Ints) -> None:
+        experiment, memory, bandits = self.experiment, self.memory, self._whose(occasion)
         if not experiment.has_memory:
             return
-        unit, weight = memory.advance(now_ms), sign * memory.weight(occasion.time_ms)
+        unit, weight = memory.advance(now_ms), count * memory.weight(occasion.time_ms)
         if experiment.fades:
-            memory.arms[self._bandits, 0, arms] += weight
+            np.add.at(memory.arms[:, 0], (bandits, arms), weight)
         if experiment.needs_spread and self._default:
-            memory.squares += weight * self._default**2
+            np.add.at(memory.squares[:, 0], bandits, weight * self._default**2)
         if experiment.segment_by and self._is_evidence:
-            self._add_to_segments(arms, occasion, unit, weight, weight * self._default)
+            self._add_pulls_to_segments(arms, occasion, unit, weight)
+            if self._default:
+                worth = weight * self._default
+                self._add_to_segments(arms, occasion, 1, worth, worth)
+
+    def _add_pulls_to_segments(
+        self, arms: Ints, occasion: Occasion, unit: float, pulls: float | Numbers
+    ) -> None:
+        table, places = self.memory.segments, self._places(occasion)
+        self._add_to_segments(arms, occasion, 0, pulls, pulls * _level_in(table, unit, places))
+        if np.min(pulls) < 0:
+            # A cancel takes back the level as it is now, which may be more than its pull added.
+            expected = *np.divmod(places, table.shape[1]), 0, 1 + arms
+            table[expected] = np.maximum(table[expected], 0)
 
     def _add_to_segments(
-        self, arms: Ints, occasion: Occasion, unit: float, pulls: float, reward: float | Floats
+        self,
+        arms: Ints,
+        occasion: Occasion,
+        line: int,
+        to_all: float | Floats,
+        to_arm: float | Floats,
     ) -> None:
-        table, bandits = self.memory.segments, self._bandits[:, None]
-        rows, columns = rows_of(occasion.values), 1 + arms[:, None]
-        if pulls:
-            _, level = _level_in(table[bandits, rows, :, :1] / unit)
-            table[bandits, rows, 0, 0] += pulls
-            # A cancel takes back the level as it is now, which may be more than its pull added.
-            expected = table[bandits, rows, 0, columns] + pulls * level
-            table[bandits, rows, 0, columns] = np.maximum(expected, 0)
-        if np.any(reward):
-            table[bandits, rows, 1, 0] += np.asarray(reward)[..., None]
-            table[bandits, rows, 1, columns] += np.asarray(reward)[..., None]
+        """To one line of the context's rows. Flat indexes make `add.at` many times faster."""
+        table = self.memory.segments
+        starts = (self._places(occasion) * 2 + line) * table.shape[-1]
+        for cells, amounts in (starts, to_all), (starts + 1 + arms, to_arm):
+            np.add.at(table.reshape(-1), cells.ravel(), np.full(cells.shape, amounts).ravel())
+
+    def _places(self, occasion: Occasion) -> Ints:
+        return _places(self.memory.segments, self._whose(occasion), rows_of(occasion.values))
 
 
 def rows_of(values: Ints | None) -> Ints:
-    """For each bandit, the rows of `Memory.segments` for everyone and for its context's values."""
+    """For each decision, the rows of `Memory.segments` for everyone and for its values."""
     if values is None:
         return _ANYONE
-    rows = np.full((len(values), 1 + values.shape[1]), EVERYONE)
-    rows[:, 1:] = values + np.arange(1, values.shape[1] * NUMBERS, NUMBERS)
-    return rows
+    rows = np.full((1 + values.shape[1], len(values)), EVERYONE)
+    rows[1:] = values.T + np.arange(1, values.shape[1] * NUMBERS, NUMBERS)[:, np.newaxis]
+    return rows.T
 
 
-def _level_in(rows: Floats) -> tuple[Floats, Floats]:
-    """The level for everyone and the level in the context, from each bandit's `rows_of`."""
-    pulls, total = rows[:, :, 0, 0], rows[:, :, 1, 0]
-    overall = (total[:, :1] + 0.5) / (pulls[:, :1] + 1)
-    ratios = (total[:, 1:] + _LEVEL_START) / (pulls[:, 1:] * overall + _LEVEL_START)
-    return overall, overall * ratios.prod(axis=1, keepdims=True)
+def _places(table: Floats, bandits: Ints, rows: Ints) -> Ints:
+    """The rows, numbered through all bandits. The last axis runs over decisions."""
+    places: Ints = bandits * table.shape[1] + np.atleast_2d(rows).T
+    return places
 
 
-def _in_context(view: View, rows: Floats) -> View:
-    """What is known of each arm for one context. docs/segments.md has the formulas.
+def _overall(pulls: Floats, total: Floats) -> Floats:
+    return (total + 0.5) / (pulls + 1)
+
+
+def _level_in(table: Floats, unit: float, places: Ints) -> Floats:
+    pulls, total = (table.take((places * 2 + line) * table.shape[-1]) / unit for line in (0, 1))
+    overall = _overall(pulls[0], total[0])
+    ratios = (total[1:] + _LEVEL_START) / (pulls[1:] * overall + _LEVEL_START)
+    level: Floats = overall * ratios.prod(axis=0)
+    return level
+
+
+def _in_context(
+    table: Floats, unit: float, dispersion: float | Floats, bandits: Ints, rows: Ints
+) -> tuple[Floats, Floats]:
+    """Each arm's mean for each decision, and 1/n. docs/segments.md has the formulas.
 
     A context has a *level*, which is what an average arm earns there. Each pull adds its level to
     the arm's *expected* reward, for everyone and for each of the context's values. An arm's mean is
     the level, times its reward over what was expected of it, times the same ratio for each value.
     A value's ratios count only as far as the arms have been seen to differ there.
     """
-    overall, level = _level_in(rows)
-    noise = np.maximum(np.asarray(view.dispersion)[..., None] * (1 - overall), _LEAST_NOISE)
-    start = _RATIO_START * noise
-    earned = rows[:, 0, 1, 1:] + start
-    ratio = earned / (rows[:, 0, 0, 1:] + start)
+    pulls, totals = table[:, EVERYONE].swapaxes(0, 1) / unit
+    noise = np.maximum(dispersion * (1 - _overall(pulls[:, 0], totals[:, 0])), _LEAST_NOISE)
+    start = _RATIO_START * noise[:, np.newaxis]
+    earned = totals[:, 1:] + start
+    ratio = earned / (pulls[:, 1:] + start)
 
-    noise, start = noise[..., None], start[..., None]
-    expected = rows[:, 1:, 0, 1:] * ratio[:, None] + start
-    there = rows[:, 1:, 1, 1:] + start
+    # Each of a bandit's values is worked out once, however many of its decisions have it.
+    places = _places(table, bandits, rows)
+    used, values = _distinct(places[1:], table.shape[0] * table.shape[1])
+    owner, row = np.divmod(used, table.shape[1])
+    noise, start = noise[owner, np.newaxis], start[owner]
+    expected = table[owner, row, 0, 1:] / unit * ratio[owner] + start
+    there = table[owner, row, 1, 1:] / unit + start
     surplus = there - expected
     shift = surplus / expected
-    log_odds = (surplus * shift / noise - np.log(expected / start)).sum(axis=2, keepdims=True) / 2
+    log_odds = (surplus * shift / noise - np.log(expected / start)).sum(axis=1, keepdims=True) / 2
     matters = np.maximum(1 / (1 + np.exp(-np.maximum(log_odds, -700))) - _LEAST_CHANCE, 0)
 
-    mean = np.minimum(level * ratio * (1 + matters * shift).prod(axis=1), 1)
-    doubt = mean * (1 / earned + (matters / there).sum(axis=1))
-    return replace(view, n=np.minimum(view.n, 1 / doubt), mean=mean)
+    usual = _level_in(table, unit, places)[:, np.newaxis] * ratio.take(bandits, 0)
+    mean = np.minimum(usual * (1 + matters * shift).take(values, 0).prod(axis=0), 1)
+    doubts = (1 / earned).take(bandits, 0) + (matters / there).take(values, 0).sum(axis=0)
+    return mean, mean * doubts
+
+
+def _distinct(numbers: Ints, limit: int) -> tuple[Ints, Ints]:
+    """As `np.unique` with its inverse, for numbers below a limit, but with no sorting."""
+    is_there, rank = np.zeros(limit, bool), np.empty(limit, np.int64)
+    is_there[numbers] = True
+    distinct = np.flatnonzero(is_there)
+    rank[distinct] = np.arange(len(distinct))
+    return distinct, rank[numbers]
 
 
 def _remembered(weights: Numbers) -> Floats:

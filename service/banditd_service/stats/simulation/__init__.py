@@ -17,8 +17,8 @@ from banditd_service.stats.simulation.scenario import Scenario
 LOOKS = 100
 
 _BATCH_CELLS = 15_000  # runs × arms; larger arrays fall out of the processor's cache
-_BATCH_PENDING = 10_000_000  # runs × delay, at 25 bytes each
-_PROGRESS_ROUNDS = 1000
+_BATCH_GROUPS = 3_000_000  # runs × groups of decisions that are held at once, at about 80 bytes
+_MOST_PENDING = 5000  # about so many groups wait in a run without contexts, at any delay
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,12 +106,14 @@ def simulate(
 
 def _batches(study: Study) -> Iterator[Ints]:
     """The numbers of runs with as many arms each, the longest horizons first."""
+    contexts = max(len(each.contexts.shares) if each.contexts else 0 for each in study.scenarios)
     by_arms = defaultdict(list)
     for place, scenario in sorted(enumerate(study.scenarios), key=lambda pair: -pair[1].horizon):
         by_arms[scenario.arms].append(place * study.runs + np.arange(study.runs))
     for arms, groups in by_arms.items():
         alike = np.concatenate(groups)
-        most = max(1, min(_BATCH_CELLS // arms, _BATCH_PENDING // (study.delay + 1)))
+        held = study.delay + arms * contexts if contexts else 1 + min(study.delay, _MOST_PENDING)
+        most = max(1, min(_BATCH_CELLS // arms, _BATCH_GROUPS // held))
         yield from np.array_split(alike, math.ceil(len(alike) / most))
 
 
@@ -120,15 +122,16 @@ def _play(
 ) -> Iterator[float]:
     """Plays each run to its horizon, and yields the sum of their pseudo-regrets at each look."""
     horizons = np.array([scenario.horizon for scenario in runs.scenarios])
-    steady = min(runs.scenarios[0].changes, default=math.inf)  # the last round to be judged
-    for stop in sorted({*looks, *horizons.tolist()}):
+    changes = runs.scenarios[0].changes
+    steady = min(changes, default=math.inf)  # the last round to be judged
+    for stop in sorted({*looks, *horizons.tolist(), *changes}):
         is_live = horizons >= stop
         while (live := int(is_live.sum())) and runs.rounds < stop:
-            rounds = min(min(stop, judge.period_end) - runs.rounds, _PROGRESS_ROUNDS)
-            runs.play(rounds, live)
-            progress(rounds * live)
+            block = min(runs.block(), min(stop, judge.period_end) - runs.rounds)
+            runs.play(block, live)
+            progress(block * live)
             if runs.rounds == judge.period_end:
-                judge.end_period(is_live)
+                judge.end_period(is_live & (stop <= steady))
         if stop <= steady:
             judge.look(is_live if stop in looks else horizons == stop)
         if stop in looks:

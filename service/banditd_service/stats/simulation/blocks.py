@@ -24,8 +24,9 @@ _MOST_PIECES = 4  # of a period, once it is smaller than the largest block
 _FALLS = 1e-12, 1e3  # the least and the most that one pull takes off a score
 _FAR_BEHIND = 1e15  # in place of an infinite difference of scores
 _DRAWS, _KNOTS = 100_000, 9  # an amount's variance is drawn at so many levels, and interpolated
-_Z = np.linspace(0, 9, 91)
-_LOG_ODDS = np.log([math.erfc(z / 2**0.5) / math.erfc(-z / 2**0.5) for z in _Z])  # of exceeding z
+_Z = np.linspace(-9, 9, 361)
+_LOG_BELOW = np.log([math.erfc(-z / 2**0.5) / 2 for z in _Z])  # of a normal draw's chance
+_CUTS = np.array([-3.5, -1.5, 0, 1.5, 3]).reshape(-1, 1, 1)  # in standard deviations
 
 
 class Blocks:
@@ -91,14 +92,9 @@ class Blocks:
         if uniform == 1:
             return rng.multinomial(block, even, runs)
         view = self._model.view(self.rounds + 1, np.full(arms, True), Occasion(0))
-        if experiment.policy == thompson.POLICY:
-            return rng.multinomial(block, uniform * even + (1 - uniform) * _chances_of_best(view))
-        if self._is_prompt:  # no pull is pending for long enough to drag a mean down
-            view = replace(view, pull_worth=math.nan)
-        if not uniform:
-            return _by_rank(experiment, view, np.full(runs, block), rng)
         drawn = rng.binomial(np.full(runs, block), uniform)
-        return rng.multinomial(drawn, even) + _by_rank(experiment, view, block - drawn, rng)
+        evenly = rng.multinomial(drawn, even) if uniform else 0
+        return evenly + share_out(experiment, view, block - drawn, rng, is_prompt=self._is_prompt)
 
     def _draw(self, n: Floats) -> Moments:
         _, chance, amount, variance, otherwise = self._truth
@@ -114,8 +110,7 @@ def _truth(outcomes: Outcomes, levels: Floats, rng: np.random.Generator) -> list
     """The mean; the chance of an amount, its mean and its variance; and the reward otherwise."""
     means = np.vectorize(outcomes.mean, otypes=[np.float64])(levels)
     if isinstance(outcomes, Coins):
-        low, high = outcomes.low, outcomes.high
-        return [means, (levels - low) / (high - low), high, 0, low]
+        return [means, outcomes.chance(levels), outcomes.high, 0, outcomes.low]
     if isinstance(outcomes, Revenue):
         return [means, levels, outcomes.mean(1), outcomes.draw(np.ones(_DRAWS), rng).var(), 0]
     knots = np.linspace(levels.min(), levels.max(), _KNOTS)
@@ -123,10 +118,20 @@ def _truth(outcomes: Outcomes, levels: Floats, rng: np.random.Generator) -> list
     return [means, 1, means, np.interp(levels, knots, variances), 0]
 
 
-def _by_rank(
-    experiment: Experiment, view: View, decisions: Ints, rng: np.random.Generator
-) -> Floats:
-    """The pulls of a policy that takes the best score each time, perhaps after tossing a coin."""
+def share_out(
+    experiment: Experiment,
+    view: View,
+    decisions: Ints,
+    rng: np.random.Generator,
+    *,
+    is_prompt: bool,
+) -> Numbers:
+    """Each arm's pulls in each run's next decisions, if the policy learns nothing in them."""
+    if experiment.policy == thompson.POLICY:
+        return rng.multinomial(decisions, _chances_of_best(view))
+    if is_prompt:  # no pull is pending for long enough to drag a mean down
+        view = replace(view, pull_worth=math.nan)
+    # The others take the best score each time, perhaps after tossing a coin.
     policy, parameters = experiment.policy, experiment.parameters
     *on_heads, scores = policies.rankings(policy, view, parameters)
     tails = {"heads": False} if on_heads else {}
@@ -158,17 +163,20 @@ def _level(scores: Floats, falls: Floats, decisions: Ints) -> Floats:
 
 
 def _chances_of_best(view: View) -> Floats:
-    """Thompson sampling's, from each arm's odds of drawing more than the leader.
+    """Thompson sampling's, which can be far too small to find by drawing.
 
-    They can be far too small to find by drawing. The root of the likelihood ratio of two Beta
-    distributions, each centred on its median, is nearly normal even far into the tail.
+    The range of the best draw is cut into a few stretches. The chance that it falls in one is
+    shared among the arms by how much the logarithm of their distribution functions rises there.
+    For those, the signed root of a Beta's likelihood ratio is nearly normal even far into the tail.
     """
     n = view.n + 4 / 3
     median = (view.n * view.mean + 2 / 3) / n
-    top = median.max(axis=1, keepdims=True)
-    top_n = np.where(median == top, n, 0).max(axis=1, keepdims=True)
-    both = (n * median + top_n * top) / (n + top_n)
-    z = np.sqrt(2 * np.maximum(n * kl(median, both) + top_n * kl(top, both), 0))
-    odds: Floats = np.exp(np.interp(z, _Z, _LOG_ODDS))
-    odds /= odds.sum(axis=1, keepdims=True)
-    return odds
+    cuts = (median + _CUTS * np.sqrt(median * (1 - median) / n)).max(axis=-1, keepdims=True)
+    cuts = cuts.clip(1e-12, 1 - 1e-12)
+    z = np.copysign(np.sqrt(2 * n * np.maximum(kl(median, cuts), 0)), cuts - median)
+    log_below = np.interp(z, _Z, _LOG_BELOW)
+    rises = np.maximum(np.diff(log_below, axis=0, append=0), 1e-300)
+    within = np.diff(np.exp(log_below.sum(axis=-1, keepdims=True)), axis=0, append=1).clip(0)
+    chances: Floats = (within * rises / rises.sum(axis=-1, keepdims=True)).sum(axis=0)
+    chances /= chances.sum(axis=-1, keepdims=True)
+    return chances

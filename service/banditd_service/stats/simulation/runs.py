@@ -1,7 +1,15 @@
-"""Many runs of a simulated bandit, with as many arms each, played and judged side by side."""
+"""Many runs of a simulated bandit, with as many arms each, played and judged side by side.
 
-from bisect import bisect_left
+A run starts one decision at a time. Once the policy has so much evidence that a few more rewards
+change little, decisions are made in blocks: see `Runs.block`. So a run's cost grows only with the
+logarithm of its length.
+"""
+
+import math
+from bisect import bisect_right
+from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,15 +17,22 @@ from banditd_service.domain.audit import Standard
 from banditd_service.domain.experiment import Experiment, WinnerBasis
 from banditd_service.domain.history import SHARE_OF_AGE, Tallies, period_decisions
 from banditd_service.stats import policies
-from banditd_service.stats.arrays import Floats, Ints, Mask, finite
+from banditd_service.stats.arrays import Floats, Ints, Mask, finite, sum_by
 from banditd_service.stats.audit import comparisons
 from banditd_service.stats.audit.comparisons import NOBODY, Comparisons, Moments, Standings
 from banditd_service.stats.audit.evidence import scaled_total
 from banditd_service.stats.audit.intervals import Evidence
 from banditd_service.stats.model import Model, Occasion
-from banditd_service.stats.simulation.scenario import Scenario
+from banditd_service.stats.simulation.blocks import share_out
+from banditd_service.stats.simulation.scenario import Coins, Outcomes, Scenario
 
 ROUND_MS = 1000  # so a half-life of N decisions is `half_life_ms=N * ROUND_MS`
+
+_BLOCKS_PER_AGE = 256
+_BLOCKS_PER_ARM = 16  # if that is more, since each arm's evidence is then thin
+_BLOCKS_WITH_SEGMENTS = 64, 4096  # the fewest and the most
+_SMALLEST_BLOCK = 4  # a smaller one takes longer than its single decisions
+_MOST_DRAWN = 32  # of a group's amounts
 
 
 class _Situations:
@@ -26,11 +41,13 @@ class _Situations:
     def __init__(self, scenarios: Sequence[Scenario]) -> None:
         distinct = {scenario: number for number, scenario in enumerate(dict.fromkeys(scenarios))}
         self.levels = np.concatenate([scenario.levels for scenario in distinct])
+        self.means = np.concatenate([scenario.means for scenario in distinct])
         self.gaps = np.concatenate([scenario.gaps for scenario in distinct])
         self._scenario = np.array([distinct[scenario] for scenario in scenarios])
         sizes = np.array([len(scenario.levels) for scenario in distinct])
         self._first = (sizes.cumsum() - sizes)[self._scenario]
-        self._changes = scenarios[0].changes
+        self._changes, self._widest = scenarios[0].changes, sizes.max()
+        self._shares = [scenario.contexts.shares for scenario in scenarios if scenario.contexts]
         self._values: Ints | None = None
         if contexts := [scenario.contexts for scenario in distinct if scenario.contexts]:
             self._values = np.concatenate([each.values for each in contexts])
@@ -39,16 +56,26 @@ class _Situations:
                 [s + (each.shares.cumsum() - each.shares) for s, each in enumerate(contexts)]
             )
 
-    def draw(self, round_: int, runs: int, rng: np.random.Generator) -> Ints:
-        """Which situation each of the first so many runs meets in this round."""
-        if self._values is not None:
-            points: Floats = self._scenario[:runs] + rng.random(runs)
-            return self._starts.searchsorted(points, "right") - 1
-        first: Ints = self._first[:runs]
-        return first + bisect_left(self._changes, round_) if self._changes else first
+    def draw(
+        self, rounds: int, block: int, runs: int, rng: np.random.Generator
+    ) -> tuple[Ints, Ints, Ints]:
+        """What the first so many runs meet after so many rounds: run, situation and how often."""
+        if self._values is None:
+            met = self._first[:runs] + bisect_right(self._changes, rounds)
+            return np.arange(runs), met, np.full(runs, block)
+        if block > self._widest:
+            table = np.zeros((runs, self._widest), np.int64)
+            for row, shares in zip(table, self._shares, strict=False):
+                row[: len(shares)] = rng.multinomial(block, shares)
+            run, context = table.nonzero()
+            return run, self._first[run] + context, table[run, context]
+        points = self._scenario[:runs, None] + np.sort(rng.random((runs, block)))
+        met = self._starts.searchsorted(points, "right") - 1
+        firsts = np.flatnonzero(np.diff(met, prepend=-1))  # where a run's next situation starts
+        return firsts // block, met.ravel()[firsts], np.diff(firsts, append=met.size)
 
     def values(self, situations: Ints) -> Ints | None:
-        return None if self._values is None else self._values[situations]
+        return None if self._values is None else self._values.take(situations, 0)
 
 
 class _Ledger:
@@ -56,16 +83,29 @@ class _Ledger:
 
     def __init__(self, runs: int, arms: int) -> None:
         self._table = np.zeros((4, arms, runs))
-        self.pulls, self._observations, self._sums, self._squares = self._table.reshape(4, -1)
+        self._pulls, *self._moments = self._table.reshape(4, -1)
 
-    def add_rewards(self, cells: Ints, rewards: Floats) -> None:
-        self._observations[cells] += 1
-        self._sums[cells] += rewards
-        self._squares[cells] += rewards * rewards
+    def add_pulls(self, cells: Ints, pulls: Floats) -> None:
+        np.add.at(self._pulls, cells, pulls)
+
+    def add_rewards(self, cells: Ints, rewards: Sequence[Floats]) -> None:
+        for sums, more in zip(self._moments, rewards, strict=True):
+            np.add.at(sums, cells, more)
 
     def of(self, runs: slice | Ints) -> Floats:
         """The pulls, and then the `Moments` of the rewards that have arrived, by run and arm."""
         return self._table[:, :, runs].transpose(0, 2, 1)
+
+
+class _Pending(NamedTuple):
+    """A block's decisions, in groups that share a run, a situation and an arm."""
+
+    due: int  # the round after which their rewards arrive
+    occasion: Occasion
+    arm: Ints
+    cell: Ints
+    rewards: Moments
+    uniform: slice  # the groups that were drawn uniformly
 
 
 class Runs:
@@ -83,66 +123,113 @@ class Runs:
         self._runs, self._arms = shape = len(scenarios), scenarios[0].arms
         self._all = _Ledger(*shape)
         # The decisions that may name a winner: all of them, or the uniform ones.
-        self.is_randomized = experiment.basis is WinnerBasis.RANDOMIZED
-        self.on_basis = _Ledger(*shape) if self.is_randomized else self._all
+        self._is_randomized = experiment.basis is WinnerBasis.RANDOMIZED
+        self.on_basis = _Ledger(*shape) if self._is_randomized else self._all
         self._model = Model(experiment, Tallies(*self._all.of(slice(None))[:3]))
         self.active: Mask = np.full(self._arms, True)
         self.rounds = 0
         self.earned = np.zeros(self._runs)  # with the rewards that are still on their way
         self.pseudo_regret = np.zeros(self._runs)
-        # Of each run's last delay + 1 decisions, in a ring: the arm, the situation, the reward, and
-        # whether it was drawn uniformly.
-        self._given = np.zeros((delay + 1, self._runs), dtype=np.int64)
-        self._met = np.zeros((delay + 1, self._runs), dtype=np.int64)
-        self._rewards = np.zeros((delay + 1, self._runs))
-        self._drawn = np.zeros((delay + 1, self._runs), dtype=bool)
+        self._pending = deque[_Pending]()
 
-    def play(self, rounds: int, runs: int) -> None:
-        """Plays the first so many runs for so many more rounds. The others stop for good."""
-        self._model = self._model.of_first(runs)
-        live = np.arange(runs)
-        for _ in range(rounds):
-            self.rounds += 1
-            self._decide(live)
-            if self.rounds > self.delay:
-                self._deliver(live)
+    def block(self) -> int:
+        """How many of the next decisions may be made with no news of each other's rewards.
 
-    def _decide(self, live: Ints) -> None:
-        experiment, rng, runs = self.experiment, self._rng, len(live)
-        slot = self.rounds % (self.delay + 1)
-        met = self._met[slot, :runs] = self._situations.draw(self.rounds, runs, rng)
-        occasion = Occasion(self.rounds * ROUND_MS, self._situations.values(met))
-        view = self._model.view(self.rounds, self.active, occasion)
-        waits = self.delay > 0 and self.rounds > 1
+        That is a small part of the evidence's age: the decisions since the means last changed, up
+        to a half-life, or else the delay. With segments, a context gives all its decisions of a
+        block to one arm, so a block is no larger than the uniform decisions that each arm has had.
+        """
+        experiment, changes = self.experiment, self.scenarios[0].changes
+        past = bisect_right(changes, self.rounds)
+        steady = self.rounds - (changes[past - 1] if past else 0)
+        half_life = (experiment.half_life_ms or math.inf) / ROUND_MS
+        age = min(self.rounds, max(min(steady, half_life), self.delay))
+        blocks: float = max(_BLOCKS_PER_AGE, _BLOCKS_PER_ARM * self._arms)
+        if experiment.segment_by:
+            blocks = np.clip(self._arms / experiment.uniform_share, *_BLOCKS_WITH_SEGMENTS)
+        block = int(age / blocks)
+        return block if block >= _SMALLEST_BLOCK else 1
+
+    def play(self, block: int, runs: int) -> None:
+        """Plays a block of the first so many runs. The others stop for good."""
+        self._decide(block, runs)
+        while self._pending and self._pending[0].due <= self.rounds:
+            self._deliver(self._pending.popleft())
+
+    def _decide(self, block: int, runs: int) -> None:
+        situations, rng, time_ms = self._situations, self._rng, (self.rounds + block) * ROUND_MS
+        run, met, count = situations.draw(self.rounds, block, runs, rng)
+        drawn = rng.binomial(count, self.experiment.uniform_share)
+        occasion = Occasion(time_ms, situations.values(met), run)
+        group, arm, n = self._choose(occasion, count - drawn, block)
+        uniform = slice(len(group), None)
+        if len(some := np.flatnonzero(drawn)):
+            pulls = rng.multinomial(drawn[some], np.full(self._arms, 1 / self._arms))
+            row, column = pulls.nonzero()
+            more = some[row], column, pulls[row, column]
+            group, arm, n = map(np.concatenate, zip((group, arm, n), more, strict=True))
+
+        run, met = run[group], met[group]
+        cell, occasion = arm * self._runs + run, Occasion(time_ms, situations.values(met), run)
+        truth = situations.levels[met, arm], situations.means[met, arm]
+        rewards = _draw_sums(self._outcomes, *truth, n, rng)
+        self._all.add_pulls(cell, rewards.n)
+        if self._is_randomized:
+            self.on_basis.add_pulls(cell[uniform], rewards.n[uniform])
+        self._model.on_pull(arm, occasion, n)
+        self.earned += sum_by(run, rewards.total, self._runs)
+        self.pseudo_regret += sum_by(run, n * situations.gaps[met, arm], self._runs)
+        due = self.rounds + 1 + self.delay
+        self._pending.append(_Pending(due, occasion, arm, cell, rewards, uniform))
+        self.rounds += block
+
+    def _choose(self, occasion: Occasion, count: Ints, block: int) -> tuple[Ints, Ints, Ints]:
+        """The policy's pulls for so many decisions of each group: the group, the arm, how many."""
+        experiment, rng = self.experiment, self._rng
+        view = self._model.view(self.rounds + 1, self.active, occasion)
+        if block > 1 and not experiment.segment_by:
+            pulls = share_out(experiment, view, count, rng, is_prompt=self.delay < block)
+            group, arm = pulls.nonzero()
+            return group, arm, pulls[group, arm].astype(np.int64)
+        waits = self.delay > 0 and self.rounds > 0
         arm = policies.choose(
             experiment.policy, view, experiment.parameters, rng, outstanding=waits
         )
-        if experiment.uniform_share:
-            drawn = self._drawn[slot, :runs] = rng.random(runs) < experiment.uniform_share
-            arm = np.where(drawn, rng.integers(self._arms, size=runs), arm)
-        self._given[slot, :runs] = arm
-        cell = arm * self._runs + live
-        self._all.pulls[cell] += 1
-        if self.is_randomized:
-            self.on_basis.pulls[cell] += drawn
-        self._model.on_pull(arm, occasion)
+        group = np.flatnonzero(count)
+        return group, arm[group], count[group]
 
-        reward = self._outcomes.draw(self._situations.levels[met, arm], rng)
-        self._rewards[slot, :runs] = reward
-        self.earned[:runs] += reward
-        self.pseudo_regret[:runs] += self._situations.gaps[met, arm]
+    def _deliver(self, block: _Pending) -> None:
+        _, occasion, arm, cell, rewards, uniform = block
+        self._all.add_rewards(cell, rewards)
+        if self._is_randomized:
+            self.on_basis.add_rewards(cell[uniform], [each[uniform] for each in rewards])
+        if self.experiment.has_memory:
+            now_ms, n, scatter = self.rounds * ROUND_MS, rewards.n, rewards.scatter
+            self._model.on_reward(arm, rewards.mean, occasion, now_ms, count=n, scatter=scatter)
 
-    def _deliver(self, live: Ints) -> None:
-        slot, runs = (self.rounds - self.delay) % (self.delay + 1), len(live)
-        arm, reward = self._given[slot, :runs], self._rewards[slot, :runs]
-        cell = arm * self._runs + live
-        self._all.add_rewards(cell, reward)
-        if self.is_randomized:
-            drawn = self._drawn[slot, :runs]
-            self.on_basis.add_rewards(cell[drawn], reward[drawn])
-        values = self._situations.values(self._met[slot, :runs])
-        occasion = Occasion((self.rounds - self.delay) * ROUND_MS, values)
-        self._model.on_reward(arm, reward, occasion, self.rounds * ROUND_MS)
+
+def _draw_sums(
+    outcomes: Outcomes, levels: Floats, means: Floats, n: Ints, rng: np.random.Generator
+) -> Moments:
+    """Of n rewards at each level. That is exact for coins, and for up to _MOST_DRAWN amounts.
+
+    For more, so many are drawn, and their deviations scaled to give the right mean and variance.
+    """
+    if n.max() == 1:
+        rewards = outcomes.draw(levels, rng)
+        return Moments(np.ones(len(n)), rewards, rewards**2)
+    if isinstance(outcomes, Coins):
+        hits = rng.binomial(n, outcomes.chance(levels)).astype(float)
+        return Moments(hits, hits * outcomes.high, hits * outcomes.high**2).plus(
+            n - hits, outcomes.low
+        )
+    drawn = np.minimum(n, _MOST_DRAWN)
+    group = np.repeat(np.arange(len(n)), drawn)
+    errors = outcomes.draw(levels[group], rng) - means[group]
+    sample = Moments(*(sum_by(group, errors**power, len(n)) for power in range(3)))
+    total = n * means + np.sqrt(n / drawn) * sample.total
+    scatter = sample.scatter * (n - 1) / np.maximum(drawn - 1, 1)
+    return Moments(n.astype(float), total, total**2 / n + scatter)
 
 
 class Judge:

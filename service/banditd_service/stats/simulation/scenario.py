@@ -29,9 +29,12 @@ class Coins:
     def mean(self, level: float) -> float:
         return level
 
+    def chance(self, levels: Floats) -> Floats:
+        """Of the high end."""
+        return ((levels - self.low) / (self.high - self.low)).clip(0, 1)
+
     def draw(self, levels: Floats, rng: np.random.Generator) -> Floats:
-        chance = (levels - self.low) / (self.high - self.low)
-        return np.where(rng.random(len(levels)) < chance, self.high, self.low)
+        return np.where(rng.random(len(levels)) < self.chance(levels), self.high, self.low)
 
 
 @dataclass(frozen=True, slots=True)
