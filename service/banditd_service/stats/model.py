@@ -241,10 +241,8 @@ class Model:
             squares = weight * (worth * worth - was * was) + each * scatter / scale**2
             np.add.at(memory.squares[:, 0], bandits, squares)
         if experiment.segment_by:
-            if earlier is None and not self._is_evidence:
-                self._add_pulls_to_segments(arms, occasion, unit, weight)
-            gain = weight * (worth - was)
-            self._add_to_segments(arms, occasion, 1, gain, gain)
+            pulls = weight if earlier is None and not self._is_evidence else None
+            self._add_to_segments(arms, occasion, unit, pulls, weight * (worth - was))
 
     def spread(self, now_ms: int) -> Spread:
         tallies = self._tallies(self.memory.advance(now_ms))
@@ -274,37 +272,34 @@ class Model:
         if experiment.needs_spread and self._default:
             np.add.at(memory.squares[:, 0], bandits, weight * self._default**2)
         if experiment.segment_by and self._is_evidence:
-            self._add_pulls_to_segments(arms, occasion, unit, weight)
-            if self._default:
-                worth = weight * self._default
-                self._add_to_segments(arms, occasion, 1, worth, worth)
-
-    def _add_pulls_to_segments(
-        self, arms: Ints, occasion: Occasion, unit: float, pulls: float | Numbers
-    ) -> None:
-        table, places = self.memory.segments, self._places(occasion)
-        self._add_to_segments(arms, occasion, 0, pulls, pulls * _level_in(table, unit, places))
-        if np.min(pulls) < 0:
-            # A cancel takes back the level as it is now, which may be more than its pull added.
-            expected = *np.divmod(places, table.shape[1]), 0, 1 + arms
-            table[expected] = np.maximum(table[expected], 0)
+            self._add_to_segments(arms, occasion, unit, weight, weight * self._default)
 
     def _add_to_segments(
         self,
         arms: Ints,
         occasion: Occasion,
-        line: int,
-        to_all: float | Floats,
-        to_arm: float | Floats,
+        unit: float,
+        pulls: float | Numbers | None,
+        rewards: float | Numbers,
     ) -> None:
-        """To one line of the context's rows. Flat indexes make `add.at` many times faster."""
         table = self.memory.segments
-        starts = (self._places(occasion) * 2 + line) * table.shape[-1]
-        for cells, amounts in (starts, to_all), (starts + 1 + arms, to_arm):
-            np.add.at(table.reshape(-1), cells.ravel(), np.full(cells.shape, amounts).ravel())
+        places = _places(table, self._whose(occasion), rows_of(occasion.values))
+        # Indexes into the flat table make `add.at` many times faster.
+        flat, width = table.reshape(-1), table.shape[-1]
+        of_all = places * (2 * width)
+        of_arm = of_all + (1 + arms)
 
-    def _places(self, occasion: Occasion) -> Ints:
-        return _places(self.memory.segments, self._whose(occasion), rows_of(occasion.values))
+        def add(cells: Ints, amounts: float | Numbers) -> None:
+            np.add.at(flat, cells.ravel(), np.full(cells.shape, amounts).ravel())
+
+        if pulls is not None:
+            add(of_arm, pulls * _level_in(table, unit, places))
+            add(of_all, pulls)
+            # A cancel takes back the level as it is now, which may be more than its pull added.
+            flat[of_arm] = np.maximum(flat[of_arm], 0)
+        if np.count_nonzero(rewards):
+            add(of_all + width, rewards)
+            add(of_arm + width, rewards)
 
 
 def rows_of(values: Ints | None) -> Ints:
@@ -327,7 +322,9 @@ def _overall(pulls: Floats, total: Floats) -> Floats:
 
 
 def _level_in(table: Floats, unit: float, places: Ints) -> Floats:
-    pulls, total = (table.take((places * 2 + line) * table.shape[-1]) / unit for line in (0, 1))
+    width = table.shape[-1]
+    cells = places * (2 * width)
+    pulls, total = table.take(cells) / unit, table.take(cells + width) / unit
     overall = _overall(pulls[0], total[0])
     ratios = (total[1:] + _LEVEL_START) / (pulls[1:] * overall + _LEVEL_START)
     level: Floats = overall * ratios.prod(axis=0)
