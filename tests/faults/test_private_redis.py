@@ -246,3 +246,23 @@ def test_files_from_another_server_name_it_and_are_opened_once_it_is_there(data,
     both = path_with(redis_server="redis-server", valkey_server=newer)
     with Server(None, "--data-dir", data, env=both) as server:
         assert rounds_of(server) == 3
+
+
+def test_a_redis_that_dies_just_after_loading_is_not_replaced_by_valkey(data, tmp_path):
+    """As on a full disk, where a caller's write may come before the service's first ping."""
+    (programs := tmp_path / "bin").mkdir()
+    deaths, tried = tmp_path / "deaths", tmp_path / "tried"
+    scripts = {
+        "redis-server": f'[ -e {deaths} ] || exec {need("redis-server")} "$@"\n'
+        f"echo >> {deaths}; echo Ready to accept connections; exit 1",
+        "valkey-server": f"echo > {tried}; exit 1",
+    }
+    for name, script in scripts.items():
+        (programs / name).write_text(f'#!/bin/sh\n[ "$1" = --version ] && exit\n{script}\n')
+        (programs / name).chmod(0o755)
+    with Server(None, "--data-dir", data, env={"PATH": programs}) as server:
+        decide(server, 3)
+        deaths.touch()
+        redis_of(server).kill()
+        wait_for(lambda: len(deaths.read_text()) >= 2, "two restarts")
+        assert not tried.exists()

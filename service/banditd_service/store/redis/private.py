@@ -267,7 +267,11 @@ class PrivateRedis:
             if await self._takes("PING"):
                 return True
             await asyncio.sleep(_POLL_SECONDS)
-        return False
+        if process.is_running:
+            return False
+        # On a full disk a caller's write may end it before it answers, though it read its files.
+        await asyncio.to_thread(process.stop)
+        return any("ready to accept connections" in line.lower() for line in process.lines)
 
     async def _watch(self, process: _RedisProcess) -> str:
         """Returns once Redis is down, with the reason."""
