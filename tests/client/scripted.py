@@ -27,6 +27,15 @@ def refuse(code, reason, message="refused by the script"):
     return script
 
 
+def log_page(*events):
+    """Each event is the one of its template."""
+    zeros = [0] * len(events)
+    own = {"times_ms": zeros, "rounds": zeros, "values": zeros, "decision_ids": [""] * len(events)}
+    own["cursors"] = [event.get("cursor", "") for event in events]
+    indexes = range(len(events))
+    return pb.ExportLogResponse(columns={"templates": events, "template_indexes": indexes, **own})
+
+
 class Scripted(pb_grpc.BanditServiceServicer, pb_grpc.ExperimentServiceServicer):
     def __init__(self, address="127.0.0.1:0"):
         self.requests = []

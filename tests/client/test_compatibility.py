@@ -7,7 +7,7 @@ import pytest
 
 import banditd
 from banditd.v1 import banditd_pb2 as pb
-from tests.client.scripted import Refusal, Scripted, refuse
+from tests.client.scripted import Refusal, Scripted, log_page, refuse
 from tests.support.waiting import wait_for
 
 MESSAGES = {"Audit": "AuditRegretResponse", "Receipt": "ReportRewardResponse"}
@@ -42,7 +42,7 @@ def test_values_from_a_newer_server_read_as_unknown(connect, scripted):
     assert client.select("e").reason is banditd.Reason.UNKNOWN
     assert client.report("e~id", 1).outcome is banditd.Outcome.UNKNOWN
 
-    scripted.pages = [pb.ExportLogResponse(events=[{"cursor": "1"}, {"change": {"kind": 99}}])]
+    scripted.pages = [log_page({"cursor": "1"}, {"change": {"kind": 99}})]
     unknown, change = client.export("e")
     assert (type(unknown), unknown.cursor) == (banditd.LogEvent, "1")
     assert change.kind is banditd.ChangeKind.UNKNOWN
@@ -99,7 +99,7 @@ def test_a_single_call_goes_on_to_a_newer_replica(rolling, old, scripted):
 
 def test_a_stream_goes_on_to_a_newer_replica(rolling, old, scripted):
     old.before = refuse("FAILED_PRECONDITION", "FORMAT_TOO_NEW")
-    old.pages = scripted.pages = [pb.ExportLogResponse(events=[{"cursor": "1"}])]
+    old.pages = scripted.pages = [log_page({"cursor": "1"})]
     assert [event.cursor for _ in range(2) for event in rolling.export("marked")] == ["1", "1"]
     assert len(old.requests) == 1
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from banditd.v1 import banditd_pb2 as pb
+from tests.client.scripted import log_page
 from tests.client.test_examples import shop_under_gunicorn
 from tests.support.waiting import wait_for
 
@@ -48,7 +48,7 @@ def test_pages_are_served_while_other_calls_wait_for_a_hung_service(scripted, tm
     (tmp_path / "pages.py").write_text(APP)
     (tmp_path / setup).touch()
     scripted.before = scripted.hang
-    scripted.pages = [pb.ExportLogResponse(events=[{"cursor": "1"}])]
+    scripted.pages = [log_page({"cursor": "1"})]
     arguments = ["--workers", "1", "--worker-class", "gevent", "pages:app"]
     arguments += ["--preload"] * (setup == "preloaded")
     pages = ["export", "select-async", *["select"] * 15]  # gevent's own pool has ten threads

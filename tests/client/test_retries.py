@@ -17,8 +17,7 @@ from banditd import (
     Selection,
     Unavailable,
 )
-from banditd.v1 import banditd_pb2 as pb
-from tests.client.scripted import Refusal, refuse
+from tests.client.scripted import Refusal, log_page, refuse
 from tests.support.waiting import wait_for
 
 ERRORS = [
@@ -189,7 +188,7 @@ def test_an_export_that_stalls_or_breaks_raises_after_what_it_had(connect, scrip
         scripted.requests.clear()
         scripted.before = lambda request: len(scripted.requests) == 2 and script(request)
 
-    scripted.pages = [pb.ExportLogResponse(events=[{"cursor": cursor}]) for cursor in "12"]
+    scripted.pages = [log_page({"cursor": cursor}) for cursor in "12"]
     client = connect(scripted.address)
     breaks = refuse("UNAVAILABLE", "STORE_UNAVAILABLE")
     for script, kind in ((breaks, Unavailable), (scripted.hang, DeadlineExceeded)):

@@ -89,11 +89,6 @@ class Memory:
             self.paces.append(Pace(now_ms, half_life_ms or 0, self.elapsed(now_ms)))
             del self.paces[:-_PACES_KEPT]
 
-    def of_first(self, bandits: int) -> "Memory":
-        """The memory of the first so many bandits. It shares their sums with this one."""
-        sums = self.squares[:bandits], self.arms[:bandits], self.segments[:bandits]
-        return Memory(self.paces, self.unit_at, *sums)
-
 
 def segment_row(attribute: int, number: int) -> int:
     return 1 + attribute * NUMBERS + number

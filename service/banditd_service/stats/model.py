@@ -334,7 +334,7 @@ def _level_in(table: Floats, unit: float, places: Ints) -> Floats:
 def _in_context(
     table: Floats, unit: float, dispersion: float | Floats, bandits: Ints, rows: Ints
 ) -> tuple[Floats, Floats]:
-    """Each arm's mean for each decision, and 1/n. docs/segments.md has the formulas.
+    """Each arm's mean for each decision, and 1/n. docs/formulas.md has the formulas.
 
     A context has a *level*, which is what an average arm earns there. Each pull adds its level to
     the arm's *expected* reward, for everyone and for each of the context's values. An arm's mean is

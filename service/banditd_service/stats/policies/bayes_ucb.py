@@ -1,7 +1,7 @@
 """An upper bound on each arm's mean, shrunk towards the others and scaled by the rewards' noise.
 
 It is in the family of Bayes-UCB (Kaufmann, Cappé and Garivier 2012), but is a heuristic of this
-project's, with no proven bound. docs/concepts.md has the formula.
+project's, with no proven bound. docs/formulas.md has the formula.
 """
 
 import numpy as np
