@@ -281,6 +281,21 @@ def test_blocks_lose_as_much_as_single_decisions(flags, monkeypatch):
         assert one["standard_error"] == pytest.approx(other["standard_error"], rel=0.4)
 
 
+def test_blocks_retry_a_starved_arm_as_soon_as_single_decisions(monkeypatch):
+    flags = "--means .1,.9 --means-after 7300=.9,.1 --half-life 2000 --horizon 8800 --policy imed"
+    in_blocks = policies(f"{flags} --runs 800")["imed"]["pseudo_regret"]
+    monkeypatch.setattr(Runs, "block", lambda _: 1)
+    singly = policies(f"{flags} --runs 800")["imed"]["pseudo_regret"]
+    assert in_blocks["mean"] == pytest.approx(singly["mean"], rel=0.12)
+
+
+def test_blocks_give_thompson_a_winner_as_often_as_single_decisions(monkeypatch):
+    flags = "--means .1,.9 --policy thompson --runs 4000"
+    in_blocks = policies(flags)["thompson"]["winner_share"]
+    monkeypatch.setattr(Runs, "block", lambda _: 1)
+    assert in_blocks == pytest.approx(policies(flags)["thompson"]["winner_share"], abs=0.035)
+
+
 def test_a_billion_decisions_are_played_in_full():
     flags = "--means .4,.5 --horizon 1e9 --runs 2 --uniform-share .5 --policy imed"
     assert policies(flags)["imed"]["pseudo_regret"]["mean"] == pytest.approx(2.5e7, rel=1e-3)

@@ -18,7 +18,9 @@ LOOKS = 100
 
 _BATCH_CELLS = 15_000  # runs × arms; larger arrays fall out of the processor's cache
 _BATCH_GROUPS = 3_000_000  # runs × groups of decisions that are held at once, at about 80 bytes
-_MOST_PENDING = 5000  # about so many groups wait in a run without contexts, at any delay
+# Without contexts, a run's single decisions wait at any delay, and then a group for each arm of
+# each block. The number of blocks grows with the arms too.
+_PENDING_SINGLES, _PENDING_BLOCKS_PER_ARM = 5000, 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,7 +114,8 @@ def _batches(study: Study) -> Iterator[Ints]:
         by_arms[scenario.arms].append(place * study.runs + np.arange(study.runs))
     for arms, groups in by_arms.items():
         alike = np.concatenate(groups)
-        held = study.delay + arms * contexts if contexts else 1 + min(study.delay, _MOST_PENDING)
+        pending = min(study.delay, _PENDING_SINGLES + _PENDING_BLOCKS_PER_ARM * arms**2)
+        held = study.delay + arms * contexts if contexts else 1 + pending
         most = max(1, min(_BATCH_CELLS // arms, _BATCH_GROUPS // held))
         yield from np.array_split(alike, math.ceil(len(alike) / most))
 

@@ -138,7 +138,11 @@ def share_out(
     after = policies.bars(policy, view, parameters | tails, np.arange(view.n.shape[1])[np.newaxis])
     falls = np.clip(scores - after.score, 0, _FALLS[1]) + _FALLS[0]
     heads = rng.binomial(decisions, 0.5) if on_heads else 0
-    pulls = _level(scores, falls, decisions - heads)
+    # The best score gets a whole pull, which rounding would delay for an arm that is seldom tried.
+    rest = np.maximum(decisions - heads - 1, 0)
+    first = np.arange(scores.shape[1]) == scores.argmax(axis=1, keepdims=True)
+    first &= (decisions > heads)[:, np.newaxis]
+    pulls = first + _level(scores - first * falls, falls, rest)
     if on_heads:
         pulls[np.arange(len(pulls)), on_heads[0].argmax(axis=1)] += heads
     # Rounded at random, so that each run's add up to its decisions.
@@ -167,13 +171,16 @@ def _chances_of_best(view: View) -> Floats:
 
     The range of the best draw is cut into a few stretches. The chance that it falls in one is
     shared among the arms by how much the logarithm of their distribution functions rises there.
-    For those, the signed root of a Beta's likelihood ratio is nearly normal even far into the tail.
+    Those come from Peizer and Pratt's normal approximation, which holds far into a Beta's tail.
     """
     n = view.n + 4 / 3
     median = (view.n * view.mean + 2 / 3) / n
     cuts = (median + _CUTS * np.sqrt(median * (1 - median) / n)).max(axis=-1, keepdims=True)
     cuts = cuts.clip(1e-12, 1 - 1e-12)
-    z = np.copysign(np.sqrt(2 * n * np.maximum(kl(median, cuts), 0)), cuts - median)
+    m = view.n + 1
+    centre = (view.n * view.mean + 0.5) / m
+    root = np.sqrt(2 * m * np.maximum(kl(centre, cuts), 0) / (1 + 1 / (6 * m)))
+    z = n / m * (cuts - median) * root / np.maximum(abs(cuts - centre), 1e-300)
     log_below = np.interp(z, _Z, _LOG_BELOW)
     rises = np.maximum(np.diff(log_below, axis=0, append=0), 1e-300)
     within = np.diff(np.exp(log_below.sum(axis=-1, keepdims=True)), axis=0, append=1).clip(0)
