@@ -132,9 +132,7 @@ class _Replay:
         self._metrics = {(arm.name, each.name): each for arm in arms for each in arm.metrics}
         self._reported: OrderedDict[int, _Reported] = OrderedDict()
         self._decided = array("H")
-        self._origins = array(
-            "I"
-        )  # checksums of the latest rounds' origins, if the model needs them
+        self._origins = array("I")  # checksums of the latest rounds' origins, where needed
         # Of the decisions before the checkpoint: how many may still be rewarded, and their states.
         self._unrewarded = {arm.name: arm.pulls - arm.observations for arm in arms}
         self._early: dict[int, array[int]] = defaultdict(lambda: array("H", [0]) * _EARLY_ROUNDS)

@@ -82,11 +82,6 @@ class Estimate:
     lower: float = 0.0
     upper: float = 0.0
 
-    def __add__(self, other: "Estimate") -> "Estimate":
-        return Estimate(
-            self.estimate + other.estimate, self.lower + other.lower, self.upper + other.upper
-        )
-
     def __neg__(self) -> "Estimate":
         return Estimate(-self.estimate, -self.upper, -self.lower)
 
